@@ -26,6 +26,12 @@ type SoftMin struct{ Axes []int }
 // Forward implements [Layer].
 func (l SoftMin) Forward(x *Node) (*Node, error) { return ops.SoftMin(x, l.Axes...) }
 
+// SparseMax is [ops.SparseMax] as a layer. With no Axes it takes the last.
+type SparseMax struct{ Axes []int }
+
+// Forward implements [Layer].
+func (l SparseMax) Forward(x *Node) (*Node, error) { return ops.SparseMax(x, l.Axes...) }
+
 // LogSumExp is [ops.LogSumExp] as a layer.
 type LogSumExp struct{ Axis int }
 

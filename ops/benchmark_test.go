@@ -66,6 +66,7 @@ func BenchmarkUnary(b *testing.B) {
 		{"Exp", ops.Exp}, {"Expm1", ops.Expm1}, {"Log", ops.Log}, {"Log1p", ops.Log1p}, {"Sin", ops.Sin}, {"Cos", ops.Cos},
 		{"Tanh", ops.Tanh}, {"Sigmoid", ops.Sigmoid}, {"ReLU", ops.ReLU}, {"SiLU", ops.SiLU}, {"GELU", ops.GELU}, {"Softplus", ops.Softplus},
 		{"GELUTanh", ops.GELUTanh},
+		{"SparseMax", func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.SparseMax(x) }},
 		{"Scale", func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.Scale(x, 2) }},
 		{"Detach", func(x *gorgonia.Node) (*gorgonia.Node, error) { return ops.Mul(x, gorgonia.Must(ops.Detach(x))) }},
 	} {

@@ -43,6 +43,11 @@ func ExampleSoftMin() {
 	// Output: (2, 2) [0.731 0.269 0.500 0.500]
 }
 
+func ExampleSparseMax() {
+	show(gorgonia.Must(ops.SparseMax(matrix(1, 0.5, -1, 3, 0, 0))))
+	// Output: (2, 3) [0.750 0.250 0.000 1.000 0.000 0.000]
+}
+
 func ExampleLogSumExp() {
 	show(gorgonia.Must(ops.LogSumExp(matrix(1000, 1000, 0, 0), 1)))
 	// Output: (2) [1000.693 0.693]

@@ -27,14 +27,31 @@ func SoftMin(x *Node, axes ...int) (*Node, error) {
 	return softMax(op.SoftMax{Min: true}, x, axes)
 }
 
-func softMax(o op.SoftMax, x *Node, axes []int) (*Node, error) {
-	switch len(axes) {
-	case 0:
-		o.Axis = -1
-	case 1:
-		o.Axis = axes[0]
-	default:
-		return nil, invalid(o.Name(), fmt.Errorf("got axes %v; want at most one", axes))
+// SparseMax returns the probabilities that lie nearest to x, along an axis as for [SoftMax]: max(x − τ, 0), for the τ
+// that makes their sum 1. Most are exactly 0. Rows with NaN or infinities go as in SoftMax. It runs only on the CPU.
+func SparseMax(x *Node, axes ...int) (*Node, error) {
+	axis, err := axisOrLast(axes)
+	if err != nil {
+		return nil, invalid(op.SparseMax{}.Name(), err)
+	}
+	return adapter.ApplyOp(op.SparseMax{Axis: axis}, x)
+}
+
+func softMax(o op.SoftMax, x *Node, axes []int) (_ *Node, err error) {
+	o.Axis, err = axisOrLast(axes)
+	if err != nil {
+		return nil, invalid(o.Name(), err)
 	}
 	return adapter.ApplyOp(o, x)
+}
+
+func axisOrLast(axes []int) (int, error) {
+	switch len(axes) {
+	case 0:
+		return -1, nil
+	case 1:
+		return axes[0], nil
+	default:
+		return 0, fmt.Errorf("got axes %v; want at most one", axes)
+	}
 }

@@ -139,11 +139,16 @@ func fastest() []backend {
 
 func allBackends() []backend { return append(kernelBackends(), machineBackends()[1:]...) }
 
+func usesGPU(b backend) bool { return b.name == onGPU.name || b.name == onGPUUnpooled.name }
+
+// onCPU is for the ops that a GPU lacks.
+func onCPU(backends []backend) []backend { return slices.DeleteFunc(backends, usesGPU) }
+
 func onEach(t *testing.T, backends []backend, test func(t *testing.T, b backend)) {
 	t.Helper()
 	for _, b := range backends {
 		t.Run(b.name, func(t *testing.T) {
-			if b.name == onGPU.name || b.name == onGPUUnpooled.name {
+			if usesGPU(b) {
 				openGPU(t)
 			}
 			if b.isa != nil {

@@ -18,10 +18,7 @@ import (
 )
 
 // cpuKernels has a back end for each instruction set.
-func cpuKernels() []backend {
-	all := kernelBackends()
-	return all[:len(all)-1]
-}
+func cpuKernels() []backend { return onCPU(kernelBackends()) }
 
 // pagedCase is some sequences, to be put through a cache.
 type pagedCase struct {

@@ -23,8 +23,6 @@ func hostOnly(backends []backend) []backend {
 	return slices.DeleteFunc(backends, usesGPU)
 }
 
-func usesGPU(b backend) bool { return b.name == onGPU.name || b.name == onGPUUnpooled.name }
-
 // divergenceCase is a divergence with all its options.
 type divergenceCase struct {
 	dt               tensor.Dtype

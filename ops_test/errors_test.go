@@ -68,7 +68,7 @@ func TestBadArgumentsFailWhenTheGraphIsBuilt(t *testing.T) {
 		"ops.Cast: to is no type":                                                           errorOf(ops.Cast(x, tensor.Dtype{})),
 		"ops.Cast: x has type int":                                                          errorOf(ops.Cast(ids, tensor.Float32)),
 		"ops.ScaledSoftMax: scale is NaN":                                                   errorOf(ops.ScaledSoftMax(x, nan)),
-		"a causal mask needs scores of shape [..., queries, keys], not [3]":                 errorOf(ops.ScaledSoftMax(three, 1, ops.WithCausal())),
+		"a causal mask or a window needs scores of shape [..., queries, keys], not [3]":     errorOf(ops.ScaledSoftMax(three, 1, ops.WithCausal())),
 		"exclude each other":                                                                scaled(ops.WithCausal(), ops.WithCausalBottomRight()),
 		"the mask is nil":                                                                   scaled(ops.WithMask(nil)),
 		"the mask is given twice":                                                           scaled(ops.WithMask(three), ops.WithMask(x)),

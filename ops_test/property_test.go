@@ -122,6 +122,7 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		ofOutputs, ofDX := arithmeticOf(d.dt, b).familyBounds(op).along(lines, before, c.upstream)
 		return withBounds(got.results(), append(outputs, dx), append(ofOutputs, ofDX))
 	},
+	"sparsemax": withoutGPU(sparseMaxProperty),
 	"scaled softmax": func(t *testing.T, b backend, d dice) []bounded {
 		c := randomMaskCase(d.Rand, d.dt, d.shape(2))
 		d.spoil(c.x, nan, 1e3, -1e3)
@@ -280,6 +281,7 @@ func TestErrorBoundsCatchAKernelThatIsSlightlyWrong(t *testing.T) {
 	shares := []float64{4e-6, 2e-14, 0x1p-13, 0x1p-10} // for each of allTypes
 	for _, c := range []struct{ property, kernel string }{
 		{"softmax family", "ExpStore"}, {"softmax family", "Product"}, {"softmax family", "ExpAffine"},
+		{"sparsemax", "Excess"}, {"sparsemax", "Kept"},
 		{"scaled softmax", "Affine"}, {"scaled softmax", "KeptProduct"},
 		{"cross-entropy", "Affine"}, {"cross-entropy", "Tanh"}, {"linear cross-entropy", "Affine"},
 		{"divergence", "Combine"}, {"divergence", "Gap"}, {"divergence with options", "Combine"}, {"linear divergence", "Combine"},
@@ -309,6 +311,7 @@ func TestErrorBoundsCatchAKernelThatIsSlightlyWrong(t *testing.T) {
 func TestEveryOpRunsOrRefusesAnyArguments(t *testing.T) {
 	calls := map[string]func(a, b, c *node, n int) (*node, error){
 		"SoftMax":            func(a, _, _ *node, n int) (*node, error) { return ops.SoftMax(a, n) },
+		"SparseMax":          func(a, _, _ *node, n int) (*node, error) { return ops.SparseMax(a, n) },
 		"LogSumExp":          func(a, _, _ *node, n int) (*node, error) { return ops.LogSumExp(a, n) },
 		"ScaledSoftMax":      func(a, b, _ *node, n int) (*node, error) { return ops.ScaledSoftMax(a, float64(n), ops.WithMask(b)) },
 		"CrossEntropy":       func(a, b, _ *node, _ int) (*node, error) { return ops.CrossEntropy(a, b) },

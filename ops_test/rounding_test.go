@@ -60,7 +60,7 @@ func arithmeticOf(dt tensor.Dtype, b backend) arithmetic {
 	if dt == tensor.Float64 {
 		a = inFloat64
 	}
-	a.onGPU = b.name == onGPU.name || b.name == onGPUUnpooled.name
+	a.onGPU = usesGPU(b)
 	return a
 }
 

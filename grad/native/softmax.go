@@ -70,3 +70,16 @@ func ScaledSoftMax(x *Node, scale float64, mask *Node) (y *Node, err error) {
 	}
 	return SoftMax(x, -1)
 }
+
+// SparseMax is the reference for ops.SparseMax. Gorgonia has no sort, so it takes a step of Michelot's method for each element of a row.
+func SparseMax(x *Node, axis int) (y *Node, err error) {
+	defer caught("SparseMax", &err)
+	r := asRows(x, axis)
+	kept := must(gorgonia.Gte(r.Node, r.Node, true))
+	for range r.Shape()[1] {
+		threshold := across(div(sub(rowSum(mul(r.Node, kept)), number(x, 1)), rowSum(kept)), r.Node)
+		kept = must(gorgonia.Gt(r.Node, threshold, true))
+		y = mul(sub(r.Node, threshold), kept)
+	}
+	return r.restore(y), nil
+}

@@ -181,6 +181,12 @@ var calls = map[string]func(o *operands) kernel.Call{
 	"SoftMaxGrad": func(o *operands) kernel.Call {
 		return kernel.SoftMaxGrad{Lines: o.lines(kernel.Auto), Scale: 1, Y: o.matrix(), DY: o.matrix(), DX: o.matrix()}
 	},
+	"SparseMax": func(o *operands) kernel.Call {
+		return kernel.SparseMax{Lines: o.lines(kernel.Auto), X: o.matrix(), Y: o.matrix()}
+	},
+	"SparseMaxGrad": func(o *operands) kernel.Call {
+		return kernel.SparseMaxGrad{Lines: o.lines(kernel.Auto), Y: o.matrix(), DY: o.matrix(), DX: o.matrix()}
+	},
 	"MaskedSoftMax": func(o *operands) kernel.Call {
 		rows, _ := kernel.NewBroadcast([]int{1, o.width}, []int{o.rows, o.width})
 		masks := kernel.Masks{Bounds: kernel.Bounds{Causal: kernel.Causal{Queries: o.rows}}, Add: kernel.Mask{Buffer: o.tensor(o.width), Broadcast: rows}}

@@ -85,6 +85,10 @@ func (e engine[T]) run(call kernel.Call) error {
 		e.softMax(c)
 	case kernel.SoftMaxGrad:
 		e.softMaxGrad(c)
+	case kernel.SparseMax:
+		e.sparseMax(c)
+	case kernel.SparseMaxGrad:
+		e.sparseMaxGrad(c)
 	case kernel.MaskedSoftMax:
 		e.maskedSoftMax(c)
 	case kernel.MaskedSoftMaxGrad:

@@ -133,7 +133,7 @@ func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 		return kept, r.scratchBytes, nil
 	}
 	r.kept, r.traversals, r.scratchBytes = kept, nil, alignment
-	if kept > 0 {
+	if kept > 0 && r.wanted() != (traversal{}) { // a backward pass may be for the targets alone
 		r.traversals = r.Sizes.plan(r.wanted(), kept, r.ids.Present(), r.Heads[0].X.Host == nil)
 	}
 	for _, s := range r.traversals {
@@ -144,7 +144,7 @@ func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 
 // Load implements kernel.Planner. The ids have the same place in every traversal.
 func (r *run) Load(w kernel.Executor, memory kernel.Buffer) error {
-	if !r.ids.Present() {
+	if !r.ids.Present() || r.traversals == nil {
 		return nil
 	}
 	return w.Upload(r.Sizes.layOut(&arena{memory: memory}, r.traversals[0], r.kept, true).ids, r.ids)

@@ -91,3 +91,22 @@ func ExampleModel_Merge() {
 	// config.json
 	// model.safetensors
 }
+
+// This is the loss of distillation, with neither model's logits in memory.
+func ExampleModel_Hidden() {
+	ids := row(gorgonia.NewGraph(), "ids", 5, 6, 7)
+	teacher, teacherOutput, err := tinyModel().Hidden(ids)
+	if err != nil {
+		log.Fatal(err)
+	}
+	student, output, err := tinyModel().Hidden(ids)
+	if err != nil {
+		log.Fatal(err)
+	}
+	loss := must(nn.LinearDivergenceLoss{Output: output, TeacherOutput: teacherOutput, Teacher: teacher}.Forward(student))
+	if err := must(ops.Compile(ids.Graph())).RunAll(); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%.3f\n", loss.Value().Data()) // the two are alike
+	// Output: 0.000
+}

@@ -107,6 +107,28 @@ func (m *Model) logits(ids *Node, opts []ForwardOption) (*Node, error) {
 	return head.Forward(hidden)
 }
 
+// Hidden returns the last hidden states, as [batch, seq, width], and the layer that makes [Model.Logits] of them. It is for
+// other losses that hold no logits, such as [nn.LinearDivergenceLoss]. A model that caps its logits has no such layer, which is an error.
+func (m *Model) Hidden(ids *Node, opts ...ForwardOption) (*Node, *nn.Linear, error) {
+	hidden, output, err := m.uncappedHidden(ids, opts)
+	if err != nil {
+		return nil, nil, fmt.Errorf("pretrained.Model.Hidden: %w", err)
+	}
+	return hidden, output, nil
+}
+
+func (m *Model) uncappedHidden(ids *Node, opts []ForwardOption) (*Node, *nn.Linear, error) {
+	w, err := m.newWiring(ids, opts)
+	if err != nil {
+		return nil, nil, err
+	}
+	if w.LogitCap != 0 {
+		return nil, nil, fmt.Errorf("final_logit_softcapping is %v, so the logits are not linear in the states; use Logits", w.LogitCap)
+	}
+	w.pass.Balance = false
+	return w.hidden(ids)
+}
+
 // Loss is the mean cross-entropy of [Model.Logits], which it never holds. targets has the shape of ids. Each is the token
 // that follows that id, or −100 for none: unlike transformers' labels, they are shifted already.
 func (m *Model) Loss(ids, targets *Node, opts ...ForwardOption) (*Node, error) {

@@ -184,3 +184,17 @@ func TestAPassNamesBadInput(t *testing.T) {
 	get(model.Logits(modeltest.Input(g, "ids", [][]int{{1, 96}})))
 	require.ErrorContains(t, get(ops.Compile(g)).RunAll(), "96")
 }
+
+func TestHiddenStatesGiveTheLogits(t *testing.T) {
+	ids := modeltest.RandomBatch(2, 7).IDs
+	for _, family := range modeltest.Families {
+		model := modeltest.Load(t, modeltest.Folder(t, family))
+		hidden, output, err := model.Hidden(modeltest.Input(gorgonia.NewGraph(), "ids", ids))
+		if family == "gemma3_text" {
+			require.ErrorContains(t, err, "final_logit_softcapping is 6")
+			continue
+		}
+		require.NoError(t, err)
+		require.Equal(t, modeltest.Logits(t, model, ids), modeltest.Evaluate(t, must(output.Forward(hidden))), family)
+	}
+}

@@ -13405,6 +13405,1229 @@ l494:
 	VZEROUPPER
 	RET
 
+// func avx2Float32SumFromRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32SumFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l495:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
+	CMPQ         R9, R10
+	JG           l497
+
+l496:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R9*4), Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS (DX), Y4
+	VCMPPS       $0x0e, Y1, Y4, Y3
+	VBROADCASTSS c0<>+0(SB), Y5
+	VBLENDVPS    Y3, Y5, Y1, Y1
+	VCMPPS       $0x0e, Y2, Y4, Y3
+	VBLENDVPS    Y3, Y5, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l496
+
+l497:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l499
+
+l498:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l498
+
+l499:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l500
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y1
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y1, Y2
+	VBROADCASTSS (CX), Y3
+	VSUBPS       Y3, Y2, Y2
+	VBROADCASTSS (DX), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y4
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R10, R9
+
+l500:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R8
+	JG           l495
+	VZEROUPPER
+	RET
+
+// func avx2Float32SumFromColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32SumFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l501:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l503
+
+l502:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (CX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y1
+	VMOVUPS      32(CX)(R9*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (DX)(R9*4), Y2
+	VCMPPS       $0x0e, Y0, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VMOVUPS      32(DX)(R9*4), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMOVUPS      (BX)(R9*4), Y2
+	VADDPS       Y2, Y0, Y0
+	VMOVUPS      32(BX)(R9*4), Y2
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (BX)(R9*4)
+	VMOVUPS      Y1, 32(BX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l502
+
+l503:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l505
+
+l504:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (CX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (DX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      (BX)(R9*4), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l504
+
+l505:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l506
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (DX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPS   (BX)(R9*4), Y0, Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R9*4)
+	ADDQ         R10, R9
+
+l506:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l501
+	VZEROUPPER
+	RET
+
+// func avx2Float32CountFromRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32CountFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l507:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x10, R9
+	CMPQ         R8, R9
+	JG           l509
+
+l508:
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R8*4), Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS (DX), Y3
+	VCMPPS       $0x0e, Y1, Y3, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VANDPS       Y4, Y1, Y1
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VSUBPS       Y1, Y3, Y1
+	VSUBPS       Y2, Y3, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l508
+
+l509:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l511
+
+l510:
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l510
+
+l511:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l512
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y1
+	NEGQ         R9
+	VMASKMOVPS   (AX)(R8*4), Y1, Y2
+	VBROADCASTSS (CX), Y3
+	VSUBPS       Y3, Y2, Y2
+	VBROADCASTSS (DX), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VSUBPS       Y2, Y3, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R9, R8
+
+l512:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*4), AX
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         DI
+	JG           l507
+	VZEROUPPER
+	RET
+
+// func avx2Float32CountFromColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX
+TEXT ·avx2Float32CountFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l513:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l515
+
+l514:
+	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (CX)(R8*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*4), Y1
+	VMOVUPS      32(CX)(R8*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (DX)(R8*4), Y2
+	VCMPPS       $0x0e, Y0, Y2, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(DX)(R8*4), Y3
+	VCMPPS       $0x0e, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VSUBPS       Y0, Y2, Y0
+	VSUBPS       Y1, Y2, Y1
+	VMOVUPS      (BX)(R8*4), Y2
+	VADDPS       Y2, Y0, Y0
+	VMOVUPS      32(BX)(R8*4), Y2
+	VADDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (BX)(R8*4)
+	VMOVUPS      Y1, 32(BX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l514
+
+l515:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l517
+
+l516:
+	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (CX)(R8*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (DX)(R8*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VSUBPS       Y0, Y1, Y0
+	VMOVUPS      (BX)(R8*4), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R8*4)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l516
+
+l517:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l518
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y0
+	NEGQ         R9
+	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VMASKMOVPS   (CX)(R8*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (DX)(R8*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VSUBPS       Y1, Y2, Y1
+	VMASKMOVPS   (BX)(R8*4), Y0, Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R8*4)
+	ADDQ         R9, R8
+
+l518:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	LEAQ (AX)(R8*4), AX
+	DECQ DI
+	JG   l513
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExcessRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ExcessRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l519:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l521
+
+l520:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VBROADCASTSS (BX), Y4
+	VSUBPS       Y4, Y0, Y0
+	VSUBPS       Y4, Y2, Y2
+	VSUBPS       Y4, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l520
+
+l521:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l523
+
+l522:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l522
+
+l523:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l524
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l524:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	DECQ  R8
+	JG    l519
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExcessColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ExcessColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l525:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l527
+
+l526:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (DX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y1
+	VMOVUPS      32(DX)(R9*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      64(AX)(R9*4), Y2
+	VMOVUPS      64(DX)(R9*4), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMOVUPS      96(AX)(R9*4), Y3
+	VMOVUPS      96(DX)(R9*4), Y4
+	VSUBPS       Y4, Y3, Y3
+	VMOVUPS      (BX)(R9*4), Y4
+	VSUBPS       Y4, Y0, Y0
+	VMOVUPS      32(BX)(R9*4), Y4
+	VSUBPS       Y4, Y1, Y1
+	VMOVUPS      64(BX)(R9*4), Y4
+	VSUBPS       Y4, Y2, Y2
+	VMOVUPS      96(BX)(R9*4), Y4
+	VSUBPS       Y4, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y1, Y4, Y1
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	VMOVUPS      Y2, 64(CX)(R9*4)
+	VMOVUPS      Y3, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l526
+
+l527:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l529
+
+l528:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (DX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (BX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l528
+
+l529:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l530
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VMASKMOVPS   (DX)(R9*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (BX)(R9*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l530:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l525
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32KeptRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l531:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l533
+
+l532:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y2
+	VSUBPS       Y1, Y2, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y0, Y3, Y2
+	VMOVUPS      32(CX)(R10*4), Y0
+	VFMADD213PS  Y1, Y3, Y0
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R10*4), Y1
+	VCMPPS       $0x04, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(CX)(R10*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      Y1, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l532
+
+l533:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l535
+
+l534:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VBROADCASTSS (BX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y0, Y2, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l534
+
+l535:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l536
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VBROADCASTSS (BX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y1, Y3, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l536:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l531
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32KeptColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l537:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l539
+
+l538:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(BX)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y0, Y3, Y2
+	VMOVUPS      32(CX)(R10*4), Y0
+	VFMADD213PS  Y1, Y3, Y0
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R10*4), Y1
+	VCMPPS       $0x04, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(CX)(R10*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      Y1, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l538
+
+l539:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l541
+
+l540:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y0, Y2, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l540
+
+l541:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l542
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y1, Y3, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l542:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l537
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32KeptSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l543:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l545
+
+l544:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VSUBPS       Y2, Y3, Y2
+	VMOVUPS      (CX)(R10*4), Y3
+	VBROADCASTSS c0<>+0(SB), Y4
+	VFMADD213PS  Y1, Y4, Y3
+	VMOVUPS      32(CX)(R10*4), Y1
+	VFMADD213PS  Y2, Y4, Y1
+	VBROADCASTSS c0<>+0(SB), Y4
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y4, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R10*4), Y3
+	VCMPPS       $0x04, Y4, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VADDPS       Y3, Y2, Y2
+	VADDPS       Y0, Y2, Y0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l544
+
+l545:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l547
+
+l546:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y1, Y3, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*4), Y3
+	VCMPPS       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l546
+
+l547:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l548
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y1
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VBROADCASTSS (DX), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMASKMOVPS   (CX)(R10*4), Y1, Y3
+	VBROADCASTSS c0<>+0(SB), Y4
+	VFMADD213PS  Y2, Y4, Y3
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (CX)(R10*4), Y1, Y4
+	VCMPPS       $0x04, Y2, Y4, Y2
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R11, R10
+
+l548:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	LEAQ         (CX)(R10*4), CX
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         R11, DI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R9
+	JG           l543
+	VZEROUPPER
+	RET
+
+// func avx2Float32KeptSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32KeptSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l549:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l551
+
+l550:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(DX)(R10*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*4), Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y0, Y3, Y2
+	VMOVUPS      32(CX)(R10*4), Y0
+	VFMADD213PS  Y1, Y3, Y0
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R10*4), Y1
+	VCMPPS       $0x04, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(CX)(R10*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      (BX)(R10*4), Y0
+	VADDPS       Y0, Y1, Y0
+	VMOVUPS      32(BX)(R10*4), Y1
+	VADDPS       Y1, Y2, Y1
+	VMOVUPS      Y0, (BX)(R10*4)
+	VMOVUPS      Y1, 32(BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l550
+
+l551:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l553
+
+l552:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*4), Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VFMADD213PS  Y0, Y2, Y1
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMOVUPS      (CX)(R10*4), Y2
+	VCMPPS       $0x04, Y0, Y2, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (BX)(R10*4), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l552
+
+l553:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l554
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*4), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VFMADD213PS  Y1, Y3, Y2
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VCMPPS       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l554:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l549
+	VZEROUPPER
+	RET
+
 // func avx2Float32GELURows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32GELURows(SB), NOSPLIT, $0-8
@@ -13421,14 +14644,14 @@ TEXT ·avx2Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l495:
+l555:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l497
+	JG   l557
 
-l496:
+l556:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13531,15 +14754,15 @@ l496:
 	VMOVUPS      Y2, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l496
+	JLE          l556
 
-l497:
+l557:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l499
+	JG   l559
 
-l498:
+l558:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13606,13 +14829,13 @@ l498:
 	VMOVUPS      Y1, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l498
+	JLE          l558
 
-l499:
+l559:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l500
+	JZ           l560
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -13683,7 +14906,7 @@ l499:
 	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l500:
+l560:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -13694,7 +14917,7 @@ l500:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l495
+	JG    l555
 	VZEROUPPER
 	RET
 
@@ -13753,14 +14976,14 @@ TEXT ·avx2Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l501:
+l561:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l503
+	JG   l563
 
-l502:
+l562:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13863,15 +15086,15 @@ l502:
 	VMOVUPS      Y2, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l502
+	JLE          l562
 
-l503:
+l563:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l505
+	JG   l565
 
-l504:
+l564:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13938,13 +15161,13 @@ l504:
 	VMOVUPS      Y1, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l504
+	JLE          l564
 
-l505:
+l565:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l506
+	JZ           l566
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -14015,7 +15238,7 @@ l505:
 	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l506:
+l566:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -14026,7 +15249,7 @@ l506:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l501
+	JG    l561
 	VZEROUPPER
 	RET
 
@@ -14046,14 +15269,14 @@ TEXT ·avx2Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l507:
+l567:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l509
+	JG   l569
 
-l508:
+l568:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14156,15 +15379,15 @@ l508:
 	VCVTPS2PH    $0x00, Y2, 16(CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l508
+	JLE          l568
 
-l509:
+l569:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l511
+	JG   l571
 
-l510:
+l570:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14231,9 +15454,9 @@ l510:
 	VCVTPS2PH    $0x00, Y1, (CX)(R8*2)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l510
+	JLE          l570
 
-l511:
+l571:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -14244,7 +15467,7 @@ l511:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l507
+	JG    l567
 	VZEROUPPER
 	RET
 
@@ -14264,14 +15487,14 @@ TEXT ·avx2Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l512:
+l572:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l514
+	JG   l574
 
-l513:
+l573:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14404,15 +15627,15 @@ l513:
 	VMOVUPS      X0, 16(CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l513
+	JLE          l573
 
-l514:
+l574:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l516
+	JG   l576
 
-l515:
+l575:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14494,9 +15717,9 @@ l515:
 	VMOVUPS      X0, (CX)(R8*2)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l515
+	JLE          l575
 
-l516:
+l576:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -14507,7 +15730,7 @@ l516:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l512
+	JG    l572
 	VZEROUPPER
 	RET
 
@@ -14529,14 +15752,14 @@ TEXT ·avx2Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l517:
+l577:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l519
+	JG   l579
 
-l518:
+l578:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14649,15 +15872,15 @@ l518:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l518
+	JLE          l578
 
-l519:
+l579:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l521
+	JG   l581
 
-l520:
+l580:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14730,13 +15953,13 @@ l520:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l520
+	JLE          l580
 
-l521:
+l581:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l522
+	JZ           l582
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -14813,7 +16036,7 @@ l521:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l522:
+l582:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14825,7 +16048,7 @@ l522:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l517
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -14850,14 +16073,14 @@ TEXT ·avx2Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l523:
+l583:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l525
+	JG   l585
 
-l524:
+l584:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14970,15 +16193,15 @@ l524:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l524
+	JLE          l584
 
-l525:
+l585:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l527
+	JG   l587
 
-l526:
+l586:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15051,13 +16274,13 @@ l526:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l526
+	JLE          l586
 
-l527:
+l587:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l528
+	JZ           l588
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -15134,7 +16357,7 @@ l527:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l528:
+l588:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -15146,7 +16369,7 @@ l528:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l523
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -15168,14 +16391,14 @@ TEXT ·avx2Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l529:
+l589:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l531
+	JG   l591
 
-l530:
+l590:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15288,15 +16511,15 @@ l530:
 	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l530
+	JLE          l590
 
-l531:
+l591:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l533
+	JG   l593
 
-l532:
+l592:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15369,9 +16592,9 @@ l532:
 	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l532
+	JLE          l592
 
-l533:
+l593:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -15383,7 +16606,7 @@ l533:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l529
+	JG    l589
 	VZEROUPPER
 	RET
 
@@ -15405,14 +16628,14 @@ TEXT ·avx2Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l534:
+l594:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l536
+	JG   l596
 
-l535:
+l595:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15557,15 +16780,15 @@ l535:
 	VMOVUPS      X0, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l535
+	JLE          l595
 
-l536:
+l596:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l538
+	JG   l598
 
-l537:
+l597:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15654,9 +16877,9 @@ l537:
 	VMOVUPS      X1, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l537
+	JLE          l597
 
-l538:
+l598:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -15668,7 +16891,7 @@ l538:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l534
+	JG    l594
 	VZEROUPPER
 	RET
 
@@ -15690,14 +16913,14 @@ TEXT ·avx2Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l539:
+l599:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l541
+	JG   l601
 
-l540:
+l600:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15768,15 +16991,15 @@ l540:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l540
+	JLE          l600
 
-l541:
+l601:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l543
+	JG   l603
 
-l542:
+l602:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15822,13 +17045,13 @@ l542:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l542
+	JLE          l602
 
-l543:
+l603:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l544
+	JZ           l604
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -15878,7 +17101,7 @@ l543:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l544:
+l604:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -15890,7 +17113,7 @@ l544:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l539
+	JG    l599
 	VZEROUPPER
 	RET
 
@@ -15912,14 +17135,14 @@ TEXT ·avx2Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l545:
+l605:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l547
+	JG   l607
 
-l546:
+l606:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15990,15 +17213,15 @@ l546:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l546
+	JLE          l606
 
-l547:
+l607:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l549
+	JG   l609
 
-l548:
+l608:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16044,13 +17267,13 @@ l548:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l548
+	JLE          l608
 
-l549:
+l609:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l550
+	JZ           l610
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -16100,7 +17323,7 @@ l549:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l550:
+l610:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -16112,7 +17335,7 @@ l550:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l545
+	JG    l605
 	VZEROUPPER
 	RET
 
@@ -16134,14 +17357,14 @@ TEXT ·avx2Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l551:
+l611:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l553
+	JG   l613
 
-l552:
+l612:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16212,15 +17435,15 @@ l552:
 	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l552
+	JLE          l612
 
-l553:
+l613:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l555
+	JG   l615
 
-l554:
+l614:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16266,9 +17489,9 @@ l554:
 	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l554
+	JLE          l614
 
-l555:
+l615:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -16280,7 +17503,7 @@ l555:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l551
+	JG    l611
 	VZEROUPPER
 	RET
 
@@ -16302,14 +17525,14 @@ TEXT ·avx2Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l556:
+l616:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l558
+	JG   l618
 
-l557:
+l617:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16412,15 +17635,15 @@ l557:
 	VMOVUPS      X0, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l557
+	JLE          l617
 
-l558:
+l618:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l560
+	JG   l620
 
-l559:
+l619:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16482,9 +17705,9 @@ l559:
 	VMOVUPS      X1, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l559
+	JLE          l619
 
-l560:
+l620:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -16496,7 +17719,7 @@ l560:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l556
+	JG    l616
 	VZEROUPPER
 	RET
 
@@ -16520,14 +17743,14 @@ TEXT ·avx2Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l561:
+l621:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l563
+	JG   l623
 
-l562:
+l622:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -16610,15 +17833,15 @@ l562:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l562
+	JLE          l622
 
-l563:
+l623:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l565
+	JG   l625
 
-l564:
+l624:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -16671,13 +17894,13 @@ l564:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l564
+	JLE          l624
 
-l565:
+l625:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l566
+	JZ           l626
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -16734,7 +17957,7 @@ l565:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l566:
+l626:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -16747,7 +17970,7 @@ l566:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l561
+	JG    l621
 	VZEROUPPER
 	RET
 
@@ -16771,14 +17994,14 @@ TEXT ·avx2Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l567:
+l627:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l569
+	JG   l629
 
-l568:
+l628:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -16861,15 +18084,15 @@ l568:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l568
+	JLE          l628
 
-l569:
+l629:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l571
+	JG   l631
 
-l570:
+l630:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -16922,13 +18145,13 @@ l570:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l570
+	JLE          l630
 
-l571:
+l631:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l572
+	JZ           l632
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -16985,7 +18208,7 @@ l571:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l572:
+l632:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -16998,7 +18221,7 @@ l572:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l567
+	JG    l627
 	VZEROUPPER
 	RET
 
@@ -17018,14 +18241,14 @@ TEXT ·avx2Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l573:
+l633:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l575
+	JG   l635
 
-l574:
+l634:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17053,15 +18276,15 @@ l574:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l574
+	JLE          l634
 
-l575:
+l635:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l577
+	JG   l637
 
-l576:
+l636:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17075,13 +18298,13 @@ l576:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l576
+	JLE          l636
 
-l577:
+l637:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l578
+	JZ           l638
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17099,7 +18322,7 @@ l577:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l578:
+l638:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17110,7 +18333,7 @@ l578:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l573
+	JG    l633
 	VZEROUPPER
 	RET
 
@@ -17130,14 +18353,14 @@ TEXT ·avx2Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l579:
+l639:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l581
+	JG   l641
 
-l580:
+l640:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17165,15 +18388,15 @@ l580:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l580
+	JLE          l640
 
-l581:
+l641:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l583
+	JG   l643
 
-l582:
+l642:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17187,13 +18410,13 @@ l582:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l582
+	JLE          l642
 
-l583:
+l643:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l584
+	JZ           l644
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17211,7 +18434,7 @@ l583:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l584:
+l644:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17222,7 +18445,7 @@ l584:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l579
+	JG    l639
 	VZEROUPPER
 	RET
 
@@ -17242,14 +18465,14 @@ TEXT ·avx2Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l585:
+l645:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l587
+	JG   l647
 
-l586:
+l646:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17301,15 +18524,15 @@ l586:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l586
+	JLE          l646
 
-l587:
+l647:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l589
+	JG   l649
 
-l588:
+l648:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17344,13 +18567,13 @@ l588:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l588
+	JLE          l648
 
-l589:
+l649:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l590
+	JZ           l650
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17389,7 +18612,7 @@ l589:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l590:
+l650:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17400,7 +18623,7 @@ l590:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l585
+	JG    l645
 	VZEROUPPER
 	RET
 
@@ -17420,14 +18643,14 @@ TEXT ·avx2Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l591:
+l651:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l593
+	JG   l653
 
-l592:
+l652:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17479,15 +18702,15 @@ l592:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l592
+	JLE          l652
 
-l593:
+l653:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l595
+	JG   l655
 
-l594:
+l654:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17521,13 +18744,13 @@ l594:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l594
+	JLE          l654
 
-l595:
+l655:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l596
+	JZ           l656
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17565,7 +18788,7 @@ l595:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l596:
+l656:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17576,7 +18799,7 @@ l596:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l591
+	JG    l651
 	VZEROUPPER
 	RET
 
@@ -17596,14 +18819,14 @@ TEXT ·avx2Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l597:
+l657:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l599
+	JG   l659
 
-l598:
+l658:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17626,15 +18849,15 @@ l598:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l598
+	JLE          l658
 
-l599:
+l659:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l601
+	JG   l661
 
-l600:
+l660:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17646,13 +18869,13 @@ l600:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l600
+	JLE          l660
 
-l601:
+l661:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l602
+	JZ           l662
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -17668,7 +18891,7 @@ l601:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l602:
+l662:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17679,7 +18902,7 @@ l602:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l597
+	JG    l657
 	VZEROUPPER
 	RET
 
@@ -17699,14 +18922,14 @@ TEXT ·avx2Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l603:
+l663:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l605
+	JG   l665
 
-l604:
+l664:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17732,15 +18955,15 @@ l604:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l604
+	JLE        l664
 
-l605:
+l665:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l607
+	JG   l667
 
-l606:
+l666:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17752,13 +18975,13 @@ l606:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l606
+	JLE        l666
 
-l607:
+l667:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l608
+	JZ         l668
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -17774,7 +18997,7 @@ l607:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l608:
+l668:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17785,7 +19008,7 @@ l608:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l603
+	JG    l663
 	VZEROUPPER
 	RET
 
@@ -17805,14 +19028,14 @@ TEXT ·avx2Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l609:
+l669:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l611
+	JG   l671
 
-l610:
+l670:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17846,15 +19069,15 @@ l610:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l610
+	JLE        l670
 
-l611:
+l671:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l613
+	JG   l673
 
-l612:
+l672:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17868,13 +19091,13 @@ l612:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l612
+	JLE        l672
 
-l613:
+l673:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l614
+	JZ         l674
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -17892,7 +19115,7 @@ l613:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l614:
+l674:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -17903,7 +19126,7 @@ l614:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l609
+	JG    l669
 	VZEROUPPER
 	RET
 
@@ -17923,14 +19146,14 @@ TEXT ·avx2Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l615:
+l675:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l617
+	JG   l677
 
-l616:
+l676:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17952,15 +19175,15 @@ l616:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l616
+	JLE        l676
 
-l617:
+l677:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l619
+	JG   l679
 
-l618:
+l678:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -17971,13 +19194,13 @@ l618:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l618
+	JLE        l678
 
-l619:
+l679:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l620
+	JZ         l680
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -17992,7 +19215,7 @@ l619:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l620:
+l680:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18003,7 +19226,7 @@ l620:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l615
+	JG    l675
 	VZEROUPPER
 	RET
 
@@ -18023,14 +19246,14 @@ TEXT ·avx2Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l621:
+l681:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l623
+	JG   l683
 
-l622:
+l682:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18053,15 +19276,15 @@ l622:
 	VMOVUPS      Y0, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l622
+	JLE          l682
 
-l623:
+l683:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l625
+	JG   l685
 
-l624:
+l684:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18073,13 +19296,13 @@ l624:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l624
+	JLE          l684
 
-l625:
+l685:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l626
+	JZ           l686
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18095,7 +19318,7 @@ l625:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l626:
+l686:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18106,7 +19329,7 @@ l626:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l621
+	JG    l681
 	VZEROUPPER
 	RET
 
@@ -18126,14 +19349,14 @@ TEXT ·avx2Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l627:
+l687:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l629
+	JG   l689
 
-l628:
+l688:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18160,15 +19383,15 @@ l628:
 	VMOVUPS      Y3, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l628
+	JLE          l688
 
-l629:
+l689:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l631
+	JG   l691
 
-l630:
+l690:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18181,13 +19404,13 @@ l630:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l630
+	JLE          l690
 
-l631:
+l691:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l632
+	JZ           l692
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18204,7 +19427,7 @@ l631:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l632:
+l692:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18215,7 +19438,7 @@ l632:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l627
+	JG    l687
 	VZEROUPPER
 	RET
 
@@ -18235,14 +19458,14 @@ TEXT ·avx2Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l633:
+l693:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l635
+	JG   l695
 
-l634:
+l694:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18325,15 +19548,15 @@ l634:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l634
+	JLE          l694
 
-l635:
+l695:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l637
+	JG   l697
 
-l636:
+l696:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18386,13 +19609,13 @@ l636:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l636
+	JLE          l696
 
-l637:
+l697:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l638
+	JZ           l698
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18449,7 +19672,7 @@ l637:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l638:
+l698:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18460,7 +19683,7 @@ l638:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l633
+	JG    l693
 	VZEROUPPER
 	RET
 
@@ -18492,14 +19715,14 @@ TEXT ·avx2Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l639:
+l699:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l641
+	JG   l701
 
-l640:
+l700:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18584,15 +19807,15 @@ l640:
 	VMOVUPS      Y0, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l640
+	JLE          l700
 
-l641:
+l701:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l643
+	JG   l703
 
-l642:
+l702:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18647,13 +19870,13 @@ l642:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l642
+	JLE          l702
 
-l643:
+l703:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l644
+	JZ           l704
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18712,7 +19935,7 @@ l643:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l644:
+l704:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18723,7 +19946,7 @@ l644:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l639
+	JG    l699
 	VZEROUPPER
 	RET
 
@@ -18752,14 +19975,14 @@ TEXT ·avx2Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l645:
+l705:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l647
+	JG   l707
 
-l646:
+l706:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18873,15 +20096,15 @@ l646:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l646
+	JLE          l706
 
-l647:
+l707:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l649
+	JG   l709
 
-l648:
+l708:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18953,13 +20176,13 @@ l648:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l648
+	JLE          l708
 
-l649:
+l709:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l650
+	JZ           l710
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19035,7 +20258,7 @@ l649:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l650:
+l710:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19046,7 +20269,7 @@ l650:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l645
+	JG    l705
 	VZEROUPPER
 	RET
 
@@ -19069,14 +20292,14 @@ TEXT ·avx2Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l651:
+l711:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l653
+	JG   l713
 
-l652:
+l712:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19190,15 +20413,15 @@ l652:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l652
+	JLE          l712
 
-l653:
+l713:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l655
+	JG   l715
 
-l654:
+l714:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19270,13 +20493,13 @@ l654:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l654
+	JLE          l714
 
-l655:
+l715:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l656
+	JZ           l716
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19352,7 +20575,7 @@ l655:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l656:
+l716:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19363,7 +20586,7 @@ l656:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l651
+	JG    l711
 	VZEROUPPER
 	RET
 
@@ -19383,14 +20606,14 @@ TEXT ·avx2Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l657:
+l717:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l659
+	JG   l719
 
-l658:
+l718:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19518,15 +20741,15 @@ l658:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l658
+	JLE          l718
 
-l659:
+l719:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l661
+	JG   l721
 
-l660:
+l720:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19607,13 +20830,13 @@ l660:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l660
+	JLE          l720
 
-l661:
+l721:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l662
+	JZ           l722
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19698,7 +20921,7 @@ l661:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l662:
+l722:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19709,7 +20932,7 @@ l662:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l657
+	JG    l717
 	VZEROUPPER
 	RET
 
@@ -19729,14 +20952,14 @@ TEXT ·avx2Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l663:
+l723:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l665
+	JG   l725
 
-l664:
+l724:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19832,15 +21055,15 @@ l664:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l664
+	JLE          l724
 
-l665:
+l725:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l667
+	JG   l727
 
-l666:
+l726:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19901,13 +21124,13 @@ l666:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l666
+	JLE          l726
 
-l667:
+l727:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l668
+	JZ           l728
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19972,7 +21195,7 @@ l667:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l668:
+l728:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19983,7 +21206,7 @@ l668:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l663
+	JG    l723
 	VZEROUPPER
 	RET
 
@@ -20003,14 +21226,14 @@ TEXT ·avx2Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l669:
+l729:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l671
+	JG   l731
 
-l670:
+l730:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20128,15 +21351,15 @@ l670:
 	VMOVUPS      Y0, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l670
+	JLE          l730
 
-l671:
+l731:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l673
+	JG   l733
 
-l672:
+l732:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20210,13 +21433,13 @@ l672:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l672
+	JLE          l732
 
-l673:
+l733:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l674
+	JZ           l734
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -20294,7 +21517,7 @@ l673:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l674:
+l734:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20305,7 +21528,7 @@ l674:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l669
+	JG    l729
 	VZEROUPPER
 	RET
 
@@ -20333,14 +21556,14 @@ TEXT ·avx2Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l675:
+l735:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l677
+	JG   l737
 
-l676:
+l736:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20366,15 +21589,15 @@ l676:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l676
+	JLE        l736
 
-l677:
+l737:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l679
+	JG   l739
 
-l678:
+l738:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20386,13 +21609,13 @@ l678:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l678
+	JLE        l738
 
-l679:
+l739:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l680
+	JZ         l740
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -20408,7 +21631,7 @@ l679:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l680:
+l740:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20420,7 +21643,7 @@ l680:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l675
+	JG    l735
 	VZEROUPPER
 	RET
 
@@ -20442,14 +21665,14 @@ TEXT ·avx2Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l681:
+l741:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l683
+	JG   l743
 
-l682:
+l742:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20472,15 +21695,15 @@ l682:
 	VMOVUPS      Y0, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l682
+	JLE          l742
 
-l683:
+l743:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l685
+	JG   l745
 
-l684:
+l744:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20492,13 +21715,13 @@ l684:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l684
+	JLE          l744
 
-l685:
+l745:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l686
+	JZ           l746
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20514,7 +21737,7 @@ l685:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l686:
+l746:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20526,7 +21749,7 @@ l686:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l681
+	JG    l741
 	VZEROUPPER
 	RET
 
@@ -20548,14 +21771,14 @@ TEXT ·avx2Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l687:
+l747:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l689
+	JG   l749
 
-l688:
+l748:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20578,15 +21801,15 @@ l688:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l688
+	JLE          l748
 
-l689:
+l749:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l691
+	JG   l751
 
-l690:
+l750:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20598,13 +21821,13 @@ l690:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l690
+	JLE          l750
 
-l691:
+l751:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l692
+	JZ           l752
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20620,7 +21843,7 @@ l691:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l692:
+l752:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20632,7 +21855,7 @@ l692:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l687
+	JG    l747
 	VZEROUPPER
 	RET
 
@@ -20654,14 +21877,14 @@ TEXT ·avx2Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l693:
+l753:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l695
+	JG   l755
 
-l694:
+l754:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20687,15 +21910,15 @@ l694:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l694
+	JLE        l754
 
-l695:
+l755:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l697
+	JG   l757
 
-l696:
+l756:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20707,13 +21930,13 @@ l696:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l696
+	JLE        l756
 
-l697:
+l757:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l698
+	JZ         l758
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -20729,7 +21952,7 @@ l697:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l698:
+l758:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20741,7 +21964,7 @@ l698:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l693
+	JG    l753
 	VZEROUPPER
 	RET
 
@@ -20763,14 +21986,14 @@ TEXT ·avx2Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l699:
+l759:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l701
+	JG   l761
 
-l700:
+l760:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20793,15 +22016,15 @@ l700:
 	VMOVUPS      Y0, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l700
+	JLE          l760
 
-l701:
+l761:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l703
+	JG   l763
 
-l702:
+l762:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20813,13 +22036,13 @@ l702:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l702
+	JLE          l762
 
-l703:
+l763:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l704
+	JZ           l764
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20835,7 +22058,7 @@ l703:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l704:
+l764:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20847,7 +22070,7 @@ l704:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l699
+	JG    l759
 	VZEROUPPER
 	RET
 
@@ -20869,14 +22092,14 @@ TEXT ·avx2Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l705:
+l765:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l707
+	JG   l767
 
-l706:
+l766:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20899,15 +22122,15 @@ l706:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l706
+	JLE          l766
 
-l707:
+l767:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l709
+	JG   l769
 
-l708:
+l768:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20919,13 +22142,13 @@ l708:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l708
+	JLE          l768
 
-l709:
+l769:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l710
+	JZ           l770
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -20941,7 +22164,7 @@ l709:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l710:
+l770:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -20953,7 +22176,7 @@ l710:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l705
+	JG    l765
 	VZEROUPPER
 	RET
 
@@ -20975,14 +22198,14 @@ TEXT ·avx2Float32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l711:
+l771:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l713
+	JG   l773
 
-l712:
+l772:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21013,15 +22236,15 @@ l712:
 	VMOVUPS      Y4, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l712
+	JLE          l772
 
-l713:
+l773:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l715
+	JG   l775
 
-l714:
+l774:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21035,13 +22258,13 @@ l714:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l714
+	JLE          l774
 
-l715:
+l775:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l716
+	JZ           l776
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21059,7 +22282,7 @@ l715:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l716:
+l776:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21071,7 +22294,7 @@ l716:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l711
+	JG    l771
 	VZEROUPPER
 	RET
 
@@ -21093,14 +22316,14 @@ TEXT ·avx2Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l717:
+l777:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l719
+	JG   l779
 
-l718:
+l778:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21128,15 +22351,15 @@ l718:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l718
+	JLE          l778
 
-l719:
+l779:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l721
+	JG   l781
 
-l720:
+l780:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21150,13 +22373,13 @@ l720:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l720
+	JLE          l780
 
-l721:
+l781:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l722
+	JZ           l782
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21174,7 +22397,7 @@ l721:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l722:
+l782:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21186,7 +22409,7 @@ l722:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l717
+	JG    l777
 	VZEROUPPER
 	RET
 
@@ -21208,14 +22431,14 @@ TEXT ·avx2Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l723:
+l783:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l725
+	JG   l785
 
-l724:
+l784:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21243,15 +22466,15 @@ l724:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l724
+	JLE          l784
 
-l725:
+l785:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l727
+	JG   l787
 
-l726:
+l786:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21265,13 +22488,13 @@ l726:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l726
+	JLE          l786
 
-l727:
+l787:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l728
+	JZ           l788
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21289,7 +22512,7 @@ l727:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l728:
+l788:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21301,7 +22524,7 @@ l728:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l723
+	JG    l783
 	VZEROUPPER
 	RET
 
@@ -21323,14 +22546,14 @@ TEXT ·avx2Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l729:
+l789:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l731
+	JG   l791
 
-l730:
+l790:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21382,15 +22605,15 @@ l730:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l730
+	JLE          l790
 
-l731:
+l791:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l733
+	JG   l793
 
-l732:
+l792:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21410,13 +22633,13 @@ l732:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l732
+	JLE          l792
 
-l733:
+l793:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l734
+	JZ           l794
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21440,7 +22663,7 @@ l733:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l734:
+l794:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21452,7 +22675,7 @@ l734:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l729
+	JG    l789
 	VZEROUPPER
 	RET
 
@@ -21474,14 +22697,14 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l735:
+l795:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l737
+	JG   l797
 
-l736:
+l796:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21527,15 +22750,15 @@ l736:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l736
+	JLE          l796
 
-l737:
+l797:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l739
+	JG   l799
 
-l738:
+l798:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21555,13 +22778,13 @@ l738:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l738
+	JLE          l798
 
-l739:
+l799:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l740
+	JZ           l800
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21585,7 +22808,7 @@ l739:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l740:
+l800:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21597,7 +22820,7 @@ l740:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l735
+	JG    l795
 	VZEROUPPER
 	RET
 
@@ -21619,14 +22842,14 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l741:
+l801:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l743
+	JG   l803
 
-l742:
+l802:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21672,15 +22895,15 @@ l742:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l742
+	JLE          l802
 
-l743:
+l803:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l745
+	JG   l805
 
-l744:
+l804:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21700,13 +22923,13 @@ l744:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l744
+	JLE          l804
 
-l745:
+l805:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l746
+	JZ           l806
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21730,7 +22953,7 @@ l745:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l746:
+l806:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21742,7 +22965,7 @@ l746:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l741
+	JG    l801
 	VZEROUPPER
 	RET
 
@@ -21764,14 +22987,14 @@ TEXT ·avx2Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l747:
+l807:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l749
+	JG   l809
 
-l748:
+l808:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21797,15 +23020,15 @@ l748:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l748
+	JLE        l808
 
-l749:
+l809:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l751
+	JG   l811
 
-l750:
+l810:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21817,13 +23040,13 @@ l750:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l750
+	JLE        l810
 
-l751:
+l811:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l752
+	JZ         l812
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -21839,7 +23062,7 @@ l751:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l752:
+l812:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21851,7 +23074,7 @@ l752:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l747
+	JG    l807
 	VZEROUPPER
 	RET
 
@@ -21873,14 +23096,14 @@ TEXT ·avx2Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l753:
+l813:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l755
+	JG   l815
 
-l754:
+l814:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21903,15 +23126,15 @@ l754:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l754
+	JLE          l814
 
-l755:
+l815:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l757
+	JG   l817
 
-l756:
+l816:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21923,13 +23146,13 @@ l756:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l756
+	JLE          l816
 
-l757:
+l817:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l758
+	JZ           l818
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -21945,7 +23168,7 @@ l757:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l758:
+l818:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -21957,7 +23180,7 @@ l758:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l753
+	JG    l813
 	VZEROUPPER
 	RET
 
@@ -21979,14 +23202,14 @@ TEXT ·avx2Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l759:
+l819:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l761
+	JG   l821
 
-l760:
+l820:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22012,15 +23235,15 @@ l760:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l760
+	JLE        l820
 
-l761:
+l821:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l763
+	JG   l823
 
-l762:
+l822:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22032,13 +23255,13 @@ l762:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l762
+	JLE        l822
 
-l763:
+l823:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l764
+	JZ         l824
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -22054,7 +23277,7 @@ l763:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l764:
+l824:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22066,7 +23289,7 @@ l764:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l759
+	JG    l819
 	VZEROUPPER
 	RET
 
@@ -22088,14 +23311,14 @@ TEXT ·avx2Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l765:
+l825:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l767
+	JG   l827
 
-l766:
+l826:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22118,15 +23341,15 @@ l766:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l766
+	JLE          l826
 
-l767:
+l827:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l769
+	JG   l829
 
-l768:
+l828:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22138,13 +23361,13 @@ l768:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l768
+	JLE          l828
 
-l769:
+l829:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l770
+	JZ           l830
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22160,7 +23383,7 @@ l769:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l770:
+l830:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22172,7 +23395,7 @@ l770:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l765
+	JG    l825
 	VZEROUPPER
 	RET
 
@@ -22194,14 +23417,14 @@ TEXT ·avx2Float32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l771:
+l831:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l773
+	JG   l833
 
-l772:
+l832:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22232,15 +23455,15 @@ l772:
 	VMOVUPS      Y4, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l772
+	JLE          l832
 
-l773:
+l833:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l775
+	JG   l835
 
-l774:
+l834:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22254,13 +23477,13 @@ l774:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l774
+	JLE          l834
 
-l775:
+l835:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l776
+	JZ           l836
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22278,7 +23501,7 @@ l775:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l776:
+l836:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22290,7 +23513,7 @@ l776:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l771
+	JG    l831
 	VZEROUPPER
 	RET
 
@@ -22312,14 +23535,14 @@ TEXT ·avx2Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l777:
+l837:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l779
+	JG   l839
 
-l778:
+l838:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22347,15 +23570,15 @@ l778:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l778
+	JLE          l838
 
-l779:
+l839:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l781
+	JG   l841
 
-l780:
+l840:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22369,13 +23592,13 @@ l780:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l780
+	JLE          l840
 
-l781:
+l841:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l782
+	JZ           l842
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22393,7 +23616,7 @@ l781:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l782:
+l842:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22405,7 +23628,7 @@ l782:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l777
+	JG    l837
 	VZEROUPPER
 	RET
 
@@ -22427,14 +23650,14 @@ TEXT ·avx2Float32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l783:
+l843:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l785
+	JG   l845
 
-l784:
+l844:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22465,15 +23688,15 @@ l784:
 	VMOVUPS      Y4, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l784
+	JLE          l844
 
-l785:
+l845:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l787
+	JG   l847
 
-l786:
+l846:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22487,13 +23710,13 @@ l786:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l786
+	JLE          l846
 
-l787:
+l847:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l788
+	JZ           l848
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22511,7 +23734,7 @@ l787:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l788:
+l848:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22523,7 +23746,7 @@ l788:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l783
+	JG    l843
 	VZEROUPPER
 	RET
 
@@ -22545,14 +23768,14 @@ TEXT ·avx2Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l789:
+l849:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l791
+	JG   l851
 
-l790:
+l850:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22580,15 +23803,15 @@ l790:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l790
+	JLE          l850
 
-l791:
+l851:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l793
+	JG   l853
 
-l792:
+l852:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22602,13 +23825,13 @@ l792:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l792
+	JLE          l852
 
-l793:
+l853:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l794
+	JZ           l854
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22626,7 +23849,7 @@ l793:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l794:
+l854:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22638,7 +23861,7 @@ l794:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l789
+	JG    l849
 	VZEROUPPER
 	RET
 
@@ -22660,14 +23883,14 @@ TEXT ·avx2Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l795:
+l855:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l797
+	JG   l857
 
-l796:
+l856:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22698,15 +23921,15 @@ l796:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l796
+	JLE          l856
 
-l797:
+l857:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l799
+	JG   l859
 
-l798:
+l858:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22726,13 +23949,13 @@ l798:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l798
+	JLE          l858
 
-l799:
+l859:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l800
+	JZ           l860
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22756,7 +23979,7 @@ l799:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l800:
+l860:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22768,7 +23991,7 @@ l800:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l795
+	JG    l855
 	VZEROUPPER
 	RET
 
@@ -22790,14 +24013,14 @@ TEXT ·avx2Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l801:
+l861:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l803
+	JG   l863
 
-l802:
+l862:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22826,15 +24049,15 @@ l802:
 	VMOVUPS      Y1, 32(CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l802
+	JLE          l862
 
-l803:
+l863:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l805
+	JG   l865
 
-l804:
+l864:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22854,13 +24077,13 @@ l804:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l804
+	JLE          l864
 
-l805:
+l865:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l806
+	JZ           l866
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22884,7 +24107,7 @@ l805:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l806:
+l866:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22896,7 +24119,7 @@ l806:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l801
+	JG    l861
 	VZEROUPPER
 	RET
 
@@ -22918,14 +24141,14 @@ TEXT ·avx2Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l807:
+l867:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l809
+	JG   l869
 
-l808:
+l868:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22967,15 +24190,15 @@ l808:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l808
+	JLE        l868
 
-l809:
+l869:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l811
+	JG   l871
 
-l810:
+l870:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22991,13 +24214,13 @@ l810:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l810
+	JLE        l870
 
-l811:
+l871:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l812
+	JZ         l872
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -23017,7 +24240,7 @@ l811:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l812:
+l872:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23029,7 +24252,7 @@ l812:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l807
+	JG    l867
 	VZEROUPPER
 	RET
 
@@ -23051,14 +24274,14 @@ TEXT ·avx2Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l813:
+l873:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l815
+	JG   l875
 
-l814:
+l874:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23094,15 +24317,15 @@ l814:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l814
+	JLE          l874
 
-l815:
+l875:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l817
+	JG   l877
 
-l816:
+l876:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23118,13 +24341,13 @@ l816:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l816
+	JLE          l876
 
-l817:
+l877:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l818
+	JZ           l878
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -23144,7 +24367,7 @@ l817:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l818:
+l878:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23156,7 +24379,7 @@ l818:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l813
+	JG    l873
 	VZEROUPPER
 	RET
 
@@ -23180,14 +24403,14 @@ TEXT ·avx2Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l819:
+l879:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l821
+	JG   l881
 
-l820:
+l880:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23239,15 +24462,15 @@ l820:
 	VMOVUPS      Y1, 96(BX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l820
+	JLE          l880
 
-l821:
+l881:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l823
+	JG   l883
 
-l822:
+l882:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23267,13 +24490,13 @@ l822:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l822
+	JLE          l882
 
-l823:
+l883:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l824
+	JZ           l884
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -23297,7 +24520,7 @@ l823:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l824:
+l884:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23310,7 +24533,7 @@ l824:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l819
+	JG    l879
 	VZEROUPPER
 	RET
 
@@ -23334,14 +24557,14 @@ TEXT ·avx2Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l825:
+l885:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l827
+	JG   l887
 
-l826:
+l886:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23390,15 +24613,15 @@ l826:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l826
+	JLE          l886
 
-l827:
+l887:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l829
+	JG   l889
 
-l828:
+l888:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23418,13 +24641,13 @@ l828:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l828
+	JLE          l888
 
-l829:
+l889:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l830
+	JZ           l890
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -23448,7 +24671,7 @@ l829:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l830:
+l890:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23461,7 +24684,7 @@ l830:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l825
+	JG    l885
 	VZEROUPPER
 	RET
 
@@ -23485,14 +24708,14 @@ TEXT ·avx2Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l831:
+l891:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l833
+	JG   l893
 
-l832:
+l892:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23541,15 +24764,15 @@ l832:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l832
+	JLE          l892
 
-l833:
+l893:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l835
+	JG   l895
 
-l834:
+l894:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23569,13 +24792,13 @@ l834:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l834
+	JLE          l894
 
-l835:
+l895:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l836
+	JZ           l896
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -23599,7 +24822,7 @@ l835:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l836:
+l896:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23612,7 +24835,7 @@ l836:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l831
+	JG    l891
 	VZEROUPPER
 	RET
 
@@ -23636,14 +24859,14 @@ TEXT ·avx2Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l837:
+l897:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l839
+	JG   l899
 
-l838:
+l898:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23689,15 +24912,15 @@ l838:
 	VMOVUPS      Y1, 96(CX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l838
+	JLE          l898
 
-l839:
+l899:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l841
+	JG   l901
 
-l840:
+l900:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23717,13 +24940,13 @@ l840:
 	VMOVUPS      Y0, (CX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l840
+	JLE          l900
 
-l841:
+l901:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l842
+	JZ           l902
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -23747,7 +24970,7 @@ l841:
 	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l842:
+l902:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -23760,7 +24983,7 @@ l842:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l837
+	JG    l897
 	VZEROUPPER
 	RET
 
@@ -23776,14 +24999,14 @@ TEXT ·avx2Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l843:
+l903:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l845
+	JG   l905
 
-l844:
+l904:
 	VBROADCASTSS (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*4)
 	VMOVUPS      Y0, 32(AX)(SI*4)
@@ -23791,26 +25014,26 @@ l844:
 	VMOVUPS      Y0, 96(AX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l844
+	JLE          l904
 
-l845:
+l905:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l847
+	JG   l907
 
-l846:
+l906:
 	VBROADCASTSS (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l846
+	JLE          l906
 
-l847:
+l907:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l848
+	JZ           l908
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -23819,13 +25042,13 @@ l847:
 	VMASKMOVPS   Y1, Y0, (AX)(SI*4)
 	ADDQ         DI, SI
 
-l848:
+l908:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l843
+	JG   l903
 	VZEROUPPER
 	RET
 
@@ -23840,7 +25063,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l849:
+l909:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -23848,7 +25071,7 @@ l849:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l849
+	JG        l909
 	VZEROUPPER
 	RET
 
@@ -23871,13 +25094,13 @@ TEXT ·avx2Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l850:
+l910:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l851:
+l911:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -23886,11 +25109,11 @@ l851:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l851
+	JG         l911
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l850
+	JG         l910
 	VZEROUPPER
 	RET
 
@@ -23911,9 +25134,9 @@ TEXT ·avx2Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x10
-	JL   l853
+	JL   l913
 
-l852:
+l912:
 	IMUL3Q         $0x00000010, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -24194,13 +25417,13 @@ l852:
 	MOVQ           R9, DX
 	SUBQ           $0x10, SI
 	CMPQ           SI, $0x10
-	JGE            l852
+	JGE            l912
 
-l853:
+l913:
 	CMPQ SI, $0x04
-	JL   l855
+	JL   l915
 
-l854:
+l914:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -24264,9 +25487,9 @@ l854:
 	MOVQ           R9, DX
 	SUBQ           $0x04, SI
 	CMPQ           SI, $0x04
-	JGE            l854
+	JGE            l914
 
-l855:
+l915:
 	VZEROUPPER
 	RET
 
@@ -24286,13 +25509,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l856:
+l916:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l857:
+l917:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -24301,11 +25524,11 @@ l857:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l857
+	JG         l917
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l856
+	JG         l916
 	VZEROUPPER
 	RET
 
@@ -24322,10 +25545,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l858:
+l918:
 	MOVQ $0x00000004, SI
 
-l859:
+l919:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -24334,9 +25557,9 @@ l859:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l860:
+l920:
 	CMPQ       R10, $0x04
-	JL         l861
+	JL         l921
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -24359,12 +25582,12 @@ l860:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000100, DI
 	SUBQ       $0x04, R10
-	JMP        l860
+	JMP        l920
 
-l861:
-l862:
+l921:
+l922:
 	CMPQ   R10, $0x01
-	JL     l863
+	JL     l923
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -24377,16 +25600,16 @@ l862:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l862
+	JMP    l922
 
-l863:
+l923:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l859
+	JG   l919
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l858
+	JG   l918
 	VZEROUPPER
 	RET
 
@@ -24406,7 +25629,7 @@ TEXT ·avx2Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l864:
+l924:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24433,9 +25656,9 @@ l864:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l866
+	JL         l926
 
-l865:
+l925:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -24464,13 +25687,13 @@ l865:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l865
+	JGE          l925
 
-l866:
+l926:
 	CMPQ R11, $0x01
-	JL   l868
+	JL   l928
 
-l867:
+l927:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -24484,9 +25707,9 @@ l867:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l867
+	JGE          l927
 
-l868:
+l928:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24506,7 +25729,7 @@ l868:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l864
+	JG      l924
 	VZEROUPPER
 	RET
 
@@ -24526,7 +25749,7 @@ TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l869:
+l929:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24556,9 +25779,9 @@ l869:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l871
+	JL         l931
 
-l870:
+l930:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -24599,13 +25822,13 @@ l870:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l870
+	JGE          l930
 
-l871:
+l931:
 	CMPQ R11, $0x01
-	JL   l873
+	JL   l933
 
-l872:
+l932:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -24622,9 +25845,9 @@ l872:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l872
+	JGE          l932
 
-l873:
+l933:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24648,7 +25871,7 @@ l873:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l869
+	JG      l929
 	VZEROUPPER
 	RET
 
@@ -24668,7 +25891,7 @@ TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l874:
+l934:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24701,9 +25924,9 @@ l874:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l876
+	JL         l936
 
-l875:
+l935:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -24756,13 +25979,13 @@ l875:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l875
+	JGE          l935
 
-l876:
+l936:
 	CMPQ R11, $0x01
-	JL   l878
+	JL   l938
 
-l877:
+l937:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -24782,9 +26005,9 @@ l877:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l877
+	JGE          l937
 
-l878:
+l938:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24812,7 +26035,7 @@ l878:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l874
+	JG      l934
 	VZEROUPPER
 	RET
 
@@ -24832,7 +26055,7 @@ TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l879:
+l939:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -24868,9 +26091,9 @@ l879:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l881
+	JL         l941
 
-l880:
+l940:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -24935,13 +26158,13 @@ l880:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l880
+	JGE          l940
 
-l881:
+l941:
 	CMPQ R11, $0x01
-	JL   l883
+	JL   l943
 
-l882:
+l942:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -24964,9 +26187,9 @@ l882:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l882
+	JGE          l942
 
-l883:
+l943:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -24998,7 +26221,7 @@ l883:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l879
+	JG      l939
 	VZEROUPPER
 	RET
 
@@ -25018,7 +26241,7 @@ TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l884:
+l944:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25057,9 +26280,9 @@ l884:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l886
+	JL         l946
 
-l885:
+l945:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -25136,13 +26359,13 @@ l885:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l885
+	JGE          l945
 
-l886:
+l946:
 	CMPQ R11, $0x01
-	JL   l888
+	JL   l948
 
-l887:
+l947:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -25168,9 +26391,9 @@ l887:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l887
+	JGE          l947
 
-l888:
+l948:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25206,7 +26429,7 @@ l888:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l884
+	JG      l944
 	VZEROUPPER
 	RET
 
@@ -25226,7 +26449,7 @@ TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l889:
+l949:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25268,9 +26491,9 @@ l889:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l891
+	JL         l951
 
-l890:
+l950:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -25359,13 +26582,13 @@ l890:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l890
+	JGE          l950
 
-l891:
+l951:
 	CMPQ R11, $0x01
-	JL   l893
+	JL   l953
 
-l892:
+l952:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -25394,9 +26617,9 @@ l892:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l892
+	JGE          l952
 
-l893:
+l953:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25436,7 +26659,7 @@ l893:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l889
+	JG      l949
 	VZEROUPPER
 	RET
 
@@ -25456,7 +26679,7 @@ TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l894:
+l954:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25483,9 +26706,9 @@ l894:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l896
+	JL         l956
 
-l895:
+l955:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -25510,13 +26733,13 @@ l895:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l895
+	JGE          l955
 
-l896:
+l956:
 	CMPQ R8, $0x01
-	JL   l898
+	JL   l958
 
-l897:
+l957:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -25526,9 +26749,9 @@ l897:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l897
+	JGE          l957
 
-l898:
+l958:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25548,7 +26771,7 @@ l898:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l894
+	JG      l954
 	VZEROUPPER
 	RET
 
@@ -25568,7 +26791,7 @@ TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l899:
+l959:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25598,9 +26821,9 @@ l899:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l901
+	JL         l961
 
-l900:
+l960:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -25637,13 +26860,13 @@ l900:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l900
+	JGE          l960
 
-l901:
+l961:
 	CMPQ R8, $0x01
-	JL   l903
+	JL   l963
 
-l902:
+l962:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -25656,9 +26879,9 @@ l902:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l902
+	JGE          l962
 
-l903:
+l963:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25682,7 +26905,7 @@ l903:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l899
+	JG      l959
 	VZEROUPPER
 	RET
 
@@ -25702,7 +26925,7 @@ TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l904:
+l964:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25735,9 +26958,9 @@ l904:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l906
+	JL         l966
 
-l905:
+l965:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -25786,13 +27009,13 @@ l905:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l905
+	JGE          l965
 
-l906:
+l966:
 	CMPQ R8, $0x01
-	JL   l908
+	JL   l968
 
-l907:
+l967:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -25808,9 +27031,9 @@ l907:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l907
+	JGE          l967
 
-l908:
+l968:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25838,7 +27061,7 @@ l908:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l904
+	JG      l964
 	VZEROUPPER
 	RET
 
@@ -25858,7 +27081,7 @@ TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l909:
+l969:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25894,9 +27117,9 @@ l909:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l911
+	JL         l971
 
-l910:
+l970:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -25957,13 +27180,13 @@ l910:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l910
+	JGE          l970
 
-l911:
+l971:
 	CMPQ R8, $0x01
-	JL   l913
+	JL   l973
 
-l912:
+l972:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -25982,9 +27205,9 @@ l912:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l912
+	JGE          l972
 
-l913:
+l973:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26016,7 +27239,7 @@ l913:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l909
+	JG      l969
 	VZEROUPPER
 	RET
 
@@ -26036,7 +27259,7 @@ TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l914:
+l974:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26075,9 +27298,9 @@ l914:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l916
+	JL         l976
 
-l915:
+l975:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -26150,13 +27373,13 @@ l915:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l915
+	JGE          l975
 
-l916:
+l976:
 	CMPQ R8, $0x01
-	JL   l918
+	JL   l978
 
-l917:
+l977:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -26178,9 +27401,9 @@ l917:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l917
+	JGE          l977
 
-l918:
+l978:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26216,7 +27439,7 @@ l918:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l914
+	JG      l974
 	VZEROUPPER
 	RET
 
@@ -26236,7 +27459,7 @@ TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l919:
+l979:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26278,9 +27501,9 @@ l919:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l921
+	JL         l981
 
-l920:
+l980:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -26365,13 +27588,13 @@ l920:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l920
+	JGE          l980
 
-l921:
+l981:
 	CMPQ R8, $0x01
-	JL   l923
+	JL   l983
 
-l922:
+l982:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -26396,9 +27619,9 @@ l922:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l922
+	JGE          l982
 
-l923:
+l983:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26438,7 +27661,7 @@ l923:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l919
+	JG      l979
 	VZEROUPPER
 	RET
 
@@ -26458,7 +27681,7 @@ TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l924:
+l984:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26488,9 +27711,9 @@ l924:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l926
+	JL     l986
 
-l925:
+l985:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -26537,13 +27760,13 @@ l925:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l925
+	JGE          l985
 
-l926:
+l986:
 	CMPQ R12, $0x01
-	JL   l928
+	JL   l988
 
-l927:
+l987:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -26562,9 +27785,9 @@ l927:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l927
+	JGE          l987
 
-l928:
+l988:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26582,7 +27805,7 @@ l928:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l924
+	JG      l984
 	VZEROUPPER
 	RET
 
@@ -26602,7 +27825,7 @@ TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l929:
+l989:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26633,9 +27856,9 @@ l929:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l931
+	JL     l991
 
-l930:
+l990:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -26698,13 +27921,13 @@ l930:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l930
+	JGE          l990
 
-l931:
+l991:
 	CMPQ R12, $0x01
-	JL   l933
+	JL   l993
 
-l932:
+l992:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -26725,9 +27948,9 @@ l932:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l932
+	JGE          l992
 
-l933:
+l993:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26747,7 +27970,7 @@ l933:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l929
+	JG      l989
 	VZEROUPPER
 	RET
 
@@ -26767,7 +27990,7 @@ TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l934:
+l994:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26799,9 +28022,9 @@ l934:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l936
+	JL     l996
 
-l935:
+l995:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -26880,13 +28103,13 @@ l935:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l935
+	JGE          l995
 
-l936:
+l996:
 	CMPQ R12, $0x01
-	JL   l938
+	JL   l998
 
-l937:
+l997:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -26909,9 +28132,9 @@ l937:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l937
+	JGE          l997
 
-l938:
+l998:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -26933,7 +28156,7 @@ l938:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l934
+	JG      l994
 	VZEROUPPER
 	RET
 
@@ -26953,7 +28176,7 @@ TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l939:
+l999:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -26986,9 +28209,9 @@ l939:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l941
+	JL     l1001
 
-l940:
+l1000:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -27083,13 +28306,13 @@ l940:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l940
+	JGE          l1000
 
-l941:
+l1001:
 	CMPQ R12, $0x01
-	JL   l943
+	JL   l1003
 
-l942:
+l1002:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -27114,9 +28337,9 @@ l942:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l942
+	JGE          l1002
 
-l943:
+l1003:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27140,7 +28363,7 @@ l943:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l939
+	JG      l999
 	VZEROUPPER
 	RET
 
@@ -27160,7 +28383,7 @@ TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l944:
+l1004:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27194,9 +28417,9 @@ l944:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l946
+	JL     l1006
 
-l945:
+l1005:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -27307,13 +28530,13 @@ l945:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l945
+	JGE          l1005
 
-l946:
+l1006:
 	CMPQ R12, $0x01
-	JL   l948
+	JL   l1008
 
-l947:
+l1007:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -27340,9 +28563,9 @@ l947:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l947
+	JGE          l1007
 
-l948:
+l1008:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27368,7 +28591,7 @@ l948:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l944
+	JG      l1004
 	VZEROUPPER
 	RET
 
@@ -27388,7 +28611,7 @@ TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l949:
+l1009:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27423,9 +28646,9 @@ l949:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l951
+	JL     l1011
 
-l950:
+l1010:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -27552,13 +28775,13 @@ l950:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l950
+	JGE          l1010
 
-l951:
+l1011:
 	CMPQ R12, $0x01
-	JL   l953
+	JL   l1013
 
-l952:
+l1012:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -27587,9 +28810,9 @@ l952:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l952
+	JGE          l1012
 
-l953:
+l1013:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27617,7 +28840,7 @@ l953:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l949
+	JG      l1009
 	VZEROUPPER
 	RET
 
@@ -27637,7 +28860,7 @@ TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l954:
+l1014:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27667,9 +28890,9 @@ l954:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l956
+	JL     l1016
 
-l955:
+l1015:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -27705,13 +28928,13 @@ l955:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l955
+	JGE          l1015
 
-l956:
+l1016:
 	CMPQ R10, $0x01
-	JL   l958
+	JL   l1018
 
-l957:
+l1017:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -27719,9 +28942,9 @@ l957:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l957
+	JGE          l1017
 
-l958:
+l1018:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27739,7 +28962,7 @@ l958:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l954
+	JG      l1014
 	VZEROUPPER
 	RET
 
@@ -27759,7 +28982,7 @@ TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l959:
+l1019:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27790,9 +29013,9 @@ l959:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l961
+	JL     l1021
 
-l960:
+l1020:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -27844,13 +29067,13 @@ l960:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l960
+	JGE          l1020
 
-l961:
+l1021:
 	CMPQ R10, $0x01
-	JL   l963
+	JL   l1023
 
-l962:
+l1022:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -27860,9 +29083,9 @@ l962:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l962
+	JGE          l1022
 
-l963:
+l1023:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27882,7 +29105,7 @@ l963:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l959
+	JG      l1019
 	VZEROUPPER
 	RET
 
@@ -27902,7 +29125,7 @@ TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l964:
+l1024:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27934,9 +29157,9 @@ l964:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l966
+	JL     l1026
 
-l965:
+l1025:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -28004,13 +29227,13 @@ l965:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l965
+	JGE          l1025
 
-l966:
+l1026:
 	CMPQ R10, $0x01
-	JL   l968
+	JL   l1028
 
-l967:
+l1027:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -28022,9 +29245,9 @@ l967:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l967
+	JGE          l1027
 
-l968:
+l1028:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28046,7 +29269,7 @@ l968:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l964
+	JG      l1024
 	VZEROUPPER
 	RET
 
@@ -28066,7 +29289,7 @@ TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l969:
+l1029:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28099,9 +29322,9 @@ l969:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l971
+	JL     l1031
 
-l970:
+l1030:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -28185,13 +29408,13 @@ l970:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l970
+	JGE          l1030
 
-l971:
+l1031:
 	CMPQ R10, $0x01
-	JL   l973
+	JL   l1033
 
-l972:
+l1032:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -28205,9 +29428,9 @@ l972:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l972
+	JGE          l1032
 
-l973:
+l1033:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28231,7 +29454,7 @@ l973:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l969
+	JG      l1029
 	VZEROUPPER
 	RET
 
@@ -28251,7 +29474,7 @@ TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l974:
+l1034:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28285,9 +29508,9 @@ l974:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l976
+	JL     l1036
 
-l975:
+l1035:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -28387,13 +29610,13 @@ l975:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l975
+	JGE          l1035
 
-l976:
+l1036:
 	CMPQ R10, $0x01
-	JL   l978
+	JL   l1038
 
-l977:
+l1037:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -28409,9 +29632,9 @@ l977:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l977
+	JGE          l1037
 
-l978:
+l1038:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28437,7 +29660,7 @@ l978:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l974
+	JG      l1034
 	VZEROUPPER
 	RET
 
@@ -28457,7 +29680,7 @@ TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l979:
+l1039:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28492,9 +29715,9 @@ l979:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l981
+	JL     l1041
 
-l980:
+l1040:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -28610,13 +29833,13 @@ l980:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l980
+	JGE          l1040
 
-l981:
+l1041:
 	CMPQ R10, $0x01
-	JL   l983
+	JL   l1043
 
-l982:
+l1042:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -28634,9 +29857,9 @@ l982:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l982
+	JGE          l1042
 
-l983:
+l1043:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28664,7 +29887,7 @@ l983:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l979
+	JG      l1039
 	VZEROUPPER
 	RET
 
@@ -28684,7 +29907,7 @@ TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l984:
+l1044:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28716,9 +29939,9 @@ l984:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l986
+	JL     l1046
 
-l985:
+l1045:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -28751,13 +29974,13 @@ l985:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l985
+	JGE          l1045
 
-l986:
+l1046:
 	CMPQ R12, $0x01
-	JL   l988
+	JL   l1048
 
-l987:
+l1047:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -28769,9 +29992,9 @@ l987:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l987
+	JGE          l1047
 
-l988:
+l1048:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28791,7 +30014,7 @@ l988:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l984
+	JG      l1044
 	VZEROUPPER
 	RET
 
@@ -28811,7 +30034,7 @@ TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l989:
+l1049:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28845,9 +30068,9 @@ l989:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l991
+	JL     l1051
 
-l990:
+l1050:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -28892,13 +30115,13 @@ l990:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l990
+	JGE          l1050
 
-l991:
+l1051:
 	CMPQ R12, $0x01
-	JL   l993
+	JL   l1053
 
-l992:
+l1052:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -28913,9 +30136,9 @@ l992:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l992
+	JGE          l1052
 
-l993:
+l1053:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28939,7 +30162,7 @@ l993:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l989
+	JG      l1049
 	VZEROUPPER
 	RET
 
@@ -28959,7 +30182,7 @@ TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l994:
+l1054:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28995,9 +30218,9 @@ l994:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l996
+	JL     l1056
 
-l995:
+l1055:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -29054,13 +30277,13 @@ l995:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l995
+	JGE          l1055
 
-l996:
+l1056:
 	CMPQ R12, $0x01
-	JL   l998
+	JL   l1058
 
-l997:
+l1057:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -29078,9 +30301,9 @@ l997:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l997
+	JGE          l1057
 
-l998:
+l1058:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29108,7 +30331,7 @@ l998:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l994
+	JG      l1054
 	VZEROUPPER
 	RET
 
@@ -29128,7 +30351,7 @@ TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l999:
+l1059:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29166,9 +30389,9 @@ l999:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1001
+	JL     l1061
 
-l1000:
+l1060:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -29237,13 +30460,13 @@ l1000:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1000
+	JGE          l1060
 
-l1001:
+l1061:
 	CMPQ R12, $0x01
-	JL   l1003
+	JL   l1063
 
-l1002:
+l1062:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -29264,9 +30487,9 @@ l1002:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1002
+	JGE          l1062
 
-l1003:
+l1063:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29298,7 +30521,7 @@ l1003:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l999
+	JG      l1059
 	VZEROUPPER
 	RET
 
@@ -29318,7 +30541,7 @@ TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1064:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29358,9 +30581,9 @@ l1004:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1006
+	JL     l1066
 
-l1005:
+l1065:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -29441,13 +30664,13 @@ l1005:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1005
+	JGE          l1065
 
-l1006:
+l1066:
 	CMPQ R12, $0x01
-	JL   l1008
+	JL   l1068
 
-l1007:
+l1067:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -29471,9 +30694,9 @@ l1007:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1007
+	JGE          l1067
 
-l1008:
+l1068:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29509,7 +30732,7 @@ l1008:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1064
 	VZEROUPPER
 	RET
 
@@ -29529,7 +30752,7 @@ TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1009:
+l1069:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29571,9 +30794,9 @@ l1009:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1011
+	JL     l1071
 
-l1010:
+l1070:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -29666,13 +30889,13 @@ l1010:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1010
+	JGE          l1070
 
-l1011:
+l1071:
 	CMPQ R12, $0x01
-	JL   l1013
+	JL   l1073
 
-l1012:
+l1072:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -29699,9 +30922,9 @@ l1012:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1012
+	JGE          l1072
 
-l1013:
+l1073:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29741,7 +30964,7 @@ l1013:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1009
+	JG      l1069
 	VZEROUPPER
 	RET
 
@@ -29756,7 +30979,7 @@ TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1014:
+l1074:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29779,9 +31002,9 @@ l1014:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l1016
+	JL     l1076
 
-l1015:
+l1075:
 	MOVQ           DI, R11
 	PREFETCHT1     (AX)
 	ADDQ           R9, AX
@@ -29916,9 +31139,9 @@ l1015:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R10
 	CMPQ           R10, $0x04
-	JGE            l1015
+	JGE            l1075
 
-l1016:
+l1076:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -29947,7 +31170,7 @@ l1016:
 	VMOVUPS Y3, 96(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1014
+	JL      l1074
 	VZEROUPPER
 	RET
 
@@ -29962,7 +31185,7 @@ TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1017:
+l1077:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29985,9 +31208,9 @@ l1017:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1019
+	JL     l1079
 
-l1018:
+l1078:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30074,9 +31297,9 @@ l1018:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1018
+	JGE            l1078
 
-l1019:
+l1079:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30105,7 +31328,7 @@ l1019:
 	VMOVUPS Y3, 32(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1017
+	JL      l1077
 	VZEROUPPER
 	RET
 
@@ -30120,7 +31343,7 @@ TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1020:
+l1080:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30145,9 +31368,9 @@ l1020:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1022
+	JL     l1082
 
-l1021:
+l1081:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30250,9 +31473,9 @@ l1021:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1021
+	JGE            l1081
 
-l1022:
+l1082:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30285,7 +31508,7 @@ l1022:
 	VMOVUPS Y5, 32(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1020
+	JL      l1080
 	VZEROUPPER
 	RET
 
@@ -30300,7 +31523,7 @@ TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1023:
+l1083:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30323,9 +31546,9 @@ l1023:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1025
+	JL     l1085
 
-l1024:
+l1084:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30388,9 +31611,9 @@ l1024:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1024
+	JGE            l1084
 
-l1025:
+l1085:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30419,7 +31642,7 @@ l1025:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1023
+	JL      l1083
 	VZEROUPPER
 	RET
 
@@ -30434,7 +31657,7 @@ TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1026:
+l1086:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30458,9 +31681,9 @@ l1026:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1028
+	JL     l1088
 
-l1027:
+l1087:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30531,9 +31754,9 @@ l1027:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1027
+	JGE            l1087
 
-l1028:
+l1088:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30564,7 +31787,7 @@ l1028:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1026
+	JL      l1086
 	VZEROUPPER
 	RET
 
@@ -30579,7 +31802,7 @@ TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1029:
+l1089:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30604,9 +31827,9 @@ l1029:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1031
+	JL     l1091
 
-l1030:
+l1090:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30685,9 +31908,9 @@ l1030:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1030
+	JGE            l1090
 
-l1031:
+l1091:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30720,7 +31943,7 @@ l1031:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1029
+	JL      l1089
 	VZEROUPPER
 	RET
 
@@ -30740,7 +31963,7 @@ TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1032:
+l1092:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30770,9 +31993,9 @@ l1032:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1034
+	JL      l1094
 
-l1033:
+l1093:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -30811,13 +32034,13 @@ l1033:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1033
+	JGE          l1093
 
-l1034:
+l1094:
 	CMPQ R13, $0x01
-	JL   l1036
+	JL   l1096
 
-l1035:
+l1095:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -30829,9 +32052,9 @@ l1035:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1035
+	JGE          l1095
 
-l1036:
+l1096:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -30843,7 +32066,7 @@ l1036:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1032
+	JG      l1092
 	VZEROUPPER
 	RET
 
@@ -30863,7 +32086,7 @@ TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1037:
+l1097:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30895,9 +32118,9 @@ l1037:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1039
+	JL      l1099
 
-l1038:
+l1098:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -30948,13 +32171,13 @@ l1038:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1038
+	JGE          l1098
 
-l1039:
+l1099:
 	CMPQ R13, $0x01
-	JL   l1041
+	JL   l1101
 
-l1040:
+l1100:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -30969,9 +32192,9 @@ l1040:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1040
+	JGE          l1100
 
-l1041:
+l1101:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -30985,7 +32208,7 @@ l1041:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1037
+	JG      l1097
 	VZEROUPPER
 	RET
 
@@ -31005,7 +32228,7 @@ TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1042:
+l1102:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31039,9 +32262,9 @@ l1042:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1044
+	JL      l1104
 
-l1043:
+l1103:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -31104,13 +32327,13 @@ l1043:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1043
+	JGE          l1103
 
-l1044:
+l1104:
 	CMPQ R13, $0x01
-	JL   l1046
+	JL   l1106
 
-l1045:
+l1105:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -31128,9 +32351,9 @@ l1045:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1045
+	JGE          l1105
 
-l1046:
+l1106:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -31146,7 +32369,7 @@ l1046:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1042
+	JG      l1102
 	VZEROUPPER
 	RET
 
@@ -31166,7 +32389,7 @@ TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1047:
+l1107:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31202,9 +32425,9 @@ l1047:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1049
+	JL      l1109
 
-l1048:
+l1108:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -31279,13 +32502,13 @@ l1048:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1048
+	JGE          l1108
 
-l1049:
+l1109:
 	CMPQ R13, $0x01
-	JL   l1051
+	JL   l1111
 
-l1050:
+l1110:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -31306,9 +32529,9 @@ l1050:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1050
+	JGE          l1110
 
-l1051:
+l1111:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -31326,7 +32549,7 @@ l1051:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1047
+	JG      l1107
 	VZEROUPPER
 	RET
 
@@ -31346,7 +32569,7 @@ TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1052:
+l1112:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31384,9 +32607,9 @@ l1052:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1054
+	JL      l1114
 
-l1053:
+l1113:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -31473,13 +32696,13 @@ l1053:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1053
+	JGE          l1113
 
-l1054:
+l1114:
 	CMPQ R13, $0x01
-	JL   l1056
+	JL   l1116
 
-l1055:
+l1115:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -31503,9 +32726,9 @@ l1055:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1055
+	JGE          l1115
 
-l1056:
+l1116:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -31525,7 +32748,7 @@ l1056:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1052
+	JG      l1112
 	VZEROUPPER
 	RET
 
@@ -31545,7 +32768,7 @@ TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1057:
+l1117:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31585,9 +32808,9 @@ l1057:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1059
+	JL      l1119
 
-l1058:
+l1118:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -31686,13 +32909,13 @@ l1058:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1058
+	JGE          l1118
 
-l1059:
+l1119:
 	CMPQ R13, $0x01
-	JL   l1061
+	JL   l1121
 
-l1060:
+l1120:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -31719,9 +32942,9 @@ l1060:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1060
+	JGE          l1120
 
-l1061:
+l1121:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -31743,7 +32966,7 @@ l1061:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1057
+	JG      l1117
 	VZEROUPPER
 	RET
 
@@ -31766,13 +32989,13 @@ TEXT ·avx2Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1062:
+l1122:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1063:
+l1123:
 	PREFETCHT1 (DI)(DX*8)
 	VCVTPH2PS  (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -31781,11 +33004,11 @@ l1063:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1063
+	JG         l1123
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1062
+	JG         l1122
 	VZEROUPPER
 	RET
 
@@ -31806,9 +33029,9 @@ TEXT ·avx2Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x20
-	JL   l1065
+	JL   l1125
 
-l1064:
+l1124:
 	IMUL3Q     $0x00000010, AX, R8
 	ADDQ       BX, R8
 	PREFETCHT1 63(R8)
@@ -32397,13 +33620,13 @@ l1064:
 	MOVQ       R9, DX
 	SUBQ       $0x20, SI
 	CMPQ       SI, $0x20
-	JGE        l1064
+	JGE        l1124
 
-l1065:
+l1125:
 	CMPQ SI, $0x04
-	JL   l1067
+	JL   l1127
 
-l1066:
+l1126:
 	MOVQ      BX, R8
 	MOVQ      DX, R9
 	MOVQ      R8, R10
@@ -32475,9 +33698,9 @@ l1066:
 	MOVQ      R9, DX
 	SUBQ      $0x04, SI
 	CMPQ      SI, $0x04
-	JGE       l1066
+	JGE       l1126
 
-l1067:
+l1127:
 	VZEROUPPER
 	RET
 
@@ -32492,7 +33715,7 @@ TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1068:
+l1128:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32515,9 +33738,9 @@ l1068:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l1070
+	JL     l1130
 
-l1069:
+l1129:
 	MOVQ         DI, R11
 	PREFETCHT1   (AX)
 	ADDQ         R9, AX
@@ -32660,9 +33883,9 @@ l1069:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R10
 	CMPQ         R10, $0x04
-	JGE          l1069
+	JGE          l1129
 
-l1070:
+l1130:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32691,7 +33914,7 @@ l1070:
 	VMOVUPS Y3, 96(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1068
+	JL      l1128
 	VZEROUPPER
 	RET
 
@@ -32706,7 +33929,7 @@ TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1071:
+l1131:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32729,9 +33952,9 @@ l1071:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1073
+	JL     l1133
 
-l1072:
+l1132:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -32822,9 +34045,9 @@ l1072:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1072
+	JGE          l1132
 
-l1073:
+l1133:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32853,7 +34076,7 @@ l1073:
 	VMOVUPS Y3, 32(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1071
+	JL      l1131
 	VZEROUPPER
 	RET
 
@@ -32868,7 +34091,7 @@ TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1074:
+l1134:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32893,9 +34116,9 @@ l1074:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1076
+	JL     l1136
 
-l1075:
+l1135:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -33002,9 +34225,9 @@ l1075:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1075
+	JGE          l1135
 
-l1076:
+l1136:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33037,7 +34260,7 @@ l1076:
 	VMOVUPS Y5, 32(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1074
+	JL      l1134
 	VZEROUPPER
 	RET
 
@@ -33052,7 +34275,7 @@ TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1077:
+l1137:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33075,9 +34298,9 @@ l1077:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1079
+	JL     l1139
 
-l1078:
+l1138:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -33142,9 +34365,9 @@ l1078:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1078
+	JGE          l1138
 
-l1079:
+l1139:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33173,7 +34396,7 @@ l1079:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1077
+	JL      l1137
 	VZEROUPPER
 	RET
 
@@ -33188,7 +34411,7 @@ TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1080:
+l1140:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33212,9 +34435,9 @@ l1080:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1082
+	JL     l1142
 
-l1081:
+l1141:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -33287,9 +34510,9 @@ l1081:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1081
+	JGE          l1141
 
-l1082:
+l1142:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33320,7 +34543,7 @@ l1082:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1080
+	JL      l1140
 	VZEROUPPER
 	RET
 
@@ -33335,7 +34558,7 @@ TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1083:
+l1143:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33360,9 +34583,9 @@ l1083:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1085
+	JL     l1145
 
-l1084:
+l1144:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -33443,9 +34666,9 @@ l1084:
 	ADDQ         $0x10, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1084
+	JGE          l1144
 
-l1085:
+l1145:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33478,7 +34701,7 @@ l1085:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1083
+	JL      l1143
 	VZEROUPPER
 	RET
 
@@ -33498,7 +34721,7 @@ TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1086:
+l1146:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33528,9 +34751,9 @@ l1086:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1088
+	JL      l1148
 
-l1087:
+l1147:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -33569,13 +34792,13 @@ l1087:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1087
+	JGE          l1147
 
-l1088:
+l1148:
 	CMPQ R13, $0x01
-	JL   l1090
+	JL   l1150
 
-l1089:
+l1149:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -33587,9 +34810,9 @@ l1089:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1089
+	JGE          l1149
 
-l1090:
+l1150:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33601,7 +34824,7 @@ l1090:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1086
+	JG      l1146
 	VZEROUPPER
 	RET
 
@@ -33621,7 +34844,7 @@ TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1091:
+l1151:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33653,9 +34876,9 @@ l1091:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1093
+	JL      l1153
 
-l1092:
+l1152:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -33706,13 +34929,13 @@ l1092:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1092
+	JGE          l1152
 
-l1093:
+l1153:
 	CMPQ R13, $0x01
-	JL   l1095
+	JL   l1155
 
-l1094:
+l1154:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -33727,9 +34950,9 @@ l1094:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1094
+	JGE          l1154
 
-l1095:
+l1155:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33743,7 +34966,7 @@ l1095:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1091
+	JG      l1151
 	VZEROUPPER
 	RET
 
@@ -33763,7 +34986,7 @@ TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1096:
+l1156:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33797,9 +35020,9 @@ l1096:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1098
+	JL      l1158
 
-l1097:
+l1157:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -33862,13 +35085,13 @@ l1097:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1097
+	JGE          l1157
 
-l1098:
+l1158:
 	CMPQ R13, $0x01
-	JL   l1100
+	JL   l1160
 
-l1099:
+l1159:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -33886,9 +35109,9 @@ l1099:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1099
+	JGE          l1159
 
-l1100:
+l1160:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33904,7 +35127,7 @@ l1100:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1096
+	JG      l1156
 	VZEROUPPER
 	RET
 
@@ -33924,7 +35147,7 @@ TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1101:
+l1161:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33960,9 +35183,9 @@ l1101:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1103
+	JL      l1163
 
-l1102:
+l1162:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -34037,13 +35260,13 @@ l1102:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1102
+	JGE          l1162
 
-l1103:
+l1163:
 	CMPQ R13, $0x01
-	JL   l1105
+	JL   l1165
 
-l1104:
+l1164:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -34064,9 +35287,9 @@ l1104:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1104
+	JGE          l1164
 
-l1105:
+l1165:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34084,7 +35307,7 @@ l1105:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1101
+	JG      l1161
 	VZEROUPPER
 	RET
 
@@ -34104,7 +35327,7 @@ TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1106:
+l1166:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34142,9 +35365,9 @@ l1106:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1108
+	JL      l1168
 
-l1107:
+l1167:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -34231,13 +35454,13 @@ l1107:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1107
+	JGE          l1167
 
-l1108:
+l1168:
 	CMPQ R13, $0x01
-	JL   l1110
+	JL   l1170
 
-l1109:
+l1169:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -34261,9 +35484,9 @@ l1109:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1109
+	JGE          l1169
 
-l1110:
+l1170:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34283,7 +35506,7 @@ l1110:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1106
+	JG      l1166
 	VZEROUPPER
 	RET
 
@@ -34303,7 +35526,7 @@ TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1111:
+l1171:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34343,9 +35566,9 @@ l1111:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1113
+	JL      l1173
 
-l1112:
+l1172:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -34444,13 +35667,13 @@ l1112:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1112
+	JGE          l1172
 
-l1113:
+l1173:
 	CMPQ R13, $0x01
-	JL   l1115
+	JL   l1175
 
-l1114:
+l1174:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -34477,9 +35700,9 @@ l1114:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1114
+	JGE          l1174
 
-l1115:
+l1175:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34501,7 +35724,7 @@ l1115:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1111
+	JG      l1171
 	VZEROUPPER
 	RET
 
@@ -34524,13 +35747,13 @@ TEXT ·avx2Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1116:
+l1176:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1117:
+l1177:
 	PREFETCHT1 (DI)(DX*8)
 	VPMOVZXWD  (DI), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -34541,11 +35764,11 @@ l1117:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1117
+	JG         l1177
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1116
+	JG         l1176
 	VZEROUPPER
 	RET
 
@@ -34568,9 +35791,9 @@ TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         72(DI), DI
 	SHLQ         $0x02, DI
 	CMPQ         SI, $0x20
-	JL           l1119
+	JL           l1179
 
-l1118:
+l1178:
 	IMUL3Q         $0x00000010, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -34979,13 +36202,13 @@ l1118:
 	MOVQ           R9, DX
 	SUBQ           $0x20, SI
 	CMPQ           SI, $0x20
-	JGE            l1118
+	JGE            l1178
 
-l1119:
+l1179:
 	CMPQ SI, $0x08
-	JL   l1121
+	JL   l1181
 
-l1120:
+l1180:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -35081,9 +36304,9 @@ l1120:
 	MOVQ           R9, DX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1120
+	JGE            l1180
 
-l1121:
+l1181:
 	VZEROUPPER
 	RET
 
@@ -35103,7 +36326,7 @@ TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1122:
+l1182:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -35126,9 +36349,9 @@ l1122:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1124
+	JL     l1184
 
-l1123:
+l1183:
 	MOVQ           DI, R11
 	PREFETCHT1     (AX)
 	ADDQ           R9, AX
@@ -35327,9 +36550,9 @@ l1123:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R10
 	CMPQ           R10, $0x08
-	JGE            l1123
+	JGE            l1183
 
-l1124:
+l1184:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35358,7 +36581,7 @@ l1124:
 	VMOVUPS Y4, 96(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1122
+	JL      l1182
 	VZEROUPPER
 	RET
 
@@ -35375,7 +36598,7 @@ TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1125:
+l1185:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -35398,9 +36621,9 @@ l1125:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1127
+	JL     l1187
 
-l1126:
+l1186:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -35535,9 +36758,9 @@ l1126:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1126
+	JGE            l1186
 
-l1127:
+l1187:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35566,7 +36789,7 @@ l1127:
 	VMOVUPS Y4, 32(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1125
+	JL      l1185
 	VZEROUPPER
 	RET
 
@@ -35583,7 +36806,7 @@ TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1128:
+l1188:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -35608,9 +36831,9 @@ l1128:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1130
+	JL     l1190
 
-l1129:
+l1189:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -35777,9 +37000,9 @@ l1129:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1129
+	JGE            l1189
 
-l1130:
+l1190:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35812,7 +37035,7 @@ l1130:
 	VMOVUPS Y6, 32(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x20
-	JL      l1128
+	JL      l1188
 	VZEROUPPER
 	RET
 
@@ -35829,7 +37052,7 @@ TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1131:
+l1191:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -35852,9 +37075,9 @@ l1131:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1133
+	JL     l1193
 
-l1132:
+l1192:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -35957,9 +37180,9 @@ l1132:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1132
+	JGE            l1192
 
-l1133:
+l1193:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35988,7 +37211,7 @@ l1133:
 	VMOVUPS Y4, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1131
+	JL      l1191
 	VZEROUPPER
 	RET
 
@@ -36005,7 +37228,7 @@ TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1134:
+l1194:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -36029,9 +37252,9 @@ l1134:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1136
+	JL     l1196
 
-l1135:
+l1195:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -36150,9 +37373,9 @@ l1135:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1135
+	JGE            l1195
 
-l1136:
+l1196:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36183,7 +37406,7 @@ l1136:
 	VMOVUPS Y5, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1134
+	JL      l1194
 	VZEROUPPER
 	RET
 
@@ -36200,7 +37423,7 @@ TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1137:
+l1197:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -36225,9 +37448,9 @@ l1137:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1139
+	JL     l1199
 
-l1138:
+l1198:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -36362,9 +37585,9 @@ l1138:
 	ADDQ           $0x20, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1138
+	JGE            l1198
 
-l1139:
+l1199:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36397,7 +37620,7 @@ l1139:
 	VMOVUPS Y6, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x20
-	JL      l1137
+	JL      l1197
 	VZEROUPPER
 	RET
 
@@ -36417,7 +37640,7 @@ TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1140:
+l1200:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36447,9 +37670,9 @@ l1140:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1142
+	JL      l1202
 
-l1141:
+l1201:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -36496,13 +37719,13 @@ l1141:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1141
+	JGE          l1201
 
-l1142:
+l1202:
 	CMPQ R13, $0x01
-	JL   l1144
+	JL   l1204
 
-l1143:
+l1203:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -36516,9 +37739,9 @@ l1143:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1143
+	JGE          l1203
 
-l1144:
+l1204:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36530,7 +37753,7 @@ l1144:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1140
+	JG      l1200
 	VZEROUPPER
 	RET
 
@@ -36550,7 +37773,7 @@ TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1145:
+l1205:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36582,9 +37805,9 @@ l1145:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1147
+	JL      l1207
 
-l1146:
+l1206:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -36643,13 +37866,13 @@ l1146:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1146
+	JGE          l1206
 
-l1147:
+l1207:
 	CMPQ R13, $0x01
-	JL   l1149
+	JL   l1209
 
-l1148:
+l1208:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -36666,9 +37889,9 @@ l1148:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1148
+	JGE          l1208
 
-l1149:
+l1209:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36682,7 +37905,7 @@ l1149:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1145
+	JG      l1205
 	VZEROUPPER
 	RET
 
@@ -36702,7 +37925,7 @@ TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1150:
+l1210:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36736,9 +37959,9 @@ l1150:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1152
+	JL      l1212
 
-l1151:
+l1211:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -36809,13 +38032,13 @@ l1151:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1151
+	JGE          l1211
 
-l1152:
+l1212:
 	CMPQ R13, $0x01
-	JL   l1154
+	JL   l1214
 
-l1153:
+l1213:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -36835,9 +38058,9 @@ l1153:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1153
+	JGE          l1213
 
-l1154:
+l1214:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36853,7 +38076,7 @@ l1154:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1150
+	JG      l1210
 	VZEROUPPER
 	RET
 
@@ -36873,7 +38096,7 @@ TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1155:
+l1215:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36909,9 +38132,9 @@ l1155:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1157
+	JL      l1217
 
-l1156:
+l1216:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -36994,13 +38217,13 @@ l1156:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1156
+	JGE          l1216
 
-l1157:
+l1217:
 	CMPQ R13, $0x01
-	JL   l1159
+	JL   l1219
 
-l1158:
+l1218:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -37023,9 +38246,9 @@ l1158:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1158
+	JGE          l1218
 
-l1159:
+l1219:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37043,7 +38266,7 @@ l1159:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1155
+	JG      l1215
 	VZEROUPPER
 	RET
 
@@ -37063,7 +38286,7 @@ TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1160:
+l1220:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37101,9 +38324,9 @@ l1160:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1162
+	JL      l1222
 
-l1161:
+l1221:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -37198,13 +38421,13 @@ l1161:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1161
+	JGE          l1221
 
-l1162:
+l1222:
 	CMPQ R13, $0x01
-	JL   l1164
+	JL   l1224
 
-l1163:
+l1223:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -37230,9 +38453,9 @@ l1163:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1163
+	JGE          l1223
 
-l1164:
+l1224:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37252,7 +38475,7 @@ l1164:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1160
+	JG      l1220
 	VZEROUPPER
 	RET
 
@@ -37272,7 +38495,7 @@ TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1165:
+l1225:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37312,9 +38535,9 @@ l1165:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1167
+	JL      l1227
 
-l1166:
+l1226:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -37421,13 +38644,13 @@ l1166:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1166
+	JGE          l1226
 
-l1167:
+l1227:
 	CMPQ R13, $0x01
-	JL   l1169
+	JL   l1229
 
-l1168:
+l1228:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -37456,9 +38679,9 @@ l1168:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1168
+	JGE          l1228
 
-l1169:
+l1229:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37480,7 +38703,7 @@ l1169:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1165
+	JG      l1225
 	VZEROUPPER
 	RET
 
@@ -37499,14 +38722,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1170:
+l1230:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1172
+	JG   l1232
 
-l1171:
+l1231:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -37518,31 +38741,31 @@ l1171:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1171
+	JLE        l1231
 
-l1172:
+l1232:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1174
+	JG   l1234
 
-l1173:
+l1233:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1173
+	JLE        l1233
 
-l1174:
+l1234:
 	CMPQ       DI, DX
-	JE         l1175
+	JE         l1235
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1175:
+l1235:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -37553,7 +38776,7 @@ l1175:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1170
+	JG     l1230
 	VZEROUPPER
 	RET
 
@@ -37572,14 +38795,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1176:
+l1236:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1178
+	JG   l1238
 
-l1177:
+l1237:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -37591,31 +38814,31 @@ l1177:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1177
+	JLE        l1237
 
-l1178:
+l1238:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1180
+	JG   l1240
 
-l1179:
+l1239:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1179
+	JLE        l1239
 
-l1180:
+l1240:
 	CMPQ       DI, DX
-	JE         l1181
+	JE         l1241
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l1181:
+l1241:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -37626,7 +38849,7 @@ l1181:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1176
+	JG     l1236
 	VZEROUPPER
 	RET
 
@@ -37645,14 +38868,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1182:
+l1242:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1184
+	JG   l1244
 
-l1183:
+l1243:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -37668,33 +38891,33 @@ l1183:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1183
+	JLE        l1243
 
-l1184:
+l1244:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1186
+	JG   l1246
 
-l1185:
+l1245:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1185
+	JLE        l1245
 
-l1186:
+l1246:
 	CMPQ       DI, DX
-	JE         l1187
+	JE         l1247
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1187:
+l1247:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -37705,7 +38928,7 @@ l1187:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1182
+	JG     l1242
 	VZEROUPPER
 	RET
 
@@ -37724,14 +38947,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1188:
+l1248:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1190
+	JG   l1250
 
-l1189:
+l1249:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -37795,15 +39018,15 @@ l1189:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1189
+	JLE          l1249
 
-l1190:
+l1250:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1192
+	JG   l1252
 
-l1191:
+l1251:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -37822,11 +39045,11 @@ l1191:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1191
+	JLE          l1251
 
-l1192:
+l1252:
 	CMPQ         DI, DX
-	JE           l1193
+	JE           l1253
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -37845,7 +39068,7 @@ l1192:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l1193:
+l1253:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -37856,7 +39079,7 @@ l1193:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1188
+	JG     l1248
 	VZEROUPPER
 	RET
 
@@ -37875,14 +39098,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1194:
+l1254:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1196
+	JG   l1256
 
-l1195:
+l1255:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -37895,31 +39118,31 @@ l1195:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1195
+	JLE        l1255
 
-l1196:
+l1256:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1198
+	JG   l1258
 
-l1197:
+l1257:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1197
+	JLE        l1257
 
-l1198:
+l1258:
 	CMPQ       DI, DX
-	JE         l1199
+	JE         l1259
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1199:
+l1259:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -37930,7 +39153,7 @@ l1199:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1194
+	JG     l1254
 	VZEROUPPER
 	RET
 
@@ -37949,14 +39172,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1200:
+l1260:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1202
+	JG   l1262
 
-l1201:
+l1261:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -37969,31 +39192,31 @@ l1201:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1201
+	JLE        l1261
 
-l1202:
+l1262:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1204
+	JG   l1264
 
-l1203:
+l1263:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1203
+	JLE        l1263
 
-l1204:
+l1264:
 	CMPQ       DI, DX
-	JE         l1205
+	JE         l1265
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l1205:
+l1265:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -38004,7 +39227,7 @@ l1205:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1200
+	JG     l1260
 	VZEROUPPER
 	RET
 
@@ -38023,14 +39246,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1206:
+l1266:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1208
+	JG   l1268
 
-l1207:
+l1267:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -38053,15 +39276,15 @@ l1207:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l1207
+	JLE         l1267
 
-l1208:
+l1268:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1210
+	JG   l1270
 
-l1209:
+l1269:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -38069,11 +39292,11 @@ l1209:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l1209
+	JLE         l1269
 
-l1210:
+l1270:
 	CMPQ        DI, DX
-	JE          l1211
+	JE          l1271
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -38081,7 +39304,7 @@ l1210:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l1211:
+l1271:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -38092,7 +39315,7 @@ l1211:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1206
+	JG     l1266
 	VZEROUPPER
 	RET
 
@@ -38111,14 +39334,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1212:
+l1272:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1214
+	JG   l1274
 
-l1213:
+l1273:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -38149,15 +39372,15 @@ l1213:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1213
+	JLE          l1273
 
-l1214:
+l1274:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1216
+	JG   l1276
 
-l1215:
+l1275:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -38167,11 +39390,11 @@ l1215:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1215
+	JLE          l1275
 
-l1216:
+l1276:
 	CMPQ         DI, DX
-	JE           l1217
+	JE           l1277
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -38181,7 +39404,7 @@ l1216:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l1217:
+l1277:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -38192,7 +39415,7 @@ l1217:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1212
+	JG     l1272
 	VZEROUPPER
 	RET
 
@@ -38211,14 +39434,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1218:
+l1278:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1220
+	JG   l1280
 
-l1219:
+l1279:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -38234,33 +39457,33 @@ l1219:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1219
+	JLE        l1279
 
-l1220:
+l1280:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1222
+	JG   l1282
 
-l1221:
+l1281:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1221
+	JLE        l1281
 
-l1222:
+l1282:
 	CMPQ       DI, DX
-	JE         l1223
+	JE         l1283
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1223:
+l1283:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -38271,6 +39494,6 @@ l1223:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1218
+	JG     l1278
 	VZEROUPPER
 	RET

@@ -10417,6 +10417,1223 @@ l354:
 	VZEROUPPER
 	RET
 
+// func avx2Float64SumFromRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64SumFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l355:
+	XORQ         R9, R9
+	VBROADCASTSD c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x08, R10
+	CMPQ         R9, R10
+	JG           l357
+
+l356:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y1
+	VBROADCASTSD (CX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R9*8), Y3
+	VSUBPD       Y2, Y3, Y2
+	VBROADCASTSD (DX), Y4
+	VCMPPD       $0x0e, Y1, Y4, Y3
+	VBROADCASTSD c0<>+0(SB), Y5
+	VBLENDVPS    Y3, Y5, Y1, Y1
+	VCMPPD       $0x0e, Y2, Y4, Y3
+	VBLENDVPS    Y3, Y5, Y2, Y2
+	VADDPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l356
+
+l357:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l359
+
+l358:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y1
+	VBROADCASTSD (CX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l358
+
+l359:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l360
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y1
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y1, Y2
+	VBROADCASTSD (CX), Y3
+	VSUBPD       Y3, Y2, Y2
+	VBROADCASTSD (DX), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y4
+	VBLENDVPS    Y3, Y4, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPD       Y0, Y3, Y0
+	ADDQ         R10, R9
+
+l360:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (BX), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (BX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
+	ADDQ         $0x08, CX
+	ADDQ         $0x08, DX
+	ADDQ         $0x08, BX
+	DECQ         R8
+	JG           l355
+	VZEROUPPER
+	RET
+
+// func avx2Float64SumFromColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64SumFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l361:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l363
+
+l362:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (CX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y1
+	VMOVUPS      32(CX)(R9*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      (DX)(R9*8), Y2
+	VCMPPD       $0x0e, Y0, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y0, Y0
+	VMOVUPS      32(DX)(R9*8), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y2
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMOVUPS      (BX)(R9*8), Y2
+	VADDPD       Y2, Y0, Y0
+	VMOVUPS      32(BX)(R9*8), Y2
+	VADDPD       Y2, Y1, Y1
+	VMOVUPS      Y0, (BX)(R9*8)
+	VMOVUPS      Y1, 32(BX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l362
+
+l363:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l365
+
+l364:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (CX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (DX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VBLENDVPS    Y1, Y2, Y0, Y0
+	VMOVUPS      (BX)(R9*8), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l364
+
+l365:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l366
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (DX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VMASKMOVPD   (BX)(R9*8), Y0, Y2
+	VADDPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R9*8)
+	ADDQ         R10, R9
+
+l366:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l361
+	VZEROUPPER
+	RET
+
+// func avx2Float64CountFromRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX
+TEXT ·avx2Float64CountFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l367:
+	XORQ         R8, R8
+	VBROADCASTSD c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x08, R9
+	CMPQ         R8, R9
+	JG           l369
+
+l368:
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD (CX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R8*8), Y3
+	VSUBPD       Y2, Y3, Y2
+	VBROADCASTSD (DX), Y3
+	VCMPPD       $0x0e, Y1, Y3, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VANDPS       Y4, Y1, Y1
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VSUBPD       Y1, Y3, Y1
+	VSUBPD       Y2, Y3, Y2
+	VADDPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l368
+
+l369:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l371
+
+l370:
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD (CX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y1, Y2, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l370
+
+l371:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l372
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y1
+	NEGQ         R9
+	VMASKMOVPD   (AX)(R8*8), Y1, Y2
+	VBROADCASTSD (CX), Y3
+	VSUBPD       Y3, Y2, Y2
+	VBROADCASTSD (DX), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VSUBPD       Y2, Y3, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPD       Y0, Y3, Y0
+	ADDQ         R9, R8
+
+l372:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (BX), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (BX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*8), AX
+	ADDQ         $0x08, CX
+	ADDQ         $0x08, DX
+	ADDQ         $0x08, BX
+	DECQ         DI
+	JG           l367
+	VZEROUPPER
+	RET
+
+// func avx2Float64CountFromColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX
+TEXT ·avx2Float64CountFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l373:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l375
+
+l374:
+	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (CX)(R8*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R8*8), Y1
+	VMOVUPS      32(CX)(R8*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      (DX)(R8*8), Y2
+	VCMPPD       $0x0e, Y0, Y2, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(DX)(R8*8), Y3
+	VCMPPD       $0x0e, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y0, Y2, Y0
+	VSUBPD       Y1, Y2, Y1
+	VMOVUPS      (BX)(R8*8), Y2
+	VADDPD       Y2, Y0, Y0
+	VMOVUPS      32(BX)(R8*8), Y2
+	VADDPD       Y2, Y1, Y1
+	VMOVUPS      Y0, (BX)(R8*8)
+	VMOVUPS      Y1, 32(BX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l374
+
+l375:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l377
+
+l376:
+	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (CX)(R8*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (DX)(R8*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VSUBPD       Y0, Y1, Y0
+	VMOVUPS      (BX)(R8*8), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R8*8)
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l376
+
+l377:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l378
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y0
+	NEGQ         R9
+	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VMASKMOVPD   (CX)(R8*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (DX)(R8*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VSUBPD       Y1, Y2, Y1
+	VMASKMOVPD   (BX)(R8*8), Y0, Y2
+	VADDPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R8*8)
+	ADDQ         R9, R8
+
+l378:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	LEAQ (AX)(R8*8), AX
+	DECQ DI
+	JG   l373
+	VZEROUPPER
+	RET
+
+// func avx2Float64ExcessRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64ExcessRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l379:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l381
+
+l380:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VSUBPD       Y1, Y4, Y1
+	VBROADCASTSD (BX), Y4
+	VSUBPD       Y4, Y0, Y0
+	VSUBPD       Y4, Y2, Y2
+	VSUBPD       Y4, Y3, Y3
+	VSUBPD       Y4, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y4
+	VMAXPD       Y0, Y4, Y0
+	VMAXPD       Y2, Y4, Y2
+	VMAXPD       Y3, Y4, Y3
+	VMAXPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l380
+
+l381:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l383
+
+l382:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l382
+
+l383:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l384
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VBROADCASTSD (BX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l384:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	DECQ  R8
+	JG    l379
+	VZEROUPPER
+	RET
+
+// func avx2Float64ExcessColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64ExcessColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l385:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l387
+
+l386:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (DX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y1
+	VMOVUPS      32(DX)(R9*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      64(AX)(R9*8), Y2
+	VMOVUPS      64(DX)(R9*8), Y3
+	VSUBPD       Y3, Y2, Y2
+	VMOVUPS      96(AX)(R9*8), Y3
+	VMOVUPS      96(DX)(R9*8), Y4
+	VSUBPD       Y4, Y3, Y3
+	VMOVUPS      (BX)(R9*8), Y4
+	VSUBPD       Y4, Y0, Y0
+	VMOVUPS      32(BX)(R9*8), Y4
+	VSUBPD       Y4, Y1, Y1
+	VMOVUPS      64(BX)(R9*8), Y4
+	VSUBPD       Y4, Y2, Y2
+	VMOVUPS      96(BX)(R9*8), Y4
+	VSUBPD       Y4, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y4
+	VMAXPD       Y0, Y4, Y0
+	VMAXPD       Y1, Y4, Y1
+	VMAXPD       Y2, Y4, Y2
+	VMAXPD       Y3, Y4, Y3
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	VMOVUPS      Y2, 64(CX)(R9*8)
+	VMOVUPS      Y3, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l386
+
+l387:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l389
+
+l388:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (DX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (BX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l388
+
+l389:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l390
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VMASKMOVPD   (DX)(R9*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (BX)(R9*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l390:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l385
+	VZEROUPPER
+	RET
+
+// func avx2Float64KeptRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64KeptRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l391:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l393
+
+l392:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y2
+	VSUBPD       Y1, Y2, Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y0, Y3, Y2
+	VMOVUPS      32(CX)(R10*8), Y0
+	VFMADD213PD  Y1, Y3, Y0
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R10*8), Y1
+	VCMPPD       $0x04, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(CX)(R10*8), Y2
+	VCMPPD       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      Y1, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l392
+
+l393:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l395
+
+l394:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VBROADCASTSD (BX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VFMADD213PD  Y0, Y2, Y1
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y0, Y2, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l394
+
+l395:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l396
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VBROADCASTSD (BX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y1, Y3, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l396:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l391
+	VZEROUPPER
+	RET
+
+// func avx2Float64KeptColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64KeptColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l397:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l399
+
+l398:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (BX)(R10*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(BX)(R10*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y0, Y3, Y2
+	VMOVUPS      32(CX)(R10*8), Y0
+	VFMADD213PD  Y1, Y3, Y0
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R10*8), Y1
+	VCMPPD       $0x04, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(CX)(R10*8), Y2
+	VCMPPD       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      Y1, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l398
+
+l399:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l401
+
+l400:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (BX)(R10*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VFMADD213PD  Y0, Y2, Y1
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y0, Y2, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l400
+
+l401:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l402
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y1, Y3, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l402:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l397
+	VZEROUPPER
+	RET
+
+// func avx2Float64KeptSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64KeptSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l403:
+	XORQ         R10, R10
+	VBROADCASTSD c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x08, R11
+	CMPQ         R10, R11
+	JG           l405
+
+l404:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*8), Y3
+	VSUBPD       Y2, Y3, Y2
+	VMOVUPS      (CX)(R10*8), Y3
+	VBROADCASTSD c0<>+0(SB), Y4
+	VFMADD213PD  Y1, Y4, Y3
+	VMOVUPS      32(CX)(R10*8), Y1
+	VFMADD213PD  Y2, Y4, Y1
+	VBROADCASTSD c0<>+0(SB), Y4
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y4, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      32(CX)(R10*8), Y3
+	VCMPPD       $0x04, Y4, Y3, Y3
+	VANDPS       Y1, Y3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l404
+
+l405:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l407
+
+l406:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y1, Y3, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (CX)(R10*8), Y3
+	VCMPPD       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l406
+
+l407:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l408
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y1
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VBROADCASTSD (DX), Y3
+	VSUBPD       Y3, Y2, Y2
+	VMASKMOVPD   (CX)(R10*8), Y1, Y3
+	VBROADCASTSD c0<>+0(SB), Y4
+	VFMADD213PD  Y2, Y4, Y3
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (CX)(R10*8), Y1, Y4
+	VCMPPD       $0x04, Y2, Y4, Y2
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPD       Y0, Y3, Y0
+	ADDQ         R11, R10
+
+l408:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (BX), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*8), AX
+	LEAQ         (CX)(R10*8), CX
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         R11, DI
+	ADDQ         $0x08, DX
+	ADDQ         $0x08, BX
+	DECQ         R9
+	JG           l403
+	VZEROUPPER
+	RET
+
+// func avx2Float64KeptSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64KeptSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l409:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l411
+
+l410:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(DX)(R10*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      (CX)(R10*8), Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y0, Y3, Y2
+	VMOVUPS      32(CX)(R10*8), Y0
+	VFMADD213PD  Y1, Y3, Y0
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R10*8), Y1
+	VCMPPD       $0x04, Y3, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(CX)(R10*8), Y2
+	VCMPPD       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      (BX)(R10*8), Y0
+	VADDPD       Y0, Y1, Y0
+	VMOVUPS      32(BX)(R10*8), Y1
+	VADDPD       Y1, Y2, Y1
+	VMOVUPS      Y0, (BX)(R10*8)
+	VMOVUPS      Y1, 32(BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l410
+
+l411:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l413
+
+l412:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      (CX)(R10*8), Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VFMADD213PD  Y0, Y2, Y1
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMOVUPS      (CX)(R10*8), Y2
+	VCMPPD       $0x04, Y0, Y2, Y0
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (BX)(R10*8), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l412
+
+l413:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l414
+	LEAQ         masks<>+32(SB), R12
+	NEGQ         R11
+	VMOVUPS      (R12)(R11*8), Y0
+	NEGQ         R11
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (DX)(R10*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VFMADD213PD  Y1, Y3, Y2
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VCMPPD       $0x04, Y1, Y3, Y1
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+	VADDPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
+	ADDQ         R11, R10
+
+l414:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l409
+	VZEROUPPER
+	RET
+
 // func avx2Float64GELURows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float64GELURows(SB), NOSPLIT, $0-8
@@ -10433,14 +11650,14 @@ TEXT ·avx2Float64GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l355:
+l415:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l357
+	JG   l417
 
-l356:
+l416:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -10606,15 +11823,15 @@ l356:
 	VMOVUPS      Y2, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l356
+	JLE          l416
 
-l357:
+l417:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l359
+	JG   l419
 
-l358:
+l418:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -10723,13 +11940,13 @@ l358:
 	VMOVUPS      Y1, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l358
+	JLE          l418
 
-l359:
+l419:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l360
+	JZ           l420
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -10842,7 +12059,7 @@ l359:
 	VMASKMOVPD   Y2, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l360:
+l420:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -10853,7 +12070,7 @@ l360:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l355
+	JG    l415
 	VZEROUPPER
 	RET
 
@@ -10951,14 +12168,14 @@ TEXT ·avx2Float64GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l361:
+l421:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l363
+	JG   l423
 
-l362:
+l422:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11124,15 +12341,15 @@ l362:
 	VMOVUPS      Y2, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l362
+	JLE          l422
 
-l363:
+l423:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l365
+	JG   l425
 
-l364:
+l424:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11241,13 +12458,13 @@ l364:
 	VMOVUPS      Y1, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l364
+	JLE          l424
 
-l365:
+l425:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l366
+	JZ           l426
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -11360,7 +12577,7 @@ l365:
 	VMASKMOVPD   Y2, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l366:
+l426:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -11371,7 +12588,7 @@ l366:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l361
+	JG    l421
 	VZEROUPPER
 	RET
 
@@ -11393,14 +12610,14 @@ TEXT ·avx2Float64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l367:
+l427:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l369
+	JG   l429
 
-l368:
+l428:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11576,15 +12793,15 @@ l368:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l368
+	JLE          l428
 
-l369:
+l429:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l371
+	JG   l431
 
-l370:
+l430:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11699,13 +12916,13 @@ l370:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l370
+	JLE          l430
 
-l371:
+l431:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l372
+	JZ           l432
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -11824,7 +13041,7 @@ l371:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l372:
+l432:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -11836,7 +13053,7 @@ l372:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l367
+	JG    l427
 	VZEROUPPER
 	RET
 
@@ -11861,14 +13078,14 @@ TEXT ·avx2Float64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l373:
+l433:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l375
+	JG   l435
 
-l374:
+l434:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12044,15 +13261,15 @@ l374:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l374
+	JLE          l434
 
-l375:
+l435:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l377
+	JG   l437
 
-l376:
+l436:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12167,13 +13384,13 @@ l376:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l376
+	JLE          l436
 
-l377:
+l437:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l378
+	JZ           l438
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -12292,7 +13509,7 @@ l377:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l378:
+l438:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -12304,7 +13521,7 @@ l378:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l373
+	JG    l433
 	VZEROUPPER
 	RET
 
@@ -12326,14 +13543,14 @@ TEXT ·avx2Float64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l379:
+l439:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l381
+	JG   l441
 
-l380:
+l440:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12428,15 +13645,15 @@ l380:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l380
+	JLE          l440
 
-l381:
+l441:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l383
+	JG   l443
 
-l382:
+l442:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12498,13 +13715,13 @@ l382:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l382
+	JLE          l442
 
-l383:
+l443:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l384
+	JZ           l444
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -12570,7 +13787,7 @@ l383:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l384:
+l444:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -12582,7 +13799,7 @@ l384:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l379
+	JG    l439
 	VZEROUPPER
 	RET
 
@@ -12604,14 +13821,14 @@ TEXT ·avx2Float64SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l385:
+l445:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l387
+	JG   l447
 
-l386:
+l446:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12706,15 +13923,15 @@ l386:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l386
+	JLE          l446
 
-l387:
+l447:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l389
+	JG   l449
 
-l388:
+l448:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12776,13 +13993,13 @@ l388:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l388
+	JLE          l448
 
-l389:
+l449:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l390
+	JZ           l450
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -12848,7 +14065,7 @@ l389:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l390:
+l450:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -12860,7 +14077,7 @@ l390:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l385
+	JG    l445
 	VZEROUPPER
 	RET
 
@@ -12884,14 +14101,14 @@ TEXT ·avx2Float64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l391:
+l451:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l393
+	JG   l453
 
-l392:
+l452:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -12998,15 +14215,15 @@ l392:
 	VMOVUPS      Y1, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l392
+	JLE          l452
 
-l393:
+l453:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l395
+	JG   l455
 
-l394:
+l454:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -13075,13 +14292,13 @@ l394:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l394
+	JLE          l454
 
-l395:
+l455:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l396
+	JZ           l456
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -13154,7 +14371,7 @@ l395:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l396:
+l456:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -13167,7 +14384,7 @@ l396:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l391
+	JG    l451
 	VZEROUPPER
 	RET
 
@@ -13191,14 +14408,14 @@ TEXT ·avx2Float64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l397:
+l457:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l399
+	JG   l459
 
-l398:
+l458:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -13305,15 +14522,15 @@ l398:
 	VMOVUPS      Y1, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l398
+	JLE          l458
 
-l399:
+l459:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l401
+	JG   l461
 
-l400:
+l460:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -13382,13 +14599,13 @@ l400:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l400
+	JLE          l460
 
-l401:
+l461:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l402
+	JZ           l462
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -13461,7 +14678,7 @@ l401:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l402:
+l462:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -13474,7 +14691,7 @@ l402:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l397
+	JG    l457
 	VZEROUPPER
 	RET
 
@@ -13494,14 +14711,14 @@ TEXT ·avx2Float64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l403:
+l463:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l405
+	JG   l465
 
-l404:
+l464:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13529,15 +14746,15 @@ l404:
 	VMOVUPS      Y1, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l404
+	JLE          l464
 
-l405:
+l465:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l407
+	JG   l467
 
-l406:
+l466:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13551,13 +14768,13 @@ l406:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l406
+	JLE          l466
 
-l407:
+l467:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l408
+	JZ           l468
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -13575,7 +14792,7 @@ l407:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l408:
+l468:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -13586,7 +14803,7 @@ l408:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l403
+	JG    l463
 	VZEROUPPER
 	RET
 
@@ -13606,14 +14823,14 @@ TEXT ·avx2Float64FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l409:
+l469:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l411
+	JG   l471
 
-l410:
+l470:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13641,15 +14858,15 @@ l410:
 	VMOVUPS      Y1, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l410
+	JLE          l470
 
-l411:
+l471:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l413
+	JG   l473
 
-l412:
+l472:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13663,13 +14880,13 @@ l412:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l412
+	JLE          l472
 
-l413:
+l473:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l414
+	JZ           l474
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -13687,7 +14904,7 @@ l413:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l414:
+l474:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -13698,7 +14915,7 @@ l414:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l409
+	JG    l469
 	VZEROUPPER
 	RET
 
@@ -13718,14 +14935,14 @@ TEXT ·avx2Float64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l415:
+l475:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l417
+	JG   l477
 
-l416:
+l476:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13777,15 +14994,15 @@ l416:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l416
+	JLE          l476
 
-l417:
+l477:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l419
+	JG   l479
 
-l418:
+l478:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13820,13 +15037,13 @@ l418:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l418
+	JLE          l478
 
-l419:
+l479:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l420
+	JZ           l480
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -13865,7 +15082,7 @@ l419:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l420:
+l480:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -13876,7 +15093,7 @@ l420:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l415
+	JG    l475
 	VZEROUPPER
 	RET
 
@@ -13896,14 +15113,14 @@ TEXT ·avx2Float64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l421:
+l481:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l423
+	JG   l483
 
-l422:
+l482:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13955,15 +15172,15 @@ l422:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l422
+	JLE          l482
 
-l423:
+l483:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l425
+	JG   l485
 
-l424:
+l484:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13997,13 +15214,13 @@ l424:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l424
+	JLE          l484
 
-l425:
+l485:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l426
+	JZ           l486
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14041,7 +15258,7 @@ l425:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l426:
+l486:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14052,7 +15269,7 @@ l426:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l421
+	JG    l481
 	VZEROUPPER
 	RET
 
@@ -14072,14 +15289,14 @@ TEXT ·avx2Float64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l427:
+l487:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l429
+	JG   l489
 
-l428:
+l488:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14102,15 +15319,15 @@ l428:
 	VMOVUPS      Y1, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l428
+	JLE          l488
 
-l429:
+l489:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l431
+	JG   l491
 
-l430:
+l490:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14122,13 +15339,13 @@ l430:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l430
+	JLE          l490
 
-l431:
+l491:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l432
+	JZ           l492
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14144,7 +15361,7 @@ l431:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l432:
+l492:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14155,7 +15372,7 @@ l432:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l427
+	JG    l487
 	VZEROUPPER
 	RET
 
@@ -14175,14 +15392,14 @@ TEXT ·avx2Float64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l433:
+l493:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l435
+	JG   l495
 
-l434:
+l494:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -14208,15 +15425,15 @@ l434:
 	VMOVUPS    Y3, 96(CX)(R8*8)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l434
+	JLE        l494
 
-l435:
+l495:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l437
+	JG   l497
 
-l436:
+l496:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -14228,13 +15445,13 @@ l436:
 	VMOVUPS    Y0, (CX)(R8*8)
 	ADDQ       $0x04, R8
 	CMPQ       R8, R9
-	JLE        l436
+	JLE        l496
 
-l437:
+l497:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l438
+	JZ         l498
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*8), Y0
@@ -14250,7 +15467,7 @@ l437:
 	VMASKMOVPD Y1, Y0, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l438:
+l498:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14261,7 +15478,7 @@ l438:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l433
+	JG    l493
 	VZEROUPPER
 	RET
 
@@ -14281,14 +15498,14 @@ TEXT ·avx2Float64FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l439:
+l499:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l441
+	JG   l501
 
-l440:
+l500:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -14322,15 +15539,15 @@ l440:
 	VMOVUPS    Y3, 96(CX)(R8*8)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l440
+	JLE        l500
 
-l441:
+l501:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l443
+	JG   l503
 
-l442:
+l502:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -14344,13 +15561,13 @@ l442:
 	VMOVUPS    Y0, (CX)(R8*8)
 	ADDQ       $0x04, R8
 	CMPQ       R8, R9
-	JLE        l442
+	JLE        l502
 
-l443:
+l503:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l444
+	JZ         l504
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*8), Y0
@@ -14368,7 +15585,7 @@ l443:
 	VMASKMOVPD Y1, Y0, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l444:
+l504:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14379,7 +15596,7 @@ l444:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l439
+	JG    l499
 	VZEROUPPER
 	RET
 
@@ -14399,14 +15616,14 @@ TEXT ·avx2Float64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l445:
+l505:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l447
+	JG   l507
 
-l446:
+l506:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -14428,15 +15645,15 @@ l446:
 	VMOVUPS    Y3, 96(CX)(R8*8)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l446
+	JLE        l506
 
-l447:
+l507:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l449
+	JG   l509
 
-l448:
+l508:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -14447,13 +15664,13 @@ l448:
 	VMOVUPS    Y0, (CX)(R8*8)
 	ADDQ       $0x04, R8
 	CMPQ       R8, R9
-	JLE        l448
+	JLE        l508
 
-l449:
+l509:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l450
+	JZ         l510
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*8), Y0
@@ -14468,7 +15685,7 @@ l449:
 	VMASKMOVPD Y1, Y0, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l450:
+l510:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14479,7 +15696,7 @@ l450:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l445
+	JG    l505
 	VZEROUPPER
 	RET
 
@@ -14499,14 +15716,14 @@ TEXT ·avx2Float64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l451:
+l511:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l453
+	JG   l513
 
-l452:
+l512:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14529,15 +15746,15 @@ l452:
 	VMOVUPS      Y0, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l452
+	JLE          l512
 
-l453:
+l513:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l455
+	JG   l515
 
-l454:
+l514:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14549,13 +15766,13 @@ l454:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l454
+	JLE          l514
 
-l455:
+l515:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l456
+	JZ           l516
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14571,7 +15788,7 @@ l455:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l456:
+l516:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14582,7 +15799,7 @@ l456:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l451
+	JG    l511
 	VZEROUPPER
 	RET
 
@@ -14602,14 +15819,14 @@ TEXT ·avx2Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l457:
+l517:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l459
+	JG   l519
 
-l458:
+l518:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14636,15 +15853,15 @@ l458:
 	VMOVUPS      Y3, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l458
+	JLE          l518
 
-l459:
+l519:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l461
+	JG   l521
 
-l460:
+l520:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14657,13 +15874,13 @@ l460:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l460
+	JLE          l520
 
-l461:
+l521:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l462
+	JZ           l522
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14680,7 +15897,7 @@ l461:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l462:
+l522:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14691,7 +15908,7 @@ l462:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l457
+	JG    l517
 	VZEROUPPER
 	RET
 
@@ -14711,14 +15928,14 @@ TEXT ·avx2Float64FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l463:
+l523:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l465
+	JG   l525
 
-l464:
+l524:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14822,15 +16039,15 @@ l464:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l464
+	JLE          l524
 
-l465:
+l525:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l467
+	JG   l527
 
-l466:
+l526:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14897,13 +16114,13 @@ l466:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l466
+	JLE          l526
 
-l467:
+l527:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l468
+	JZ           l528
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14974,7 +16191,7 @@ l467:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l468:
+l528:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14985,7 +16202,7 @@ l468:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l463
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -15017,14 +16234,14 @@ TEXT ·avx2Float64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l469:
+l529:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l471
+	JG   l531
 
-l470:
+l530:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15130,15 +16347,15 @@ l470:
 	VMOVUPS      Y0, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l470
+	JLE          l530
 
-l471:
+l531:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l473
+	JG   l533
 
-l472:
+l532:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15207,13 +16424,13 @@ l472:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l472
+	JLE          l532
 
-l473:
+l533:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l474
+	JZ           l534
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15286,7 +16503,7 @@ l473:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l474:
+l534:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15297,7 +16514,7 @@ l474:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l469
+	JG    l529
 	VZEROUPPER
 	RET
 
@@ -15326,14 +16543,14 @@ TEXT ·avx2Float64FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l475:
+l535:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l477
+	JG   l537
 
-l476:
+l536:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15462,15 +16679,15 @@ l476:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l476
+	JLE          l536
 
-l477:
+l537:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l479
+	JG   l539
 
-l478:
+l538:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15552,13 +16769,13 @@ l478:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l478
+	JLE          l538
 
-l479:
+l539:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l480
+	JZ           l540
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15644,7 +16861,7 @@ l479:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l480:
+l540:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15655,7 +16872,7 @@ l480:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l475
+	JG    l535
 	VZEROUPPER
 	RET
 
@@ -15678,14 +16895,14 @@ TEXT ·avx2Float64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l481:
+l541:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l483
+	JG   l543
 
-l482:
+l542:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15814,15 +17031,15 @@ l482:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l482
+	JLE          l542
 
-l483:
+l543:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l485
+	JG   l545
 
-l484:
+l544:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15904,13 +17121,13 @@ l484:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l484
+	JLE          l544
 
-l485:
+l545:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l486
+	JZ           l546
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15996,7 +17213,7 @@ l485:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l486:
+l546:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16007,7 +17224,7 @@ l486:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l481
+	JG    l541
 	VZEROUPPER
 	RET
 
@@ -16027,14 +17244,14 @@ TEXT ·avx2Float64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l487:
+l547:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l489
+	JG   l549
 
-l488:
+l548:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16177,15 +17394,15 @@ l488:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l488
+	JLE          l548
 
-l489:
+l549:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l491
+	JG   l551
 
-l490:
+l550:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16276,13 +17493,13 @@ l490:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l490
+	JLE          l550
 
-l491:
+l551:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l492
+	JZ           l552
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -16377,7 +17594,7 @@ l491:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l492:
+l552:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16388,7 +17605,7 @@ l492:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l487
+	JG    l547
 	VZEROUPPER
 	RET
 
@@ -16408,14 +17625,14 @@ TEXT ·avx2Float64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l493:
+l553:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l495
+	JG   l555
 
-l494:
+l554:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16532,15 +17749,15 @@ l494:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l494
+	JLE          l554
 
-l495:
+l555:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l497
+	JG   l557
 
-l496:
+l556:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16615,13 +17832,13 @@ l496:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l496
+	JLE          l556
 
-l497:
+l557:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l498
+	JZ           l558
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -16700,7 +17917,7 @@ l497:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l498:
+l558:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16711,7 +17928,7 @@ l498:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l493
+	JG    l553
 	VZEROUPPER
 	RET
 
@@ -16731,14 +17948,14 @@ TEXT ·avx2Float64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l499:
+l559:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l501
+	JG   l561
 
-l500:
+l560:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16904,15 +18121,15 @@ l500:
 	VMOVUPS      Y0, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l500
+	JLE          l560
 
-l501:
+l561:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l503
+	JG   l563
 
-l502:
+l562:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17018,13 +18235,13 @@ l502:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l502
+	JLE          l562
 
-l503:
+l563:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l504
+	JZ           l564
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -17134,7 +18351,7 @@ l503:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l504:
+l564:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17145,7 +18362,7 @@ l504:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l499
+	JG    l559
 	VZEROUPPER
 	RET
 
@@ -17185,14 +18402,14 @@ TEXT ·avx2Float64FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l505:
+l565:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l507
+	JG   l567
 
-l506:
+l566:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -17218,15 +18435,15 @@ l506:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l506
+	JLE        l566
 
-l507:
+l567:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l509
+	JG   l569
 
-l508:
+l568:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -17238,13 +18455,13 @@ l508:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l508
+	JLE        l568
 
-l509:
+l569:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l510
+	JZ         l570
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -17260,7 +18477,7 @@ l509:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l510:
+l570:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17272,7 +18489,7 @@ l510:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l505
+	JG    l565
 	VZEROUPPER
 	RET
 
@@ -17294,14 +18511,14 @@ TEXT ·avx2Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l511:
+l571:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l513
+	JG   l573
 
-l512:
+l572:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17324,15 +18541,15 @@ l512:
 	VMOVUPS      Y0, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l512
+	JLE          l572
 
-l513:
+l573:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l515
+	JG   l575
 
-l514:
+l574:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17344,13 +18561,13 @@ l514:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l514
+	JLE          l574
 
-l515:
+l575:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l516
+	JZ           l576
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -17366,7 +18583,7 @@ l515:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l516:
+l576:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17378,7 +18595,7 @@ l516:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l511
+	JG    l571
 	VZEROUPPER
 	RET
 
@@ -17400,14 +18617,14 @@ TEXT ·avx2Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l517:
+l577:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l519
+	JG   l579
 
-l518:
+l578:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17430,15 +18647,15 @@ l518:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l518
+	JLE          l578
 
-l519:
+l579:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l521
+	JG   l581
 
-l520:
+l580:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17450,13 +18667,13 @@ l520:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l520
+	JLE          l580
 
-l521:
+l581:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l522
+	JZ           l582
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -17472,7 +18689,7 @@ l521:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l522:
+l582:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17484,7 +18701,7 @@ l522:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l517
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -17506,14 +18723,14 @@ TEXT ·avx2Float64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l523:
+l583:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l525
+	JG   l585
 
-l524:
+l584:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -17539,15 +18756,15 @@ l524:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l524
+	JLE        l584
 
-l525:
+l585:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l527
+	JG   l587
 
-l526:
+l586:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -17559,13 +18776,13 @@ l526:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l526
+	JLE        l586
 
-l527:
+l587:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l528
+	JZ         l588
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -17581,7 +18798,7 @@ l527:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l528:
+l588:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17593,7 +18810,7 @@ l528:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l523
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -17615,14 +18832,14 @@ TEXT ·avx2Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l529:
+l589:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l531
+	JG   l591
 
-l530:
+l590:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17645,15 +18862,15 @@ l530:
 	VMOVUPS      Y0, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l530
+	JLE          l590
 
-l531:
+l591:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l533
+	JG   l593
 
-l532:
+l592:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17665,13 +18882,13 @@ l532:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l532
+	JLE          l592
 
-l533:
+l593:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l534
+	JZ           l594
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -17687,7 +18904,7 @@ l533:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l534:
+l594:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17699,7 +18916,7 @@ l534:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l529
+	JG    l589
 	VZEROUPPER
 	RET
 
@@ -17721,14 +18938,14 @@ TEXT ·avx2Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l535:
+l595:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l537
+	JG   l597
 
-l536:
+l596:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17751,15 +18968,15 @@ l536:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l536
+	JLE          l596
 
-l537:
+l597:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l539
+	JG   l599
 
-l538:
+l598:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17771,13 +18988,13 @@ l538:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l538
+	JLE          l598
 
-l539:
+l599:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l540
+	JZ           l600
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -17793,7 +19010,7 @@ l539:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l540:
+l600:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17805,7 +19022,7 @@ l540:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l535
+	JG    l595
 	VZEROUPPER
 	RET
 
@@ -17827,14 +19044,14 @@ TEXT ·avx2Float64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l541:
+l601:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l543
+	JG   l603
 
-l542:
+l602:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17865,15 +19082,15 @@ l542:
 	VMOVUPS      Y4, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l542
+	JLE          l602
 
-l543:
+l603:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l545
+	JG   l605
 
-l544:
+l604:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17887,13 +19104,13 @@ l544:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l544
+	JLE          l604
 
-l545:
+l605:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l546
+	JZ           l606
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -17911,7 +19128,7 @@ l545:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l546:
+l606:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -17923,7 +19140,7 @@ l546:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l541
+	JG    l601
 	VZEROUPPER
 	RET
 
@@ -17945,14 +19162,14 @@ TEXT ·avx2Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l547:
+l607:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l549
+	JG   l609
 
-l548:
+l608:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17980,15 +19197,15 @@ l548:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l548
+	JLE          l608
 
-l549:
+l609:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l551
+	JG   l611
 
-l550:
+l610:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18002,13 +19219,13 @@ l550:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l550
+	JLE          l610
 
-l551:
+l611:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l552
+	JZ           l612
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -18026,7 +19243,7 @@ l551:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l552:
+l612:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18038,7 +19255,7 @@ l552:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l547
+	JG    l607
 	VZEROUPPER
 	RET
 
@@ -18060,14 +19277,14 @@ TEXT ·avx2Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l553:
+l613:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l555
+	JG   l615
 
-l554:
+l614:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18095,15 +19312,15 @@ l554:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l554
+	JLE          l614
 
-l555:
+l615:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l557
+	JG   l617
 
-l556:
+l616:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18117,13 +19334,13 @@ l556:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l556
+	JLE          l616
 
-l557:
+l617:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l558
+	JZ           l618
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -18141,7 +19358,7 @@ l557:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l558:
+l618:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18153,7 +19370,7 @@ l558:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l553
+	JG    l613
 	VZEROUPPER
 	RET
 
@@ -18175,14 +19392,14 @@ TEXT ·avx2Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l559:
+l619:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l561
+	JG   l621
 
-l560:
+l620:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18234,15 +19451,15 @@ l560:
 	VMOVUPS      Y3, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l560
+	JLE          l620
 
-l561:
+l621:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l563
+	JG   l623
 
-l562:
+l622:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18262,13 +19479,13 @@ l562:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l562
+	JLE          l622
 
-l563:
+l623:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l564
+	JZ           l624
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -18292,7 +19509,7 @@ l563:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l564:
+l624:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18304,7 +19521,7 @@ l564:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l559
+	JG    l619
 	VZEROUPPER
 	RET
 
@@ -18326,14 +19543,14 @@ TEXT ·avx2Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l565:
+l625:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l567
+	JG   l627
 
-l566:
+l626:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18379,15 +19596,15 @@ l566:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l566
+	JLE          l626
 
-l567:
+l627:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l569
+	JG   l629
 
-l568:
+l628:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18407,13 +19624,13 @@ l568:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l568
+	JLE          l628
 
-l569:
+l629:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l570
+	JZ           l630
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -18437,7 +19654,7 @@ l569:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l570:
+l630:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18449,7 +19666,7 @@ l570:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l565
+	JG    l625
 	VZEROUPPER
 	RET
 
@@ -18471,14 +19688,14 @@ TEXT ·avx2Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l571:
+l631:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l573
+	JG   l633
 
-l572:
+l632:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18524,15 +19741,15 @@ l572:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l572
+	JLE          l632
 
-l573:
+l633:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l575
+	JG   l635
 
-l574:
+l634:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18552,13 +19769,13 @@ l574:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l574
+	JLE          l634
 
-l575:
+l635:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l576
+	JZ           l636
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -18582,7 +19799,7 @@ l575:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l576:
+l636:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18594,7 +19811,7 @@ l576:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l571
+	JG    l631
 	VZEROUPPER
 	RET
 
@@ -18616,14 +19833,14 @@ TEXT ·avx2Float64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l577:
+l637:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l579
+	JG   l639
 
-l578:
+l638:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18649,15 +19866,15 @@ l578:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l578
+	JLE        l638
 
-l579:
+l639:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l581
+	JG   l641
 
-l580:
+l640:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18669,13 +19886,13 @@ l580:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l580
+	JLE        l640
 
-l581:
+l641:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l582
+	JZ         l642
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -18691,7 +19908,7 @@ l581:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l582:
+l642:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18703,7 +19920,7 @@ l582:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l577
+	JG    l637
 	VZEROUPPER
 	RET
 
@@ -18725,14 +19942,14 @@ TEXT ·avx2Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l583:
+l643:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l585
+	JG   l645
 
-l584:
+l644:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18755,15 +19972,15 @@ l584:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l584
+	JLE          l644
 
-l585:
+l645:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l587
+	JG   l647
 
-l586:
+l646:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18775,13 +19992,13 @@ l586:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l586
+	JLE          l646
 
-l587:
+l647:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l588
+	JZ           l648
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -18797,7 +20014,7 @@ l587:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l588:
+l648:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18809,7 +20026,7 @@ l588:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l583
+	JG    l643
 	VZEROUPPER
 	RET
 
@@ -18831,14 +20048,14 @@ TEXT ·avx2Float64FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l589:
+l649:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l591
+	JG   l651
 
-l590:
+l650:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18864,15 +20081,15 @@ l590:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l590
+	JLE        l650
 
-l591:
+l651:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l593
+	JG   l653
 
-l592:
+l652:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18884,13 +20101,13 @@ l592:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l592
+	JLE        l652
 
-l593:
+l653:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l594
+	JZ         l654
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -18906,7 +20123,7 @@ l593:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l594:
+l654:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -18918,7 +20135,7 @@ l594:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l589
+	JG    l649
 	VZEROUPPER
 	RET
 
@@ -18940,14 +20157,14 @@ TEXT ·avx2Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l595:
+l655:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l597
+	JG   l657
 
-l596:
+l656:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18970,15 +20187,15 @@ l596:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l596
+	JLE          l656
 
-l597:
+l657:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l599
+	JG   l659
 
-l598:
+l658:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18990,13 +20207,13 @@ l598:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l598
+	JLE          l658
 
-l599:
+l659:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l600
+	JZ           l660
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19012,7 +20229,7 @@ l599:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l600:
+l660:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19024,7 +20241,7 @@ l600:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l595
+	JG    l655
 	VZEROUPPER
 	RET
 
@@ -19046,14 +20263,14 @@ TEXT ·avx2Float64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l601:
+l661:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l603
+	JG   l663
 
-l602:
+l662:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19084,15 +20301,15 @@ l602:
 	VMOVUPS      Y4, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l602
+	JLE          l662
 
-l603:
+l663:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l605
+	JG   l665
 
-l604:
+l664:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19106,13 +20323,13 @@ l604:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l604
+	JLE          l664
 
-l605:
+l665:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l606
+	JZ           l666
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19130,7 +20347,7 @@ l605:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l606:
+l666:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19142,7 +20359,7 @@ l606:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l601
+	JG    l661
 	VZEROUPPER
 	RET
 
@@ -19164,14 +20381,14 @@ TEXT ·avx2Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l607:
+l667:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l609
+	JG   l669
 
-l608:
+l668:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19199,15 +20416,15 @@ l608:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l608
+	JLE          l668
 
-l609:
+l669:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l611
+	JG   l671
 
-l610:
+l670:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19221,13 +20438,13 @@ l610:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l610
+	JLE          l670
 
-l611:
+l671:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l612
+	JZ           l672
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19245,7 +20462,7 @@ l611:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l612:
+l672:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19257,7 +20474,7 @@ l612:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l607
+	JG    l667
 	VZEROUPPER
 	RET
 
@@ -19279,14 +20496,14 @@ TEXT ·avx2Float64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l613:
+l673:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l615
+	JG   l675
 
-l614:
+l674:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19317,15 +20534,15 @@ l614:
 	VMOVUPS      Y4, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l614
+	JLE          l674
 
-l615:
+l675:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l617
+	JG   l677
 
-l616:
+l676:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19339,13 +20556,13 @@ l616:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l616
+	JLE          l676
 
-l617:
+l677:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l618
+	JZ           l678
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19363,7 +20580,7 @@ l617:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l618:
+l678:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19375,7 +20592,7 @@ l618:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l613
+	JG    l673
 	VZEROUPPER
 	RET
 
@@ -19397,14 +20614,14 @@ TEXT ·avx2Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l619:
+l679:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l621
+	JG   l681
 
-l620:
+l680:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19432,15 +20649,15 @@ l620:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l620
+	JLE          l680
 
-l621:
+l681:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l623
+	JG   l683
 
-l622:
+l682:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19454,13 +20671,13 @@ l622:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l622
+	JLE          l682
 
-l623:
+l683:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l624
+	JZ           l684
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19478,7 +20695,7 @@ l623:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l624:
+l684:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19490,7 +20707,7 @@ l624:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l619
+	JG    l679
 	VZEROUPPER
 	RET
 
@@ -19512,14 +20729,14 @@ TEXT ·avx2Float64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l625:
+l685:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l627
+	JG   l687
 
-l626:
+l686:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19550,15 +20767,15 @@ l626:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l626
+	JLE          l686
 
-l627:
+l687:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l629
+	JG   l689
 
-l628:
+l688:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19578,13 +20795,13 @@ l628:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l628
+	JLE          l688
 
-l629:
+l689:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l630
+	JZ           l690
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19608,7 +20825,7 @@ l629:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l630:
+l690:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19620,7 +20837,7 @@ l630:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l625
+	JG    l685
 	VZEROUPPER
 	RET
 
@@ -19642,14 +20859,14 @@ TEXT ·avx2Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l631:
+l691:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l633
+	JG   l693
 
-l632:
+l692:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19678,15 +20895,15 @@ l632:
 	VMOVUPS      Y1, 32(CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l632
+	JLE          l692
 
-l633:
+l693:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l635
+	JG   l695
 
-l634:
+l694:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19706,13 +20923,13 @@ l634:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l634
+	JLE          l694
 
-l635:
+l695:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l636
+	JZ           l696
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19736,7 +20953,7 @@ l635:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l636:
+l696:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19748,7 +20965,7 @@ l636:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l631
+	JG    l691
 	VZEROUPPER
 	RET
 
@@ -19770,14 +20987,14 @@ TEXT ·avx2Float64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l637:
+l697:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l639
+	JG   l699
 
-l638:
+l698:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19819,15 +21036,15 @@ l638:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l638
+	JLE        l698
 
-l639:
+l699:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l641
+	JG   l701
 
-l640:
+l700:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19843,13 +21060,13 @@ l640:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l640
+	JLE        l700
 
-l641:
+l701:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l642
+	JZ         l702
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -19869,7 +21086,7 @@ l641:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l642:
+l702:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19881,7 +21098,7 @@ l642:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l637
+	JG    l697
 	VZEROUPPER
 	RET
 
@@ -19903,14 +21120,14 @@ TEXT ·avx2Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l643:
+l703:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l645
+	JG   l705
 
-l644:
+l704:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19946,15 +21163,15 @@ l644:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l644
+	JLE          l704
 
-l645:
+l705:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l647
+	JG   l707
 
-l646:
+l706:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19970,13 +21187,13 @@ l646:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l646
+	JLE          l706
 
-l647:
+l707:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l648
+	JZ           l708
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19996,7 +21213,7 @@ l647:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l648:
+l708:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20008,7 +21225,7 @@ l648:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l643
+	JG    l703
 	VZEROUPPER
 	RET
 
@@ -20032,14 +21249,14 @@ TEXT ·avx2Float64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l649:
+l709:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l651
+	JG   l711
 
-l650:
+l710:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20091,15 +21308,15 @@ l650:
 	VMOVUPS      Y1, 96(BX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l650
+	JLE          l710
 
-l651:
+l711:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l653
+	JG   l713
 
-l652:
+l712:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20119,13 +21336,13 @@ l652:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l652
+	JLE          l712
 
-l653:
+l713:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l654
+	JZ           l714
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -20149,7 +21366,7 @@ l653:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l654:
+l714:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -20162,7 +21379,7 @@ l654:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l649
+	JG    l709
 	VZEROUPPER
 	RET
 
@@ -20186,14 +21403,14 @@ TEXT ·avx2Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l655:
+l715:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l657
+	JG   l717
 
-l656:
+l716:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20242,15 +21459,15 @@ l656:
 	VMOVUPS      Y1, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l656
+	JLE          l716
 
-l657:
+l717:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l659
+	JG   l719
 
-l658:
+l718:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20270,13 +21487,13 @@ l658:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l658
+	JLE          l718
 
-l659:
+l719:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l660
+	JZ           l720
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -20300,7 +21517,7 @@ l659:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l660:
+l720:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -20313,7 +21530,7 @@ l660:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l655
+	JG    l715
 	VZEROUPPER
 	RET
 
@@ -20337,14 +21554,14 @@ TEXT ·avx2Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l661:
+l721:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l663
+	JG   l723
 
-l662:
+l722:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20393,15 +21610,15 @@ l662:
 	VMOVUPS      Y1, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l662
+	JLE          l722
 
-l663:
+l723:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l665
+	JG   l725
 
-l664:
+l724:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20421,13 +21638,13 @@ l664:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l664
+	JLE          l724
 
-l665:
+l725:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l666
+	JZ           l726
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -20451,7 +21668,7 @@ l665:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l666:
+l726:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -20464,7 +21681,7 @@ l666:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l661
+	JG    l721
 	VZEROUPPER
 	RET
 
@@ -20488,14 +21705,14 @@ TEXT ·avx2Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l667:
+l727:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l669
+	JG   l729
 
-l668:
+l728:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20541,15 +21758,15 @@ l668:
 	VMOVUPS      Y1, 96(CX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l668
+	JLE          l728
 
-l669:
+l729:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l671
+	JG   l731
 
-l670:
+l730:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -20569,13 +21786,13 @@ l670:
 	VMOVUPS      Y0, (CX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l670
+	JLE          l730
 
-l671:
+l731:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l672
+	JZ           l732
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -20599,7 +21816,7 @@ l671:
 	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
 	ADDQ         R11, R10
 
-l672:
+l732:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -20612,7 +21829,7 @@ l672:
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l667
+	JG    l727
 	VZEROUPPER
 	RET
 
@@ -20628,14 +21845,14 @@ TEXT ·avx2Float64FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l673:
+l733:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l675
+	JG   l735
 
-l674:
+l734:
 	VBROADCASTSD (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*8)
 	VMOVUPS      Y0, 32(AX)(SI*8)
@@ -20643,26 +21860,26 @@ l674:
 	VMOVUPS      Y0, 96(AX)(SI*8)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l674
+	JLE          l734
 
-l675:
+l735:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l677
+	JG   l737
 
-l676:
+l736:
 	VBROADCASTSD (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*8)
 	ADDQ         $0x04, SI
 	CMPQ         SI, DI
-	JLE          l676
+	JLE          l736
 
-l677:
+l737:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l678
+	JZ           l738
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
@@ -20671,13 +21888,13 @@ l677:
 	VMASKMOVPD   Y1, Y0, (AX)(SI*8)
 	ADDQ         DI, SI
 
-l678:
+l738:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	ADDQ $0x08, CX
 	DECQ BX
-	JG   l673
+	JG   l733
 	VZEROUPPER
 	RET
 
@@ -20692,7 +21909,7 @@ TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l679:
+l739:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -20700,7 +21917,7 @@ l679:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l679
+	JG      l739
 	VZEROUPPER
 	RET
 
@@ -20723,13 +21940,13 @@ TEXT ·avx2Float64PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l680:
+l740:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l681:
+l741:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -20738,11 +21955,11 @@ l681:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l681
+	JG         l741
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l680
+	JG         l740
 	VZEROUPPER
 	RET
 
@@ -20763,9 +21980,9 @@ TEXT ·avx2Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x03, DI
 	CMPQ SI, $0x08
-	JL   l683
+	JL   l743
 
-l682:
+l742:
 	IMUL3Q         $0x00000008, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -20902,13 +22119,13 @@ l682:
 	MOVQ           R9, DX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l682
+	JGE            l742
 
-l683:
+l743:
 	CMPQ SI, $0x02
-	JL   l685
+	JL   l745
 
-l684:
+l744:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -20940,9 +22157,9 @@ l684:
 	MOVQ           R9, DX
 	SUBQ           $0x02, SI
 	CMPQ           SI, $0x02
-	JGE            l684
+	JGE            l744
 
-l685:
+l745:
 	VZEROUPPER
 	RET
 
@@ -20962,13 +22179,13 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l686:
+l746:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l687:
+l747:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -20977,11 +22194,11 @@ l687:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l687
+	JG         l747
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l686
+	JG         l746
 	VZEROUPPER
 	RET
 
@@ -20998,10 +22215,10 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l688:
+l748:
 	MOVQ $0x00000004, SI
 
-l689:
+l749:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -21010,9 +22227,9 @@ l689:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l690:
+l750:
 	CMPQ       R10, $0x02
-	JL         l691
+	JL         l751
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -21025,12 +22242,12 @@ l690:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000080, DI
 	SUBQ       $0x02, R10
-	JMP        l690
+	JMP        l750
 
-l691:
-l692:
+l751:
+l752:
 	CMPQ   R10, $0x01
-	JL     l693
+	JL     l753
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -21039,16 +22256,16 @@ l692:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l692
+	JMP    l752
 
-l693:
+l753:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l689
+	JG   l749
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l688
+	JG   l748
 	VZEROUPPER
 	RET
 
@@ -21068,7 +22285,7 @@ TEXT ·avx2Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l694:
+l754:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21095,9 +22312,9 @@ l694:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l696
+	JL         l756
 
-l695:
+l755:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -21126,13 +22343,13 @@ l695:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l695
+	JGE          l755
 
-l696:
+l756:
 	CMPQ R11, $0x01
-	JL   l698
+	JL   l758
 
-l697:
+l757:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -21146,9 +22363,9 @@ l697:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l697
+	JGE          l757
 
-l698:
+l758:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21168,7 +22385,7 @@ l698:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l694
+	JG      l754
 	VZEROUPPER
 	RET
 
@@ -21188,7 +22405,7 @@ TEXT ·avx2Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l699:
+l759:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21218,9 +22435,9 @@ l699:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l701
+	JL         l761
 
-l700:
+l760:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -21261,13 +22478,13 @@ l700:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l700
+	JGE          l760
 
-l701:
+l761:
 	CMPQ R11, $0x01
-	JL   l703
+	JL   l763
 
-l702:
+l762:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -21284,9 +22501,9 @@ l702:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l702
+	JGE          l762
 
-l703:
+l763:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21310,7 +22527,7 @@ l703:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l699
+	JG      l759
 	VZEROUPPER
 	RET
 
@@ -21330,7 +22547,7 @@ TEXT ·avx2Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l704:
+l764:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21363,9 +22580,9 @@ l704:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l706
+	JL         l766
 
-l705:
+l765:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -21418,13 +22635,13 @@ l705:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l705
+	JGE          l765
 
-l706:
+l766:
 	CMPQ R11, $0x01
-	JL   l708
+	JL   l768
 
-l707:
+l767:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -21444,9 +22661,9 @@ l707:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l707
+	JGE          l767
 
-l708:
+l768:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21474,7 +22691,7 @@ l708:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l704
+	JG      l764
 	VZEROUPPER
 	RET
 
@@ -21494,7 +22711,7 @@ TEXT ·avx2Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l709:
+l769:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21530,9 +22747,9 @@ l709:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l711
+	JL         l771
 
-l710:
+l770:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -21597,13 +22814,13 @@ l710:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l710
+	JGE          l770
 
-l711:
+l771:
 	CMPQ R11, $0x01
-	JL   l713
+	JL   l773
 
-l712:
+l772:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -21626,9 +22843,9 @@ l712:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l712
+	JGE          l772
 
-l713:
+l773:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21660,7 +22877,7 @@ l713:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l709
+	JG      l769
 	VZEROUPPER
 	RET
 
@@ -21680,7 +22897,7 @@ TEXT ·avx2Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l714:
+l774:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21719,9 +22936,9 @@ l714:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l716
+	JL         l776
 
-l715:
+l775:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -21798,13 +23015,13 @@ l715:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l715
+	JGE          l775
 
-l716:
+l776:
 	CMPQ R11, $0x01
-	JL   l718
+	JL   l778
 
-l717:
+l777:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -21830,9 +23047,9 @@ l717:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l717
+	JGE          l777
 
-l718:
+l778:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -21868,7 +23085,7 @@ l718:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l714
+	JG      l774
 	VZEROUPPER
 	RET
 
@@ -21888,7 +23105,7 @@ TEXT ·avx2Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l719:
+l779:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -21930,9 +23147,9 @@ l719:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l721
+	JL         l781
 
-l720:
+l780:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -22021,13 +23238,13 @@ l720:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l720
+	JGE          l780
 
-l721:
+l781:
 	CMPQ R11, $0x01
-	JL   l723
+	JL   l783
 
-l722:
+l782:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -22056,9 +23273,9 @@ l722:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l722
+	JGE          l782
 
-l723:
+l783:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22098,7 +23315,7 @@ l723:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l719
+	JG      l779
 	VZEROUPPER
 	RET
 
@@ -22118,7 +23335,7 @@ TEXT ·avx2Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l724:
+l784:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22145,9 +23362,9 @@ l724:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l726
+	JL         l786
 
-l725:
+l785:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -22172,13 +23389,13 @@ l725:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l725
+	JGE          l785
 
-l726:
+l786:
 	CMPQ R8, $0x01
-	JL   l728
+	JL   l788
 
-l727:
+l787:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -22188,9 +23405,9 @@ l727:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l727
+	JGE          l787
 
-l728:
+l788:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22210,7 +23427,7 @@ l728:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l724
+	JG      l784
 	VZEROUPPER
 	RET
 
@@ -22230,7 +23447,7 @@ TEXT ·avx2Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l729:
+l789:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22260,9 +23477,9 @@ l729:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l731
+	JL         l791
 
-l730:
+l790:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -22299,13 +23516,13 @@ l730:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l730
+	JGE          l790
 
-l731:
+l791:
 	CMPQ R8, $0x01
-	JL   l733
+	JL   l793
 
-l732:
+l792:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -22318,9 +23535,9 @@ l732:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l732
+	JGE          l792
 
-l733:
+l793:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22344,7 +23561,7 @@ l733:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l729
+	JG      l789
 	VZEROUPPER
 	RET
 
@@ -22364,7 +23581,7 @@ TEXT ·avx2Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l734:
+l794:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22397,9 +23614,9 @@ l734:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l736
+	JL         l796
 
-l735:
+l795:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -22448,13 +23665,13 @@ l735:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l735
+	JGE          l795
 
-l736:
+l796:
 	CMPQ R8, $0x01
-	JL   l738
+	JL   l798
 
-l737:
+l797:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -22470,9 +23687,9 @@ l737:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l737
+	JGE          l797
 
-l738:
+l798:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22500,7 +23717,7 @@ l738:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l734
+	JG      l794
 	VZEROUPPER
 	RET
 
@@ -22520,7 +23737,7 @@ TEXT ·avx2Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l739:
+l799:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22556,9 +23773,9 @@ l739:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l741
+	JL         l801
 
-l740:
+l800:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -22619,13 +23836,13 @@ l740:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l740
+	JGE          l800
 
-l741:
+l801:
 	CMPQ R8, $0x01
-	JL   l743
+	JL   l803
 
-l742:
+l802:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -22644,9 +23861,9 @@ l742:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l742
+	JGE          l802
 
-l743:
+l803:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22678,7 +23895,7 @@ l743:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l739
+	JG      l799
 	VZEROUPPER
 	RET
 
@@ -22698,7 +23915,7 @@ TEXT ·avx2Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l744:
+l804:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22737,9 +23954,9 @@ l744:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l746
+	JL         l806
 
-l745:
+l805:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -22812,13 +24029,13 @@ l745:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l745
+	JGE          l805
 
-l746:
+l806:
 	CMPQ R8, $0x01
-	JL   l748
+	JL   l808
 
-l747:
+l807:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -22840,9 +24057,9 @@ l747:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l747
+	JGE          l807
 
-l748:
+l808:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22878,7 +24095,7 @@ l748:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l744
+	JG      l804
 	VZEROUPPER
 	RET
 
@@ -22898,7 +24115,7 @@ TEXT ·avx2Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l749:
+l809:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22940,9 +24157,9 @@ l749:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l751
+	JL         l811
 
-l750:
+l810:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -23027,13 +24244,13 @@ l750:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l750
+	JGE          l810
 
-l751:
+l811:
 	CMPQ R8, $0x01
-	JL   l753
+	JL   l813
 
-l752:
+l812:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -23058,9 +24275,9 @@ l752:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l752
+	JGE          l812
 
-l753:
+l813:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23100,7 +24317,7 @@ l753:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l749
+	JG      l809
 	VZEROUPPER
 	RET
 
@@ -23120,7 +24337,7 @@ TEXT ·avx2Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l754:
+l814:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -23150,9 +24367,9 @@ l754:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l756
+	JL     l816
 
-l755:
+l815:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -23199,13 +24416,13 @@ l755:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l755
+	JGE          l815
 
-l756:
+l816:
 	CMPQ R12, $0x01
-	JL   l758
+	JL   l818
 
-l757:
+l817:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -23224,9 +24441,9 @@ l757:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l757
+	JGE          l817
 
-l758:
+l818:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -23244,7 +24461,7 @@ l758:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l754
+	JG      l814
 	VZEROUPPER
 	RET
 
@@ -23264,7 +24481,7 @@ TEXT ·avx2Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l759:
+l819:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -23295,9 +24512,9 @@ l759:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l761
+	JL     l821
 
-l760:
+l820:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -23360,13 +24577,13 @@ l760:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l760
+	JGE          l820
 
-l761:
+l821:
 	CMPQ R12, $0x01
-	JL   l763
+	JL   l823
 
-l762:
+l822:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -23387,9 +24604,9 @@ l762:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l762
+	JGE          l822
 
-l763:
+l823:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -23409,7 +24626,7 @@ l763:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l759
+	JG      l819
 	VZEROUPPER
 	RET
 
@@ -23429,7 +24646,7 @@ TEXT ·avx2Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l764:
+l824:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -23461,9 +24678,9 @@ l764:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l766
+	JL     l826
 
-l765:
+l825:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -23542,13 +24759,13 @@ l765:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l765
+	JGE          l825
 
-l766:
+l826:
 	CMPQ R12, $0x01
-	JL   l768
+	JL   l828
 
-l767:
+l827:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -23571,9 +24788,9 @@ l767:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l767
+	JGE          l827
 
-l768:
+l828:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -23595,7 +24812,7 @@ l768:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l764
+	JG      l824
 	VZEROUPPER
 	RET
 
@@ -23615,7 +24832,7 @@ TEXT ·avx2Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l769:
+l829:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -23648,9 +24865,9 @@ l769:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l771
+	JL     l831
 
-l770:
+l830:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -23745,13 +24962,13 @@ l770:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l770
+	JGE          l830
 
-l771:
+l831:
 	CMPQ R12, $0x01
-	JL   l773
+	JL   l833
 
-l772:
+l832:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -23776,9 +24993,9 @@ l772:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l772
+	JGE          l832
 
-l773:
+l833:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -23802,7 +25019,7 @@ l773:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l769
+	JG      l829
 	VZEROUPPER
 	RET
 
@@ -23822,7 +25039,7 @@ TEXT ·avx2Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l774:
+l834:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -23856,9 +25073,9 @@ l774:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l776
+	JL     l836
 
-l775:
+l835:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -23969,13 +25186,13 @@ l775:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l775
+	JGE          l835
 
-l776:
+l836:
 	CMPQ R12, $0x01
-	JL   l778
+	JL   l838
 
-l777:
+l837:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -24002,9 +25219,9 @@ l777:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l777
+	JGE          l837
 
-l778:
+l838:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24030,7 +25247,7 @@ l778:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l774
+	JG      l834
 	VZEROUPPER
 	RET
 
@@ -24050,7 +25267,7 @@ TEXT ·avx2Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l779:
+l839:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24085,9 +25302,9 @@ l779:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l781
+	JL     l841
 
-l780:
+l840:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -24214,13 +25431,13 @@ l780:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l780
+	JGE          l840
 
-l781:
+l841:
 	CMPQ R12, $0x01
-	JL   l783
+	JL   l843
 
-l782:
+l842:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -24249,9 +25466,9 @@ l782:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l782
+	JGE          l842
 
-l783:
+l843:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24279,7 +25496,7 @@ l783:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l779
+	JG      l839
 	VZEROUPPER
 	RET
 
@@ -24299,7 +25516,7 @@ TEXT ·avx2Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l784:
+l844:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24329,9 +25546,9 @@ l784:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l786
+	JL     l846
 
-l785:
+l845:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -24367,13 +25584,13 @@ l785:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l785
+	JGE          l845
 
-l786:
+l846:
 	CMPQ R10, $0x01
-	JL   l788
+	JL   l848
 
-l787:
+l847:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -24381,9 +25598,9 @@ l787:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l787
+	JGE          l847
 
-l788:
+l848:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24401,7 +25618,7 @@ l788:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l784
+	JG      l844
 	VZEROUPPER
 	RET
 
@@ -24421,7 +25638,7 @@ TEXT ·avx2Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l789:
+l849:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24452,9 +25669,9 @@ l789:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l791
+	JL     l851
 
-l790:
+l850:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -24506,13 +25723,13 @@ l790:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l790
+	JGE          l850
 
-l791:
+l851:
 	CMPQ R10, $0x01
-	JL   l793
+	JL   l853
 
-l792:
+l852:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -24522,9 +25739,9 @@ l792:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l792
+	JGE          l852
 
-l793:
+l853:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24544,7 +25761,7 @@ l793:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l789
+	JG      l849
 	VZEROUPPER
 	RET
 
@@ -24564,7 +25781,7 @@ TEXT ·avx2Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l794:
+l854:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24596,9 +25813,9 @@ l794:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l796
+	JL     l856
 
-l795:
+l855:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -24666,13 +25883,13 @@ l795:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l795
+	JGE          l855
 
-l796:
+l856:
 	CMPQ R10, $0x01
-	JL   l798
+	JL   l858
 
-l797:
+l857:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -24684,9 +25901,9 @@ l797:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l797
+	JGE          l857
 
-l798:
+l858:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24708,7 +25925,7 @@ l798:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l794
+	JG      l854
 	VZEROUPPER
 	RET
 
@@ -24728,7 +25945,7 @@ TEXT ·avx2Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l799:
+l859:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24761,9 +25978,9 @@ l799:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l801
+	JL     l861
 
-l800:
+l860:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -24847,13 +26064,13 @@ l800:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l800
+	JGE          l860
 
-l801:
+l861:
 	CMPQ R10, $0x01
-	JL   l803
+	JL   l863
 
-l802:
+l862:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -24867,9 +26084,9 @@ l802:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l802
+	JGE          l862
 
-l803:
+l863:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24893,7 +26110,7 @@ l803:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l799
+	JG      l859
 	VZEROUPPER
 	RET
 
@@ -24913,7 +26130,7 @@ TEXT ·avx2Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l804:
+l864:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24947,9 +26164,9 @@ l804:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l806
+	JL     l866
 
-l805:
+l865:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -25049,13 +26266,13 @@ l805:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l805
+	JGE          l865
 
-l806:
+l866:
 	CMPQ R10, $0x01
-	JL   l808
+	JL   l868
 
-l807:
+l867:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -25071,9 +26288,9 @@ l807:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l807
+	JGE          l867
 
-l808:
+l868:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25099,7 +26316,7 @@ l808:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l804
+	JG      l864
 	VZEROUPPER
 	RET
 
@@ -25119,7 +26336,7 @@ TEXT ·avx2Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l809:
+l869:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25154,9 +26371,9 @@ l809:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l811
+	JL     l871
 
-l810:
+l870:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -25272,13 +26489,13 @@ l810:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l810
+	JGE          l870
 
-l811:
+l871:
 	CMPQ R10, $0x01
-	JL   l813
+	JL   l873
 
-l812:
+l872:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -25296,9 +26513,9 @@ l812:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l812
+	JGE          l872
 
-l813:
+l873:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25326,7 +26543,7 @@ l813:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l809
+	JG      l869
 	VZEROUPPER
 	RET
 
@@ -25346,7 +26563,7 @@ TEXT ·avx2Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l814:
+l874:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25378,9 +26595,9 @@ l814:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l816
+	JL     l876
 
-l815:
+l875:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -25413,13 +26630,13 @@ l815:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l815
+	JGE          l875
 
-l816:
+l876:
 	CMPQ R12, $0x01
-	JL   l818
+	JL   l878
 
-l817:
+l877:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -25431,9 +26648,9 @@ l817:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l817
+	JGE          l877
 
-l818:
+l878:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25453,7 +26670,7 @@ l818:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l814
+	JG      l874
 	VZEROUPPER
 	RET
 
@@ -25473,7 +26690,7 @@ TEXT ·avx2Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l819:
+l879:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25507,9 +26724,9 @@ l819:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l821
+	JL     l881
 
-l820:
+l880:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -25554,13 +26771,13 @@ l820:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l820
+	JGE          l880
 
-l821:
+l881:
 	CMPQ R12, $0x01
-	JL   l823
+	JL   l883
 
-l822:
+l882:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -25575,9 +26792,9 @@ l822:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l822
+	JGE          l882
 
-l823:
+l883:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25601,7 +26818,7 @@ l823:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l819
+	JG      l879
 	VZEROUPPER
 	RET
 
@@ -25621,7 +26838,7 @@ TEXT ·avx2Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l824:
+l884:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25657,9 +26874,9 @@ l824:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l826
+	JL     l886
 
-l825:
+l885:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -25716,13 +26933,13 @@ l825:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l825
+	JGE          l885
 
-l826:
+l886:
 	CMPQ R12, $0x01
-	JL   l828
+	JL   l888
 
-l827:
+l887:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -25740,9 +26957,9 @@ l827:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l827
+	JGE          l887
 
-l828:
+l888:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25770,7 +26987,7 @@ l828:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l824
+	JG      l884
 	VZEROUPPER
 	RET
 
@@ -25790,7 +27007,7 @@ TEXT ·avx2Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l829:
+l889:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25828,9 +27045,9 @@ l829:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l831
+	JL     l891
 
-l830:
+l890:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -25899,13 +27116,13 @@ l830:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l830
+	JGE          l890
 
-l831:
+l891:
 	CMPQ R12, $0x01
-	JL   l833
+	JL   l893
 
-l832:
+l892:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -25926,9 +27143,9 @@ l832:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l832
+	JGE          l892
 
-l833:
+l893:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25960,7 +27177,7 @@ l833:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l829
+	JG      l889
 	VZEROUPPER
 	RET
 
@@ -25980,7 +27197,7 @@ TEXT ·avx2Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l834:
+l894:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26020,9 +27237,9 @@ l834:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l836
+	JL     l896
 
-l835:
+l895:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -26103,13 +27320,13 @@ l835:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l835
+	JGE          l895
 
-l836:
+l896:
 	CMPQ R12, $0x01
-	JL   l838
+	JL   l898
 
-l837:
+l897:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -26133,9 +27350,9 @@ l837:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l837
+	JGE          l897
 
-l838:
+l898:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26171,7 +27388,7 @@ l838:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l834
+	JG      l894
 	VZEROUPPER
 	RET
 
@@ -26191,7 +27408,7 @@ TEXT ·avx2Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l839:
+l899:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26233,9 +27450,9 @@ l839:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l841
+	JL     l901
 
-l840:
+l900:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -26328,13 +27545,13 @@ l840:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l840
+	JGE          l900
 
-l841:
+l901:
 	CMPQ R12, $0x01
-	JL   l843
+	JL   l903
 
-l842:
+l902:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -26361,9 +27578,9 @@ l842:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l842
+	JGE          l902
 
-l843:
+l903:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26403,7 +27620,7 @@ l843:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l839
+	JG      l899
 	VZEROUPPER
 	RET
 
@@ -26418,7 +27635,7 @@ TEXT ·avx2Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l844:
+l904:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -26441,9 +27658,9 @@ l844:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x02
-	JL     l846
+	JL     l906
 
-l845:
+l905:
 	MOVQ           DI, R11
 	PREFETCHT1     (AX)
 	ADDQ           R9, AX
@@ -26506,9 +27723,9 @@ l845:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R10
 	CMPQ           R10, $0x02
-	JGE            l845
+	JGE            l905
 
-l846:
+l906:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -26537,7 +27754,7 @@ l846:
 	VMOVUPS Y3, 96(R8)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l844
+	JL      l904
 	VZEROUPPER
 	RET
 
@@ -26552,7 +27769,7 @@ TEXT ·avx2Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l847:
+l907:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -26575,9 +27792,9 @@ l847:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l849
+	JL     l909
 
-l848:
+l908:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -26620,9 +27837,9 @@ l848:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l848
+	JGE            l908
 
-l849:
+l909:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -26651,7 +27868,7 @@ l849:
 	VMOVUPS Y3, 32(R10)(DI*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l847
+	JL      l907
 	VZEROUPPER
 	RET
 
@@ -26666,7 +27883,7 @@ TEXT ·avx2Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l850:
+l910:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -26691,9 +27908,9 @@ l850:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l852
+	JL     l912
 
-l851:
+l911:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -26744,9 +27961,9 @@ l851:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l851
+	JGE            l911
 
-l852:
+l912:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -26779,7 +27996,7 @@ l852:
 	VMOVUPS Y5, 32(R10)(DI*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l850
+	JL      l910
 	VZEROUPPER
 	RET
 
@@ -26794,7 +28011,7 @@ TEXT ·avx2Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l853:
+l913:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -26817,9 +28034,9 @@ l853:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l855
+	JL     l915
 
-l854:
+l914:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -26852,9 +28069,9 @@ l854:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l854
+	JGE            l914
 
-l855:
+l915:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -26883,7 +28100,7 @@ l855:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x10
-	JL      l853
+	JL      l913
 	VZEROUPPER
 	RET
 
@@ -26898,7 +28115,7 @@ TEXT ·avx2Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l856:
+l916:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -26922,9 +28139,9 @@ l856:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l858
+	JL     l918
 
-l857:
+l917:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -26961,9 +28178,9 @@ l857:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l857
+	JGE            l917
 
-l858:
+l918:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -26994,7 +28211,7 @@ l858:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x10
-	JL      l856
+	JL      l916
 	VZEROUPPER
 	RET
 
@@ -27009,7 +28226,7 @@ TEXT ·avx2Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l859:
+l919:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -27034,9 +28251,9 @@ l859:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l861
+	JL     l921
 
-l860:
+l920:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -27077,9 +28294,9 @@ l860:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l860
+	JGE            l920
 
-l861:
+l921:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -27112,7 +28329,7 @@ l861:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x10
-	JL      l859
+	JL      l919
 	VZEROUPPER
 	RET
 
@@ -27132,7 +28349,7 @@ TEXT ·avx2Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l862:
+l922:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27162,9 +28379,9 @@ l862:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l864
+	JL      l924
 
-l863:
+l923:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -27203,13 +28420,13 @@ l863:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l863
+	JGE          l923
 
-l864:
+l924:
 	CMPQ R13, $0x01
-	JL   l866
+	JL   l926
 
-l865:
+l925:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -27221,9 +28438,9 @@ l865:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l865
+	JGE          l925
 
-l866:
+l926:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -27235,7 +28452,7 @@ l866:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l862
+	JG      l922
 	VZEROUPPER
 	RET
 
@@ -27255,7 +28472,7 @@ TEXT ·avx2Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l867:
+l927:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27287,9 +28504,9 @@ l867:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l869
+	JL      l929
 
-l868:
+l928:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -27340,13 +28557,13 @@ l868:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l868
+	JGE          l928
 
-l869:
+l929:
 	CMPQ R13, $0x01
-	JL   l871
+	JL   l931
 
-l870:
+l930:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -27361,9 +28578,9 @@ l870:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l870
+	JGE          l930
 
-l871:
+l931:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -27377,7 +28594,7 @@ l871:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l867
+	JG      l927
 	VZEROUPPER
 	RET
 
@@ -27397,7 +28614,7 @@ TEXT ·avx2Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l872:
+l932:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27431,9 +28648,9 @@ l872:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l874
+	JL      l934
 
-l873:
+l933:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -27496,13 +28713,13 @@ l873:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l873
+	JGE          l933
 
-l874:
+l934:
 	CMPQ R13, $0x01
-	JL   l876
+	JL   l936
 
-l875:
+l935:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -27520,9 +28737,9 @@ l875:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l875
+	JGE          l935
 
-l876:
+l936:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -27538,7 +28755,7 @@ l876:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l872
+	JG      l932
 	VZEROUPPER
 	RET
 
@@ -27558,7 +28775,7 @@ TEXT ·avx2Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l877:
+l937:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27594,9 +28811,9 @@ l877:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l879
+	JL      l939
 
-l878:
+l938:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -27671,13 +28888,13 @@ l878:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l878
+	JGE          l938
 
-l879:
+l939:
 	CMPQ R13, $0x01
-	JL   l881
+	JL   l941
 
-l880:
+l940:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -27698,9 +28915,9 @@ l880:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l880
+	JGE          l940
 
-l881:
+l941:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -27718,7 +28935,7 @@ l881:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l877
+	JG      l937
 	VZEROUPPER
 	RET
 
@@ -27738,7 +28955,7 @@ TEXT ·avx2Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l882:
+l942:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27776,9 +28993,9 @@ l882:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l884
+	JL      l944
 
-l883:
+l943:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -27865,13 +29082,13 @@ l883:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l883
+	JGE          l943
 
-l884:
+l944:
 	CMPQ R13, $0x01
-	JL   l886
+	JL   l946
 
-l885:
+l945:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -27895,9 +29112,9 @@ l885:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l885
+	JGE          l945
 
-l886:
+l946:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -27917,7 +29134,7 @@ l886:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l882
+	JG      l942
 	VZEROUPPER
 	RET
 
@@ -27937,7 +29154,7 @@ TEXT ·avx2Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l887:
+l947:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27977,9 +29194,9 @@ l887:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l889
+	JL      l949
 
-l888:
+l948:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -28078,13 +29295,13 @@ l888:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l888
+	JGE          l948
 
-l889:
+l949:
 	CMPQ R13, $0x01
-	JL   l891
+	JL   l951
 
-l890:
+l950:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -28111,9 +29328,9 @@ l890:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l890
+	JGE          l950
 
-l891:
+l951:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -28135,6 +29352,6 @@ l891:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l887
+	JG      l947
 	VZEROUPPER
 	RET

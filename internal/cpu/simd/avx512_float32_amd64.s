@@ -13604,6 +13604,1391 @@ l494:
 	VZEROUPPER
 	RET
 
+// func avx512Float32SumFromRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32SumFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l495:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l497
+
+l496:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R9*4), Z3
+	VSUBPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VSUBPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VSUBPS       Z2, Z5, Z2
+	VBROADCASTSS (DX), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMOVAPS      Z6, K1, Z1
+	VCMPPS       $0x0e, Z3, Z5, K1
+	VMOVAPS      Z6, K1, Z3
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS      Z6, K1, Z4
+	VCMPPS       $0x0e, Z2, Z5, K1
+	VMOVAPS      Z6, K1, Z2
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l496
+
+l497:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l499
+
+l498:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z2, K1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l498
+
+l499:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l500
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z2, K2, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R10, R9
+
+l500:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R8
+	JG            l495
+	VZEROUPPER
+	RET
+
+// func avx512Float32SumFromColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32SumFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l501:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l503
+
+l502:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (CX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z1
+	VMOVUPS      64(CX)(R9*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R9*4), Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R9*4), Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (DX)(R9*4), Z4
+	VCMPPS       $0x0e, Z0, Z4, K1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMOVAPS      Z4, K1, Z0
+	VMOVUPS      64(DX)(R9*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS      Z4, K1, Z1
+	VMOVUPS      128(DX)(R9*4), Z5
+	VCMPPS       $0x0e, Z2, Z5, K1
+	VMOVAPS      Z4, K1, Z2
+	VMOVUPS      192(DX)(R9*4), Z5
+	VCMPPS       $0x0e, Z3, Z5, K1
+	VMOVAPS      Z4, K1, Z3
+	VMOVUPS      (BX)(R9*4), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS      64(BX)(R9*4), Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      128(BX)(R9*4), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS      192(BX)(R9*4), Z4
+	VADDPS       Z4, Z3, Z3
+	VMOVUPS      Z0, (BX)(R9*4)
+	VMOVUPS      Z1, 64(BX)(R9*4)
+	VMOVUPS      Z2, 128(BX)(R9*4)
+	VMOVUPS      Z3, 192(BX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l502
+
+l503:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l505
+
+l504:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (CX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (DX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVAPS      Z1, K1, Z0
+	VMOVUPS      (BX)(R9*4), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l504
+
+l505:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l506
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (DX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVAPS      Z1, K2, Z0
+	VMOVUPS.Z    (BX)(R9*4), K1, Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (BX)(R9*4)
+	ADDQ         R10, R9
+
+l506:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l501
+	VZEROUPPER
+	RET
+
+// func avx512Float32CountFromRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2
+TEXT ·avx512Float32CountFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l507:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l509
+
+l508:
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R8*4), Z3
+	VSUBPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R8*4), Z4
+	VSUBPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R8*4), Z5
+	VSUBPS       Z2, Z5, Z2
+	VBROADCASTSS (DX), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z1
+	VCMPPS       $0x0e, Z3, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z3
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z4
+	VCMPPS       $0x0e, Z2, Z5, K1
+	VMOVAPS.Z    Z6, K1, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z5
+	VSUBPS       Z1, Z5, Z1
+	VSUBPS       Z3, Z5, Z3
+	VSUBPS       Z4, Z5, Z4
+	VSUBPS       Z2, Z5, Z2
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l508
+
+l509:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l511
+
+l510:
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VCMPPS       $0x0e, Z1, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l510
+
+l511:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l512
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VCMPPS       $0x0e, Z1, Z2, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K2, Z1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VSUBPS       Z1, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R9, R8
+
+l512:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*4), AX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          DI
+	JG            l507
+	VZEROUPPER
+	RET
+
+// func avx512Float32CountFromColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float32CountFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l513:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l515
+
+l514:
+	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (CX)(R8*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*4), Z1
+	VMOVUPS      64(CX)(R8*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R8*4), Z2
+	VMOVUPS      128(CX)(R8*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R8*4), Z3
+	VMOVUPS      192(CX)(R8*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (DX)(R8*4), Z4
+	VCMPPS       $0x0e, Z0, Z4, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VMOVAPS.Z    Z4, K1, Z0
+	VMOVUPS      64(DX)(R8*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS.Z    Z4, K1, Z1
+	VMOVUPS      128(DX)(R8*4), Z5
+	VCMPPS       $0x0e, Z2, Z5, K1
+	VMOVAPS.Z    Z4, K1, Z2
+	VMOVUPS      192(DX)(R8*4), Z5
+	VCMPPS       $0x0e, Z3, Z5, K1
+	VMOVAPS.Z    Z4, K1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VSUBPS       Z0, Z4, Z0
+	VSUBPS       Z1, Z4, Z1
+	VSUBPS       Z2, Z4, Z2
+	VSUBPS       Z3, Z4, Z3
+	VMOVUPS      (BX)(R8*4), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS      64(BX)(R8*4), Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      128(BX)(R8*4), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS      192(BX)(R8*4), Z4
+	VADDPS       Z4, Z3, Z3
+	VMOVUPS      Z0, (BX)(R8*4)
+	VMOVUPS      Z1, 64(BX)(R8*4)
+	VMOVUPS      Z2, 128(BX)(R8*4)
+	VMOVUPS      Z3, 192(BX)(R8*4)
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l514
+
+l515:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l517
+
+l516:
+	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (CX)(R8*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (DX)(R8*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS      (BX)(R8*4), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R8*4)
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l516
+
+l517:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l518
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VMOVUPS.Z    (CX)(R8*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (DX)(R8*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VSUBPS       Z0, Z1, Z0
+	VMOVUPS.Z    (BX)(R8*4), K1, Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (BX)(R8*4)
+	ADDQ         R9, R8
+
+l518:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	LEAQ (AX)(R8*4), AX
+	DECQ DI
+	JG   l513
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExcessRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32ExcessRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l519:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l521
+
+l520:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS (BX), Z4
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z4, Z2, Z2
+	VSUBPS       Z4, Z3, Z3
+	VSUBPS       Z4, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMAXPS       Z0, Z4, Z0
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMAXPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l520
+
+l521:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l523
+
+l522:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l522
+
+l523:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l524
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l524:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	DECQ  R8
+	JG    l519
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExcessColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32ExcessColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l525:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l527
+
+l526:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (DX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z1
+	VMOVUPS      64(DX)(R9*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R9*4), Z2
+	VMOVUPS      128(DX)(R9*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R9*4), Z3
+	VMOVUPS      192(DX)(R9*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (BX)(R9*4), Z4
+	VSUBPS       Z4, Z0, Z0
+	VMOVUPS      64(BX)(R9*4), Z4
+	VSUBPS       Z4, Z1, Z1
+	VMOVUPS      128(BX)(R9*4), Z4
+	VSUBPS       Z4, Z2, Z2
+	VMOVUPS      192(BX)(R9*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VBROADCASTSS c0<>+0(SB), Z4
+	VMAXPS       Z0, Z4, Z0
+	VMAXPS       Z1, Z4, Z1
+	VMAXPS       Z2, Z4, Z2
+	VMAXPS       Z3, Z4, Z3
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z1, 64(CX)(R9*4)
+	VMOVUPS      Z2, 128(CX)(R9*4)
+	VMOVUPS      Z3, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l526
+
+l527:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l529
+
+l528:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (DX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (BX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l528
+
+l529:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l530
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VMOVUPS.Z    (DX)(R9*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (BX)(R9*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l530:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l525
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32KeptRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l531:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l533
+
+l532:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*4), Z4
+	VBROADCASTSS c0<>+0(SB), Z5
+	VFMADD213PS  Z0, Z5, Z4
+	VMOVUPS      64(CX)(R10*4), Z0
+	VFMADD213PS  Z2, Z5, Z0
+	VMOVUPS      128(CX)(R10*4), Z2
+	VFMADD213PS  Z3, Z5, Z2
+	VMOVUPS      192(CX)(R10*4), Z3
+	VFMADD213PS  Z1, Z5, Z3
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      64(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      128(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      192(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z3, K1, Z1
+	VMOVUPS      Z4, (DX)(R10*4)
+	VMOVUPS      Z0, 64(DX)(R10*4)
+	VMOVUPS      Z2, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l532
+
+l533:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l535
+
+l534:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (CX)(R10*4), Z2
+	VCMPPS       $0x04, Z0, Z2, K1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l534
+
+l535:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l536
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VBROADCASTSS (BX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z0, Z2, K2
+	VMOVAPS.Z    Z1, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l536:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x04, BX
+	DECQ  R9
+	JG    l531
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32KeptColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l537:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l539
+
+l538:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(BX)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(BX)(R10*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(BX)(R10*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*4), Z4
+	VBROADCASTSS c0<>+0(SB), Z5
+	VFMADD213PS  Z0, Z5, Z4
+	VMOVUPS      64(CX)(R10*4), Z0
+	VFMADD213PS  Z1, Z5, Z0
+	VMOVUPS      128(CX)(R10*4), Z1
+	VFMADD213PS  Z2, Z5, Z1
+	VMOVUPS      192(CX)(R10*4), Z2
+	VFMADD213PS  Z3, Z5, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      64(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      128(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      192(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      Z4, (DX)(R10*4)
+	VMOVUPS      Z0, 64(DX)(R10*4)
+	VMOVUPS      Z1, 128(DX)(R10*4)
+	VMOVUPS      Z2, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l538
+
+l539:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l541
+
+l540:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (CX)(R10*4), Z2
+	VCMPPS       $0x04, Z0, Z2, K1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l540
+
+l541:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l542
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z0, Z2, K2
+	VMOVAPS.Z    Z1, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
+
+l542:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l537
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32KeptSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l543:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l545
+
+l544:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VSUBPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VSUBPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VSUBPS       Z2, Z5, Z2
+	VMOVUPS      (CX)(R10*4), Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VFMADD213PS  Z1, Z6, Z5
+	VMOVUPS      64(CX)(R10*4), Z1
+	VFMADD213PS  Z3, Z6, Z1
+	VMOVUPS      128(CX)(R10*4), Z3
+	VFMADD213PS  Z4, Z6, Z3
+	VMOVUPS      192(CX)(R10*4), Z4
+	VFMADD213PS  Z2, Z6, Z4
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (CX)(R10*4), Z6
+	VCMPPS       $0x04, Z2, Z6, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VMOVUPS      64(CX)(R10*4), Z6
+	VCMPPS       $0x04, Z2, Z6, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      128(CX)(R10*4), Z6
+	VCMPPS       $0x04, Z2, Z6, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      192(CX)(R10*4), Z6
+	VCMPPS       $0x04, Z2, Z6, K1
+	VMOVAPS.Z    Z4, K1, Z2
+	VADDPS       Z3, Z5, Z5
+	VADDPS       Z2, Z1, Z1
+	VADDPS       Z1, Z5, Z5
+	VADDPS       Z0, Z5, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l544
+
+l545:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l547
+
+l546:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      (CX)(R10*4), Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VFMADD213PS  Z1, Z3, Z2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l546
+
+l547:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l548
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VFMADD213PS  Z1, Z3, Z2
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z3
+	VCMPPS       $0x04, Z1, Z3, K2
+	VMOVAPS.Z    Z2, K2, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R11, R10
+
+l548:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	LEAQ          (CX)(R10*4), CX
+	MOVQ          t+0(FP), R11
+	MOVQ          232(R11), R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          R11, DI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R9
+	JG            l543
+	VZEROUPPER
+	RET
+
+// func avx512Float32KeptSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32KeptSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l549:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l551
+
+l550:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(DX)(R10*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(DX)(R10*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(DX)(R10*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*4), Z4
+	VBROADCASTSS c0<>+0(SB), Z5
+	VFMADD213PS  Z0, Z5, Z4
+	VMOVUPS      64(CX)(R10*4), Z0
+	VFMADD213PS  Z1, Z5, Z0
+	VMOVUPS      128(CX)(R10*4), Z1
+	VFMADD213PS  Z2, Z5, Z1
+	VMOVUPS      192(CX)(R10*4), Z2
+	VFMADD213PS  Z3, Z5, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      64(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      128(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      192(CX)(R10*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      (BX)(R10*4), Z3
+	VADDPS       Z3, Z4, Z3
+	VMOVUPS      64(BX)(R10*4), Z4
+	VADDPS       Z4, Z0, Z0
+	VMOVUPS      128(BX)(R10*4), Z4
+	VADDPS       Z4, Z1, Z1
+	VMOVUPS      192(BX)(R10*4), Z4
+	VADDPS       Z4, Z2, Z2
+	VMOVUPS      Z3, (BX)(R10*4)
+	VMOVUPS      Z0, 64(BX)(R10*4)
+	VMOVUPS      Z1, 128(BX)(R10*4)
+	VMOVUPS      Z2, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l550
+
+l551:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l553
+
+l552:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*4), Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS      (CX)(R10*4), Z2
+	VCMPPS       $0x04, Z0, Z2, K1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      (BX)(R10*4), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l552
+
+l553:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l554
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VFMADD213PS  Z0, Z2, Z1
+	VBROADCASTSS c0<>+0(SB), Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VCMPPS       $0x04, Z0, Z2, K2
+	VMOVAPS.Z    Z1, K2, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
+
+l554:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l549
+	VZEROUPPER
+	RET
+
 // func avx512Float32GELURows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·avx512Float32GELURows(SB), NOSPLIT, $0-8
@@ -13620,14 +15005,14 @@ TEXT ·avx512Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l495:
+l555:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l497
+	JG   l557
 
-l496:
+l556:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13804,15 +15189,15 @@ l496:
 	VMOVUPS      Z4, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l496
+	JLE          l556
 
-l497:
+l557:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l499
+	JG   l559
 
-l498:
+l558:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13878,13 +15263,13 @@ l498:
 	VMOVUPS      Z1, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l498
+	JLE          l558
 
-l499:
+l559:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l500
+	JZ           l560
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -13953,7 +15338,7 @@ l499:
 	VMOVUPS      Z1, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l500:
+l560:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -13964,7 +15349,7 @@ l500:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l495
+	JG    l555
 	VZEROUPPER
 	RET
 
@@ -14023,14 +15408,14 @@ TEXT ·avx512Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l501:
+l561:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l503
+	JG   l563
 
-l502:
+l562:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14207,15 +15592,15 @@ l502:
 	VMOVUPS      Z4, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l502
+	JLE          l562
 
-l503:
+l563:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l505
+	JG   l565
 
-l504:
+l564:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14281,13 +15666,13 @@ l504:
 	VMOVUPS      Z1, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l504
+	JLE          l564
 
-l505:
+l565:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l506
+	JZ           l566
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14356,7 +15741,7 @@ l505:
 	VMOVUPS      Z1, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l506:
+l566:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -14367,7 +15752,7 @@ l506:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l501
+	JG    l561
 	VZEROUPPER
 	RET
 
@@ -14387,14 +15772,14 @@ TEXT ·avx512Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l507:
+l567:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l509
+	JG   l569
 
-l508:
+l568:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14567,15 +15952,15 @@ l508:
 	VCVTPS2PH    $0x00, Z4, 96(CX)(R8*2)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l508
+	JLE          l568
 
-l509:
+l569:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l511
+	JG   l571
 
-l510:
+l570:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14641,9 +16026,9 @@ l510:
 	VCVTPS2PH    $0x00, Z1, (CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l510
+	JLE          l570
 
-l511:
+l571:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -14654,7 +16039,7 @@ l511:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l507
+	JG    l567
 	VZEROUPPER
 	RET
 
@@ -14674,14 +16059,14 @@ TEXT ·avx512Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l512:
+l572:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l514
+	JG   l574
 
-l513:
+l573:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14902,15 +16287,15 @@ l513:
 	VPMOVDW      Z0, 96(CX)(R8*2)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l513
+	JLE          l573
 
-l514:
+l574:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l516
+	JG   l576
 
-l515:
+l575:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14988,9 +16373,9 @@ l515:
 	VPMOVDW      Z0, (CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l515
+	JLE          l575
 
-l516:
+l576:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -15001,7 +16386,7 @@ l516:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l512
+	JG    l572
 	VZEROUPPER
 	RET
 
@@ -15023,14 +16408,14 @@ TEXT ·avx512Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l517:
+l577:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l519
+	JG   l579
 
-l518:
+l578:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15225,15 +16610,15 @@ l518:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l518
+	JLE          l578
 
-l519:
+l579:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l521
+	JG   l581
 
-l520:
+l580:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15305,13 +16690,13 @@ l520:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l520
+	JLE          l580
 
-l521:
+l581:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l522
+	JZ           l582
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -15386,7 +16771,7 @@ l521:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l522:
+l582:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -15398,7 +16783,7 @@ l522:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l517
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -15423,14 +16808,14 @@ TEXT ·avx512Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l523:
+l583:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l525
+	JG   l585
 
-l524:
+l584:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15625,15 +17010,15 @@ l524:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l524
+	JLE          l584
 
-l525:
+l585:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l527
+	JG   l587
 
-l526:
+l586:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15705,13 +17090,13 @@ l526:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l526
+	JLE          l586
 
-l527:
+l587:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l528
+	JZ           l588
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -15786,7 +17171,7 @@ l527:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l528:
+l588:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -15798,7 +17183,7 @@ l528:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l523
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -15820,14 +17205,14 @@ TEXT ·avx512Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l529:
+l589:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l531
+	JG   l591
 
-l530:
+l590:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16018,15 +17403,15 @@ l530:
 	VCVTPS2PH    $0x00, Z1, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l530
+	JLE          l590
 
-l531:
+l591:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l533
+	JG   l593
 
-l532:
+l592:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16098,9 +17483,9 @@ l532:
 	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l532
+	JLE          l592
 
-l533:
+l593:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -16112,7 +17497,7 @@ l533:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l529
+	JG    l589
 	VZEROUPPER
 	RET
 
@@ -16134,14 +17519,14 @@ TEXT ·avx512Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l534:
+l594:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l536
+	JG   l596
 
-l535:
+l595:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16384,15 +17769,15 @@ l535:
 	VPMOVDW      Z0, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l535
+	JLE          l595
 
-l536:
+l596:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l538
+	JG   l598
 
-l537:
+l597:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16477,9 +17862,9 @@ l537:
 	VPMOVDW      Z1, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l537
+	JLE          l597
 
-l538:
+l598:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -16491,7 +17876,7 @@ l538:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l534
+	JG    l594
 	VZEROUPPER
 	RET
 
@@ -16513,14 +17898,14 @@ TEXT ·avx512Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l539:
+l599:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l541
+	JG   l601
 
-l540:
+l600:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16643,15 +18028,15 @@ l540:
 	VMOVUPS      Z0, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l540
+	JLE          l600
 
-l541:
+l601:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l543
+	JG   l603
 
-l542:
+l602:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16696,13 +18081,13 @@ l542:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l542
+	JLE          l602
 
-l543:
+l603:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l544
+	JZ           l604
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -16750,7 +18135,7 @@ l543:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l544:
+l604:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -16762,7 +18147,7 @@ l544:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l539
+	JG    l599
 	VZEROUPPER
 	RET
 
@@ -16784,14 +18169,14 @@ TEXT ·avx512Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l545:
+l605:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l547
+	JG   l607
 
-l546:
+l606:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16914,15 +18299,15 @@ l546:
 	VMOVUPS      Z0, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l546
+	JLE          l606
 
-l547:
+l607:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l549
+	JG   l609
 
-l548:
+l608:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16967,13 +18352,13 @@ l548:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l548
+	JLE          l608
 
-l549:
+l609:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l550
+	JZ           l610
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -17021,7 +18406,7 @@ l549:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l550:
+l610:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -17033,7 +18418,7 @@ l550:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l545
+	JG    l605
 	VZEROUPPER
 	RET
 
@@ -17055,14 +18440,14 @@ TEXT ·avx512Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l551:
+l611:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l553
+	JG   l613
 
-l552:
+l612:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17181,15 +18566,15 @@ l552:
 	VCVTPS2PH    $0x00, Z0, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l552
+	JLE          l612
 
-l553:
+l613:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l555
+	JG   l615
 
-l554:
+l614:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17234,9 +18619,9 @@ l554:
 	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l554
+	JLE          l614
 
-l555:
+l615:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -17248,7 +18633,7 @@ l555:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l551
+	JG    l611
 	VZEROUPPER
 	RET
 
@@ -17270,14 +18655,14 @@ TEXT ·avx512Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l556:
+l616:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l558
+	JG   l618
 
-l557:
+l617:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17448,15 +18833,15 @@ l557:
 	VPMOVDW      Z1, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l557
+	JLE          l617
 
-l558:
+l618:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l560
+	JG   l620
 
-l559:
+l619:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17514,9 +18899,9 @@ l559:
 	VPMOVDW      Z1, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l559
+	JLE          l619
 
-l560:
+l620:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -17528,7 +18913,7 @@ l560:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l556
+	JG    l616
 	VZEROUPPER
 	RET
 
@@ -17552,14 +18937,14 @@ TEXT ·avx512Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l561:
+l621:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l563
+	JG   l623
 
-l562:
+l622:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -17704,15 +19089,15 @@ l562:
 	VMOVUPS      Z0, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l562
+	JLE          l622
 
-l563:
+l623:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l565
+	JG   l625
 
-l564:
+l624:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -17764,13 +19149,13 @@ l564:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l564
+	JLE          l624
 
-l565:
+l625:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l566
+	JZ           l626
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -17825,7 +19210,7 @@ l565:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l566:
+l626:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -17838,7 +19223,7 @@ l566:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l561
+	JG    l621
 	VZEROUPPER
 	RET
 
@@ -17862,14 +19247,14 @@ TEXT ·avx512Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l567:
+l627:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l569
+	JG   l629
 
-l568:
+l628:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -18014,15 +19399,15 @@ l568:
 	VMOVUPS      Z0, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l568
+	JLE          l628
 
-l569:
+l629:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l571
+	JG   l631
 
-l570:
+l630:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -18074,13 +19459,13 @@ l570:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l570
+	JLE          l630
 
-l571:
+l631:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l572
+	JZ           l632
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -18135,7 +19520,7 @@ l571:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l572:
+l632:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -18148,7 +19533,7 @@ l572:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l567
+	JG    l627
 	VZEROUPPER
 	RET
 
@@ -18168,14 +19553,14 @@ TEXT ·avx512Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l573:
+l633:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l575
+	JG   l635
 
-l574:
+l634:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18207,15 +19592,15 @@ l574:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l574
+	JLE          l634
 
-l575:
+l635:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l577
+	JG   l637
 
-l576:
+l636:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18229,13 +19614,13 @@ l576:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l576
+	JLE          l636
 
-l577:
+l637:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l578
+	JZ           l638
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18252,7 +19637,7 @@ l577:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l578:
+l638:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18263,7 +19648,7 @@ l578:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l573
+	JG    l633
 	VZEROUPPER
 	RET
 
@@ -18283,14 +19668,14 @@ TEXT ·avx512Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l579:
+l639:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l581
+	JG   l641
 
-l580:
+l640:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18322,15 +19707,15 @@ l580:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l580
+	JLE          l640
 
-l581:
+l641:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l583
+	JG   l643
 
-l582:
+l642:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18344,13 +19729,13 @@ l582:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l582
+	JLE          l642
 
-l583:
+l643:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l584
+	JZ           l644
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18367,7 +19752,7 @@ l583:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l584:
+l644:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18378,7 +19763,7 @@ l584:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l579
+	JG    l639
 	VZEROUPPER
 	RET
 
@@ -18398,14 +19783,14 @@ TEXT ·avx512Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l585:
+l645:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l587
+	JG   l647
 
-l586:
+l646:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18497,15 +19882,15 @@ l586:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l586
+	JLE          l646
 
-l587:
+l647:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l589
+	JG   l649
 
-l588:
+l648:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18540,13 +19925,13 @@ l588:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l588
+	JLE          l648
 
-l589:
+l649:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l590
+	JZ           l650
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18584,7 +19969,7 @@ l589:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l590:
+l650:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18595,7 +19980,7 @@ l590:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l585
+	JG    l645
 	VZEROUPPER
 	RET
 
@@ -18615,14 +20000,14 @@ TEXT ·avx512Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l591:
+l651:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l593
+	JG   l653
 
-l592:
+l652:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18716,15 +20101,15 @@ l592:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l592
+	JLE          l652
 
-l593:
+l653:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l595
+	JG   l655
 
-l594:
+l654:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18758,13 +20143,13 @@ l594:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l594
+	JLE          l654
 
-l595:
+l655:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l596
+	JZ           l656
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18801,7 +20186,7 @@ l595:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l596:
+l656:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18812,7 +20197,7 @@ l596:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l591
+	JG    l651
 	VZEROUPPER
 	RET
 
@@ -18832,14 +20217,14 @@ TEXT ·avx512Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l597:
+l657:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l599
+	JG   l659
 
-l598:
+l658:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18866,15 +20251,15 @@ l598:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l598
+	JLE          l658
 
-l599:
+l659:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l601
+	JG   l661
 
-l600:
+l660:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18886,13 +20271,13 @@ l600:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l600
+	JLE          l660
 
-l601:
+l661:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l602
+	JZ           l662
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18907,7 +20292,7 @@ l601:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l602:
+l662:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18918,7 +20303,7 @@ l602:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l597
+	JG    l657
 	VZEROUPPER
 	RET
 
@@ -18938,14 +20323,14 @@ TEXT ·avx512Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l603:
+l663:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l605
+	JG   l665
 
-l604:
+l664:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -18975,15 +20360,15 @@ l604:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l604
+	JLE        l664
 
-l605:
+l665:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l607
+	JG   l667
 
-l606:
+l666:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -18995,13 +20380,13 @@ l606:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l606
+	JLE        l666
 
-l607:
+l667:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l608
+	JZ         l668
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -19016,7 +20401,7 @@ l607:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l608:
+l668:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19027,7 +20412,7 @@ l608:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l603
+	JG    l663
 	VZEROUPPER
 	RET
 
@@ -19047,14 +20432,14 @@ TEXT ·avx512Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l609:
+l669:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l611
+	JG   l671
 
-l610:
+l670:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19092,15 +20477,15 @@ l610:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l610
+	JLE        l670
 
-l611:
+l671:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l613
+	JG   l673
 
-l612:
+l672:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19114,13 +20499,13 @@ l612:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l612
+	JLE        l672
 
-l613:
+l673:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l614
+	JZ         l674
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -19137,7 +20522,7 @@ l613:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l614:
+l674:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19148,7 +20533,7 @@ l614:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l609
+	JG    l669
 	VZEROUPPER
 	RET
 
@@ -19168,14 +20553,14 @@ TEXT ·avx512Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l615:
+l675:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l617
+	JG   l677
 
-l616:
+l676:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19201,15 +20586,15 @@ l616:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l616
+	JLE        l676
 
-l617:
+l677:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l619
+	JG   l679
 
-l618:
+l678:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19220,13 +20605,13 @@ l618:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l618
+	JLE        l678
 
-l619:
+l679:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l620
+	JZ         l680
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -19240,7 +20625,7 @@ l619:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l620:
+l680:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19251,7 +20636,7 @@ l620:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l615
+	JG    l675
 	VZEROUPPER
 	RET
 
@@ -19271,14 +20656,14 @@ TEXT ·avx512Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l621:
+l681:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l623
+	JG   l683
 
-l622:
+l682:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19305,15 +20690,15 @@ l622:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l622
+	JLE          l682
 
-l623:
+l683:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l625
+	JG   l685
 
-l624:
+l684:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19325,13 +20710,13 @@ l624:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l624
+	JLE          l684
 
-l625:
+l685:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l626
+	JZ           l686
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19346,7 +20731,7 @@ l625:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l626:
+l686:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19357,7 +20742,7 @@ l626:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l621
+	JG    l681
 	VZEROUPPER
 	RET
 
@@ -19377,14 +20762,14 @@ TEXT ·avx512Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l627:
+l687:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l629
+	JG   l689
 
-l628:
+l688:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19415,15 +20800,15 @@ l628:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l628
+	JLE          l688
 
-l629:
+l689:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l631
+	JG   l691
 
-l630:
+l690:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19436,13 +20821,13 @@ l630:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l630
+	JLE          l690
 
-l631:
+l691:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l632
+	JZ           l692
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19458,7 +20843,7 @@ l631:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l632:
+l692:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19469,7 +20854,7 @@ l632:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l627
+	JG    l687
 	VZEROUPPER
 	RET
 
@@ -19489,14 +20874,14 @@ TEXT ·avx512Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l633:
+l693:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l635
+	JG   l695
 
-l634:
+l694:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19645,15 +21030,15 @@ l634:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l634
+	JLE          l694
 
-l635:
+l695:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l637
+	JG   l697
 
-l636:
+l696:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19706,13 +21091,13 @@ l636:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l636
+	JLE          l696
 
-l637:
+l697:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l638
+	JZ           l698
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19768,7 +21153,7 @@ l637:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l638:
+l698:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19779,7 +21164,7 @@ l638:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l633
+	JG    l693
 	VZEROUPPER
 	RET
 
@@ -19808,14 +21193,14 @@ TEXT ·avx512Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l639:
+l699:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l641
+	JG   l701
 
-l640:
+l700:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19966,15 +21351,15 @@ l640:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l640
+	JLE          l700
 
-l641:
+l701:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l643
+	JG   l703
 
-l642:
+l702:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20029,13 +21414,13 @@ l642:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l642
+	JLE          l702
 
-l643:
+l703:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l644
+	JZ           l704
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20093,7 +21478,7 @@ l643:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l644:
+l704:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20104,7 +21489,7 @@ l644:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l639
+	JG    l699
 	VZEROUPPER
 	RET
 
@@ -20133,14 +21518,14 @@ TEXT ·avx512Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l645:
+l705:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l647
+	JG   l707
 
-l646:
+l706:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20344,15 +21729,15 @@ l646:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l646
+	JLE          l706
 
-l647:
+l707:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l649
+	JG   l709
 
-l648:
+l708:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20424,13 +21809,13 @@ l648:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l648
+	JLE          l708
 
-l649:
+l709:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l650
+	JZ           l710
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20505,7 +21890,7 @@ l649:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l650:
+l710:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20516,7 +21901,7 @@ l650:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l645
+	JG    l705
 	VZEROUPPER
 	RET
 
@@ -20539,14 +21924,14 @@ TEXT ·avx512Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l651:
+l711:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l653
+	JG   l713
 
-l652:
+l712:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20750,15 +22135,15 @@ l652:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l652
+	JLE          l712
 
-l653:
+l713:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l655
+	JG   l715
 
-l654:
+l714:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20830,13 +22215,13 @@ l654:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l654
+	JLE          l714
 
-l655:
+l715:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l656
+	JZ           l716
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20911,7 +22296,7 @@ l655:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l656:
+l716:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20922,7 +22307,7 @@ l656:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l651
+	JG    l711
 	VZEROUPPER
 	RET
 
@@ -20942,14 +22327,14 @@ TEXT ·avx512Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l657:
+l717:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l659
+	JG   l719
 
-l658:
+l718:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21177,15 +22562,15 @@ l658:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l658
+	JLE          l718
 
-l659:
+l719:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l661
+	JG   l721
 
-l660:
+l720:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21266,13 +22651,13 @@ l660:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l660
+	JLE          l720
 
-l661:
+l721:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l662
+	JZ           l722
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -21356,7 +22741,7 @@ l661:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l662:
+l722:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21367,7 +22752,7 @@ l662:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l657
+	JG    l717
 	VZEROUPPER
 	RET
 
@@ -21387,14 +22772,14 @@ TEXT ·avx512Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l663:
+l723:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l665
+	JG   l725
 
-l664:
+l724:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21566,15 +22951,15 @@ l664:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l664
+	JLE          l724
 
-l665:
+l725:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l667
+	JG   l727
 
-l666:
+l726:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21635,13 +23020,13 @@ l666:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l666
+	JLE          l726
 
-l667:
+l727:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l668
+	JZ           l728
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -21705,7 +23090,7 @@ l667:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l668:
+l728:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21716,7 +23101,7 @@ l668:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l663
+	JG    l723
 	VZEROUPPER
 	RET
 
@@ -21736,14 +23121,14 @@ TEXT ·avx512Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l669:
+l729:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l671
+	JG   l731
 
-l670:
+l730:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21955,15 +23340,15 @@ l670:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l670
+	JLE          l730
 
-l671:
+l731:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l673
+	JG   l733
 
-l672:
+l732:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -22037,13 +23422,13 @@ l672:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l672
+	JLE          l732
 
-l673:
+l733:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l674
+	JZ           l734
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -22120,7 +23505,7 @@ l673:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l674:
+l734:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -22131,7 +23516,7 @@ l674:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l669
+	JG    l729
 	VZEROUPPER
 	RET
 
@@ -22159,14 +23544,14 @@ TEXT ·avx512Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l675:
+l735:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l677
+	JG   l737
 
-l676:
+l736:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22196,15 +23581,15 @@ l676:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l676
+	JLE        l736
 
-l677:
+l737:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l679
+	JG   l739
 
-l678:
+l738:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22216,13 +23601,13 @@ l678:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l678
+	JLE        l738
 
-l679:
+l739:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l680
+	JZ         l740
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -22237,7 +23622,7 @@ l679:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l680:
+l740:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22249,7 +23634,7 @@ l680:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l675
+	JG    l735
 	VZEROUPPER
 	RET
 
@@ -22271,14 +23656,14 @@ TEXT ·avx512Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l681:
+l741:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l683
+	JG   l743
 
-l682:
+l742:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22305,15 +23690,15 @@ l682:
 	VMOVUPS      Z0, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l682
+	JLE          l742
 
-l683:
+l743:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l685
+	JG   l745
 
-l684:
+l744:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22325,13 +23710,13 @@ l684:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l684
+	JLE          l744
 
-l685:
+l745:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l686
+	JZ           l746
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22346,7 +23731,7 @@ l685:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l686:
+l746:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22358,7 +23743,7 @@ l686:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l681
+	JG    l741
 	VZEROUPPER
 	RET
 
@@ -22380,14 +23765,14 @@ TEXT ·avx512Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l687:
+l747:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l689
+	JG   l749
 
-l688:
+l748:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22414,15 +23799,15 @@ l688:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l688
+	JLE          l748
 
-l689:
+l749:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l691
+	JG   l751
 
-l690:
+l750:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22434,13 +23819,13 @@ l690:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l690
+	JLE          l750
 
-l691:
+l751:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l692
+	JZ           l752
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22455,7 +23840,7 @@ l691:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l692:
+l752:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22467,7 +23852,7 @@ l692:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l687
+	JG    l747
 	VZEROUPPER
 	RET
 
@@ -22489,14 +23874,14 @@ TEXT ·avx512Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l693:
+l753:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l695
+	JG   l755
 
-l694:
+l754:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22526,15 +23911,15 @@ l694:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l694
+	JLE        l754
 
-l695:
+l755:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l697
+	JG   l757
 
-l696:
+l756:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -22546,13 +23931,13 @@ l696:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l696
+	JLE        l756
 
-l697:
+l757:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l698
+	JZ         l758
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -22567,7 +23952,7 @@ l697:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l698:
+l758:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22579,7 +23964,7 @@ l698:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l693
+	JG    l753
 	VZEROUPPER
 	RET
 
@@ -22601,14 +23986,14 @@ TEXT ·avx512Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l699:
+l759:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l701
+	JG   l761
 
-l700:
+l760:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22635,15 +24020,15 @@ l700:
 	VMOVUPS      Z0, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l700
+	JLE          l760
 
-l701:
+l761:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l703
+	JG   l763
 
-l702:
+l762:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22655,13 +24040,13 @@ l702:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l702
+	JLE          l762
 
-l703:
+l763:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l704
+	JZ           l764
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22676,7 +24061,7 @@ l703:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l704:
+l764:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22688,7 +24073,7 @@ l704:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l699
+	JG    l759
 	VZEROUPPER
 	RET
 
@@ -22710,14 +24095,14 @@ TEXT ·avx512Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l705:
+l765:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l707
+	JG   l767
 
-l706:
+l766:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22744,15 +24129,15 @@ l706:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l706
+	JLE          l766
 
-l707:
+l767:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l709
+	JG   l769
 
-l708:
+l768:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22764,13 +24149,13 @@ l708:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l708
+	JLE          l768
 
-l709:
+l769:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l710
+	JZ           l770
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22785,7 +24170,7 @@ l709:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l710:
+l770:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22797,7 +24182,7 @@ l710:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l705
+	JG    l765
 	VZEROUPPER
 	RET
 
@@ -22819,14 +24204,14 @@ TEXT ·avx512Float32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l711:
+l771:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l713
+	JG   l773
 
-l712:
+l772:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22861,15 +24246,15 @@ l712:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l712
+	JLE          l772
 
-l713:
+l773:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l715
+	JG   l775
 
-l714:
+l774:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22883,13 +24268,13 @@ l714:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l714
+	JLE          l774
 
-l715:
+l775:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l716
+	JZ           l776
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22906,7 +24291,7 @@ l715:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l716:
+l776:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22918,7 +24303,7 @@ l716:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l711
+	JG    l771
 	VZEROUPPER
 	RET
 
@@ -22940,14 +24325,14 @@ TEXT ·avx512Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l717:
+l777:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l719
+	JG   l779
 
-l718:
+l778:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22979,15 +24364,15 @@ l718:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l718
+	JLE          l778
 
-l719:
+l779:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l721
+	JG   l781
 
-l720:
+l780:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23001,13 +24386,13 @@ l720:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l720
+	JLE          l780
 
-l721:
+l781:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l722
+	JZ           l782
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23024,7 +24409,7 @@ l721:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l722:
+l782:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23036,7 +24421,7 @@ l722:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l717
+	JG    l777
 	VZEROUPPER
 	RET
 
@@ -23058,14 +24443,14 @@ TEXT ·avx512Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l723:
+l783:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l725
+	JG   l785
 
-l724:
+l784:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23097,15 +24482,15 @@ l724:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l724
+	JLE          l784
 
-l725:
+l785:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l727
+	JG   l787
 
-l726:
+l786:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23119,13 +24504,13 @@ l726:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l726
+	JLE          l786
 
-l727:
+l787:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l728
+	JZ           l788
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23142,7 +24527,7 @@ l727:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l728:
+l788:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23154,7 +24539,7 @@ l728:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l723
+	JG    l783
 	VZEROUPPER
 	RET
 
@@ -23176,14 +24561,14 @@ TEXT ·avx512Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l729:
+l789:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l731
+	JG   l791
 
-l730:
+l790:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23239,15 +24624,15 @@ l730:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l730
+	JLE          l790
 
-l731:
+l791:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l733
+	JG   l793
 
-l732:
+l792:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23267,13 +24652,13 @@ l732:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l732
+	JLE          l792
 
-l733:
+l793:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l734
+	JZ           l794
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23296,7 +24681,7 @@ l733:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l734:
+l794:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23308,7 +24693,7 @@ l734:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l729
+	JG    l789
 	VZEROUPPER
 	RET
 
@@ -23330,14 +24715,14 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l735:
+l795:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l737
+	JG   l797
 
-l736:
+l796:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23387,15 +24772,15 @@ l736:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l736
+	JLE          l796
 
-l737:
+l797:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l739
+	JG   l799
 
-l738:
+l798:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23415,13 +24800,13 @@ l738:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l738
+	JLE          l798
 
-l739:
+l799:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l740
+	JZ           l800
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23444,7 +24829,7 @@ l739:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l740:
+l800:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23456,7 +24841,7 @@ l740:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l735
+	JG    l795
 	VZEROUPPER
 	RET
 
@@ -23478,14 +24863,14 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l741:
+l801:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l743
+	JG   l803
 
-l742:
+l802:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23535,15 +24920,15 @@ l742:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l742
+	JLE          l802
 
-l743:
+l803:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l745
+	JG   l805
 
-l744:
+l804:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23563,13 +24948,13 @@ l744:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l744
+	JLE          l804
 
-l745:
+l805:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l746
+	JZ           l806
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23592,7 +24977,7 @@ l745:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l746:
+l806:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23604,7 +24989,7 @@ l746:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l741
+	JG    l801
 	VZEROUPPER
 	RET
 
@@ -23626,14 +25011,14 @@ TEXT ·avx512Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l747:
+l807:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l749
+	JG   l809
 
-l748:
+l808:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23663,15 +25048,15 @@ l748:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l748
+	JLE        l808
 
-l749:
+l809:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l751
+	JG   l811
 
-l750:
+l810:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23683,13 +25068,13 @@ l750:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l750
+	JLE        l810
 
-l751:
+l811:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l752
+	JZ         l812
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -23704,7 +25089,7 @@ l751:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l752:
+l812:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23716,7 +25101,7 @@ l752:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l747
+	JG    l807
 	VZEROUPPER
 	RET
 
@@ -23738,14 +25123,14 @@ TEXT ·avx512Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l753:
+l813:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l755
+	JG   l815
 
-l754:
+l814:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23772,15 +25157,15 @@ l754:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l754
+	JLE          l814
 
-l755:
+l815:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l757
+	JG   l817
 
-l756:
+l816:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23792,13 +25177,13 @@ l756:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l756
+	JLE          l816
 
-l757:
+l817:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l758
+	JZ           l818
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23813,7 +25198,7 @@ l757:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l758:
+l818:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23825,7 +25210,7 @@ l758:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l753
+	JG    l813
 	VZEROUPPER
 	RET
 
@@ -23847,14 +25232,14 @@ TEXT ·avx512Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l759:
+l819:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l761
+	JG   l821
 
-l760:
+l820:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23884,15 +25269,15 @@ l760:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l760
+	JLE        l820
 
-l761:
+l821:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l763
+	JG   l823
 
-l762:
+l822:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23904,13 +25289,13 @@ l762:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l762
+	JLE        l822
 
-l763:
+l823:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l764
+	JZ         l824
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -23925,7 +25310,7 @@ l763:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l764:
+l824:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23937,7 +25322,7 @@ l764:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l759
+	JG    l819
 	VZEROUPPER
 	RET
 
@@ -23959,14 +25344,14 @@ TEXT ·avx512Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l765:
+l825:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l767
+	JG   l827
 
-l766:
+l826:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23993,15 +25378,15 @@ l766:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l766
+	JLE          l826
 
-l767:
+l827:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l769
+	JG   l829
 
-l768:
+l828:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24013,13 +25398,13 @@ l768:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l768
+	JLE          l828
 
-l769:
+l829:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l770
+	JZ           l830
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24034,7 +25419,7 @@ l769:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l770:
+l830:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24046,7 +25431,7 @@ l770:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l765
+	JG    l825
 	VZEROUPPER
 	RET
 
@@ -24068,14 +25453,14 @@ TEXT ·avx512Float32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l771:
+l831:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l773
+	JG   l833
 
-l772:
+l832:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24110,15 +25495,15 @@ l772:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l772
+	JLE          l832
 
-l773:
+l833:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l775
+	JG   l835
 
-l774:
+l834:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24132,13 +25517,13 @@ l774:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l774
+	JLE          l834
 
-l775:
+l835:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l776
+	JZ           l836
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24155,7 +25540,7 @@ l775:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l776:
+l836:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24167,7 +25552,7 @@ l776:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l771
+	JG    l831
 	VZEROUPPER
 	RET
 
@@ -24189,14 +25574,14 @@ TEXT ·avx512Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l777:
+l837:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l779
+	JG   l839
 
-l778:
+l838:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24228,15 +25613,15 @@ l778:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l778
+	JLE          l838
 
-l779:
+l839:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l781
+	JG   l841
 
-l780:
+l840:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24250,13 +25635,13 @@ l780:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l780
+	JLE          l840
 
-l781:
+l841:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l782
+	JZ           l842
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24273,7 +25658,7 @@ l781:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l782:
+l842:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24285,7 +25670,7 @@ l782:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l777
+	JG    l837
 	VZEROUPPER
 	RET
 
@@ -24307,14 +25692,14 @@ TEXT ·avx512Float32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l783:
+l843:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l785
+	JG   l845
 
-l784:
+l844:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24349,15 +25734,15 @@ l784:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l784
+	JLE          l844
 
-l785:
+l845:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l787
+	JG   l847
 
-l786:
+l846:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24371,13 +25756,13 @@ l786:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l786
+	JLE          l846
 
-l787:
+l847:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l788
+	JZ           l848
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24394,7 +25779,7 @@ l787:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l788:
+l848:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24406,7 +25791,7 @@ l788:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l783
+	JG    l843
 	VZEROUPPER
 	RET
 
@@ -24428,14 +25813,14 @@ TEXT ·avx512Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l789:
+l849:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l791
+	JG   l851
 
-l790:
+l850:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24467,15 +25852,15 @@ l790:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l790
+	JLE          l850
 
-l791:
+l851:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l793
+	JG   l853
 
-l792:
+l852:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24489,13 +25874,13 @@ l792:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l792
+	JLE          l852
 
-l793:
+l853:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l794
+	JZ           l854
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24512,7 +25897,7 @@ l793:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l794:
+l854:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24524,7 +25909,7 @@ l794:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l789
+	JG    l849
 	VZEROUPPER
 	RET
 
@@ -24546,14 +25931,14 @@ TEXT ·avx512Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l795:
+l855:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l797
+	JG   l857
 
-l796:
+l856:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24612,15 +25997,15 @@ l796:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l796
+	JLE          l856
 
-l797:
+l857:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l799
+	JG   l859
 
-l798:
+l858:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24640,13 +26025,13 @@ l798:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l798
+	JLE          l858
 
-l799:
+l859:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l800
+	JZ           l860
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24669,7 +26054,7 @@ l799:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l800:
+l860:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24681,7 +26066,7 @@ l800:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l795
+	JG    l855
 	VZEROUPPER
 	RET
 
@@ -24703,14 +26088,14 @@ TEXT ·avx512Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l801:
+l861:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l803
+	JG   l863
 
-l802:
+l862:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24763,15 +26148,15 @@ l802:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l802
+	JLE          l862
 
-l803:
+l863:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l805
+	JG   l865
 
-l804:
+l864:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24791,13 +26176,13 @@ l804:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l804
+	JLE          l864
 
-l805:
+l865:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l806
+	JZ           l866
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24820,7 +26205,7 @@ l805:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l806:
+l866:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24832,7 +26217,7 @@ l806:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l801
+	JG    l861
 	VZEROUPPER
 	RET
 
@@ -24854,14 +26239,14 @@ TEXT ·avx512Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l807:
+l867:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l809
+	JG   l869
 
-l808:
+l868:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -24907,15 +26292,15 @@ l808:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l808
+	JLE        l868
 
-l809:
+l869:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l811
+	JG   l871
 
-l810:
+l870:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -24931,13 +26316,13 @@ l810:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l810
+	JLE        l870
 
-l811:
+l871:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l812
+	JZ         l872
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -24956,7 +26341,7 @@ l811:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l812:
+l872:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24968,7 +26353,7 @@ l812:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l807
+	JG    l867
 	VZEROUPPER
 	RET
 
@@ -24990,14 +26375,14 @@ TEXT ·avx512Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l813:
+l873:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l815
+	JG   l875
 
-l814:
+l874:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -25037,15 +26422,15 @@ l814:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l814
+	JLE          l874
 
-l815:
+l875:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l817
+	JG   l877
 
-l816:
+l876:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -25061,13 +26446,13 @@ l816:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l816
+	JLE          l876
 
-l817:
+l877:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l818
+	JZ           l878
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -25086,7 +26471,7 @@ l817:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l818:
+l878:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -25098,7 +26483,7 @@ l818:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l813
+	JG    l873
 	VZEROUPPER
 	RET
 
@@ -25122,14 +26507,14 @@ TEXT ·avx512Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l819:
+l879:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l821
+	JG   l881
 
-l820:
+l880:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25185,15 +26570,15 @@ l820:
 	VMOVUPS      Z1, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l820
+	JLE          l880
 
-l821:
+l881:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l823
+	JG   l883
 
-l822:
+l882:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25213,13 +26598,13 @@ l822:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l822
+	JLE          l882
 
-l823:
+l883:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l824
+	JZ           l884
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -25242,7 +26627,7 @@ l823:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l824:
+l884:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -25255,7 +26640,7 @@ l824:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l819
+	JG    l879
 	VZEROUPPER
 	RET
 
@@ -25279,14 +26664,14 @@ TEXT ·avx512Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l825:
+l885:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l827
+	JG   l887
 
-l826:
+l886:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25339,15 +26724,15 @@ l826:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l826
+	JLE          l886
 
-l827:
+l887:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l829
+	JG   l889
 
-l828:
+l888:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25367,13 +26752,13 @@ l828:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l828
+	JLE          l888
 
-l829:
+l889:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l830
+	JZ           l890
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -25396,7 +26781,7 @@ l829:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l830:
+l890:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -25409,7 +26794,7 @@ l830:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l825
+	JG    l885
 	VZEROUPPER
 	RET
 
@@ -25433,14 +26818,14 @@ TEXT ·avx512Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l831:
+l891:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l833
+	JG   l893
 
-l832:
+l892:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25493,15 +26878,15 @@ l832:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l832
+	JLE          l892
 
-l833:
+l893:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l835
+	JG   l895
 
-l834:
+l894:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25521,13 +26906,13 @@ l834:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l834
+	JLE          l894
 
-l835:
+l895:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l836
+	JZ           l896
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -25550,7 +26935,7 @@ l835:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l836:
+l896:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -25563,7 +26948,7 @@ l836:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l831
+	JG    l891
 	VZEROUPPER
 	RET
 
@@ -25587,14 +26972,14 @@ TEXT ·avx512Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l837:
+l897:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l839
+	JG   l899
 
-l838:
+l898:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25644,15 +27029,15 @@ l838:
 	VMOVUPS      Z1, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l838
+	JLE          l898
 
-l839:
+l899:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l841
+	JG   l901
 
-l840:
+l900:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -25672,13 +27057,13 @@ l840:
 	VMOVUPS      Z0, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l840
+	JLE          l900
 
-l841:
+l901:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l842
+	JZ           l902
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -25701,7 +27086,7 @@ l841:
 	VMOVUPS      Z0, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l842:
+l902:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -25714,7 +27099,7 @@ l842:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l837
+	JG    l897
 	VZEROUPPER
 	RET
 
@@ -25730,14 +27115,14 @@ TEXT ·avx512Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l843:
+l903:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l845
+	JG   l905
 
-l844:
+l904:
 	VBROADCASTSS (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*4)
 	VMOVUPS      Z0, 64(AX)(SI*4)
@@ -25745,26 +27130,26 @@ l844:
 	VMOVUPS      Z0, 192(AX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l844
+	JLE          l904
 
-l845:
+l905:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l847
+	JG   l907
 
-l846:
+l906:
 	VBROADCASTSS (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l846
+	JLE          l906
 
-l847:
+l907:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l848
+	JZ           l908
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -25772,13 +27157,13 @@ l847:
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 	ADDQ         DI, SI
 
-l848:
+l908:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l843
+	JG   l903
 	VZEROUPPER
 	RET
 
@@ -25793,7 +27178,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l849:
+l909:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -25801,7 +27186,7 @@ l849:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l849
+	JG        l909
 	VZEROUPPER
 	RET
 
@@ -25824,13 +27209,13 @@ TEXT ·avx512Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l850:
+l910:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l851:
+l911:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -25846,11 +27231,11 @@ l851:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l851
+	JG         l911
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l850
+	JG         l910
 	VZEROUPPER
 	RET
 
@@ -25871,9 +27256,9 @@ TEXT ·avx512Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x10
-	JL   l853
+	JL   l913
 
-l852:
+l912:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -26042,13 +27427,13 @@ l852:
 	ADDQ            $0x20, BX
 	SUBQ            $0x10, SI
 	CMPQ            SI, $0x10
-	JGE             l852
+	JGE             l912
 
-l853:
+l913:
 	CMPQ SI, $0x08
-	JL   l855
+	JL   l915
 
-l854:
+l914:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -26117,9 +27502,9 @@ l854:
 	ADDQ            $0x20, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l854
+	JGE             l914
 
-l855:
+l915:
 	VZEROUPPER
 	RET
 
@@ -26139,13 +27524,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l856:
+l916:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l857:
+l917:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -26154,11 +27539,11 @@ l857:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l857
+	JG         l917
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l856
+	JG         l916
 	VZEROUPPER
 	RET
 
@@ -26175,10 +27560,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l858:
+l918:
 	MOVQ $0x00000010, SI
 
-l859:
+l919:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -26187,9 +27572,9 @@ l859:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l860:
+l920:
 	CMPQ       R10, $0x04
-	JL         l861
+	JL         l921
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -26212,12 +27597,12 @@ l860:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000400, DI
 	SUBQ       $0x04, R10
-	JMP        l860
+	JMP        l920
 
-l861:
-l862:
+l921:
+l922:
 	CMPQ   R10, $0x01
-	JL     l863
+	JL     l923
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -26230,16 +27615,16 @@ l862:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l862
+	JMP    l922
 
-l863:
+l923:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l859
+	JG   l919
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l858
+	JG   l918
 	VZEROUPPER
 	RET
 
@@ -26259,7 +27644,7 @@ TEXT ·avx512Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l864:
+l924:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26291,9 +27676,9 @@ l864:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l866
+	JL         l926
 
-l865:
+l925:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -26354,13 +27739,13 @@ l865:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l865
+	JGE          l925
 
-l866:
+l926:
 	CMPQ R11, $0x01
-	JL   l868
+	JL   l928
 
-l867:
+l927:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -26382,9 +27767,9 @@ l867:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l867
+	JGE          l927
 
-l868:
+l928:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26408,7 +27793,7 @@ l868:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l864
+	JG      l924
 	VZEROUPPER
 	RET
 
@@ -26428,7 +27813,7 @@ TEXT ·avx512Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l869:
+l929:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26468,9 +27853,9 @@ l869:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l871
+	JL         l931
 
-l870:
+l930:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -26551,13 +27936,13 @@ l870:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l870
+	JGE          l930
 
-l871:
+l931:
 	CMPQ R11, $0x01
-	JL   l873
+	JL   l933
 
-l872:
+l932:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -26584,9 +27969,9 @@ l872:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l872
+	JGE          l932
 
-l873:
+l933:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26618,7 +28003,7 @@ l873:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l869
+	JG      l929
 	VZEROUPPER
 	RET
 
@@ -26638,7 +28023,7 @@ TEXT ·avx512Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l874:
+l934:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26686,9 +28071,9 @@ l874:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l876
+	JL         l936
 
-l875:
+l935:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26789,13 +28174,13 @@ l875:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l875
+	JGE          l935
 
-l876:
+l936:
 	CMPQ R11, $0x01
-	JL   l878
+	JL   l938
 
-l877:
+l937:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26827,9 +28212,9 @@ l877:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l877
+	JGE          l937
 
-l878:
+l938:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26869,7 +28254,7 @@ l878:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l874
+	JG      l934
 	VZEROUPPER
 	RET
 
@@ -26889,7 +28274,7 @@ TEXT ·avx512Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l879:
+l939:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26945,9 +28330,9 @@ l879:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l881
+	JL         l941
 
-l880:
+l940:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -27068,13 +28453,13 @@ l880:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l880
+	JGE          l940
 
-l881:
+l941:
 	CMPQ R11, $0x01
-	JL   l883
+	JL   l943
 
-l882:
+l942:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -27111,9 +28496,9 @@ l882:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l882
+	JGE          l942
 
-l883:
+l943:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27161,7 +28546,7 @@ l883:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l879
+	JG      l939
 	VZEROUPPER
 	RET
 
@@ -27181,7 +28566,7 @@ TEXT ·avx512Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l884:
+l944:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27245,9 +28630,9 @@ l884:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l886
+	JL         l946
 
-l885:
+l945:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -27388,13 +28773,13 @@ l885:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l885
+	JGE          l945
 
-l886:
+l946:
 	CMPQ R11, $0x01
-	JL   l888
+	JL   l948
 
-l887:
+l947:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -27436,9 +28821,9 @@ l887:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l887
+	JGE          l947
 
-l888:
+l948:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27494,7 +28879,7 @@ l888:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l884
+	JG      l944
 	VZEROUPPER
 	RET
 
@@ -27514,7 +28899,7 @@ TEXT ·avx512Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l889:
+l949:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27586,9 +28971,9 @@ l889:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l891
+	JL         l951
 
-l890:
+l950:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27749,13 +29134,13 @@ l890:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l890
+	JGE          l950
 
-l891:
+l951:
 	CMPQ R11, $0x01
-	JL   l893
+	JL   l953
 
-l892:
+l952:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27802,9 +29187,9 @@ l892:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l892
+	JGE          l952
 
-l893:
+l953:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27868,7 +29253,7 @@ l893:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l889
+	JG      l949
 	VZEROUPPER
 	RET
 
@@ -27888,7 +29273,7 @@ TEXT ·avx512Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l894:
+l954:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27920,9 +29305,9 @@ l894:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l896
+	JL         l956
 
-l895:
+l955:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -27979,13 +29364,13 @@ l895:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l895
+	JGE          l955
 
-l896:
+l956:
 	CMPQ R8, $0x01
-	JL   l898
+	JL   l958
 
-l897:
+l957:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -28003,9 +29388,9 @@ l897:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l897
+	JGE          l957
 
-l898:
+l958:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28029,7 +29414,7 @@ l898:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l894
+	JG      l954
 	VZEROUPPER
 	RET
 
@@ -28049,7 +29434,7 @@ TEXT ·avx512Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l899:
+l959:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28089,9 +29474,9 @@ l899:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l901
+	JL         l961
 
-l900:
+l960:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28168,13 +29553,13 @@ l900:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l900
+	JGE          l960
 
-l901:
+l961:
 	CMPQ R8, $0x01
-	JL   l903
+	JL   l963
 
-l902:
+l962:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28197,9 +29582,9 @@ l902:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l902
+	JGE          l962
 
-l903:
+l963:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28231,7 +29616,7 @@ l903:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l899
+	JG      l959
 	VZEROUPPER
 	RET
 
@@ -28251,7 +29636,7 @@ TEXT ·avx512Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l904:
+l964:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28299,9 +29684,9 @@ l904:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l906
+	JL         l966
 
-l905:
+l965:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28398,13 +29783,13 @@ l905:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l905
+	JGE          l965
 
-l906:
+l966:
 	CMPQ R8, $0x01
-	JL   l908
+	JL   l968
 
-l907:
+l967:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28432,9 +29817,9 @@ l907:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l907
+	JGE          l967
 
-l908:
+l968:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28474,7 +29859,7 @@ l908:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l904
+	JG      l964
 	VZEROUPPER
 	RET
 
@@ -28494,7 +29879,7 @@ TEXT ·avx512Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l909:
+l969:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28550,9 +29935,9 @@ l909:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l911
+	JL         l971
 
-l910:
+l970:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28669,13 +30054,13 @@ l910:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l910
+	JGE          l970
 
-l911:
+l971:
 	CMPQ R8, $0x01
-	JL   l913
+	JL   l973
 
-l912:
+l972:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28708,9 +30093,9 @@ l912:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l912
+	JGE          l972
 
-l913:
+l973:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28758,7 +30143,7 @@ l913:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l909
+	JG      l969
 	VZEROUPPER
 	RET
 
@@ -28778,7 +30163,7 @@ TEXT ·avx512Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l914:
+l974:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28842,9 +30227,9 @@ l914:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l916
+	JL         l976
 
-l915:
+l975:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -28981,13 +30366,13 @@ l915:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l915
+	JGE          l975
 
-l916:
+l976:
 	CMPQ R8, $0x01
-	JL   l918
+	JL   l978
 
-l917:
+l977:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -29025,9 +30410,9 @@ l917:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l917
+	JGE          l977
 
-l918:
+l978:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29083,7 +30468,7 @@ l918:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l914
+	JG      l974
 	VZEROUPPER
 	RET
 
@@ -29103,7 +30488,7 @@ TEXT ·avx512Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l919:
+l979:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29175,9 +30560,9 @@ l919:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l921
+	JL         l981
 
-l920:
+l980:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29334,13 +30719,13 @@ l920:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l920
+	JGE          l980
 
-l921:
+l981:
 	CMPQ R8, $0x01
-	JL   l923
+	JL   l983
 
-l922:
+l982:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29383,9 +30768,9 @@ l922:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l922
+	JGE          l982
 
-l923:
+l983:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29449,7 +30834,7 @@ l923:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l919
+	JG      l979
 	VZEROUPPER
 	RET
 
@@ -29469,7 +30854,7 @@ TEXT ·avx512Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l924:
+l984:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29499,9 +30884,9 @@ l924:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l926
+	JL     l986
 
-l925:
+l985:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -29548,13 +30933,13 @@ l925:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l925
+	JGE          l985
 
-l926:
+l986:
 	CMPQ R12, $0x01
-	JL   l928
+	JL   l988
 
-l927:
+l987:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -29573,9 +30958,9 @@ l927:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l927
+	JGE          l987
 
-l928:
+l988:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29593,7 +30978,7 @@ l928:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l924
+	JG      l984
 	VZEROUPPER
 	RET
 
@@ -29613,7 +30998,7 @@ TEXT ·avx512Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l929:
+l989:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29644,9 +31029,9 @@ l929:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l931
+	JL     l991
 
-l930:
+l990:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -29709,13 +31094,13 @@ l930:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l930
+	JGE          l990
 
-l931:
+l991:
 	CMPQ R12, $0x01
-	JL   l933
+	JL   l993
 
-l932:
+l992:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -29736,9 +31121,9 @@ l932:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l932
+	JGE          l992
 
-l933:
+l993:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29758,7 +31143,7 @@ l933:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l929
+	JG      l989
 	VZEROUPPER
 	RET
 
@@ -29778,7 +31163,7 @@ TEXT ·avx512Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l934:
+l994:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29810,9 +31195,9 @@ l934:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l936
+	JL     l996
 
-l935:
+l995:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -29891,13 +31276,13 @@ l935:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l935
+	JGE          l995
 
-l936:
+l996:
 	CMPQ R12, $0x01
-	JL   l938
+	JL   l998
 
-l937:
+l997:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -29920,9 +31305,9 @@ l937:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l937
+	JGE          l997
 
-l938:
+l998:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29944,7 +31329,7 @@ l938:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l934
+	JG      l994
 	VZEROUPPER
 	RET
 
@@ -29964,7 +31349,7 @@ TEXT ·avx512Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l939:
+l999:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29997,9 +31382,9 @@ l939:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l941
+	JL     l1001
 
-l940:
+l1000:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -30094,13 +31479,13 @@ l940:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l940
+	JGE          l1000
 
-l941:
+l1001:
 	CMPQ R12, $0x01
-	JL   l943
+	JL   l1003
 
-l942:
+l1002:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -30125,9 +31510,9 @@ l942:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l942
+	JGE          l1002
 
-l943:
+l1003:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30151,7 +31536,7 @@ l943:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l939
+	JG      l999
 	VZEROUPPER
 	RET
 
@@ -30171,7 +31556,7 @@ TEXT ·avx512Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l944:
+l1004:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30205,9 +31590,9 @@ l944:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l946
+	JL     l1006
 
-l945:
+l1005:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -30318,13 +31703,13 @@ l945:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l945
+	JGE          l1005
 
-l946:
+l1006:
 	CMPQ R12, $0x01
-	JL   l948
+	JL   l1008
 
-l947:
+l1007:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -30351,9 +31736,9 @@ l947:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l947
+	JGE          l1007
 
-l948:
+l1008:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30379,7 +31764,7 @@ l948:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l944
+	JG      l1004
 	VZEROUPPER
 	RET
 
@@ -30399,7 +31784,7 @@ TEXT ·avx512Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l949:
+l1009:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30434,9 +31819,9 @@ l949:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l951
+	JL     l1011
 
-l950:
+l1010:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -30563,13 +31948,13 @@ l950:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l950
+	JGE          l1010
 
-l951:
+l1011:
 	CMPQ R12, $0x01
-	JL   l953
+	JL   l1013
 
-l952:
+l1012:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -30598,9 +31983,9 @@ l952:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l952
+	JGE          l1012
 
-l953:
+l1013:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30628,7 +32013,7 @@ l953:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l949
+	JG      l1009
 	VZEROUPPER
 	RET
 
@@ -30648,7 +32033,7 @@ TEXT ·avx512Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l954:
+l1014:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30678,9 +32063,9 @@ l954:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l956
+	JL     l1016
 
-l955:
+l1015:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -30716,13 +32101,13 @@ l955:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l955
+	JGE          l1015
 
-l956:
+l1016:
 	CMPQ R10, $0x01
-	JL   l958
+	JL   l1018
 
-l957:
+l1017:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -30730,9 +32115,9 @@ l957:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l957
+	JGE          l1017
 
-l958:
+l1018:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30750,7 +32135,7 @@ l958:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l954
+	JG      l1014
 	VZEROUPPER
 	RET
 
@@ -30770,7 +32155,7 @@ TEXT ·avx512Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l959:
+l1019:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30801,9 +32186,9 @@ l959:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l961
+	JL     l1021
 
-l960:
+l1020:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -30855,13 +32240,13 @@ l960:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l960
+	JGE          l1020
 
-l961:
+l1021:
 	CMPQ R10, $0x01
-	JL   l963
+	JL   l1023
 
-l962:
+l1022:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -30871,9 +32256,9 @@ l962:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l962
+	JGE          l1022
 
-l963:
+l1023:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30893,7 +32278,7 @@ l963:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l959
+	JG      l1019
 	VZEROUPPER
 	RET
 
@@ -30913,7 +32298,7 @@ TEXT ·avx512Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l964:
+l1024:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30945,9 +32330,9 @@ l964:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l966
+	JL     l1026
 
-l965:
+l1025:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -31015,13 +32400,13 @@ l965:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l965
+	JGE          l1025
 
-l966:
+l1026:
 	CMPQ R10, $0x01
-	JL   l968
+	JL   l1028
 
-l967:
+l1027:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -31033,9 +32418,9 @@ l967:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l967
+	JGE          l1027
 
-l968:
+l1028:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31057,7 +32442,7 @@ l968:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l964
+	JG      l1024
 	VZEROUPPER
 	RET
 
@@ -31077,7 +32462,7 @@ TEXT ·avx512Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l969:
+l1029:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31110,9 +32495,9 @@ l969:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l971
+	JL     l1031
 
-l970:
+l1030:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -31196,13 +32581,13 @@ l970:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l970
+	JGE          l1030
 
-l971:
+l1031:
 	CMPQ R10, $0x01
-	JL   l973
+	JL   l1033
 
-l972:
+l1032:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -31216,9 +32601,9 @@ l972:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l972
+	JGE          l1032
 
-l973:
+l1033:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31242,7 +32627,7 @@ l973:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l969
+	JG      l1029
 	VZEROUPPER
 	RET
 
@@ -31262,7 +32647,7 @@ TEXT ·avx512Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l974:
+l1034:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31296,9 +32681,9 @@ l974:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l976
+	JL     l1036
 
-l975:
+l1035:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -31398,13 +32783,13 @@ l975:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l975
+	JGE          l1035
 
-l976:
+l1036:
 	CMPQ R10, $0x01
-	JL   l978
+	JL   l1038
 
-l977:
+l1037:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -31420,9 +32805,9 @@ l977:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l977
+	JGE          l1037
 
-l978:
+l1038:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31448,7 +32833,7 @@ l978:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l974
+	JG      l1034
 	VZEROUPPER
 	RET
 
@@ -31468,7 +32853,7 @@ TEXT ·avx512Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l979:
+l1039:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31503,9 +32888,9 @@ l979:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l981
+	JL     l1041
 
-l980:
+l1040:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -31621,13 +33006,13 @@ l980:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l980
+	JGE          l1040
 
-l981:
+l1041:
 	CMPQ R10, $0x01
-	JL   l983
+	JL   l1043
 
-l982:
+l1042:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -31645,9 +33030,9 @@ l982:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l982
+	JGE          l1042
 
-l983:
+l1043:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31675,7 +33060,7 @@ l983:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l979
+	JG      l1039
 	VZEROUPPER
 	RET
 
@@ -31695,7 +33080,7 @@ TEXT ·avx512Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l984:
+l1044:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31729,9 +33114,9 @@ l984:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l986
+	JL     l1046
 
-l985:
+l1045:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -31792,13 +33177,13 @@ l985:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l985
+	JGE          l1045
 
-l986:
+l1046:
 	CMPQ R12, $0x01
-	JL   l988
+	JL   l1048
 
-l987:
+l1047:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -31817,9 +33202,9 @@ l987:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l987
+	JGE          l1047
 
-l988:
+l1048:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31843,7 +33228,7 @@ l988:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l984
+	JG      l1044
 	VZEROUPPER
 	RET
 
@@ -31863,7 +33248,7 @@ TEXT ·avx512Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l989:
+l1049:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31901,9 +33286,9 @@ l989:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l991
+	JL     l1051
 
-l990:
+l1050:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -31984,13 +33369,13 @@ l990:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l990
+	JGE          l1050
 
-l991:
+l1051:
 	CMPQ R12, $0x01
-	JL   l993
+	JL   l1053
 
-l992:
+l1052:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -32014,9 +33399,9 @@ l992:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l992
+	JGE          l1052
 
-l993:
+l1053:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32048,7 +33433,7 @@ l993:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l989
+	JG      l1049
 	VZEROUPPER
 	RET
 
@@ -32068,7 +33453,7 @@ TEXT ·avx512Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l994:
+l1054:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32110,9 +33495,9 @@ l994:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l996
+	JL     l1056
 
-l995:
+l1055:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -32213,13 +33598,13 @@ l995:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l995
+	JGE          l1055
 
-l996:
+l1056:
 	CMPQ R12, $0x01
-	JL   l998
+	JL   l1058
 
-l997:
+l1057:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -32248,9 +33633,9 @@ l997:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l997
+	JGE          l1057
 
-l998:
+l1058:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32290,7 +33675,7 @@ l998:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l994
+	JG      l1054
 	VZEROUPPER
 	RET
 
@@ -32310,7 +33695,7 @@ TEXT ·avx512Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l999:
+l1059:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32356,9 +33741,9 @@ l999:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1001
+	JL     l1061
 
-l1000:
+l1060:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -32479,13 +33864,13 @@ l1000:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1000
+	JGE          l1060
 
-l1001:
+l1061:
 	CMPQ R12, $0x01
-	JL   l1003
+	JL   l1063
 
-l1002:
+l1062:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -32519,9 +33904,9 @@ l1002:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1002
+	JGE          l1062
 
-l1003:
+l1063:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32569,7 +33954,7 @@ l1003:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l999
+	JG      l1059
 	VZEROUPPER
 	RET
 
@@ -32589,7 +33974,7 @@ TEXT ·avx512Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1064:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32639,9 +34024,9 @@ l1004:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1006
+	JL     l1066
 
-l1005:
+l1065:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -32782,13 +34167,13 @@ l1005:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1005
+	JGE          l1065
 
-l1006:
+l1066:
 	CMPQ R12, $0x01
-	JL   l1008
+	JL   l1068
 
-l1007:
+l1067:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -32827,9 +34212,9 @@ l1007:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1007
+	JGE          l1067
 
-l1008:
+l1068:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32885,7 +34270,7 @@ l1008:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1064
 	VZEROUPPER
 	RET
 
@@ -32905,7 +34290,7 @@ TEXT ·avx512Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1009:
+l1069:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32959,9 +34344,9 @@ l1009:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1011
+	JL     l1071
 
-l1010:
+l1070:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -33122,13 +34507,13 @@ l1010:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1010
+	JGE          l1070
 
-l1011:
+l1071:
 	CMPQ R12, $0x01
-	JL   l1013
+	JL   l1073
 
-l1012:
+l1072:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -33172,9 +34557,9 @@ l1012:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1012
+	JGE          l1072
 
-l1013:
+l1073:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33238,7 +34623,7 @@ l1013:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1009
+	JG      l1069
 	VZEROUPPER
 	RET
 
@@ -33253,7 +34638,7 @@ TEXT ·avx512Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1014:
+l1074:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -33274,9 +34659,9 @@ l1014:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1016
+	JL     l1076
 
-l1015:
+l1075:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -33443,9 +34828,9 @@ l1015:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1015
+	JGE             l1075
 
-l1016:
+l1076:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33470,7 +34855,7 @@ l1016:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1014
+	JL      l1074
 	VZEROUPPER
 	RET
 
@@ -33485,7 +34870,7 @@ TEXT ·avx512Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1017:
+l1077:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -33508,9 +34893,9 @@ l1017:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1019
+	JL     l1079
 
-l1018:
+l1078:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -33709,9 +35094,9 @@ l1018:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1018
+	JGE             l1078
 
-l1019:
+l1079:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33740,7 +35125,7 @@ l1019:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1017
+	JL      l1077
 	VZEROUPPER
 	RET
 
@@ -33755,7 +35140,7 @@ TEXT ·avx512Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1020:
+l1080:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -33780,9 +35165,9 @@ l1020:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1022
+	JL     l1082
 
-l1021:
+l1081:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34013,9 +35398,9 @@ l1021:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1021
+	JGE             l1081
 
-l1022:
+l1082:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34048,7 +35433,7 @@ l1022:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1020
+	JL      l1080
 	VZEROUPPER
 	RET
 
@@ -34063,7 +35448,7 @@ TEXT ·avx512Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1023:
+l1083:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34090,9 +35475,9 @@ l1023:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1025
+	JL     l1085
 
-l1024:
+l1084:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34355,9 +35740,9 @@ l1024:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1024
+	JGE             l1084
 
-l1025:
+l1085:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34394,7 +35779,7 @@ l1025:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1023
+	JL      l1083
 	VZEROUPPER
 	RET
 
@@ -34409,7 +35794,7 @@ TEXT ·avx512Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1026:
+l1086:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34438,9 +35823,9 @@ l1026:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1028
+	JL     l1088
 
-l1027:
+l1087:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34735,9 +36120,9 @@ l1027:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1027
+	JGE             l1087
 
-l1028:
+l1088:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34778,7 +36163,7 @@ l1028:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1026
+	JL      l1086
 	VZEROUPPER
 	RET
 
@@ -34793,7 +36178,7 @@ TEXT ·avx512Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1029:
+l1089:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34824,9 +36209,9 @@ l1029:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1031
+	JL     l1091
 
-l1030:
+l1090:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -35153,9 +36538,9 @@ l1030:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1030
+	JGE             l1090
 
-l1031:
+l1091:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35200,7 +36585,7 @@ l1031:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1029
+	JL      l1089
 	VZEROUPPER
 	RET
 
@@ -35220,7 +36605,7 @@ TEXT ·avx512Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1032:
+l1092:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35252,9 +36637,9 @@ l1032:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1034
+	JL      l1094
 
-l1033:
+l1093:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -35321,13 +36706,13 @@ l1033:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1033
+	JGE          l1093
 
-l1034:
+l1094:
 	CMPQ R13, $0x01
-	JL   l1036
+	JL   l1096
 
-l1035:
+l1095:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -35346,9 +36731,9 @@ l1035:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1035
+	JGE          l1095
 
-l1036:
+l1096:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35362,7 +36747,7 @@ l1036:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1032
+	JG      l1092
 	VZEROUPPER
 	RET
 
@@ -35382,7 +36767,7 @@ TEXT ·avx512Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1037:
+l1097:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35418,9 +36803,9 @@ l1037:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1039
+	JL      l1099
 
-l1038:
+l1098:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -35507,13 +36892,13 @@ l1038:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1038
+	JGE          l1098
 
-l1039:
+l1099:
 	CMPQ R13, $0x01
-	JL   l1041
+	JL   l1101
 
-l1040:
+l1100:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -35537,9 +36922,9 @@ l1040:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1040
+	JGE          l1100
 
-l1041:
+l1101:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35557,7 +36942,7 @@ l1041:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1037
+	JG      l1097
 	VZEROUPPER
 	RET
 
@@ -35577,7 +36962,7 @@ TEXT ·avx512Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1042:
+l1102:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35617,9 +37002,9 @@ l1042:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1044
+	JL      l1104
 
-l1043:
+l1103:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -35726,13 +37111,13 @@ l1043:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1043
+	JGE          l1103
 
-l1044:
+l1104:
 	CMPQ R13, $0x01
-	JL   l1046
+	JL   l1106
 
-l1045:
+l1105:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -35761,9 +37146,9 @@ l1045:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1045
+	JGE          l1105
 
-l1046:
+l1106:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -35785,7 +37170,7 @@ l1046:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1042
+	JG      l1102
 	VZEROUPPER
 	RET
 
@@ -35805,7 +37190,7 @@ TEXT ·avx512Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1047:
+l1107:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35849,9 +37234,9 @@ l1047:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1049
+	JL      l1109
 
-l1048:
+l1108:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -35978,13 +37363,13 @@ l1048:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1048
+	JGE          l1108
 
-l1049:
+l1109:
 	CMPQ R13, $0x01
-	JL   l1051
+	JL   l1111
 
-l1050:
+l1110:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -36018,9 +37403,9 @@ l1050:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1050
+	JGE          l1110
 
-l1051:
+l1111:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36046,7 +37431,7 @@ l1051:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1047
+	JG      l1107
 	VZEROUPPER
 	RET
 
@@ -36066,7 +37451,7 @@ TEXT ·avx512Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1052:
+l1112:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36114,9 +37499,9 @@ l1052:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1054
+	JL      l1114
 
-l1053:
+l1113:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -36263,13 +37648,13 @@ l1053:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1053
+	JGE          l1113
 
-l1054:
+l1114:
 	CMPQ R13, $0x01
-	JL   l1056
+	JL   l1116
 
-l1055:
+l1115:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -36308,9 +37693,9 @@ l1055:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1055
+	JGE          l1115
 
-l1056:
+l1116:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36340,7 +37725,7 @@ l1056:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1052
+	JG      l1112
 	VZEROUPPER
 	RET
 
@@ -36360,7 +37745,7 @@ TEXT ·avx512Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1057:
+l1117:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36412,9 +37797,9 @@ l1057:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1059
+	JL      l1119
 
-l1058:
+l1118:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -36581,13 +37966,13 @@ l1058:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1058
+	JGE          l1118
 
-l1059:
+l1119:
 	CMPQ R13, $0x01
-	JL   l1061
+	JL   l1121
 
-l1060:
+l1120:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -36631,9 +38016,9 @@ l1060:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1060
+	JGE          l1120
 
-l1061:
+l1121:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36667,7 +38052,7 @@ l1061:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1057
+	JG      l1117
 	VZEROUPPER
 	RET
 
@@ -36690,13 +38075,13 @@ TEXT ·avx512Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1062:
+l1122:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1063:
+l1123:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VCVTPH2PS  (DI), Z0
@@ -36710,11 +38095,11 @@ l1063:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1063
+	JG         l1123
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1062
+	JG         l1122
 	VZEROUPPER
 	RET
 
@@ -36735,9 +38120,9 @@ TEXT ·avx512Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x20
-	JL   l1065
+	JL   l1125
 
-l1064:
+l1124:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -37070,13 +38455,13 @@ l1064:
 	ADDQ            $0x10, BX
 	SUBQ            $0x20, SI
 	CMPQ            SI, $0x20
-	JGE             l1064
+	JGE             l1124
 
-l1065:
+l1125:
 	CMPQ SI, $0x08
-	JL   l1067
+	JL   l1127
 
-l1066:
+l1126:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -37153,9 +38538,9 @@ l1066:
 	ADDQ            $0x10, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l1066
+	JGE             l1126
 
-l1067:
+l1127:
 	VZEROUPPER
 	RET
 
@@ -37170,7 +38555,7 @@ TEXT ·avx512Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1068:
+l1128:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -37191,9 +38576,9 @@ l1068:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1070
+	JL     l1130
 
-l1069:
+l1129:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -37360,9 +38745,9 @@ l1069:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1069
+	JGE             l1129
 
-l1070:
+l1130:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37387,7 +38772,7 @@ l1070:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1068
+	JL      l1128
 	VZEROUPPER
 	RET
 
@@ -37402,7 +38787,7 @@ TEXT ·avx512Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1071:
+l1131:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -37425,9 +38810,9 @@ l1071:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1073
+	JL     l1133
 
-l1072:
+l1132:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -37626,9 +39011,9 @@ l1072:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1072
+	JGE             l1132
 
-l1073:
+l1133:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37657,7 +39042,7 @@ l1073:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1071
+	JL      l1131
 	VZEROUPPER
 	RET
 
@@ -37672,7 +39057,7 @@ TEXT ·avx512Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1074:
+l1134:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -37697,9 +39082,9 @@ l1074:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1076
+	JL     l1136
 
-l1075:
+l1135:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -37930,9 +39315,9 @@ l1075:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1075
+	JGE             l1135
 
-l1076:
+l1136:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37965,7 +39350,7 @@ l1076:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1074
+	JL      l1134
 	VZEROUPPER
 	RET
 
@@ -37980,7 +39365,7 @@ TEXT ·avx512Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1077:
+l1137:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -38007,9 +39392,9 @@ l1077:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1079
+	JL     l1139
 
-l1078:
+l1138:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -38272,9 +39657,9 @@ l1078:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1078
+	JGE             l1138
 
-l1079:
+l1139:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38311,7 +39696,7 @@ l1079:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1077
+	JL      l1137
 	VZEROUPPER
 	RET
 
@@ -38326,7 +39711,7 @@ TEXT ·avx512Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1080:
+l1140:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -38355,9 +39740,9 @@ l1080:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1082
+	JL     l1142
 
-l1081:
+l1141:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -38652,9 +40037,9 @@ l1081:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1081
+	JGE             l1141
 
-l1082:
+l1142:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38695,7 +40080,7 @@ l1082:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1080
+	JL      l1140
 	VZEROUPPER
 	RET
 
@@ -38710,7 +40095,7 @@ TEXT ·avx512Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1083:
+l1143:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -38741,9 +40126,9 @@ l1083:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1085
+	JL     l1145
 
-l1084:
+l1144:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -39070,9 +40455,9 @@ l1084:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1084
+	JGE             l1144
 
-l1085:
+l1145:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -39117,7 +40502,7 @@ l1085:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1083
+	JL      l1143
 	VZEROUPPER
 	RET
 
@@ -39137,7 +40522,7 @@ TEXT ·avx512Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1086:
+l1146:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39169,9 +40554,9 @@ l1086:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1088
+	JL      l1148
 
-l1087:
+l1147:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -39230,13 +40615,13 @@ l1087:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1087
+	JGE          l1147
 
-l1088:
+l1148:
 	CMPQ R13, $0x01
-	JL   l1090
+	JL   l1150
 
-l1089:
+l1149:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -39253,9 +40638,9 @@ l1089:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1089
+	JGE          l1149
 
-l1090:
+l1150:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39269,7 +40654,7 @@ l1090:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1086
+	JG      l1146
 	VZEROUPPER
 	RET
 
@@ -39289,7 +40674,7 @@ TEXT ·avx512Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1091:
+l1151:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39325,9 +40710,9 @@ l1091:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1093
+	JL      l1153
 
-l1092:
+l1152:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -39406,13 +40791,13 @@ l1092:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1092
+	JGE          l1152
 
-l1093:
+l1153:
 	CMPQ R13, $0x01
-	JL   l1095
+	JL   l1155
 
-l1094:
+l1154:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -39434,9 +40819,9 @@ l1094:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1094
+	JGE          l1154
 
-l1095:
+l1155:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39454,7 +40839,7 @@ l1095:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1091
+	JG      l1151
 	VZEROUPPER
 	RET
 
@@ -39474,7 +40859,7 @@ TEXT ·avx512Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1096:
+l1156:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39514,9 +40899,9 @@ l1096:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1098
+	JL      l1158
 
-l1097:
+l1157:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -39615,13 +41000,13 @@ l1097:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1097
+	JGE          l1157
 
-l1098:
+l1158:
 	CMPQ R13, $0x01
-	JL   l1100
+	JL   l1160
 
-l1099:
+l1159:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -39648,9 +41033,9 @@ l1099:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1099
+	JGE          l1159
 
-l1100:
+l1160:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39672,7 +41057,7 @@ l1100:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1096
+	JG      l1156
 	VZEROUPPER
 	RET
 
@@ -39692,7 +41077,7 @@ TEXT ·avx512Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1101:
+l1161:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39736,9 +41121,9 @@ l1101:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1103
+	JL      l1163
 
-l1102:
+l1162:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -39857,13 +41242,13 @@ l1102:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1102
+	JGE          l1162
 
-l1103:
+l1163:
 	CMPQ R13, $0x01
-	JL   l1105
+	JL   l1165
 
-l1104:
+l1164:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -39895,9 +41280,9 @@ l1104:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1104
+	JGE          l1164
 
-l1105:
+l1165:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39923,7 +41308,7 @@ l1105:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1101
+	JG      l1161
 	VZEROUPPER
 	RET
 
@@ -39943,7 +41328,7 @@ TEXT ·avx512Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1106:
+l1166:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39991,9 +41376,9 @@ l1106:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1108
+	JL      l1168
 
-l1107:
+l1167:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -40132,13 +41517,13 @@ l1107:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1107
+	JGE          l1167
 
-l1108:
+l1168:
 	CMPQ R13, $0x01
-	JL   l1110
+	JL   l1170
 
-l1109:
+l1169:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -40175,9 +41560,9 @@ l1109:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1109
+	JGE          l1169
 
-l1110:
+l1170:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -40207,7 +41592,7 @@ l1110:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1106
+	JG      l1166
 	VZEROUPPER
 	RET
 
@@ -40227,7 +41612,7 @@ TEXT ·avx512Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1111:
+l1171:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -40279,9 +41664,9 @@ l1111:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1113
+	JL      l1173
 
-l1112:
+l1172:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -40440,13 +41825,13 @@ l1112:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1112
+	JGE          l1172
 
-l1113:
+l1173:
 	CMPQ R13, $0x01
-	JL   l1115
+	JL   l1175
 
-l1114:
+l1174:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -40488,9 +41873,9 @@ l1114:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1114
+	JGE          l1174
 
-l1115:
+l1175:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -40524,7 +41909,7 @@ l1115:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1111
+	JG      l1171
 	VZEROUPPER
 	RET
 
@@ -40547,13 +41932,13 @@ TEXT ·avx512Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1116:
+l1176:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1117:
+l1177:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VPMOVZXWD  (DI), Z0
@@ -40571,11 +41956,11 @@ l1117:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1117
+	JG         l1177
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1116
+	JG         l1176
 	VZEROUPPER
 	RET
 
@@ -40598,9 +41983,9 @@ TEXT ·avx512Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         72(DI), DI
 	SHLQ         $0x02, DI
 	CMPQ         SI, $0x20
-	JL           l1119
+	JL           l1179
 
-l1118:
+l1178:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -40833,13 +42218,13 @@ l1118:
 	ADDQ            $0x20, BX
 	SUBQ            $0x20, SI
 	CMPQ            SI, $0x20
-	JGE             l1118
+	JGE             l1178
 
-l1119:
+l1179:
 	CMPQ SI, $0x10
-	JL   l1121
+	JL   l1181
 
-l1120:
+l1180:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -40940,9 +42325,9 @@ l1120:
 	ADDQ            $0x20, BX
 	SUBQ            $0x10, SI
 	CMPQ            SI, $0x10
-	JGE             l1120
+	JGE             l1180
 
-l1121:
+l1181:
 	VZEROUPPER
 	RET
 
@@ -40962,7 +42347,7 @@ TEXT ·avx512Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1122:
+l1182:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	MOVQ   t+0(FP), SI
@@ -40983,9 +42368,9 @@ l1122:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x10
-	JL     l1124
+	JL     l1184
 
-l1123:
+l1183:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -41216,9 +42601,9 @@ l1123:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R10
 	CMPQ            R10, $0x10
-	JGE             l1123
+	JGE             l1183
 
-l1124:
+l1184:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41243,7 +42628,7 @@ l1124:
 	VMOVUPS Z2, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1122
+	JL      l1182
 	VZEROUPPER
 	RET
 
@@ -41260,7 +42645,7 @@ TEXT ·avx512Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1125:
+l1185:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -41283,9 +42668,9 @@ l1125:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1127
+	JL     l1187
 
-l1126:
+l1186:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -41580,9 +42965,9 @@ l1126:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1126
+	JGE             l1186
 
-l1127:
+l1187:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41611,7 +42996,7 @@ l1127:
 	VMOVUPS Z4, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1125
+	JL      l1185
 	VZEROUPPER
 	RET
 
@@ -41628,7 +43013,7 @@ TEXT ·avx512Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1128:
+l1188:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -41653,9 +43038,9 @@ l1128:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1130
+	JL     l1190
 
-l1129:
+l1189:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -42014,9 +43399,9 @@ l1129:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1129
+	JGE             l1189
 
-l1130:
+l1190:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42049,7 +43434,7 @@ l1130:
 	VMOVUPS Z6, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1128
+	JL      l1188
 	VZEROUPPER
 	RET
 
@@ -42066,7 +43451,7 @@ TEXT ·avx512Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1131:
+l1191:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -42093,9 +43478,9 @@ l1131:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1133
+	JL     l1193
 
-l1132:
+l1192:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -42518,9 +43903,9 @@ l1132:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1132
+	JGE             l1192
 
-l1133:
+l1193:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42557,7 +43942,7 @@ l1133:
 	VMOVUPS Z8, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1131
+	JL      l1191
 	VZEROUPPER
 	RET
 
@@ -42574,7 +43959,7 @@ TEXT ·avx512Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1134:
+l1194:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -42603,9 +43988,9 @@ l1134:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1136
+	JL     l1196
 
-l1135:
+l1195:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -43092,9 +44477,9 @@ l1135:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1135
+	JGE             l1195
 
-l1136:
+l1196:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -43135,7 +44520,7 @@ l1136:
 	VMOVUPS Z10, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1134
+	JL      l1194
 	VZEROUPPER
 	RET
 
@@ -43152,7 +44537,7 @@ TEXT ·avx512Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1137:
+l1197:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -43183,9 +44568,9 @@ l1137:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1139
+	JL     l1199
 
-l1138:
+l1198:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -43736,9 +45121,9 @@ l1138:
 	ADDQ            $0x40, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1138
+	JGE             l1198
 
-l1139:
+l1199:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -43783,7 +45168,7 @@ l1139:
 	VMOVUPS Z12, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1137
+	JL      l1197
 	VZEROUPPER
 	RET
 
@@ -43803,7 +45188,7 @@ TEXT ·avx512Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1140:
+l1200:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43835,9 +45220,9 @@ l1140:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1142
+	JL      l1202
 
-l1141:
+l1201:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -43912,13 +45297,13 @@ l1141:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1141
+	JGE          l1201
 
-l1142:
+l1202:
 	CMPQ R13, $0x01
-	JL   l1144
+	JL   l1204
 
-l1143:
+l1203:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -43939,9 +45324,9 @@ l1143:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1143
+	JGE          l1203
 
-l1144:
+l1204:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43955,7 +45340,7 @@ l1144:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1140
+	JG      l1200
 	VZEROUPPER
 	RET
 
@@ -43975,7 +45360,7 @@ TEXT ·avx512Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1145:
+l1205:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -44011,9 +45396,9 @@ l1145:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1147
+	JL      l1207
 
-l1146:
+l1206:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -44108,13 +45493,13 @@ l1146:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1146
+	JGE          l1206
 
-l1147:
+l1207:
 	CMPQ R13, $0x01
-	JL   l1149
+	JL   l1209
 
-l1148:
+l1208:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -44140,9 +45525,9 @@ l1148:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1148
+	JGE          l1208
 
-l1149:
+l1209:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -44160,7 +45545,7 @@ l1149:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1145
+	JG      l1205
 	VZEROUPPER
 	RET
 
@@ -44180,7 +45565,7 @@ TEXT ·avx512Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1150:
+l1210:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -44220,9 +45605,9 @@ l1150:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1152
+	JL      l1212
 
-l1151:
+l1211:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -44337,13 +45722,13 @@ l1151:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1151
+	JGE          l1211
 
-l1152:
+l1212:
 	CMPQ R13, $0x01
-	JL   l1154
+	JL   l1214
 
-l1153:
+l1213:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -44374,9 +45759,9 @@ l1153:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1153
+	JGE          l1213
 
-l1154:
+l1214:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -44398,7 +45783,7 @@ l1154:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1150
+	JG      l1210
 	VZEROUPPER
 	RET
 
@@ -44418,7 +45803,7 @@ TEXT ·avx512Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1155:
+l1215:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -44462,9 +45847,9 @@ l1155:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1157
+	JL      l1217
 
-l1156:
+l1216:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -44599,13 +45984,13 @@ l1156:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1156
+	JGE          l1216
 
-l1157:
+l1217:
 	CMPQ R13, $0x01
-	JL   l1159
+	JL   l1219
 
-l1158:
+l1218:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -44641,9 +46026,9 @@ l1158:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1158
+	JGE          l1218
 
-l1159:
+l1219:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -44669,7 +46054,7 @@ l1159:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1155
+	JG      l1215
 	VZEROUPPER
 	RET
 
@@ -44689,7 +46074,7 @@ TEXT ·avx512Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1160:
+l1220:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -44737,9 +46122,9 @@ l1160:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1162
+	JL      l1222
 
-l1161:
+l1221:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -44894,13 +46279,13 @@ l1161:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1161
+	JGE          l1221
 
-l1162:
+l1222:
 	CMPQ R13, $0x01
-	JL   l1164
+	JL   l1224
 
-l1163:
+l1223:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -44941,9 +46326,9 @@ l1163:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1163
+	JGE          l1223
 
-l1164:
+l1224:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -44973,7 +46358,7 @@ l1164:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1160
+	JG      l1220
 	VZEROUPPER
 	RET
 
@@ -44993,7 +46378,7 @@ TEXT ·avx512Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1165:
+l1225:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -45045,9 +46430,9 @@ l1165:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1167
+	JL      l1227
 
-l1166:
+l1226:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -45222,13 +46607,13 @@ l1166:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1166
+	JGE          l1226
 
-l1167:
+l1227:
 	CMPQ R13, $0x01
-	JL   l1169
+	JL   l1229
 
-l1168:
+l1228:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -45274,9 +46659,9 @@ l1168:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1168
+	JGE          l1228
 
-l1169:
+l1229:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -45310,7 +46695,7 @@ l1169:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1165
+	JG      l1225
 	VZEROUPPER
 	RET
 
@@ -45330,7 +46715,7 @@ TEXT ·avx512Float32Multiply1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1170:
+l1230:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45362,9 +46747,9 @@ l1170:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1172
+	JL         l1232
 
-l1171:
+l1231:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -45425,13 +46810,13 @@ l1171:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1171
+	JGE          l1231
 
-l1172:
+l1232:
 	CMPQ R11, $0x01
-	JL   l1174
+	JL   l1234
 
-l1173:
+l1233:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -45453,9 +46838,9 @@ l1173:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1173
+	JGE          l1233
 
-l1174:
+l1234:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45479,7 +46864,7 @@ l1174:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1170
+	JG      l1230
 	VZEROUPPER
 	RET
 
@@ -45499,7 +46884,7 @@ TEXT ·avx512Float32Multiply2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1175:
+l1235:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45539,9 +46924,9 @@ l1175:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1177
+	JL         l1237
 
-l1176:
+l1236:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -45622,13 +47007,13 @@ l1176:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1176
+	JGE          l1236
 
-l1177:
+l1237:
 	CMPQ R11, $0x01
-	JL   l1179
+	JL   l1239
 
-l1178:
+l1238:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -45655,9 +47040,9 @@ l1178:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1178
+	JGE          l1238
 
-l1179:
+l1239:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45689,7 +47074,7 @@ l1179:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1175
+	JG      l1235
 	VZEROUPPER
 	RET
 
@@ -45709,7 +47094,7 @@ TEXT ·avx512Float32Multiply3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1180:
+l1240:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -45757,9 +47142,9 @@ l1180:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1182
+	JL         l1242
 
-l1181:
+l1241:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -45860,13 +47245,13 @@ l1181:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1181
+	JGE          l1241
 
-l1182:
+l1242:
 	CMPQ R11, $0x01
-	JL   l1184
+	JL   l1244
 
-l1183:
+l1243:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -45898,9 +47283,9 @@ l1183:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1183
+	JGE          l1243
 
-l1184:
+l1244:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -45940,7 +47325,7 @@ l1184:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1180
+	JG      l1240
 	VZEROUPPER
 	RET
 
@@ -45960,7 +47345,7 @@ TEXT ·avx512Float32Multiply4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1185:
+l1245:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46016,9 +47401,9 @@ l1185:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1187
+	JL         l1247
 
-l1186:
+l1246:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -46139,13 +47524,13 @@ l1186:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1186
+	JGE          l1246
 
-l1187:
+l1247:
 	CMPQ R11, $0x01
-	JL   l1189
+	JL   l1249
 
-l1188:
+l1248:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -46182,9 +47567,9 @@ l1188:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1188
+	JGE          l1248
 
-l1189:
+l1249:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -46232,7 +47617,7 @@ l1189:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1185
+	JG      l1245
 	VZEROUPPER
 	RET
 
@@ -46252,7 +47637,7 @@ TEXT ·avx512Float32Multiply5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1190:
+l1250:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46316,9 +47701,9 @@ l1190:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1192
+	JL         l1252
 
-l1191:
+l1251:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -46459,13 +47844,13 @@ l1191:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1191
+	JGE          l1251
 
-l1192:
+l1252:
 	CMPQ R11, $0x01
-	JL   l1194
+	JL   l1254
 
-l1193:
+l1253:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -46507,9 +47892,9 @@ l1193:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1193
+	JGE          l1253
 
-l1194:
+l1254:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -46565,7 +47950,7 @@ l1194:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1190
+	JG      l1250
 	VZEROUPPER
 	RET
 
@@ -46585,7 +47970,7 @@ TEXT ·avx512Float32Multiply6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1195:
+l1255:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46657,9 +48042,9 @@ l1195:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1197
+	JL         l1257
 
-l1196:
+l1256:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -46820,13 +48205,13 @@ l1196:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1196
+	JGE          l1256
 
-l1197:
+l1257:
 	CMPQ R11, $0x01
-	JL   l1199
+	JL   l1259
 
-l1198:
+l1258:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -46873,9 +48258,9 @@ l1198:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1198
+	JGE          l1258
 
-l1199:
+l1259:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -46939,7 +48324,7 @@ l1199:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1195
+	JG      l1255
 	VZEROUPPER
 	RET
 
@@ -46959,7 +48344,7 @@ TEXT ·avx512Float32MultiplyPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1200:
+l1260:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46991,9 +48376,9 @@ l1200:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1202
+	JL         l1262
 
-l1201:
+l1261:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -47050,13 +48435,13 @@ l1201:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1201
+	JGE          l1261
 
-l1202:
+l1262:
 	CMPQ R8, $0x01
-	JL   l1204
+	JL   l1264
 
-l1203:
+l1263:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -47074,9 +48459,9 @@ l1203:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1203
+	JGE          l1263
 
-l1204:
+l1264:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47100,7 +48485,7 @@ l1204:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1200
+	JG      l1260
 	VZEROUPPER
 	RET
 
@@ -47120,7 +48505,7 @@ TEXT ·avx512Float32MultiplyPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1205:
+l1265:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47160,9 +48545,9 @@ l1205:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1207
+	JL         l1267
 
-l1206:
+l1266:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -47239,13 +48624,13 @@ l1206:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1206
+	JGE          l1266
 
-l1207:
+l1267:
 	CMPQ R8, $0x01
-	JL   l1209
+	JL   l1269
 
-l1208:
+l1268:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -47268,9 +48653,9 @@ l1208:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1208
+	JGE          l1268
 
-l1209:
+l1269:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47302,7 +48687,7 @@ l1209:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1205
+	JG      l1265
 	VZEROUPPER
 	RET
 
@@ -47322,7 +48707,7 @@ TEXT ·avx512Float32MultiplyPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1210:
+l1270:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47370,9 +48755,9 @@ l1210:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1212
+	JL         l1272
 
-l1211:
+l1271:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -47469,13 +48854,13 @@ l1211:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1211
+	JGE          l1271
 
-l1212:
+l1272:
 	CMPQ R8, $0x01
-	JL   l1214
+	JL   l1274
 
-l1213:
+l1273:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -47503,9 +48888,9 @@ l1213:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1213
+	JGE          l1273
 
-l1214:
+l1274:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47545,7 +48930,7 @@ l1214:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1210
+	JG      l1270
 	VZEROUPPER
 	RET
 
@@ -47565,7 +48950,7 @@ TEXT ·avx512Float32MultiplyPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1215:
+l1275:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47621,9 +49006,9 @@ l1215:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1217
+	JL         l1277
 
-l1216:
+l1276:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -47740,13 +49125,13 @@ l1216:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1216
+	JGE          l1276
 
-l1217:
+l1277:
 	CMPQ R8, $0x01
-	JL   l1219
+	JL   l1279
 
-l1218:
+l1278:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -47779,9 +49164,9 @@ l1218:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1218
+	JGE          l1278
 
-l1219:
+l1279:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47829,7 +49214,7 @@ l1219:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1215
+	JG      l1275
 	VZEROUPPER
 	RET
 
@@ -47849,7 +49234,7 @@ TEXT ·avx512Float32MultiplyPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1220:
+l1280:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47913,9 +49298,9 @@ l1220:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1222
+	JL         l1282
 
-l1221:
+l1281:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -48052,13 +49437,13 @@ l1221:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1221
+	JGE          l1281
 
-l1222:
+l1282:
 	CMPQ R8, $0x01
-	JL   l1224
+	JL   l1284
 
-l1223:
+l1283:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -48096,9 +49481,9 @@ l1223:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1223
+	JGE          l1283
 
-l1224:
+l1284:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48154,7 +49539,7 @@ l1224:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1220
+	JG      l1280
 	VZEROUPPER
 	RET
 
@@ -48174,7 +49559,7 @@ TEXT ·avx512Float32MultiplyPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1225:
+l1285:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48246,9 +49631,9 @@ l1225:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1227
+	JL         l1287
 
-l1226:
+l1286:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -48405,13 +49790,13 @@ l1226:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1226
+	JGE          l1286
 
-l1227:
+l1287:
 	CMPQ R8, $0x01
-	JL   l1229
+	JL   l1289
 
-l1228:
+l1288:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -48454,9 +49839,9 @@ l1228:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1228
+	JGE          l1288
 
-l1229:
+l1289:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48520,7 +49905,7 @@ l1229:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1225
+	JG      l1285
 	VZEROUPPER
 	RET
 
@@ -48540,7 +49925,7 @@ TEXT ·avx512Float32Narrow1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1230:
+l1290:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48570,9 +49955,9 @@ l1230:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1232
+	JL     l1292
 
-l1231:
+l1291:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -48619,13 +50004,13 @@ l1231:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1231
+	JGE          l1291
 
-l1232:
+l1292:
 	CMPQ R12, $0x01
-	JL   l1234
+	JL   l1294
 
-l1233:
+l1293:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -48644,9 +50029,9 @@ l1233:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1233
+	JGE          l1293
 
-l1234:
+l1294:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48664,7 +50049,7 @@ l1234:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1230
+	JG      l1290
 	VZEROUPPER
 	RET
 
@@ -48684,7 +50069,7 @@ TEXT ·avx512Float32Narrow2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1235:
+l1295:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48715,9 +50100,9 @@ l1235:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1237
+	JL     l1297
 
-l1236:
+l1296:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -48780,13 +50165,13 @@ l1236:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1236
+	JGE          l1296
 
-l1237:
+l1297:
 	CMPQ R12, $0x01
-	JL   l1239
+	JL   l1299
 
-l1238:
+l1298:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -48807,9 +50192,9 @@ l1238:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1238
+	JGE          l1298
 
-l1239:
+l1299:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48829,7 +50214,7 @@ l1239:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1235
+	JG      l1295
 	VZEROUPPER
 	RET
 
@@ -48849,7 +50234,7 @@ TEXT ·avx512Float32Narrow3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1240:
+l1300:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -48881,9 +50266,9 @@ l1240:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1242
+	JL     l1302
 
-l1241:
+l1301:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -48962,13 +50347,13 @@ l1241:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1241
+	JGE          l1301
 
-l1242:
+l1302:
 	CMPQ R12, $0x01
-	JL   l1244
+	JL   l1304
 
-l1243:
+l1303:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -48991,9 +50376,9 @@ l1243:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1243
+	JGE          l1303
 
-l1244:
+l1304:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -49015,7 +50400,7 @@ l1244:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1240
+	JG      l1300
 	VZEROUPPER
 	RET
 
@@ -49035,7 +50420,7 @@ TEXT ·avx512Float32Narrow4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1245:
+l1305:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -49068,9 +50453,9 @@ l1245:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1247
+	JL     l1307
 
-l1246:
+l1306:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -49165,13 +50550,13 @@ l1246:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1246
+	JGE          l1306
 
-l1247:
+l1307:
 	CMPQ R12, $0x01
-	JL   l1249
+	JL   l1309
 
-l1248:
+l1308:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -49196,9 +50581,9 @@ l1248:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1248
+	JGE          l1308
 
-l1249:
+l1309:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -49222,7 +50607,7 @@ l1249:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1245
+	JG      l1305
 	VZEROUPPER
 	RET
 
@@ -49242,7 +50627,7 @@ TEXT ·avx512Float32Narrow5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1250:
+l1310:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -49276,9 +50661,9 @@ l1250:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1252
+	JL     l1312
 
-l1251:
+l1311:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -49389,13 +50774,13 @@ l1251:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1251
+	JGE          l1311
 
-l1252:
+l1312:
 	CMPQ R12, $0x01
-	JL   l1254
+	JL   l1314
 
-l1253:
+l1313:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -49422,9 +50807,9 @@ l1253:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1253
+	JGE          l1313
 
-l1254:
+l1314:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -49450,7 +50835,7 @@ l1254:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1250
+	JG      l1310
 	VZEROUPPER
 	RET
 
@@ -49470,7 +50855,7 @@ TEXT ·avx512Float32Narrow6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1255:
+l1315:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -49505,9 +50890,9 @@ l1255:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1257
+	JL     l1317
 
-l1256:
+l1316:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -49634,13 +51019,13 @@ l1256:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1256
+	JGE          l1316
 
-l1257:
+l1317:
 	CMPQ R12, $0x01
-	JL   l1259
+	JL   l1319
 
-l1258:
+l1318:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -49669,9 +51054,9 @@ l1258:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1258
+	JGE          l1318
 
-l1259:
+l1319:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -49699,7 +51084,7 @@ l1259:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1255
+	JG      l1315
 	VZEROUPPER
 	RET
 
@@ -49719,7 +51104,7 @@ TEXT ·avx512Float32NarrowPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1260:
+l1320:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -49749,9 +51134,9 @@ l1260:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1262
+	JL     l1322
 
-l1261:
+l1321:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -49787,13 +51172,13 @@ l1261:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1261
+	JGE          l1321
 
-l1262:
+l1322:
 	CMPQ R10, $0x01
-	JL   l1264
+	JL   l1324
 
-l1263:
+l1323:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -49801,9 +51186,9 @@ l1263:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1263
+	JGE          l1323
 
-l1264:
+l1324:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -49821,7 +51206,7 @@ l1264:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1260
+	JG      l1320
 	VZEROUPPER
 	RET
 
@@ -49841,7 +51226,7 @@ TEXT ·avx512Float32NarrowPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1265:
+l1325:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -49872,9 +51257,9 @@ l1265:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1267
+	JL     l1327
 
-l1266:
+l1326:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -49926,13 +51311,13 @@ l1266:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1266
+	JGE          l1326
 
-l1267:
+l1327:
 	CMPQ R10, $0x01
-	JL   l1269
+	JL   l1329
 
-l1268:
+l1328:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -49942,9 +51327,9 @@ l1268:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1268
+	JGE          l1328
 
-l1269:
+l1329:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -49964,7 +51349,7 @@ l1269:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1265
+	JG      l1325
 	VZEROUPPER
 	RET
 
@@ -49984,7 +51369,7 @@ TEXT ·avx512Float32NarrowPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1270:
+l1330:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50016,9 +51401,9 @@ l1270:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1272
+	JL     l1332
 
-l1271:
+l1331:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -50086,13 +51471,13 @@ l1271:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1271
+	JGE          l1331
 
-l1272:
+l1332:
 	CMPQ R10, $0x01
-	JL   l1274
+	JL   l1334
 
-l1273:
+l1333:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -50104,9 +51489,9 @@ l1273:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1273
+	JGE          l1333
 
-l1274:
+l1334:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50128,7 +51513,7 @@ l1274:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1270
+	JG      l1330
 	VZEROUPPER
 	RET
 
@@ -50148,7 +51533,7 @@ TEXT ·avx512Float32NarrowPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1275:
+l1335:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50181,9 +51566,9 @@ l1275:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1277
+	JL     l1337
 
-l1276:
+l1336:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -50267,13 +51652,13 @@ l1276:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1276
+	JGE          l1336
 
-l1277:
+l1337:
 	CMPQ R10, $0x01
-	JL   l1279
+	JL   l1339
 
-l1278:
+l1338:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -50287,9 +51672,9 @@ l1278:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1278
+	JGE          l1338
 
-l1279:
+l1339:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50313,7 +51698,7 @@ l1279:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1275
+	JG      l1335
 	VZEROUPPER
 	RET
 
@@ -50333,7 +51718,7 @@ TEXT ·avx512Float32NarrowPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1280:
+l1340:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50367,9 +51752,9 @@ l1280:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1282
+	JL     l1342
 
-l1281:
+l1341:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -50469,13 +51854,13 @@ l1281:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1281
+	JGE          l1341
 
-l1282:
+l1342:
 	CMPQ R10, $0x01
-	JL   l1284
+	JL   l1344
 
-l1283:
+l1343:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -50491,9 +51876,9 @@ l1283:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1283
+	JGE          l1343
 
-l1284:
+l1344:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50519,7 +51904,7 @@ l1284:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1280
+	JG      l1340
 	VZEROUPPER
 	RET
 
@@ -50539,7 +51924,7 @@ TEXT ·avx512Float32NarrowPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1285:
+l1345:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50574,9 +51959,9 @@ l1285:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1287
+	JL     l1347
 
-l1286:
+l1346:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -50692,13 +52077,13 @@ l1286:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1286
+	JGE          l1346
 
-l1287:
+l1347:
 	CMPQ R10, $0x01
-	JL   l1289
+	JL   l1349
 
-l1288:
+l1348:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -50716,9 +52101,9 @@ l1288:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1288
+	JGE          l1348
 
-l1289:
+l1349:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50746,7 +52131,7 @@ l1289:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1285
+	JG      l1345
 	VZEROUPPER
 	RET
 
@@ -50761,7 +52146,7 @@ TEXT ·avx512Float32Dots1Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1290:
+l1350:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -50782,9 +52167,9 @@ l1290:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1292
+	JL     l1352
 
-l1291:
+l1351:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -50951,9 +52336,9 @@ l1291:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1291
+	JGE             l1351
 
-l1292:
+l1352:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -50978,7 +52363,7 @@ l1292:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1290
+	JL      l1350
 	VZEROUPPER
 	RET
 
@@ -50993,7 +52378,7 @@ TEXT ·avx512Float32Dots2Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1293:
+l1353:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -51016,9 +52401,9 @@ l1293:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1295
+	JL     l1355
 
-l1294:
+l1354:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -51217,9 +52602,9 @@ l1294:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1294
+	JGE             l1354
 
-l1295:
+l1355:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -51248,7 +52633,7 @@ l1295:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1293
+	JL      l1353
 	VZEROUPPER
 	RET
 
@@ -51263,7 +52648,7 @@ TEXT ·avx512Float32Dots3Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1296:
+l1356:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -51288,9 +52673,9 @@ l1296:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1298
+	JL     l1358
 
-l1297:
+l1357:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -51521,9 +52906,9 @@ l1297:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1297
+	JGE             l1357
 
-l1298:
+l1358:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -51556,7 +52941,7 @@ l1298:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1296
+	JL      l1356
 	VZEROUPPER
 	RET
 
@@ -51571,7 +52956,7 @@ TEXT ·avx512Float32Dots4Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1299:
+l1359:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -51598,9 +52983,9 @@ l1299:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1301
+	JL     l1361
 
-l1300:
+l1360:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -51863,9 +53248,9 @@ l1300:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1300
+	JGE             l1360
 
-l1301:
+l1361:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -51902,7 +53287,7 @@ l1301:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1299
+	JL      l1359
 	VZEROUPPER
 	RET
 
@@ -51917,7 +53302,7 @@ TEXT ·avx512Float32Dots5Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1302:
+l1362:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -51946,9 +53331,9 @@ l1302:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1304
+	JL     l1364
 
-l1303:
+l1363:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -52243,9 +53628,9 @@ l1303:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1303
+	JGE             l1363
 
-l1304:
+l1364:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -52286,7 +53671,7 @@ l1304:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1302
+	JL      l1362
 	VZEROUPPER
 	RET
 
@@ -52301,7 +53686,7 @@ TEXT ·avx512Float32Dots6Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1305:
+l1365:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -52332,9 +53717,9 @@ l1305:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1307
+	JL     l1367
 
-l1306:
+l1366:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -52661,9 +54046,9 @@ l1306:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1306
+	JGE             l1366
 
-l1307:
+l1367:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -52708,7 +54093,7 @@ l1307:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1305
+	JL      l1365
 	VZEROUPPER
 	RET
 
@@ -52728,7 +54113,7 @@ TEXT ·avx512Float32Extend1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1308:
+l1368:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -52760,9 +54145,9 @@ l1308:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1310
+	JL      l1370
 
-l1309:
+l1369:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -52829,13 +54214,13 @@ l1309:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1309
+	JGE          l1369
 
-l1310:
+l1370:
 	CMPQ R13, $0x01
-	JL   l1312
+	JL   l1372
 
-l1311:
+l1371:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -52854,9 +54239,9 @@ l1311:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1311
+	JGE          l1371
 
-l1312:
+l1372:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -52870,7 +54255,7 @@ l1312:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1308
+	JG      l1368
 	VZEROUPPER
 	RET
 
@@ -52890,7 +54275,7 @@ TEXT ·avx512Float32Extend2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1313:
+l1373:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -52926,9 +54311,9 @@ l1313:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1315
+	JL      l1375
 
-l1314:
+l1374:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -53015,13 +54400,13 @@ l1314:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1314
+	JGE          l1374
 
-l1315:
+l1375:
 	CMPQ R13, $0x01
-	JL   l1317
+	JL   l1377
 
-l1316:
+l1376:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -53045,9 +54430,9 @@ l1316:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1316
+	JGE          l1376
 
-l1317:
+l1377:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -53065,7 +54450,7 @@ l1317:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1313
+	JG      l1373
 	VZEROUPPER
 	RET
 
@@ -53085,7 +54470,7 @@ TEXT ·avx512Float32Extend3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1318:
+l1378:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53125,9 +54510,9 @@ l1318:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1320
+	JL      l1380
 
-l1319:
+l1379:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -53234,13 +54619,13 @@ l1319:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1319
+	JGE          l1379
 
-l1320:
+l1380:
 	CMPQ R13, $0x01
-	JL   l1322
+	JL   l1382
 
-l1321:
+l1381:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -53269,9 +54654,9 @@ l1321:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1321
+	JGE          l1381
 
-l1322:
+l1382:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -53293,7 +54678,7 @@ l1322:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1318
+	JG      l1378
 	VZEROUPPER
 	RET
 
@@ -53313,7 +54698,7 @@ TEXT ·avx512Float32Extend4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1323:
+l1383:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53357,9 +54742,9 @@ l1323:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1325
+	JL      l1385
 
-l1324:
+l1384:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -53486,13 +54871,13 @@ l1324:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1324
+	JGE          l1384
 
-l1325:
+l1385:
 	CMPQ R13, $0x01
-	JL   l1327
+	JL   l1387
 
-l1326:
+l1386:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -53526,9 +54911,9 @@ l1326:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1326
+	JGE          l1386
 
-l1327:
+l1387:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -53554,7 +54939,7 @@ l1327:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1323
+	JG      l1383
 	VZEROUPPER
 	RET
 
@@ -53574,7 +54959,7 @@ TEXT ·avx512Float32Extend5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1328:
+l1388:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53622,9 +55007,9 @@ l1328:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1330
+	JL      l1390
 
-l1329:
+l1389:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -53771,13 +55156,13 @@ l1329:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1329
+	JGE          l1389
 
-l1330:
+l1390:
 	CMPQ R13, $0x01
-	JL   l1332
+	JL   l1392
 
-l1331:
+l1391:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -53816,9 +55201,9 @@ l1331:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1331
+	JGE          l1391
 
-l1332:
+l1392:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -53848,7 +55233,7 @@ l1332:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1328
+	JG      l1388
 	VZEROUPPER
 	RET
 
@@ -53868,7 +55253,7 @@ TEXT ·avx512Float32Extend6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1333:
+l1393:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53920,9 +55305,9 @@ l1333:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1335
+	JL      l1395
 
-l1334:
+l1394:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -54089,13 +55474,13 @@ l1334:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1334
+	JGE          l1394
 
-l1335:
+l1395:
 	CMPQ R13, $0x01
-	JL   l1337
+	JL   l1397
 
-l1336:
+l1396:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -54139,9 +55524,9 @@ l1336:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1336
+	JGE          l1396
 
-l1337:
+l1397:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -54175,7 +55560,7 @@ l1337:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1333
+	JG      l1393
 	VZEROUPPER
 	RET
 
@@ -54195,13 +55580,13 @@ TEXT ·avx512Float32Interleave(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1338:
+l1398:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R10
 
-l1339:
+l1399:
 	VPMOVZXWD  (DI), Z0
 	VPMOVZXWD  (DI)(DX*1), Z1
 	VPSLLD     $0x10, Z1, Z1
@@ -54214,11 +55599,11 @@ l1339:
 	ADDQ       $0x20, DI
 	ADDQ       $0x40, R8
 	DECQ       R10
-	JG         l1339
+	JG         l1399
 	LEAQ       (CX)(DX*2), CX
 	ADDQ       BX, AX
 	DECQ       SI
-	JG         l1338
+	JG         l1398
 	VZEROUPPER
 	RET
 
@@ -54237,14 +55622,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1340:
+l1400:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1342
+	JG   l1402
 
-l1341:
+l1401:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -54257,31 +55642,31 @@ l1341:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1341
+	JLE        l1401
 
-l1342:
+l1402:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1344
+	JG   l1404
 
-l1343:
+l1403:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1343
+	JLE        l1403
 
-l1344:
+l1404:
 	CMPQ       DI, DX
-	JE         l1345
+	JE         l1405
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1345:
+l1405:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54292,7 +55677,7 @@ l1345:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1340
+	JG     l1400
 	VZEROUPPER
 	RET
 
@@ -54311,14 +55696,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1346:
+l1406:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1348
+	JG   l1408
 
-l1347:
+l1407:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -54331,31 +55716,31 @@ l1347:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1347
+	JLE        l1407
 
-l1348:
+l1408:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1350
+	JG   l1410
 
-l1349:
+l1409:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1349
+	JLE        l1409
 
-l1350:
+l1410:
 	CMPQ       DI, DX
-	JE         l1351
+	JE         l1411
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l1351:
+l1411:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54366,7 +55751,7 @@ l1351:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1346
+	JG     l1406
 	VZEROUPPER
 	RET
 
@@ -54385,14 +55770,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1352:
+l1412:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1354
+	JG   l1414
 
-l1353:
+l1413:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -54409,33 +55794,33 @@ l1353:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1353
+	JLE        l1413
 
-l1354:
+l1414:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1356
+	JG   l1416
 
-l1355:
+l1415:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1355
+	JLE        l1415
 
-l1356:
+l1416:
 	CMPQ       DI, DX
-	JE         l1357
+	JE         l1417
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1357:
+l1417:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54446,7 +55831,7 @@ l1357:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1352
+	JG     l1412
 	VZEROUPPER
 	RET
 
@@ -54465,14 +55850,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1358:
+l1418:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1360
+	JG   l1420
 
-l1359:
+l1419:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -54525,15 +55910,15 @@ l1359:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1359
+	JLE          l1419
 
-l1360:
+l1420:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1362
+	JG   l1422
 
-l1361:
+l1421:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -54549,11 +55934,11 @@ l1361:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1361
+	JLE          l1421
 
-l1362:
+l1422:
 	CMPQ         DI, DX
-	JE           l1363
+	JE           l1423
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -54569,7 +55954,7 @@ l1362:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l1363:
+l1423:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54580,7 +55965,7 @@ l1363:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1358
+	JG     l1418
 	VZEROUPPER
 	RET
 
@@ -54599,14 +55984,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1364:
+l1424:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1366
+	JG   l1426
 
-l1365:
+l1425:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -54621,31 +56006,31 @@ l1365:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1365
+	JLE        l1425
 
-l1366:
+l1426:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1368
+	JG   l1428
 
-l1367:
+l1427:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1367
+	JLE        l1427
 
-l1368:
+l1428:
 	CMPQ       DI, DX
-	JE         l1369
+	JE         l1429
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1369:
+l1429:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54656,7 +56041,7 @@ l1369:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1364
+	JG     l1424
 	VZEROUPPER
 	RET
 
@@ -54675,14 +56060,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1370:
+l1430:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1372
+	JG   l1432
 
-l1371:
+l1431:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -54697,31 +56082,31 @@ l1371:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1371
+	JLE        l1431
 
-l1372:
+l1432:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1374
+	JG   l1434
 
-l1373:
+l1433:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1373
+	JLE        l1433
 
-l1374:
+l1434:
 	CMPQ       DI, DX
-	JE         l1375
+	JE         l1435
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l1375:
+l1435:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54732,7 +56117,7 @@ l1375:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1370
+	JG     l1430
 	VZEROUPPER
 	RET
 
@@ -54751,14 +56136,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1376:
+l1436:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1378
+	JG   l1438
 
-l1377:
+l1437:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -54785,15 +56170,15 @@ l1377:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1377
+	JLE          l1437
 
-l1378:
+l1438:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1380
+	JG   l1440
 
-l1379:
+l1439:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -54802,11 +56187,11 @@ l1379:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1379
+	JLE          l1439
 
-l1380:
+l1440:
 	CMPQ         DI, DX
-	JE           l1381
+	JE           l1441
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -54815,7 +56200,7 @@ l1380:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l1381:
+l1441:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54826,7 +56211,7 @@ l1381:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1376
+	JG     l1436
 	VZEROUPPER
 	RET
 
@@ -54845,14 +56230,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1382:
+l1442:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1384
+	JG   l1444
 
-l1383:
+l1443:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -54887,15 +56272,15 @@ l1383:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l1383
+	JLE           l1443
 
-l1384:
+l1444:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1386
+	JG   l1446
 
-l1385:
+l1445:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -54906,11 +56291,11 @@ l1385:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l1385
+	JLE           l1445
 
-l1386:
+l1446:
 	CMPQ          DI, DX
-	JE            l1387
+	JE            l1447
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -54921,7 +56306,7 @@ l1386:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l1387:
+l1447:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -54932,7 +56317,7 @@ l1387:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1382
+	JG     l1442
 	VZEROUPPER
 	RET
 
@@ -54951,14 +56336,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1388:
+l1448:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1390
+	JG   l1450
 
-l1389:
+l1449:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -54974,33 +56359,33 @@ l1389:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1389
+	JLE        l1449
 
-l1390:
+l1450:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1392
+	JG   l1452
 
-l1391:
+l1451:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1391
+	JLE        l1451
 
-l1392:
+l1452:
 	CMPQ       DI, DX
-	JE         l1393
+	JE         l1453
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1393:
+l1453:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -55011,6 +56396,6 @@ l1393:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1388
+	JG     l1448
 	VZEROUPPER
 	RET

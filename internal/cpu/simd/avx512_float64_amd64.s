@@ -10711,6 +10711,1385 @@ l354:
 	VZEROUPPER
 	RET
 
+// func avx512Float64SumFromRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64SumFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l355:
+	XORQ         R9, R9
+	VBROADCASTSD c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l357
+
+l356:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R9*8), Z3
+	VSUBPD       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VSUBPD       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VSUBPD       Z2, Z5, Z2
+	VBROADCASTSD (DX), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMOVAPD      Z6, K1, Z1
+	VCMPPD       $0x0e, Z3, Z5, K1
+	VMOVAPD      Z6, K1, Z3
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD      Z6, K1, Z4
+	VCMPPD       $0x0e, Z2, Z5, K1
+	VMOVAPD      Z6, K1, Z2
+	VADDPD       Z4, Z1, Z1
+	VADDPD       Z2, Z3, Z3
+	VADDPD       Z3, Z1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l356
+
+l357:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l359
+
+l358:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VBROADCASTSD (DX), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z2, K1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l358
+
+l359:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l360
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VBROADCASTSD (DX), Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z2, K2, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z1, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         R10, R9
+
+l360:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (BX), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (BX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*8), AX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
+	ADDQ          $0x08, CX
+	ADDQ          $0x08, DX
+	ADDQ          $0x08, BX
+	DECQ          R8
+	JG            l355
+	VZEROUPPER
+	RET
+
+// func avx512Float64SumFromColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64SumFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l361:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l363
+
+l362:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (CX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z1
+	VMOVUPS      64(CX)(R9*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R9*8), Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R9*8), Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VMOVUPS      (DX)(R9*8), Z4
+	VCMPPD       $0x0e, Z0, Z4, K1
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMOVAPD      Z4, K1, Z0
+	VMOVUPS      64(DX)(R9*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD      Z4, K1, Z1
+	VMOVUPS      128(DX)(R9*8), Z5
+	VCMPPD       $0x0e, Z2, Z5, K1
+	VMOVAPD      Z4, K1, Z2
+	VMOVUPS      192(DX)(R9*8), Z5
+	VCMPPD       $0x0e, Z3, Z5, K1
+	VMOVAPD      Z4, K1, Z3
+	VMOVUPS      (BX)(R9*8), Z4
+	VADDPD       Z4, Z0, Z0
+	VMOVUPS      64(BX)(R9*8), Z4
+	VADDPD       Z4, Z1, Z1
+	VMOVUPS      128(BX)(R9*8), Z4
+	VADDPD       Z4, Z2, Z2
+	VMOVUPS      192(BX)(R9*8), Z4
+	VADDPD       Z4, Z3, Z3
+	VMOVUPS      Z0, (BX)(R9*8)
+	VMOVUPS      Z1, 64(BX)(R9*8)
+	VMOVUPS      Z2, 128(BX)(R9*8)
+	VMOVUPS      Z3, 192(BX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l362
+
+l363:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l365
+
+l364:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (CX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (DX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVAPD      Z1, K1, Z0
+	VMOVUPS      (BX)(R9*8), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l364
+
+l365:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l366
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (DX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVAPD      Z1, K2, Z0
+	VMOVUPD.Z    (BX)(R9*8), K1, Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (BX)(R9*8)
+	ADDQ         R10, R9
+
+l366:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l361
+	VZEROUPPER
+	RET
+
+// func avx512Float64CountFromRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2
+TEXT ·avx512Float64CountFromRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l367:
+	XORQ         R8, R8
+	VBROADCASTSD c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l369
+
+l368:
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R8*8), Z3
+	VSUBPD       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R8*8), Z4
+	VSUBPD       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R8*8), Z5
+	VSUBPD       Z2, Z5, Z2
+	VBROADCASTSD (DX), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z6
+	VMOVAPD.Z    Z6, K1, Z1
+	VCMPPD       $0x0e, Z3, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z3
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z4
+	VCMPPD       $0x0e, Z2, Z5, K1
+	VMOVAPD.Z    Z6, K1, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z5
+	VSUBPD       Z1, Z5, Z1
+	VSUBPD       Z3, Z5, Z3
+	VSUBPD       Z4, Z5, Z4
+	VSUBPD       Z2, Z5, Z2
+	VADDPD       Z4, Z1, Z1
+	VADDPD       Z2, Z3, Z3
+	VADDPD       Z3, Z1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l368
+
+l369:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l371
+
+l370:
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VBROADCASTSD (DX), Z2
+	VCMPPD       $0x0e, Z1, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VSUBPD       Z1, Z2, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l370
+
+l371:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l372
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VBROADCASTSD (DX), Z2
+	VCMPPD       $0x0e, Z1, Z2, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K2, Z1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VSUBPD       Z1, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z1, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         R9, R8
+
+l372:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (BX), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (BX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*8), AX
+	ADDQ          $0x08, CX
+	ADDQ          $0x08, DX
+	ADDQ          $0x08, BX
+	DECQ          DI
+	JG            l367
+	VZEROUPPER
+	RET
+
+// func avx512Float64CountFromColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2
+TEXT ·avx512Float64CountFromColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l373:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l375
+
+l374:
+	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (CX)(R8*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R8*8), Z1
+	VMOVUPS      64(CX)(R8*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R8*8), Z2
+	VMOVUPS      128(CX)(R8*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R8*8), Z3
+	VMOVUPS      192(CX)(R8*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VMOVUPS      (DX)(R8*8), Z4
+	VCMPPD       $0x0e, Z0, Z4, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VMOVAPD.Z    Z4, K1, Z0
+	VMOVUPS      64(DX)(R8*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD.Z    Z4, K1, Z1
+	VMOVUPS      128(DX)(R8*8), Z5
+	VCMPPD       $0x0e, Z2, Z5, K1
+	VMOVAPD.Z    Z4, K1, Z2
+	VMOVUPS      192(DX)(R8*8), Z5
+	VCMPPD       $0x0e, Z3, Z5, K1
+	VMOVAPD.Z    Z4, K1, Z3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VSUBPD       Z0, Z4, Z0
+	VSUBPD       Z1, Z4, Z1
+	VSUBPD       Z2, Z4, Z2
+	VSUBPD       Z3, Z4, Z3
+	VMOVUPS      (BX)(R8*8), Z4
+	VADDPD       Z4, Z0, Z0
+	VMOVUPS      64(BX)(R8*8), Z4
+	VADDPD       Z4, Z1, Z1
+	VMOVUPS      128(BX)(R8*8), Z4
+	VADDPD       Z4, Z2, Z2
+	VMOVUPS      192(BX)(R8*8), Z4
+	VADDPD       Z4, Z3, Z3
+	VMOVUPS      Z0, (BX)(R8*8)
+	VMOVUPS      Z1, 64(BX)(R8*8)
+	VMOVUPS      Z2, 128(BX)(R8*8)
+	VMOVUPS      Z3, 192(BX)(R8*8)
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l374
+
+l375:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l377
+
+l376:
+	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (CX)(R8*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (DX)(R8*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VSUBPD       Z0, Z1, Z0
+	VMOVUPS      (BX)(R8*8), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R8*8)
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l376
+
+l377:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l378
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VMOVUPD.Z    (CX)(R8*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (DX)(R8*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VSUBPD       Z0, Z1, Z0
+	VMOVUPD.Z    (BX)(R8*8), K1, Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (BX)(R8*8)
+	ADDQ         R9, R8
+
+l378:
+	MOVQ t+0(FP), R8
+	MOVQ 208(R8), R8
+	LEAQ (AX)(R8*8), AX
+	DECQ DI
+	JG   l373
+	VZEROUPPER
+	RET
+
+// func avx512Float64ExcessRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64ExcessRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l379:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l381
+
+l380:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	VBROADCASTSD (BX), Z4
+	VSUBPD       Z4, Z0, Z0
+	VSUBPD       Z4, Z2, Z2
+	VSUBPD       Z4, Z3, Z3
+	VSUBPD       Z4, Z1, Z1
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMAXPD       Z0, Z4, Z0
+	VMAXPD       Z2, Z4, Z2
+	VMAXPD       Z3, Z4, Z3
+	VMAXPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l380
+
+l381:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l383
+
+l382:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l382
+
+l383:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l384
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l384:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	DECQ  R8
+	JG    l379
+	VZEROUPPER
+	RET
+
+// func avx512Float64ExcessColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64ExcessColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l385:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l387
+
+l386:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (DX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z1
+	VMOVUPS      64(DX)(R9*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R9*8), Z2
+	VMOVUPS      128(DX)(R9*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R9*8), Z3
+	VMOVUPS      192(DX)(R9*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VMOVUPS      (BX)(R9*8), Z4
+	VSUBPD       Z4, Z0, Z0
+	VMOVUPS      64(BX)(R9*8), Z4
+	VSUBPD       Z4, Z1, Z1
+	VMOVUPS      128(BX)(R9*8), Z4
+	VSUBPD       Z4, Z2, Z2
+	VMOVUPS      192(BX)(R9*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VBROADCASTSD c0<>+0(SB), Z4
+	VMAXPD       Z0, Z4, Z0
+	VMAXPD       Z1, Z4, Z1
+	VMAXPD       Z2, Z4, Z2
+	VMAXPD       Z3, Z4, Z3
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z1, 64(CX)(R9*8)
+	VMOVUPS      Z2, 128(CX)(R9*8)
+	VMOVUPS      Z3, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l386
+
+l387:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l389
+
+l388:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (DX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (BX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l388
+
+l389:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l390
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VMOVUPD.Z    (DX)(R9*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (BX)(R9*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l390:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l385
+	VZEROUPPER
+	RET
+
+// func avx512Float64KeptRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64KeptRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l391:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l393
+
+l392:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R10*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R10*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	VMOVUPS      (CX)(R10*8), Z4
+	VBROADCASTSD c0<>+0(SB), Z5
+	VFMADD213PD  Z0, Z5, Z4
+	VMOVUPS      64(CX)(R10*8), Z0
+	VFMADD213PD  Z2, Z5, Z0
+	VMOVUPS      128(CX)(R10*8), Z2
+	VFMADD213PD  Z3, Z5, Z2
+	VMOVUPS      192(CX)(R10*8), Z3
+	VFMADD213PD  Z1, Z5, Z3
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      64(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      128(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      192(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z3, K1, Z1
+	VMOVUPS      Z4, (DX)(R10*8)
+	VMOVUPS      Z0, 64(DX)(R10*8)
+	VMOVUPS      Z2, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l392
+
+l393:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l395
+
+l394:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*8), Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (CX)(R10*8), Z2
+	VCMPPD       $0x04, Z0, Z2, K1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l394
+
+l395:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l396
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VBROADCASTSD (BX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z0, Z2, K2
+	VMOVAPD.Z    Z1, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l396:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	ADDQ  $0x08, BX
+	DECQ  R9
+	JG    l391
+	VZEROUPPER
+	RET
+
+// func avx512Float64KeptColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64KeptColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l397:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l399
+
+l398:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(BX)(R10*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(BX)(R10*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(BX)(R10*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*8), Z4
+	VBROADCASTSD c0<>+0(SB), Z5
+	VFMADD213PD  Z0, Z5, Z4
+	VMOVUPS      64(CX)(R10*8), Z0
+	VFMADD213PD  Z1, Z5, Z0
+	VMOVUPS      128(CX)(R10*8), Z1
+	VFMADD213PD  Z2, Z5, Z1
+	VMOVUPS      192(CX)(R10*8), Z2
+	VFMADD213PD  Z3, Z5, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      64(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      128(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      192(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      Z4, (DX)(R10*8)
+	VMOVUPS      Z0, 64(DX)(R10*8)
+	VMOVUPS      Z1, 128(DX)(R10*8)
+	VMOVUPS      Z2, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l398
+
+l399:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l401
+
+l400:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*8), Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (CX)(R10*8), Z2
+	VCMPPD       $0x04, Z0, Z2, K1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l400
+
+l401:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l402
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z0, Z2, K2
+	VMOVAPD.Z    Z1, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
+
+l402:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l397
+	VZEROUPPER
+	RET
+
+// func avx512Float64KeptSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64KeptSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l403:
+	XORQ         R10, R10
+	VBROADCASTSD c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l405
+
+l404:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z1
+	VBROADCASTSD (DX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VSUBPD       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VSUBPD       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VSUBPD       Z2, Z5, Z2
+	VMOVUPS      (CX)(R10*8), Z5
+	VBROADCASTSD c0<>+0(SB), Z6
+	VFMADD213PD  Z1, Z6, Z5
+	VMOVUPS      64(CX)(R10*8), Z1
+	VFMADD213PD  Z3, Z6, Z1
+	VMOVUPS      128(CX)(R10*8), Z3
+	VFMADD213PD  Z4, Z6, Z3
+	VMOVUPS      192(CX)(R10*8), Z4
+	VFMADD213PD  Z2, Z6, Z4
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (CX)(R10*8), Z6
+	VCMPPD       $0x04, Z2, Z6, K1
+	VMOVAPD.Z    Z5, K1, Z5
+	VMOVUPS      64(CX)(R10*8), Z6
+	VCMPPD       $0x04, Z2, Z6, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      128(CX)(R10*8), Z6
+	VCMPPD       $0x04, Z2, Z6, K1
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      192(CX)(R10*8), Z6
+	VCMPPD       $0x04, Z2, Z6, K1
+	VMOVAPD.Z    Z4, K1, Z2
+	VADDPD       Z3, Z5, Z5
+	VADDPD       Z2, Z1, Z1
+	VADDPD       Z1, Z5, Z5
+	VADDPD       Z0, Z5, Z0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l404
+
+l405:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l407
+
+l406:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z1
+	VBROADCASTSD (DX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      (CX)(R10*8), Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VFMADD213PD  Z1, Z3, Z2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPS      (CX)(R10*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l406
+
+l407:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l408
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VBROADCASTSD (DX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VFMADD213PD  Z1, Z3, Z2
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z3
+	VCMPPD       $0x04, Z1, Z3, K2
+	VMOVAPD.Z    Z2, K2, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z1, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         R11, R10
+
+l408:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (BX), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*8), AX
+	LEAQ          (CX)(R10*8), CX
+	MOVQ          t+0(FP), R11
+	MOVQ          232(R11), R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          R11, DI
+	ADDQ          $0x08, DX
+	ADDQ          $0x08, BX
+	DECQ          R9
+	JG            l403
+	VZEROUPPER
+	RET
+
+// func avx512Float64KeptSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64KeptSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 224(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l409:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l411
+
+l410:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   64(SI)(R12*1)
+	PREFETCHT1   128(SI)(R12*1)
+	PREFETCHT1   192(SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	PREFETCHT1   64(DI)(R12*1)
+	PREFETCHT1   128(DI)(R12*1)
+	PREFETCHT1   192(DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(DX)(R10*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(DX)(R10*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(DX)(R10*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	VMOVUPS      (CX)(R10*8), Z4
+	VBROADCASTSD c0<>+0(SB), Z5
+	VFMADD213PD  Z0, Z5, Z4
+	VMOVUPS      64(CX)(R10*8), Z0
+	VFMADD213PD  Z1, Z5, Z0
+	VMOVUPS      128(CX)(R10*8), Z1
+	VFMADD213PD  Z2, Z5, Z1
+	VMOVUPS      192(CX)(R10*8), Z2
+	VFMADD213PD  Z3, Z5, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      64(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      128(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      192(CX)(R10*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      (BX)(R10*8), Z3
+	VADDPD       Z3, Z4, Z3
+	VMOVUPS      64(BX)(R10*8), Z4
+	VADDPD       Z4, Z0, Z0
+	VMOVUPS      128(BX)(R10*8), Z4
+	VADDPD       Z4, Z1, Z1
+	VMOVUPS      192(BX)(R10*8), Z4
+	VADDPD       Z4, Z2, Z2
+	VMOVUPS      Z3, (BX)(R10*8)
+	VMOVUPS      Z0, 64(BX)(R10*8)
+	VMOVUPS      Z1, 128(BX)(R10*8)
+	VMOVUPS      Z2, 192(BX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l410
+
+l411:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l413
+
+l412:
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      (CX)(R10*8), Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPS      (CX)(R10*8), Z2
+	VCMPPD       $0x04, Z0, Z2, K1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      (BX)(R10*8), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l412
+
+l413:
+	MOVQ         R8, R11
+	SUBQ         R10, R11
+	TESTQ        R11, R11
+	JZ           l414
+	MOVQ         $-1, R12
+	BZHIQ        R11, R12, R12
+	KMOVW        R12, K1
+	MOVQ         t+0(FP), R12
+	MOVQ         232(R12), R12
+	IMULQ        R10, R12
+	PREFETCHT1   (SI)(R12*1)
+	PREFETCHT1   (DI)(R12*1)
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VFMADD213PD  Z0, Z2, Z1
+	VBROADCASTSD c0<>+0(SB), Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VCMPPD       $0x04, Z0, Z2, K2
+	VMOVAPD.Z    Z1, K2, Z0
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (BX)(R10*8)
+	ADDQ         R11, R10
+
+l414:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  t+0(FP), R11
+	MOVQ  232(R11), R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	ADDQ  R11, DI
+	DECQ  R9
+	JG    l409
+	VZEROUPPER
+	RET
+
 // func avx512Float64GELURows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
 TEXT ·avx512Float64GELURows(SB), NOSPLIT, $0-8
@@ -10727,14 +12106,14 @@ TEXT ·avx512Float64GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l355:
+l415:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l357
+	JG   l417
 
-l356:
+l416:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11016,15 +12395,15 @@ l356:
 	VMOVUPS      Z4, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l356
+	JLE          l416
 
-l357:
+l417:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l359
+	JG   l419
 
-l358:
+l418:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11132,13 +12511,13 @@ l358:
 	VMOVUPS      Z1, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l358
+	JLE          l418
 
-l359:
+l419:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l360
+	JZ           l420
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -11249,7 +12628,7 @@ l359:
 	VMOVUPD      Z1, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l360:
+l420:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -11260,7 +12639,7 @@ l360:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l355
+	JG    l415
 	VZEROUPPER
 	RET
 
@@ -11358,14 +12737,14 @@ TEXT ·avx512Float64GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l361:
+l421:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l363
+	JG   l423
 
-l362:
+l422:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11647,15 +13026,15 @@ l362:
 	VMOVUPS      Z4, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l362
+	JLE          l422
 
-l363:
+l423:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l365
+	JG   l425
 
-l364:
+l424:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11763,13 +13142,13 @@ l364:
 	VMOVUPS      Z1, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l364
+	JLE          l424
 
-l365:
+l425:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l366
+	JZ           l426
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -11880,7 +13259,7 @@ l365:
 	VMOVUPD      Z1, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l366:
+l426:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -11891,7 +13270,7 @@ l366:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l361
+	JG    l421
 	VZEROUPPER
 	RET
 
@@ -11913,14 +13292,14 @@ TEXT ·avx512Float64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l367:
+l427:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l369
+	JG   l429
 
-l368:
+l428:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12220,15 +13599,15 @@ l368:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l368
+	JLE          l428
 
-l369:
+l429:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l371
+	JG   l431
 
-l370:
+l430:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12342,13 +13721,13 @@ l370:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l370
+	JLE          l430
 
-l371:
+l431:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l372
+	JZ           l432
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -12465,7 +13844,7 @@ l371:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l372:
+l432:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -12477,7 +13856,7 @@ l372:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l367
+	JG    l427
 	VZEROUPPER
 	RET
 
@@ -12502,14 +13881,14 @@ TEXT ·avx512Float64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l373:
+l433:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l375
+	JG   l435
 
-l374:
+l434:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12809,15 +14188,15 @@ l374:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l374
+	JLE          l434
 
-l375:
+l435:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l377
+	JG   l437
 
-l376:
+l436:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12931,13 +14310,13 @@ l376:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l376
+	JLE          l436
 
-l377:
+l437:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l378
+	JZ           l438
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13054,7 +14433,7 @@ l377:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l378:
+l438:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13066,7 +14445,7 @@ l378:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l373
+	JG    l433
 	VZEROUPPER
 	RET
 
@@ -13088,14 +14467,14 @@ TEXT ·avx512Float64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l379:
+l439:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l381
+	JG   l441
 
-l380:
+l440:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13258,15 +14637,15 @@ l380:
 	VMOVUPS      Z0, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l380
+	JLE          l440
 
-l381:
+l441:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l383
+	JG   l443
 
-l382:
+l442:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13327,13 +14706,13 @@ l382:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l382
+	JLE          l442
 
-l383:
+l443:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l384
+	JZ           l444
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13397,7 +14776,7 @@ l383:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l384:
+l444:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13409,7 +14788,7 @@ l384:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l379
+	JG    l439
 	VZEROUPPER
 	RET
 
@@ -13431,14 +14810,14 @@ TEXT ·avx512Float64SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l385:
+l445:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l387
+	JG   l447
 
-l386:
+l446:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13601,15 +14980,15 @@ l386:
 	VMOVUPS      Z0, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l386
+	JLE          l446
 
-l387:
+l447:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l389
+	JG   l449
 
-l388:
+l448:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13670,13 +15049,13 @@ l388:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l388
+	JLE          l448
 
-l389:
+l449:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l390
+	JZ           l450
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13740,7 +15119,7 @@ l389:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l390:
+l450:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13752,7 +15131,7 @@ l390:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l385
+	JG    l445
 	VZEROUPPER
 	RET
 
@@ -13776,14 +15155,14 @@ TEXT ·avx512Float64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l391:
+l451:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l393
+	JG   l453
 
-l392:
+l452:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -13968,15 +15347,15 @@ l392:
 	VMOVUPS      Z0, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l392
+	JLE          l452
 
-l393:
+l453:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l395
+	JG   l455
 
-l394:
+l454:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14044,13 +15423,13 @@ l394:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l394
+	JLE          l454
 
-l395:
+l455:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l396
+	JZ           l456
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -14121,7 +15500,7 @@ l395:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l396:
+l456:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -14134,7 +15513,7 @@ l396:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l391
+	JG    l451
 	VZEROUPPER
 	RET
 
@@ -14158,14 +15537,14 @@ TEXT ·avx512Float64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l397:
+l457:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l399
+	JG   l459
 
-l398:
+l458:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14350,15 +15729,15 @@ l398:
 	VMOVUPS      Z0, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l398
+	JLE          l458
 
-l399:
+l459:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l401
+	JG   l461
 
-l400:
+l460:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14426,13 +15805,13 @@ l400:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l400
+	JLE          l460
 
-l401:
+l461:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l402
+	JZ           l462
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -14503,7 +15882,7 @@ l401:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l402:
+l462:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -14516,7 +15895,7 @@ l402:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l397
+	JG    l457
 	VZEROUPPER
 	RET
 
@@ -14536,14 +15915,14 @@ TEXT ·avx512Float64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l403:
+l463:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l405
+	JG   l465
 
-l404:
+l464:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14575,15 +15954,15 @@ l404:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l404
+	JLE          l464
 
-l405:
+l465:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l407
+	JG   l467
 
-l406:
+l466:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14597,13 +15976,13 @@ l406:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l406
+	JLE          l466
 
-l407:
+l467:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l408
+	JZ           l468
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14620,7 +15999,7 @@ l407:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l408:
+l468:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14631,7 +16010,7 @@ l408:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l403
+	JG    l463
 	VZEROUPPER
 	RET
 
@@ -14651,14 +16030,14 @@ TEXT ·avx512Float64FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l409:
+l469:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l411
+	JG   l471
 
-l410:
+l470:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14690,15 +16069,15 @@ l410:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l410
+	JLE          l470
 
-l411:
+l471:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l413
+	JG   l473
 
-l412:
+l472:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14712,13 +16091,13 @@ l412:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l412
+	JLE          l472
 
-l413:
+l473:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l414
+	JZ           l474
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14735,7 +16114,7 @@ l413:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l414:
+l474:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14746,7 +16125,7 @@ l414:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l409
+	JG    l469
 	VZEROUPPER
 	RET
 
@@ -14766,14 +16145,14 @@ TEXT ·avx512Float64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l415:
+l475:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l417
+	JG   l477
 
-l416:
+l476:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14865,15 +16244,15 @@ l416:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l416
+	JLE          l476
 
-l417:
+l477:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l419
+	JG   l479
 
-l418:
+l478:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14908,13 +16287,13 @@ l418:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l418
+	JLE          l478
 
-l419:
+l479:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l420
+	JZ           l480
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14952,7 +16331,7 @@ l419:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l420:
+l480:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14963,7 +16342,7 @@ l420:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l415
+	JG    l475
 	VZEROUPPER
 	RET
 
@@ -14983,14 +16362,14 @@ TEXT ·avx512Float64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l421:
+l481:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l423
+	JG   l483
 
-l422:
+l482:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15084,15 +16463,15 @@ l422:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l422
+	JLE          l482
 
-l423:
+l483:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l425
+	JG   l485
 
-l424:
+l484:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15126,13 +16505,13 @@ l424:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l424
+	JLE          l484
 
-l425:
+l485:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l426
+	JZ           l486
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15169,7 +16548,7 @@ l425:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l426:
+l486:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15180,7 +16559,7 @@ l426:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l421
+	JG    l481
 	VZEROUPPER
 	RET
 
@@ -15200,14 +16579,14 @@ TEXT ·avx512Float64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l427:
+l487:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l429
+	JG   l489
 
-l428:
+l488:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15234,15 +16613,15 @@ l428:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l428
+	JLE          l488
 
-l429:
+l489:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l431
+	JG   l491
 
-l430:
+l490:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15254,13 +16633,13 @@ l430:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l430
+	JLE          l490
 
-l431:
+l491:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l432
+	JZ           l492
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15275,7 +16654,7 @@ l431:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l432:
+l492:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15286,7 +16665,7 @@ l432:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l427
+	JG    l487
 	VZEROUPPER
 	RET
 
@@ -15306,14 +16685,14 @@ TEXT ·avx512Float64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l433:
+l493:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l435
+	JG   l495
 
-l434:
+l494:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15343,15 +16722,15 @@ l434:
 	VMOVUPS    Z3, 192(CX)(R8*8)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l434
+	JLE        l494
 
-l435:
+l495:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l437
+	JG   l497
 
-l436:
+l496:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15363,13 +16742,13 @@ l436:
 	VMOVUPS    Z0, (CX)(R8*8)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l436
+	JLE        l496
 
-l437:
+l497:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l438
+	JZ         l498
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -15384,7 +16763,7 @@ l437:
 	VMOVUPD    Z0, K1, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l438:
+l498:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15395,7 +16774,7 @@ l438:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l433
+	JG    l493
 	VZEROUPPER
 	RET
 
@@ -15415,14 +16794,14 @@ TEXT ·avx512Float64FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l439:
+l499:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l441
+	JG   l501
 
-l440:
+l500:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15460,15 +16839,15 @@ l440:
 	VMOVUPS    Z3, 192(CX)(R8*8)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l440
+	JLE        l500
 
-l441:
+l501:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l443
+	JG   l503
 
-l442:
+l502:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15482,13 +16861,13 @@ l442:
 	VMOVUPS    Z0, (CX)(R8*8)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l442
+	JLE        l502
 
-l443:
+l503:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l444
+	JZ         l504
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -15505,7 +16884,7 @@ l443:
 	VMOVUPD    Z0, K1, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l444:
+l504:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15516,7 +16895,7 @@ l444:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l439
+	JG    l499
 	VZEROUPPER
 	RET
 
@@ -15536,14 +16915,14 @@ TEXT ·avx512Float64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l445:
+l505:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l447
+	JG   l507
 
-l446:
+l506:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15569,15 +16948,15 @@ l446:
 	VMOVUPS    Z3, 192(CX)(R8*8)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l446
+	JLE        l506
 
-l447:
+l507:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l449
+	JG   l509
 
-l448:
+l508:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15588,13 +16967,13 @@ l448:
 	VMOVUPS    Z0, (CX)(R8*8)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l448
+	JLE        l508
 
-l449:
+l509:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l450
+	JZ         l510
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -15608,7 +16987,7 @@ l449:
 	VMOVUPD    Z0, K1, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l450:
+l510:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15619,7 +16998,7 @@ l450:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l445
+	JG    l505
 	VZEROUPPER
 	RET
 
@@ -15639,14 +17018,14 @@ TEXT ·avx512Float64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l451:
+l511:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l453
+	JG   l513
 
-l452:
+l512:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15673,15 +17052,15 @@ l452:
 	VMOVUPS      Z0, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l452
+	JLE          l512
 
-l453:
+l513:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l455
+	JG   l515
 
-l454:
+l514:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15693,13 +17072,13 @@ l454:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l454
+	JLE          l514
 
-l455:
+l515:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l456
+	JZ           l516
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15714,7 +17093,7 @@ l455:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l456:
+l516:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15725,7 +17104,7 @@ l456:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l451
+	JG    l511
 	VZEROUPPER
 	RET
 
@@ -15745,14 +17124,14 @@ TEXT ·avx512Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l457:
+l517:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l459
+	JG   l519
 
-l458:
+l518:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15783,15 +17162,15 @@ l458:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l458
+	JLE          l518
 
-l459:
+l519:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l461
+	JG   l521
 
-l460:
+l520:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15804,13 +17183,13 @@ l460:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l460
+	JLE          l520
 
-l461:
+l521:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l462
+	JZ           l522
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15826,7 +17205,7 @@ l461:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l462:
+l522:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15837,7 +17216,7 @@ l462:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l457
+	JG    l517
 	VZEROUPPER
 	RET
 
@@ -15857,14 +17236,14 @@ TEXT ·avx512Float64FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l463:
+l523:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l465
+	JG   l525
 
-l464:
+l524:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16048,15 +17427,15 @@ l464:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l464
+	JLE          l524
 
-l465:
+l525:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l467
+	JG   l527
 
-l466:
+l526:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16123,13 +17502,13 @@ l466:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l466
+	JLE          l526
 
-l467:
+l527:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l468
+	JZ           l528
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16199,7 +17578,7 @@ l467:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l468:
+l528:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16210,7 +17589,7 @@ l468:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l463
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -16239,14 +17618,14 @@ TEXT ·avx512Float64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l469:
+l529:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l471
+	JG   l531
 
-l470:
+l530:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16432,15 +17811,15 @@ l470:
 	VMOVUPS      Z0, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l470
+	JLE          l530
 
-l471:
+l531:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l473
+	JG   l533
 
-l472:
+l532:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16509,13 +17888,13 @@ l472:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l472
+	JLE          l532
 
-l473:
+l533:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l474
+	JZ           l534
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16587,7 +17966,7 @@ l473:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l474:
+l534:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16598,7 +17977,7 @@ l474:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l469
+	JG    l529
 	VZEROUPPER
 	RET
 
@@ -16627,14 +18006,14 @@ TEXT ·avx512Float64FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l475:
+l535:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l477
+	JG   l537
 
-l476:
+l536:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16863,15 +18242,15 @@ l476:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l476
+	JLE          l536
 
-l477:
+l537:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l479
+	JG   l539
 
-l478:
+l538:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16953,13 +18332,13 @@ l478:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l478
+	JLE          l538
 
-l479:
+l539:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l480
+	JZ           l540
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17044,7 +18423,7 @@ l479:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l480:
+l540:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17055,7 +18434,7 @@ l480:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l475
+	JG    l535
 	VZEROUPPER
 	RET
 
@@ -17078,14 +18457,14 @@ TEXT ·avx512Float64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l481:
+l541:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l483
+	JG   l543
 
-l482:
+l542:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17314,15 +18693,15 @@ l482:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l482
+	JLE          l542
 
-l483:
+l543:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l485
+	JG   l545
 
-l484:
+l544:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17404,13 +18783,13 @@ l484:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l484
+	JLE          l544
 
-l485:
+l545:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l486
+	JZ           l546
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17495,7 +18874,7 @@ l485:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l486:
+l546:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17506,7 +18885,7 @@ l486:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l481
+	JG    l541
 	VZEROUPPER
 	RET
 
@@ -17526,14 +18905,14 @@ TEXT ·avx512Float64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l487:
+l547:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l489
+	JG   l549
 
-l488:
+l548:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17786,15 +19165,15 @@ l488:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l488
+	JLE          l548
 
-l489:
+l549:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l491
+	JG   l551
 
-l490:
+l550:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17885,13 +19264,13 @@ l490:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l490
+	JLE          l550
 
-l491:
+l551:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l492
+	JZ           l552
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17985,7 +19364,7 @@ l491:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l492:
+l552:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17996,7 +19375,7 @@ l492:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l487
+	JG    l547
 	VZEROUPPER
 	RET
 
@@ -18016,14 +19395,14 @@ TEXT ·avx512Float64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l493:
+l553:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l495
+	JG   l555
 
-l494:
+l554:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18230,15 +19609,15 @@ l494:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l494
+	JLE          l554
 
-l495:
+l555:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l497
+	JG   l557
 
-l496:
+l556:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18313,13 +19692,13 @@ l496:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l496
+	JLE          l556
 
-l497:
+l557:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l498
+	JZ           l558
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18397,7 +19776,7 @@ l497:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l498:
+l558:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -18408,7 +19787,7 @@ l498:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l493
+	JG    l553
 	VZEROUPPER
 	RET
 
@@ -18428,14 +19807,14 @@ TEXT ·avx512Float64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l499:
+l559:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l501
+	JG   l561
 
-l500:
+l560:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18727,15 +20106,15 @@ l500:
 	VMOVUPS      Z0, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l500
+	JLE          l560
 
-l501:
+l561:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l503
+	JG   l563
 
-l502:
+l562:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18841,13 +20220,13 @@ l502:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l502
+	JLE          l562
 
-l503:
+l563:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l504
+	JZ           l564
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18956,7 +20335,7 @@ l503:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l504:
+l564:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -18967,7 +20346,7 @@ l504:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l499
+	JG    l559
 	VZEROUPPER
 	RET
 
@@ -19007,14 +20386,14 @@ TEXT ·avx512Float64FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l505:
+l565:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l507
+	JG   l567
 
-l506:
+l566:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19044,15 +20423,15 @@ l506:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l506
+	JLE        l566
 
-l507:
+l567:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l509
+	JG   l569
 
-l508:
+l568:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19064,13 +20443,13 @@ l508:
 	VMOVUPS    Z0, (DX)(R9*8)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l508
+	JLE        l568
 
-l509:
+l569:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l510
+	JZ         l570
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -19085,7 +20464,7 @@ l509:
 	VMOVUPD    Z0, K1, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l510:
+l570:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19097,7 +20476,7 @@ l510:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l505
+	JG    l565
 	VZEROUPPER
 	RET
 
@@ -19119,14 +20498,14 @@ TEXT ·avx512Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l511:
+l571:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l513
+	JG   l573
 
-l512:
+l572:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19153,15 +20532,15 @@ l512:
 	VMOVUPS      Z0, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l512
+	JLE          l572
 
-l513:
+l573:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l515
+	JG   l575
 
-l514:
+l574:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19173,13 +20552,13 @@ l514:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l514
+	JLE          l574
 
-l515:
+l575:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l516
+	JZ           l576
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19194,7 +20573,7 @@ l515:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l516:
+l576:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19206,7 +20585,7 @@ l516:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l511
+	JG    l571
 	VZEROUPPER
 	RET
 
@@ -19228,14 +20607,14 @@ TEXT ·avx512Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l517:
+l577:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l519
+	JG   l579
 
-l518:
+l578:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19262,15 +20641,15 @@ l518:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l518
+	JLE          l578
 
-l519:
+l579:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l521
+	JG   l581
 
-l520:
+l580:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19282,13 +20661,13 @@ l520:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l520
+	JLE          l580
 
-l521:
+l581:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l522
+	JZ           l582
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19303,7 +20682,7 @@ l521:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l522:
+l582:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19315,7 +20694,7 @@ l522:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l517
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -19337,14 +20716,14 @@ TEXT ·avx512Float64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l523:
+l583:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l525
+	JG   l585
 
-l524:
+l584:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19374,15 +20753,15 @@ l524:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l524
+	JLE        l584
 
-l525:
+l585:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l527
+	JG   l587
 
-l526:
+l586:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19394,13 +20773,13 @@ l526:
 	VMOVUPS    Z0, (DX)(R9*8)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l526
+	JLE        l586
 
-l527:
+l587:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l528
+	JZ         l588
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -19415,7 +20794,7 @@ l527:
 	VMOVUPD    Z0, K1, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l528:
+l588:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19427,7 +20806,7 @@ l528:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l523
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -19449,14 +20828,14 @@ TEXT ·avx512Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l529:
+l589:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l531
+	JG   l591
 
-l530:
+l590:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19483,15 +20862,15 @@ l530:
 	VMOVUPS      Z0, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l530
+	JLE          l590
 
-l531:
+l591:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l533
+	JG   l593
 
-l532:
+l592:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19503,13 +20882,13 @@ l532:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l532
+	JLE          l592
 
-l533:
+l593:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l534
+	JZ           l594
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19524,7 +20903,7 @@ l533:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l534:
+l594:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19536,7 +20915,7 @@ l534:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l529
+	JG    l589
 	VZEROUPPER
 	RET
 
@@ -19558,14 +20937,14 @@ TEXT ·avx512Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l535:
+l595:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l537
+	JG   l597
 
-l536:
+l596:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19592,15 +20971,15 @@ l536:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l536
+	JLE          l596
 
-l537:
+l597:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l539
+	JG   l599
 
-l538:
+l598:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19612,13 +20991,13 @@ l538:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l538
+	JLE          l598
 
-l539:
+l599:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l540
+	JZ           l600
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19633,7 +21012,7 @@ l539:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l540:
+l600:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19645,7 +21024,7 @@ l540:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l535
+	JG    l595
 	VZEROUPPER
 	RET
 
@@ -19667,14 +21046,14 @@ TEXT ·avx512Float64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l541:
+l601:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l543
+	JG   l603
 
-l542:
+l602:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19709,15 +21088,15 @@ l542:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l542
+	JLE          l602
 
-l543:
+l603:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l545
+	JG   l605
 
-l544:
+l604:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19731,13 +21110,13 @@ l544:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l544
+	JLE          l604
 
-l545:
+l605:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l546
+	JZ           l606
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19754,7 +21133,7 @@ l545:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l546:
+l606:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19766,7 +21145,7 @@ l546:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l541
+	JG    l601
 	VZEROUPPER
 	RET
 
@@ -19788,14 +21167,14 @@ TEXT ·avx512Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l547:
+l607:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l549
+	JG   l609
 
-l548:
+l608:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19827,15 +21206,15 @@ l548:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l548
+	JLE          l608
 
-l549:
+l609:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l551
+	JG   l611
 
-l550:
+l610:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19849,13 +21228,13 @@ l550:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l550
+	JLE          l610
 
-l551:
+l611:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l552
+	JZ           l612
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19872,7 +21251,7 @@ l551:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l552:
+l612:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19884,7 +21263,7 @@ l552:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l547
+	JG    l607
 	VZEROUPPER
 	RET
 
@@ -19906,14 +21285,14 @@ TEXT ·avx512Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l553:
+l613:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l555
+	JG   l615
 
-l554:
+l614:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19945,15 +21324,15 @@ l554:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l554
+	JLE          l614
 
-l555:
+l615:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l557
+	JG   l617
 
-l556:
+l616:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19967,13 +21346,13 @@ l556:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l556
+	JLE          l616
 
-l557:
+l617:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l558
+	JZ           l618
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -19990,7 +21369,7 @@ l557:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l558:
+l618:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20002,7 +21381,7 @@ l558:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l553
+	JG    l613
 	VZEROUPPER
 	RET
 
@@ -20024,14 +21403,14 @@ TEXT ·avx512Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l559:
+l619:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l561
+	JG   l621
 
-l560:
+l620:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20087,15 +21466,15 @@ l560:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l560
+	JLE          l620
 
-l561:
+l621:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l563
+	JG   l623
 
-l562:
+l622:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20115,13 +21494,13 @@ l562:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l562
+	JLE          l622
 
-l563:
+l623:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l564
+	JZ           l624
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20144,7 +21523,7 @@ l563:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l564:
+l624:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20156,7 +21535,7 @@ l564:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l559
+	JG    l619
 	VZEROUPPER
 	RET
 
@@ -20178,14 +21557,14 @@ TEXT ·avx512Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l565:
+l625:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l567
+	JG   l627
 
-l566:
+l626:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20235,15 +21614,15 @@ l566:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l566
+	JLE          l626
 
-l567:
+l627:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l569
+	JG   l629
 
-l568:
+l628:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20263,13 +21642,13 @@ l568:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l568
+	JLE          l628
 
-l569:
+l629:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l570
+	JZ           l630
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20292,7 +21671,7 @@ l569:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l570:
+l630:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20304,7 +21683,7 @@ l570:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l565
+	JG    l625
 	VZEROUPPER
 	RET
 
@@ -20326,14 +21705,14 @@ TEXT ·avx512Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l571:
+l631:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l573
+	JG   l633
 
-l572:
+l632:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20383,15 +21762,15 @@ l572:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l572
+	JLE          l632
 
-l573:
+l633:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l575
+	JG   l635
 
-l574:
+l634:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20411,13 +21790,13 @@ l574:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l574
+	JLE          l634
 
-l575:
+l635:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l576
+	JZ           l636
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20440,7 +21819,7 @@ l575:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l576:
+l636:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20452,7 +21831,7 @@ l576:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l571
+	JG    l631
 	VZEROUPPER
 	RET
 
@@ -20474,14 +21853,14 @@ TEXT ·avx512Float64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l577:
+l637:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l579
+	JG   l639
 
-l578:
+l638:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20511,15 +21890,15 @@ l578:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l578
+	JLE        l638
 
-l579:
+l639:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l581
+	JG   l641
 
-l580:
+l640:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20531,13 +21910,13 @@ l580:
 	VMOVUPS    Z0, (DX)(R9*8)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l580
+	JLE        l640
 
-l581:
+l641:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l582
+	JZ         l642
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -20552,7 +21931,7 @@ l581:
 	VMOVUPD    Z0, K1, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l582:
+l642:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20564,7 +21943,7 @@ l582:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l577
+	JG    l637
 	VZEROUPPER
 	RET
 
@@ -20586,14 +21965,14 @@ TEXT ·avx512Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l583:
+l643:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l585
+	JG   l645
 
-l584:
+l644:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20620,15 +21999,15 @@ l584:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l584
+	JLE          l644
 
-l585:
+l645:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l587
+	JG   l647
 
-l586:
+l646:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20640,13 +22019,13 @@ l586:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l586
+	JLE          l646
 
-l587:
+l647:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l588
+	JZ           l648
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20661,7 +22040,7 @@ l587:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l588:
+l648:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20673,7 +22052,7 @@ l588:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l583
+	JG    l643
 	VZEROUPPER
 	RET
 
@@ -20695,14 +22074,14 @@ TEXT ·avx512Float64FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l589:
+l649:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l591
+	JG   l651
 
-l590:
+l650:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20732,15 +22111,15 @@ l590:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l590
+	JLE        l650
 
-l591:
+l651:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l593
+	JG   l653
 
-l592:
+l652:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20752,13 +22131,13 @@ l592:
 	VMOVUPS    Z0, (DX)(R9*8)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l592
+	JLE        l652
 
-l593:
+l653:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l594
+	JZ         l654
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -20773,7 +22152,7 @@ l593:
 	VMOVUPD    Z0, K1, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l594:
+l654:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20785,7 +22164,7 @@ l594:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l589
+	JG    l649
 	VZEROUPPER
 	RET
 
@@ -20807,14 +22186,14 @@ TEXT ·avx512Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l595:
+l655:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l597
+	JG   l657
 
-l596:
+l656:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20841,15 +22220,15 @@ l596:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l596
+	JLE          l656
 
-l597:
+l657:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l599
+	JG   l659
 
-l598:
+l658:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20861,13 +22240,13 @@ l598:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l598
+	JLE          l658
 
-l599:
+l659:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l600
+	JZ           l660
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -20882,7 +22261,7 @@ l599:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l600:
+l660:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20894,7 +22273,7 @@ l600:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l595
+	JG    l655
 	VZEROUPPER
 	RET
 
@@ -20916,14 +22295,14 @@ TEXT ·avx512Float64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l601:
+l661:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l603
+	JG   l663
 
-l602:
+l662:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20958,15 +22337,15 @@ l602:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l602
+	JLE          l662
 
-l603:
+l663:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l605
+	JG   l665
 
-l604:
+l664:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20980,13 +22359,13 @@ l604:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l604
+	JLE          l664
 
-l605:
+l665:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l606
+	JZ           l666
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21003,7 +22382,7 @@ l605:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l606:
+l666:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21015,7 +22394,7 @@ l606:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l601
+	JG    l661
 	VZEROUPPER
 	RET
 
@@ -21037,14 +22416,14 @@ TEXT ·avx512Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l607:
+l667:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l609
+	JG   l669
 
-l608:
+l668:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21076,15 +22455,15 @@ l608:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l608
+	JLE          l668
 
-l609:
+l669:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l611
+	JG   l671
 
-l610:
+l670:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21098,13 +22477,13 @@ l610:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l610
+	JLE          l670
 
-l611:
+l671:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l612
+	JZ           l672
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21121,7 +22500,7 @@ l611:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l612:
+l672:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21133,7 +22512,7 @@ l612:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l607
+	JG    l667
 	VZEROUPPER
 	RET
 
@@ -21155,14 +22534,14 @@ TEXT ·avx512Float64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l613:
+l673:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l615
+	JG   l675
 
-l614:
+l674:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21197,15 +22576,15 @@ l614:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l614
+	JLE          l674
 
-l615:
+l675:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l617
+	JG   l677
 
-l616:
+l676:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21219,13 +22598,13 @@ l616:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l616
+	JLE          l676
 
-l617:
+l677:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l618
+	JZ           l678
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21242,7 +22621,7 @@ l617:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l618:
+l678:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21254,7 +22633,7 @@ l618:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l613
+	JG    l673
 	VZEROUPPER
 	RET
 
@@ -21276,14 +22655,14 @@ TEXT ·avx512Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l619:
+l679:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l621
+	JG   l681
 
-l620:
+l680:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21315,15 +22694,15 @@ l620:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l620
+	JLE          l680
 
-l621:
+l681:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l623
+	JG   l683
 
-l622:
+l682:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21337,13 +22716,13 @@ l622:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l622
+	JLE          l682
 
-l623:
+l683:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l624
+	JZ           l684
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21360,7 +22739,7 @@ l623:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l624:
+l684:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21372,7 +22751,7 @@ l624:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l619
+	JG    l679
 	VZEROUPPER
 	RET
 
@@ -21394,14 +22773,14 @@ TEXT ·avx512Float64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l625:
+l685:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l627
+	JG   l687
 
-l626:
+l686:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21460,15 +22839,15 @@ l626:
 	VMOVUPS      Z3, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l626
+	JLE          l686
 
-l627:
+l687:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l629
+	JG   l689
 
-l628:
+l688:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21488,13 +22867,13 @@ l628:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l628
+	JLE          l688
 
-l629:
+l689:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l630
+	JZ           l690
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21517,7 +22896,7 @@ l629:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l630:
+l690:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21529,7 +22908,7 @@ l630:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l625
+	JG    l685
 	VZEROUPPER
 	RET
 
@@ -21551,14 +22930,14 @@ TEXT ·avx512Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l631:
+l691:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l633
+	JG   l693
 
-l632:
+l692:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21611,15 +22990,15 @@ l632:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l632
+	JLE          l692
 
-l633:
+l693:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l635
+	JG   l695
 
-l634:
+l694:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21639,13 +23018,13 @@ l634:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l634
+	JLE          l694
 
-l635:
+l695:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l636
+	JZ           l696
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21668,7 +23047,7 @@ l635:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l636:
+l696:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21680,7 +23059,7 @@ l636:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l631
+	JG    l691
 	VZEROUPPER
 	RET
 
@@ -21702,14 +23081,14 @@ TEXT ·avx512Float64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l637:
+l697:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l639
+	JG   l699
 
-l638:
+l698:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21755,15 +23134,15 @@ l638:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l638
+	JLE        l698
 
-l639:
+l699:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l641
+	JG   l701
 
-l640:
+l700:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21779,13 +23158,13 @@ l640:
 	VMOVUPS    Z0, (DX)(R9*8)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l640
+	JLE        l700
 
-l641:
+l701:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l642
+	JZ         l702
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -21804,7 +23183,7 @@ l641:
 	VMOVUPD    Z0, K1, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l642:
+l702:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21816,7 +23195,7 @@ l642:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l637
+	JG    l697
 	VZEROUPPER
 	RET
 
@@ -21838,14 +23217,14 @@ TEXT ·avx512Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l643:
+l703:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l645
+	JG   l705
 
-l644:
+l704:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21885,15 +23264,15 @@ l644:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l644
+	JLE          l704
 
-l645:
+l705:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l647
+	JG   l707
 
-l646:
+l706:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21909,13 +23288,13 @@ l646:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l646
+	JLE          l706
 
-l647:
+l707:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l648
+	JZ           l708
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21934,7 +23313,7 @@ l647:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l648:
+l708:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21946,7 +23325,7 @@ l648:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l643
+	JG    l703
 	VZEROUPPER
 	RET
 
@@ -21970,14 +23349,14 @@ TEXT ·avx512Float64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l649:
+l709:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l651
+	JG   l711
 
-l650:
+l710:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22033,15 +23412,15 @@ l650:
 	VMOVUPS      Z1, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l650
+	JLE          l710
 
-l651:
+l711:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l653
+	JG   l713
 
-l652:
+l712:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22061,13 +23440,13 @@ l652:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l652
+	JLE          l712
 
-l653:
+l713:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l654
+	JZ           l714
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -22090,7 +23469,7 @@ l653:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l654:
+l714:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -22103,7 +23482,7 @@ l654:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l649
+	JG    l709
 	VZEROUPPER
 	RET
 
@@ -22127,14 +23506,14 @@ TEXT ·avx512Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l655:
+l715:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l657
+	JG   l717
 
-l656:
+l716:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22187,15 +23566,15 @@ l656:
 	VMOVUPS      Z1, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l656
+	JLE          l716
 
-l657:
+l717:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l659
+	JG   l719
 
-l658:
+l718:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22215,13 +23594,13 @@ l658:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l658
+	JLE          l718
 
-l659:
+l719:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l660
+	JZ           l720
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -22244,7 +23623,7 @@ l659:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l660:
+l720:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -22257,7 +23636,7 @@ l660:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l655
+	JG    l715
 	VZEROUPPER
 	RET
 
@@ -22281,14 +23660,14 @@ TEXT ·avx512Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l661:
+l721:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l663
+	JG   l723
 
-l662:
+l722:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22341,15 +23720,15 @@ l662:
 	VMOVUPS      Z1, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l662
+	JLE          l722
 
-l663:
+l723:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l665
+	JG   l725
 
-l664:
+l724:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22369,13 +23748,13 @@ l664:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l664
+	JLE          l724
 
-l665:
+l725:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l666
+	JZ           l726
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -22398,7 +23777,7 @@ l665:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l666:
+l726:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -22411,7 +23790,7 @@ l666:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l661
+	JG    l721
 	VZEROUPPER
 	RET
 
@@ -22435,14 +23814,14 @@ TEXT ·avx512Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l667:
+l727:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l669
+	JG   l729
 
-l668:
+l728:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22492,15 +23871,15 @@ l668:
 	VMOVUPS      Z1, 192(CX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l668
+	JLE          l728
 
-l669:
+l729:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l671
+	JG   l731
 
-l670:
+l730:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -22520,13 +23899,13 @@ l670:
 	VMOVUPS      Z0, (CX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l670
+	JLE          l730
 
-l671:
+l731:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l672
+	JZ           l732
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -22549,7 +23928,7 @@ l671:
 	VMOVUPD      Z0, K1, (CX)(R10*8)
 	ADDQ         R11, R10
 
-l672:
+l732:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -22562,7 +23941,7 @@ l672:
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l667
+	JG    l727
 	VZEROUPPER
 	RET
 
@@ -22578,14 +23957,14 @@ TEXT ·avx512Float64FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l673:
+l733:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l675
+	JG   l735
 
-l674:
+l734:
 	VBROADCASTSD (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*8)
 	VMOVUPS      Z0, 64(AX)(SI*8)
@@ -22593,26 +23972,26 @@ l674:
 	VMOVUPS      Z0, 192(AX)(SI*8)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l674
+	JLE          l734
 
-l675:
+l735:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l677
+	JG   l737
 
-l676:
+l736:
 	VBROADCASTSD (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*8)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l676
+	JLE          l736
 
-l677:
+l737:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l678
+	JZ           l738
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -22620,13 +23999,13 @@ l677:
 	VMOVUPD      Z0, K1, (AX)(SI*8)
 	ADDQ         DI, SI
 
-l678:
+l738:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	ADDQ $0x08, CX
 	DECQ BX
-	JG   l673
+	JG   l733
 	VZEROUPPER
 	RET
 
@@ -22641,7 +24020,7 @@ TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l679:
+l739:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -22649,7 +24028,7 @@ l679:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l679
+	JG      l739
 	VZEROUPPER
 	RET
 
@@ -22672,13 +24051,13 @@ TEXT ·avx512Float64PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l680:
+l740:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l681:
+l741:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -22694,11 +24073,11 @@ l681:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l681
+	JG         l741
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l680
+	JG         l740
 	VZEROUPPER
 	RET
 
@@ -22719,9 +24098,9 @@ TEXT ·avx512Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x03, DI
 	CMPQ SI, $0x08
-	JL   l683
+	JL   l743
 
-l682:
+l742:
 	IMUL3Q          $0x00000008, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -22802,13 +24181,13 @@ l682:
 	ADDQ            $0x20, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l682
+	JGE             l742
 
-l683:
+l743:
 	CMPQ SI, $0x04
-	JL   l685
+	JL   l745
 
-l684:
+l744:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -22841,9 +24220,9 @@ l684:
 	ADDQ            $0x20, BX
 	SUBQ            $0x04, SI
 	CMPQ            SI, $0x04
-	JGE             l684
+	JGE             l744
 
-l685:
+l745:
 	VZEROUPPER
 	RET
 
@@ -22863,13 +24242,13 @@ TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l686:
+l746:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l687:
+l747:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -22880,11 +24259,11 @@ l687:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l687
+	JG         l747
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l686
+	JG         l746
 	VZEROUPPER
 	RET
 
@@ -22901,10 +24280,10 @@ TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l688:
+l748:
 	MOVQ $0x00000010, SI
 
-l689:
+l749:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -22913,9 +24292,9 @@ l689:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l690:
+l750:
 	CMPQ       R10, $0x02
-	JL         l691
+	JL         l751
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -22928,12 +24307,12 @@ l690:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000200, DI
 	SUBQ       $0x02, R10
-	JMP        l690
+	JMP        l750
 
-l691:
-l692:
+l751:
+l752:
 	CMPQ   R10, $0x01
-	JL     l693
+	JL     l753
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -22942,16 +24321,16 @@ l692:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l692
+	JMP    l752
 
-l693:
+l753:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l689
+	JG   l749
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l688
+	JG   l748
 	VZEROUPPER
 	RET
 
@@ -22971,7 +24350,7 @@ TEXT ·avx512Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l694:
+l754:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23003,9 +24382,9 @@ l694:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l696
+	JL         l756
 
-l695:
+l755:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -23066,13 +24445,13 @@ l695:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l695
+	JGE          l755
 
-l696:
+l756:
 	CMPQ R11, $0x01
-	JL   l698
+	JL   l758
 
-l697:
+l757:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -23094,9 +24473,9 @@ l697:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l697
+	JGE          l757
 
-l698:
+l758:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23120,7 +24499,7 @@ l698:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l694
+	JG      l754
 	VZEROUPPER
 	RET
 
@@ -23140,7 +24519,7 @@ TEXT ·avx512Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l699:
+l759:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23180,9 +24559,9 @@ l699:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l701
+	JL         l761
 
-l700:
+l760:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -23263,13 +24642,13 @@ l700:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l700
+	JGE          l760
 
-l701:
+l761:
 	CMPQ R11, $0x01
-	JL   l703
+	JL   l763
 
-l702:
+l762:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -23296,9 +24675,9 @@ l702:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l702
+	JGE          l762
 
-l703:
+l763:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23330,7 +24709,7 @@ l703:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l699
+	JG      l759
 	VZEROUPPER
 	RET
 
@@ -23350,7 +24729,7 @@ TEXT ·avx512Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l704:
+l764:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23398,9 +24777,9 @@ l704:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l706
+	JL         l766
 
-l705:
+l765:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -23501,13 +24880,13 @@ l705:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l705
+	JGE          l765
 
-l706:
+l766:
 	CMPQ R11, $0x01
-	JL   l708
+	JL   l768
 
-l707:
+l767:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -23539,9 +24918,9 @@ l707:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l707
+	JGE          l767
 
-l708:
+l768:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23581,7 +24960,7 @@ l708:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l704
+	JG      l764
 	VZEROUPPER
 	RET
 
@@ -23601,7 +24980,7 @@ TEXT ·avx512Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l709:
+l769:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23657,9 +25036,9 @@ l709:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l711
+	JL         l771
 
-l710:
+l770:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -23780,13 +25159,13 @@ l710:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l710
+	JGE          l770
 
-l711:
+l771:
 	CMPQ R11, $0x01
-	JL   l713
+	JL   l773
 
-l712:
+l772:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -23823,9 +25202,9 @@ l712:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l712
+	JGE          l772
 
-l713:
+l773:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23873,7 +25252,7 @@ l713:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l709
+	JG      l769
 	VZEROUPPER
 	RET
 
@@ -23893,7 +25272,7 @@ TEXT ·avx512Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l714:
+l774:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23957,9 +25336,9 @@ l714:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l716
+	JL         l776
 
-l715:
+l775:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -24100,13 +25479,13 @@ l715:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l715
+	JGE          l775
 
-l716:
+l776:
 	CMPQ R11, $0x01
-	JL   l718
+	JL   l778
 
-l717:
+l777:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -24148,9 +25527,9 @@ l717:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l717
+	JGE          l777
 
-l718:
+l778:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24206,7 +25585,7 @@ l718:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l714
+	JG      l774
 	VZEROUPPER
 	RET
 
@@ -24226,7 +25605,7 @@ TEXT ·avx512Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l719:
+l779:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24298,9 +25677,9 @@ l719:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l721
+	JL         l781
 
-l720:
+l780:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -24461,13 +25840,13 @@ l720:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l720
+	JGE          l780
 
-l721:
+l781:
 	CMPQ R11, $0x01
-	JL   l723
+	JL   l783
 
-l722:
+l782:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -24514,9 +25893,9 @@ l722:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l722
+	JGE          l782
 
-l723:
+l783:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24580,7 +25959,7 @@ l723:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l719
+	JG      l779
 	VZEROUPPER
 	RET
 
@@ -24600,7 +25979,7 @@ TEXT ·avx512Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l724:
+l784:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24632,9 +26011,9 @@ l724:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l726
+	JL         l786
 
-l725:
+l785:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24691,13 +26070,13 @@ l725:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l725
+	JGE          l785
 
-l726:
+l786:
 	CMPQ R8, $0x01
-	JL   l728
+	JL   l788
 
-l727:
+l787:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24715,9 +26094,9 @@ l727:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l727
+	JGE          l787
 
-l728:
+l788:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24741,7 +26120,7 @@ l728:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l724
+	JG      l784
 	VZEROUPPER
 	RET
 
@@ -24761,7 +26140,7 @@ TEXT ·avx512Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l729:
+l789:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24801,9 +26180,9 @@ l729:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l731
+	JL         l791
 
-l730:
+l790:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24880,13 +26259,13 @@ l730:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l730
+	JGE          l790
 
-l731:
+l791:
 	CMPQ R8, $0x01
-	JL   l733
+	JL   l793
 
-l732:
+l792:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24909,9 +26288,9 @@ l732:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l732
+	JGE          l792
 
-l733:
+l793:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24943,7 +26322,7 @@ l733:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l729
+	JG      l789
 	VZEROUPPER
 	RET
 
@@ -24963,7 +26342,7 @@ TEXT ·avx512Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l734:
+l794:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25011,9 +26390,9 @@ l734:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l736
+	JL         l796
 
-l735:
+l795:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -25110,13 +26489,13 @@ l735:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l735
+	JGE          l795
 
-l736:
+l796:
 	CMPQ R8, $0x01
-	JL   l738
+	JL   l798
 
-l737:
+l797:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -25144,9 +26523,9 @@ l737:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l737
+	JGE          l797
 
-l738:
+l798:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25186,7 +26565,7 @@ l738:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l734
+	JG      l794
 	VZEROUPPER
 	RET
 
@@ -25206,7 +26585,7 @@ TEXT ·avx512Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l739:
+l799:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25262,9 +26641,9 @@ l739:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l741
+	JL         l801
 
-l740:
+l800:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -25381,13 +26760,13 @@ l740:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l740
+	JGE          l800
 
-l741:
+l801:
 	CMPQ R8, $0x01
-	JL   l743
+	JL   l803
 
-l742:
+l802:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -25420,9 +26799,9 @@ l742:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l742
+	JGE          l802
 
-l743:
+l803:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25470,7 +26849,7 @@ l743:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l739
+	JG      l799
 	VZEROUPPER
 	RET
 
@@ -25490,7 +26869,7 @@ TEXT ·avx512Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l744:
+l804:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25554,9 +26933,9 @@ l744:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l746
+	JL         l806
 
-l745:
+l805:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25693,13 +27072,13 @@ l745:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l745
+	JGE          l805
 
-l746:
+l806:
 	CMPQ R8, $0x01
-	JL   l748
+	JL   l808
 
-l747:
+l807:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25737,9 +27116,9 @@ l747:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l747
+	JGE          l807
 
-l748:
+l808:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25795,7 +27174,7 @@ l748:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l744
+	JG      l804
 	VZEROUPPER
 	RET
 
@@ -25815,7 +27194,7 @@ TEXT ·avx512Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l749:
+l809:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25887,9 +27266,9 @@ l749:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l751
+	JL         l811
 
-l750:
+l810:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -26046,13 +27425,13 @@ l750:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l750
+	JGE          l810
 
-l751:
+l811:
 	CMPQ R8, $0x01
-	JL   l753
+	JL   l813
 
-l752:
+l812:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -26095,9 +27474,9 @@ l752:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l752
+	JGE          l812
 
-l753:
+l813:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26161,7 +27540,7 @@ l753:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l749
+	JG      l809
 	VZEROUPPER
 	RET
 
@@ -26181,7 +27560,7 @@ TEXT ·avx512Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l754:
+l814:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26211,9 +27590,9 @@ l754:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l756
+	JL     l816
 
-l755:
+l815:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z2
@@ -26260,13 +27639,13 @@ l755:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l755
+	JGE          l815
 
-l756:
+l816:
 	CMPQ R12, $0x01
-	JL   l758
+	JL   l818
 
-l757:
+l817:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z2
@@ -26285,9 +27664,9 @@ l757:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l757
+	JGE          l817
 
-l758:
+l818:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26305,7 +27684,7 @@ l758:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l754
+	JG      l814
 	VZEROUPPER
 	RET
 
@@ -26325,7 +27704,7 @@ TEXT ·avx512Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l759:
+l819:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26356,9 +27735,9 @@ l759:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l761
+	JL     l821
 
-l760:
+l820:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z3
@@ -26421,13 +27800,13 @@ l760:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l760
+	JGE          l820
 
-l761:
+l821:
 	CMPQ R12, $0x01
-	JL   l763
+	JL   l823
 
-l762:
+l822:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z3
@@ -26448,9 +27827,9 @@ l762:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l762
+	JGE          l822
 
-l763:
+l823:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26470,7 +27849,7 @@ l763:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l759
+	JG      l819
 	VZEROUPPER
 	RET
 
@@ -26490,7 +27869,7 @@ TEXT ·avx512Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l764:
+l824:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26522,9 +27901,9 @@ l764:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l766
+	JL     l826
 
-l765:
+l825:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z4
@@ -26603,13 +27982,13 @@ l765:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l765
+	JGE          l825
 
-l766:
+l826:
 	CMPQ R12, $0x01
-	JL   l768
+	JL   l828
 
-l767:
+l827:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z4
@@ -26632,9 +28011,9 @@ l767:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l767
+	JGE          l827
 
-l768:
+l828:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26656,7 +28035,7 @@ l768:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l764
+	JG      l824
 	VZEROUPPER
 	RET
 
@@ -26676,7 +28055,7 @@ TEXT ·avx512Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l769:
+l829:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26709,9 +28088,9 @@ l769:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l771
+	JL     l831
 
-l770:
+l830:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z5
@@ -26806,13 +28185,13 @@ l770:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l770
+	JGE          l830
 
-l771:
+l831:
 	CMPQ R12, $0x01
-	JL   l773
+	JL   l833
 
-l772:
+l832:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z5
@@ -26837,9 +28216,9 @@ l772:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l772
+	JGE          l832
 
-l773:
+l833:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26863,7 +28242,7 @@ l773:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l769
+	JG      l829
 	VZEROUPPER
 	RET
 
@@ -26883,7 +28262,7 @@ TEXT ·avx512Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l774:
+l834:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26917,9 +28296,9 @@ l774:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l776
+	JL     l836
 
-l775:
+l835:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z6
@@ -27030,13 +28409,13 @@ l775:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l775
+	JGE          l835
 
-l776:
+l836:
 	CMPQ R12, $0x01
-	JL   l778
+	JL   l838
 
-l777:
+l837:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z6
@@ -27063,9 +28442,9 @@ l777:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l777
+	JGE          l837
 
-l778:
+l838:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27091,7 +28470,7 @@ l778:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l774
+	JG      l834
 	VZEROUPPER
 	RET
 
@@ -27111,7 +28490,7 @@ TEXT ·avx512Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l779:
+l839:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27146,9 +28525,9 @@ l779:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l781
+	JL     l841
 
-l780:
+l840:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z7
@@ -27275,13 +28654,13 @@ l780:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l780
+	JGE          l840
 
-l781:
+l841:
 	CMPQ R12, $0x01
-	JL   l783
+	JL   l843
 
-l782:
+l842:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z7
@@ -27310,9 +28689,9 @@ l782:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l782
+	JGE          l842
 
-l783:
+l843:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27340,7 +28719,7 @@ l783:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l779
+	JG      l839
 	VZEROUPPER
 	RET
 
@@ -27360,7 +28739,7 @@ TEXT ·avx512Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l784:
+l844:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27390,9 +28769,9 @@ l784:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l786
+	JL     l846
 
-l785:
+l845:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z2
@@ -27428,13 +28807,13 @@ l785:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l785
+	JGE          l845
 
-l786:
+l846:
 	CMPQ R10, $0x01
-	JL   l788
+	JL   l848
 
-l787:
+l847:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z2
@@ -27442,9 +28821,9 @@ l787:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l787
+	JGE          l847
 
-l788:
+l848:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27462,7 +28841,7 @@ l788:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l784
+	JG      l844
 	VZEROUPPER
 	RET
 
@@ -27482,7 +28861,7 @@ TEXT ·avx512Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l789:
+l849:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27513,9 +28892,9 @@ l789:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l791
+	JL     l851
 
-l790:
+l850:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z3
@@ -27567,13 +28946,13 @@ l790:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l790
+	JGE          l850
 
-l791:
+l851:
 	CMPQ R10, $0x01
-	JL   l793
+	JL   l853
 
-l792:
+l852:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z3
@@ -27583,9 +28962,9 @@ l792:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l792
+	JGE          l852
 
-l793:
+l853:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27605,7 +28984,7 @@ l793:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l789
+	JG      l849
 	VZEROUPPER
 	RET
 
@@ -27625,7 +29004,7 @@ TEXT ·avx512Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l794:
+l854:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27657,9 +29036,9 @@ l794:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l796
+	JL     l856
 
-l795:
+l855:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z4
@@ -27727,13 +29106,13 @@ l795:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l795
+	JGE          l855
 
-l796:
+l856:
 	CMPQ R10, $0x01
-	JL   l798
+	JL   l858
 
-l797:
+l857:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z4
@@ -27745,9 +29124,9 @@ l797:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l797
+	JGE          l857
 
-l798:
+l858:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27769,7 +29148,7 @@ l798:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l794
+	JG      l854
 	VZEROUPPER
 	RET
 
@@ -27789,7 +29168,7 @@ TEXT ·avx512Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l799:
+l859:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27822,9 +29201,9 @@ l799:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l801
+	JL     l861
 
-l800:
+l860:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z5
@@ -27908,13 +29287,13 @@ l800:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l800
+	JGE          l860
 
-l801:
+l861:
 	CMPQ R10, $0x01
-	JL   l803
+	JL   l863
 
-l802:
+l862:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z5
@@ -27928,9 +29307,9 @@ l802:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l802
+	JGE          l862
 
-l803:
+l863:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27954,7 +29333,7 @@ l803:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l799
+	JG      l859
 	VZEROUPPER
 	RET
 
@@ -27974,7 +29353,7 @@ TEXT ·avx512Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l804:
+l864:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28008,9 +29387,9 @@ l804:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l806
+	JL     l866
 
-l805:
+l865:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z6
@@ -28110,13 +29489,13 @@ l805:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l805
+	JGE          l865
 
-l806:
+l866:
 	CMPQ R10, $0x01
-	JL   l808
+	JL   l868
 
-l807:
+l867:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z6
@@ -28132,9 +29511,9 @@ l807:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l807
+	JGE          l867
 
-l808:
+l868:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28160,7 +29539,7 @@ l808:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l804
+	JG      l864
 	VZEROUPPER
 	RET
 
@@ -28180,7 +29559,7 @@ TEXT ·avx512Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l809:
+l869:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28215,9 +29594,9 @@ l809:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l811
+	JL     l871
 
-l810:
+l870:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z7
@@ -28333,13 +29712,13 @@ l810:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l810
+	JGE          l870
 
-l811:
+l871:
 	CMPQ R10, $0x01
-	JL   l813
+	JL   l873
 
-l812:
+l872:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z7
@@ -28357,9 +29736,9 @@ l812:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l812
+	JGE          l872
 
-l813:
+l873:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28387,7 +29766,7 @@ l813:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l809
+	JG      l869
 	VZEROUPPER
 	RET
 
@@ -28407,7 +29786,7 @@ TEXT ·avx512Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l814:
+l874:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28441,9 +29820,9 @@ l814:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l816
+	JL     l876
 
-l815:
+l875:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -28504,13 +29883,13 @@ l815:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l815
+	JGE          l875
 
-l816:
+l876:
 	CMPQ R12, $0x01
-	JL   l818
+	JL   l878
 
-l817:
+l877:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -28529,9 +29908,9 @@ l817:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l817
+	JGE          l877
 
-l818:
+l878:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28555,7 +29934,7 @@ l818:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l814
+	JG      l874
 	VZEROUPPER
 	RET
 
@@ -28575,7 +29954,7 @@ TEXT ·avx512Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l819:
+l879:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28613,9 +29992,9 @@ l819:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l821
+	JL     l881
 
-l820:
+l880:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -28696,13 +30075,13 @@ l820:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l820
+	JGE          l880
 
-l821:
+l881:
 	CMPQ R12, $0x01
-	JL   l823
+	JL   l883
 
-l822:
+l882:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -28726,9 +30105,9 @@ l822:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l822
+	JGE          l882
 
-l823:
+l883:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28760,7 +30139,7 @@ l823:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l819
+	JG      l879
 	VZEROUPPER
 	RET
 
@@ -28780,7 +30159,7 @@ TEXT ·avx512Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l824:
+l884:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28822,9 +30201,9 @@ l824:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l826
+	JL     l886
 
-l825:
+l885:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -28925,13 +30304,13 @@ l825:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l825
+	JGE          l885
 
-l826:
+l886:
 	CMPQ R12, $0x01
-	JL   l828
+	JL   l888
 
-l827:
+l887:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -28960,9 +30339,9 @@ l827:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l827
+	JGE          l887
 
-l828:
+l888:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29002,7 +30381,7 @@ l828:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l824
+	JG      l884
 	VZEROUPPER
 	RET
 
@@ -29022,7 +30401,7 @@ TEXT ·avx512Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l829:
+l889:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29068,9 +30447,9 @@ l829:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l831
+	JL     l891
 
-l830:
+l890:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -29191,13 +30570,13 @@ l830:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l830
+	JGE          l890
 
-l831:
+l891:
 	CMPQ R12, $0x01
-	JL   l833
+	JL   l893
 
-l832:
+l892:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -29231,9 +30610,9 @@ l832:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l832
+	JGE          l892
 
-l833:
+l893:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29281,7 +30660,7 @@ l833:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l829
+	JG      l889
 	VZEROUPPER
 	RET
 
@@ -29301,7 +30680,7 @@ TEXT ·avx512Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l834:
+l894:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29351,9 +30730,9 @@ l834:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l836
+	JL     l896
 
-l835:
+l895:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -29494,13 +30873,13 @@ l835:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l835
+	JGE          l895
 
-l836:
+l896:
 	CMPQ R12, $0x01
-	JL   l838
+	JL   l898
 
-l837:
+l897:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -29539,9 +30918,9 @@ l837:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l837
+	JGE          l897
 
-l838:
+l898:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29597,7 +30976,7 @@ l838:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l834
+	JG      l894
 	VZEROUPPER
 	RET
 
@@ -29617,7 +30996,7 @@ TEXT ·avx512Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l839:
+l899:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29671,9 +31050,9 @@ l839:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l841
+	JL     l901
 
-l840:
+l900:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -29834,13 +31213,13 @@ l840:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l840
+	JGE          l900
 
-l841:
+l901:
 	CMPQ R12, $0x01
-	JL   l843
+	JL   l903
 
-l842:
+l902:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -29884,9 +31263,9 @@ l842:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l842
+	JGE          l902
 
-l843:
+l903:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29950,7 +31329,7 @@ l843:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l839
+	JG      l899
 	VZEROUPPER
 	RET
 
@@ -29965,7 +31344,7 @@ TEXT ·avx512Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l844:
+l904:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -29986,9 +31365,9 @@ l844:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l846
+	JL     l906
 
-l845:
+l905:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -30067,9 +31446,9 @@ l845:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R10
 	CMPQ            R10, $0x04
-	JGE             l845
+	JGE             l905
 
-l846:
+l906:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30094,7 +31473,7 @@ l846:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l844
+	JL      l904
 	VZEROUPPER
 	RET
 
@@ -30109,7 +31488,7 @@ TEXT ·avx512Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l847:
+l907:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -30132,9 +31511,9 @@ l847:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l849
+	JL     l909
 
-l848:
+l908:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -30229,9 +31608,9 @@ l848:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l848
+	JGE             l908
 
-l849:
+l909:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30260,7 +31639,7 @@ l849:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l847
+	JL      l907
 	VZEROUPPER
 	RET
 
@@ -30275,7 +31654,7 @@ TEXT ·avx512Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l850:
+l910:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -30300,9 +31679,9 @@ l850:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l852
+	JL     l912
 
-l851:
+l911:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -30413,9 +31792,9 @@ l851:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l851
+	JGE             l911
 
-l852:
+l912:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30448,7 +31827,7 @@ l852:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l850
+	JL      l910
 	VZEROUPPER
 	RET
 
@@ -30463,7 +31842,7 @@ TEXT ·avx512Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l853:
+l913:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -30490,9 +31869,9 @@ l853:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l855
+	JL     l915
 
-l854:
+l914:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -30619,9 +31998,9 @@ l854:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l854
+	JGE             l914
 
-l855:
+l915:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30658,7 +32037,7 @@ l855:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l853
+	JL      l913
 	VZEROUPPER
 	RET
 
@@ -30673,7 +32052,7 @@ TEXT ·avx512Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l856:
+l916:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -30702,9 +32081,9 @@ l856:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l858
+	JL     l918
 
-l857:
+l917:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -30847,9 +32226,9 @@ l857:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l857
+	JGE             l917
 
-l858:
+l918:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30890,7 +32269,7 @@ l858:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l856
+	JL      l916
 	VZEROUPPER
 	RET
 
@@ -30905,7 +32284,7 @@ TEXT ·avx512Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l859:
+l919:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -30936,9 +32315,9 @@ l859:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l861
+	JL     l921
 
-l860:
+l920:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -31097,9 +32476,9 @@ l860:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l860
+	JGE             l920
 
-l861:
+l921:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31144,7 +32523,7 @@ l861:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l859
+	JL      l919
 	VZEROUPPER
 	RET
 
@@ -31164,7 +32543,7 @@ TEXT ·avx512Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l862:
+l922:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31196,9 +32575,9 @@ l862:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l864
+	JL      l924
 
-l863:
+l923:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -31265,13 +32644,13 @@ l863:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l863
+	JGE          l923
 
-l864:
+l924:
 	CMPQ R13, $0x01
-	JL   l866
+	JL   l926
 
-l865:
+l925:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -31290,9 +32669,9 @@ l865:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l865
+	JGE          l925
 
-l866:
+l926:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -31306,7 +32685,7 @@ l866:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l862
+	JG      l922
 	VZEROUPPER
 	RET
 
@@ -31326,7 +32705,7 @@ TEXT ·avx512Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l867:
+l927:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31362,9 +32741,9 @@ l867:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l869
+	JL      l929
 
-l868:
+l928:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -31451,13 +32830,13 @@ l868:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l868
+	JGE          l928
 
-l869:
+l929:
 	CMPQ R13, $0x01
-	JL   l871
+	JL   l931
 
-l870:
+l930:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -31481,9 +32860,9 @@ l870:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l870
+	JGE          l930
 
-l871:
+l931:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -31501,7 +32880,7 @@ l871:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l867
+	JG      l927
 	VZEROUPPER
 	RET
 
@@ -31521,7 +32900,7 @@ TEXT ·avx512Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l872:
+l932:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31561,9 +32940,9 @@ l872:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l874
+	JL      l934
 
-l873:
+l933:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -31670,13 +33049,13 @@ l873:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l873
+	JGE          l933
 
-l874:
+l934:
 	CMPQ R13, $0x01
-	JL   l876
+	JL   l936
 
-l875:
+l935:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -31705,9 +33084,9 @@ l875:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l875
+	JGE          l935
 
-l876:
+l936:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -31729,7 +33108,7 @@ l876:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l872
+	JG      l932
 	VZEROUPPER
 	RET
 
@@ -31749,7 +33128,7 @@ TEXT ·avx512Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l877:
+l937:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31793,9 +33172,9 @@ l877:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l879
+	JL      l939
 
-l878:
+l938:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -31922,13 +33301,13 @@ l878:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l878
+	JGE          l938
 
-l879:
+l939:
 	CMPQ R13, $0x01
-	JL   l881
+	JL   l941
 
-l880:
+l940:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -31962,9 +33341,9 @@ l880:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l880
+	JGE          l940
 
-l881:
+l941:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -31990,7 +33369,7 @@ l881:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l877
+	JG      l937
 	VZEROUPPER
 	RET
 
@@ -32010,7 +33389,7 @@ TEXT ·avx512Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l882:
+l942:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32058,9 +33437,9 @@ l882:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l884
+	JL      l944
 
-l883:
+l943:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -32207,13 +33586,13 @@ l883:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l883
+	JGE          l943
 
-l884:
+l944:
 	CMPQ R13, $0x01
-	JL   l886
+	JL   l946
 
-l885:
+l945:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -32252,9 +33631,9 @@ l885:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l885
+	JGE          l945
 
-l886:
+l946:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -32284,7 +33663,7 @@ l886:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l882
+	JG      l942
 	VZEROUPPER
 	RET
 
@@ -32304,7 +33683,7 @@ TEXT ·avx512Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l887:
+l947:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32356,9 +33735,9 @@ l887:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l889
+	JL      l949
 
-l888:
+l948:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -32525,13 +33904,13 @@ l888:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l888
+	JGE          l948
 
-l889:
+l949:
 	CMPQ R13, $0x01
-	JL   l891
+	JL   l951
 
-l890:
+l950:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -32575,9 +33954,9 @@ l890:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l890
+	JGE          l950
 
-l891:
+l951:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -32611,6 +33990,6 @@ l891:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l887
+	JG      l947
 	VZEROUPPER
 	RET

@@ -263,6 +263,36 @@ func avx2Float32MixtureLogRows(t *Tile[float32])
 func avx2Float32MixtureLogColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32SumFromRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32SumFromColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32CountFromRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32CountFromColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExcessRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ExcessColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptSumRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32KeptSumColumns(t *Tile[float32])
+
+//go:noescape
 func avx2Float32GELURows(t *Tile[float32])
 
 //go:noescape
@@ -747,6 +777,11 @@ var avx2Float32 = Set[float32]{
 	Gap:        Kernel[float32]{Rows: avx2Float32GapRows, Columns: avx2Float32GapColumns},
 	GapSum:     Kernel[float32]{Rows: avx2Float32GapSumRows, Columns: avx2Float32GapSumColumns},
 	MixtureLog: Kernel[float32]{Rows: avx2Float32MixtureLogRows, Columns: avx2Float32MixtureLogColumns},
+	SumFrom:    Kernel[float32]{Rows: avx2Float32SumFromRows, Columns: avx2Float32SumFromColumns},
+	CountFrom:  Kernel[float32]{Rows: avx2Float32CountFromRows, Columns: avx2Float32CountFromColumns},
+	Excess:     Kernel[float32]{Rows: avx2Float32ExcessRows, Columns: avx2Float32ExcessColumns},
+	Kept:       Kernel[float32]{Rows: avx2Float32KeptRows, Columns: avx2Float32KeptColumns},
+	KeptSum:    Kernel[float32]{Rows: avx2Float32KeptSumRows, Columns: avx2Float32KeptSumColumns},
 	GELU: Kernel[float32]{Rows: avx2Float32GELURows, Columns: avx2Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsBFloat16XOut}},
@@ -1087,6 +1122,36 @@ func avx2Float64MixtureLogRows(t *Tile[float64])
 func avx2Float64MixtureLogColumns(t *Tile[float64])
 
 //go:noescape
+func avx2Float64SumFromRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64SumFromColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64CountFromRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64CountFromColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64ExcessRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64ExcessColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptSumRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64KeptSumColumns(t *Tile[float64])
+
+//go:noescape
 func avx2Float64GELURows(t *Tile[float64])
 
 //go:noescape
@@ -1416,6 +1481,11 @@ var avx2Float64 = Set[float64]{
 	Gap:          Kernel[float64]{Rows: avx2Float64GapRows, Columns: avx2Float64GapColumns},
 	GapSum:       Kernel[float64]{Rows: avx2Float64GapSumRows, Columns: avx2Float64GapSumColumns},
 	MixtureLog:   Kernel[float64]{Rows: avx2Float64MixtureLogRows, Columns: avx2Float64MixtureLogColumns},
+	SumFrom:      Kernel[float64]{Rows: avx2Float64SumFromRows, Columns: avx2Float64SumFromColumns},
+	CountFrom:    Kernel[float64]{Rows: avx2Float64CountFromRows, Columns: avx2Float64CountFromColumns},
+	Excess:       Kernel[float64]{Rows: avx2Float64ExcessRows, Columns: avx2Float64ExcessColumns},
+	Kept:         Kernel[float64]{Rows: avx2Float64KeptRows, Columns: avx2Float64KeptColumns},
+	KeptSum:      Kernel[float64]{Rows: avx2Float64KeptSumRows, Columns: avx2Float64KeptSumColumns},
 	GELU:         Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
 	GELUGrad:     Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
 	SwiGLU:       Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
@@ -1781,6 +1851,36 @@ func avx512Float32MixtureLogRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32MixtureLogColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SumFromRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32SumFromColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CountFromRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32CountFromColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExcessRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ExcessColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptSumRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32KeptSumColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32GELURows(t *Tile[float32])
@@ -2442,6 +2542,11 @@ var avx512Float32 = Set[float32]{
 	Gap:        Kernel[float32]{Rows: avx512Float32GapRows, Columns: avx512Float32GapColumns},
 	GapSum:     Kernel[float32]{Rows: avx512Float32GapSumRows, Columns: avx512Float32GapSumColumns},
 	MixtureLog: Kernel[float32]{Rows: avx512Float32MixtureLogRows, Columns: avx512Float32MixtureLogColumns},
+	SumFrom:    Kernel[float32]{Rows: avx512Float32SumFromRows, Columns: avx512Float32SumFromColumns},
+	CountFrom:  Kernel[float32]{Rows: avx512Float32CountFromRows, Columns: avx512Float32CountFromColumns},
+	Excess:     Kernel[float32]{Rows: avx512Float32ExcessRows, Columns: avx512Float32ExcessColumns},
+	Kept:       Kernel[float32]{Rows: avx512Float32KeptRows, Columns: avx512Float32KeptColumns},
+	KeptSum:    Kernel[float32]{Rows: avx512Float32KeptSumRows, Columns: avx512Float32KeptSumColumns},
 	GELU: Kernel[float32]{Rows: avx512Float32GELURows, Columns: avx512Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsBFloat16XOut}},
@@ -2782,6 +2887,36 @@ func avx512Float64MixtureLogRows(t *Tile[float64])
 func avx512Float64MixtureLogColumns(t *Tile[float64])
 
 //go:noescape
+func avx512Float64SumFromRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64SumFromColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64CountFromRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64CountFromColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64ExcessRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64ExcessColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptSumRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64KeptSumColumns(t *Tile[float64])
+
+//go:noescape
 func avx512Float64GELURows(t *Tile[float64])
 
 //go:noescape
@@ -3111,6 +3246,11 @@ var avx512Float64 = Set[float64]{
 	Gap:          Kernel[float64]{Rows: avx512Float64GapRows, Columns: avx512Float64GapColumns},
 	GapSum:       Kernel[float64]{Rows: avx512Float64GapSumRows, Columns: avx512Float64GapSumColumns},
 	MixtureLog:   Kernel[float64]{Rows: avx512Float64MixtureLogRows, Columns: avx512Float64MixtureLogColumns},
+	SumFrom:      Kernel[float64]{Rows: avx512Float64SumFromRows, Columns: avx512Float64SumFromColumns},
+	CountFrom:    Kernel[float64]{Rows: avx512Float64CountFromRows, Columns: avx512Float64CountFromColumns},
+	Excess:       Kernel[float64]{Rows: avx512Float64ExcessRows, Columns: avx512Float64ExcessColumns},
+	Kept:         Kernel[float64]{Rows: avx512Float64KeptRows, Columns: avx512Float64KeptColumns},
+	KeptSum:      Kernel[float64]{Rows: avx512Float64KeptSumRows, Columns: avx512Float64KeptSumColumns},
 	GELU:         Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
 	GELUGrad:     Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
 	SwiGLU:       Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},

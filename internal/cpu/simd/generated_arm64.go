@@ -245,6 +245,36 @@ func neonFloat32MixtureLogRows(t *Tile[float32])
 func neonFloat32MixtureLogColumns(t *Tile[float32])
 
 //go:noescape
+func neonFloat32SumFromRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32SumFromColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32CountFromRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32CountFromColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32ExcessRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32ExcessColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32KeptRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32KeptColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32KeptSumRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32KeptSumColumns(t *Tile[float32])
+
+//go:noescape
 func neonFloat32GELURows(t *Tile[float32])
 
 //go:noescape
@@ -729,6 +759,11 @@ var neonFloat32 = Set[float32]{
 	Gap:        Kernel[float32]{Rows: neonFloat32GapRows, Columns: neonFloat32GapColumns},
 	GapSum:     Kernel[float32]{Rows: neonFloat32GapSumRows, Columns: neonFloat32GapSumColumns},
 	MixtureLog: Kernel[float32]{Rows: neonFloat32MixtureLogRows, Columns: neonFloat32MixtureLogColumns},
+	SumFrom:    Kernel[float32]{Rows: neonFloat32SumFromRows, Columns: neonFloat32SumFromColumns},
+	CountFrom:  Kernel[float32]{Rows: neonFloat32CountFromRows, Columns: neonFloat32CountFromColumns},
+	Excess:     Kernel[float32]{Rows: neonFloat32ExcessRows, Columns: neonFloat32ExcessColumns},
+	Kept:       Kernel[float32]{Rows: neonFloat32KeptRows, Columns: neonFloat32KeptColumns},
+	KeptSum:    Kernel[float32]{Rows: neonFloat32KeptSumRows, Columns: neonFloat32KeptSumColumns},
 	GELU: Kernel[float32]{Rows: neonFloat32GELURows, Columns: neonFloat32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsBFloat16XOut}},
@@ -1049,6 +1084,36 @@ func neonFloat64MixtureLogRows(t *Tile[float64])
 
 //go:noescape
 func neonFloat64MixtureLogColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64SumFromRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64SumFromColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64CountFromRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64CountFromColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64ExcessRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64ExcessColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64KeptRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64KeptColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64KeptSumRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64KeptSumColumns(t *Tile[float64])
 
 //go:noescape
 func neonFloat64GELURows(t *Tile[float64])
@@ -1380,6 +1445,11 @@ var neonFloat64 = Set[float64]{
 	Gap:          Kernel[float64]{Rows: neonFloat64GapRows, Columns: neonFloat64GapColumns},
 	GapSum:       Kernel[float64]{Rows: neonFloat64GapSumRows, Columns: neonFloat64GapSumColumns},
 	MixtureLog:   Kernel[float64]{Rows: neonFloat64MixtureLogRows, Columns: neonFloat64MixtureLogColumns},
+	SumFrom:      Kernel[float64]{Rows: neonFloat64SumFromRows, Columns: neonFloat64SumFromColumns},
+	CountFrom:    Kernel[float64]{Rows: neonFloat64CountFromRows, Columns: neonFloat64CountFromColumns},
+	Excess:       Kernel[float64]{Rows: neonFloat64ExcessRows, Columns: neonFloat64ExcessColumns},
+	Kept:         Kernel[float64]{Rows: neonFloat64KeptRows, Columns: neonFloat64KeptColumns},
+	KeptSum:      Kernel[float64]{Rows: neonFloat64KeptSumRows, Columns: neonFloat64KeptSumColumns},
 	GELU:         Kernel[float64]{Rows: neonFloat64GELURows, Columns: neonFloat64GELUColumns},
 	GELUGrad:     Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
 	SwiGLU:       Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},

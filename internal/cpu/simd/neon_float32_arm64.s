@@ -10484,6 +10484,1147 @@ l528:
 l522:
 	RET
 
+TEXT ·neonFloat32SumFromRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 120(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l530
+l529:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R10
+	BLT l532
+l531:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R5), [V5.S4]
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea5d463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	VLD1R (R6), [V5.S4]
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6ea1e4a7 // fcmgt v7.4s, v5.4s, v1.4s
+	WORD $0x6ea2e4a8 // fcmgt v8.4s, v5.4s, v2.4s
+	WORD $0x6ea3e4a9 // fcmgt v9.4s, v5.4s, v3.4s
+	WORD $0x6ea4e4a5 // fcmgt v5.4s, v5.4s, v4.4s
+	WORD $0x6e611cc7 // bsl v7.16b, v6.16b, v1.16b
+	WORD $0x6e621cc8 // bsl v8.16b, v6.16b, v2.16b
+	WORD $0x6e631cc9 // bsl v9.16b, v6.16b, v3.16b
+	WORD $0x6e641cc5 // bsl v5.16b, v6.16b, v4.16b
+	WORD $0x4e29d4e1 // fadd v1.4s, v7.4s, v9.4s
+	WORD $0x4e25d502 // fadd v2.4s, v8.4s, v5.4s
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l531
+l532:
+	CMP $4, R10
+	BLT l534
+l533:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R5), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R6), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l533
+l534:
+	CMP $1, R10
+	BLT l536
+l535:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R5), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R6), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6ea1e442 // fcmgt v2.4s, v2.4s, v1.4s
+	WORD $0x6e611c62 // bsl v2.16b, v3.16b, v1.16b
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6e040441 // mov v1.s[0], v2.s[0]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l535
+l536:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R7), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R7)
+	ADD R8<<2, R4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l529
+l530:
+	RET
+
+TEXT ·neonFloat32SumFromColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 120(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l538
+l537:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l540
+l539:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6ea0e484 // fcmgt v4.4s, v4.4s, v0.4s
+	WORD $0x6ea1e4a5 // fcmgt v5.4s, v5.4s, v1.4s
+	WORD $0x6ea2e4c6 // fcmgt v6.4s, v6.4s, v2.4s
+	WORD $0x6ea3e4e7 // fcmgt v7.4s, v7.4s, v3.4s
+	WORD $0x6e601d04 // bsl v4.16b, v8.16b, v0.16b
+	WORD $0x6e611d05 // bsl v5.16b, v8.16b, v1.16b
+	WORD $0x6e621d06 // bsl v6.16b, v8.16b, v2.16b
+	WORD $0x6e631d07 // bsl v7.16b, v8.16b, v3.16b
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x4e20d480 // fadd v0.4s, v4.4s, v0.4s
+	WORD $0x4e21d4a1 // fadd v1.4s, v5.4s, v1.4s
+	WORD $0x4e22d4c2 // fadd v2.4s, v6.4s, v2.4s
+	WORD $0x4e23d4e3 // fadd v3.4s, v7.4s, v3.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l539
+l540:
+	CMP $4, R10
+	BLT l542
+l541:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x6e601c41 // bsl v1.16b, v2.16b, v0.16b
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F0
+	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l541
+l542:
+	CMP $1, R10
+	BLT l544
+l543:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6ea0e421 // fcmgt v1.4s, v1.4s, v0.4s
+	WORD $0x6e601c41 // bsl v1.16b, v2.16b, v0.16b
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x4e20d420 // fadd v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l543
+l544:
+	ADD R8<<2, R4, R4
+	SUB $1, R9
+	CMP $1, R9
+	BGE l537
+l538:
+	RET
+
+TEXT ·neonFloat32CountFromRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 120(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l546
+l545:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R10
+	BLT l548
+l547:
+	FMOVQ 32(R2), F1
+	VLD1R (R6), [V2.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	FMOVQ 16(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 48(R1), F6
+	VLD1R (R5), [V7.S4]
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4ea7d484 // fsub v4.4s, v4.4s, v7.4s
+	WORD $0x4ea7d4a5 // fsub v5.4s, v5.4s, v7.4s
+	WORD $0x4ea7d4c6 // fsub v6.4s, v6.4s, v7.4s
+	FMOVQ 32(R2), F7
+	WORD $0x6ea3e443 // fcmgt v3.4s, v2.4s, v3.4s
+	WORD $0x6ea4e444 // fcmgt v4.4s, v2.4s, v4.4s
+	WORD $0x6ea5e445 // fcmgt v5.4s, v2.4s, v5.4s
+	WORD $0x6ea6e442 // fcmgt v2.4s, v2.4s, v6.4s
+	WORD $0x4e231ce3 // and v3.16b, v7.16b, v3.16b
+	WORD $0x4e241ce4 // and v4.16b, v7.16b, v4.16b
+	WORD $0x4e251ce5 // and v5.16b, v7.16b, v5.16b
+	WORD $0x4e221ce2 // and v2.16b, v7.16b, v2.16b
+	WORD $0x4ea3d423 // fsub v3.4s, v1.4s, v3.4s
+	WORD $0x4ea4d424 // fsub v4.4s, v1.4s, v4.4s
+	WORD $0x4ea5d425 // fsub v5.4s, v1.4s, v5.4s
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e25d462 // fadd v2.4s, v3.4s, v5.4s
+	WORD $0x4e21d481 // fadd v1.4s, v4.4s, v1.4s
+	WORD $0x4e21d441 // fadd v1.4s, v2.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l547
+l548:
+	CMP $4, R10
+	BLT l550
+l549:
+	FMOVQ 32(R2), F1
+	VLD1R (R6), [V2.S4]
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	VLD1R (R5), [V4.S4]
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	FMOVQ 32(R2), F4
+	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l549
+l550:
+	CMP $1, R10
+	BLT l552
+l551:
+	FMOVQ 32(R2), F1
+	VLD1R (R6), [V2.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	VLD1R (R5), [V4.S4]
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	FMOVQ 32(R2), F4
+	WORD $0x6ea3e442 // fcmgt v2.4s, v2.4s, v3.4s
+	WORD $0x4e221c82 // and v2.16b, v4.16b, v2.16b
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l551
+l552:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R7), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R7)
+	ADD R8<<2, R4, R4
+	ADD $4, R5
+	ADD $4, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l545
+l546:
+	RET
+
+TEXT ·neonFloat32CountFromColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 120(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l554
+l553:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l556
+l555:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4ea9d4a5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x4eaad4c6 // fsub v6.4s, v6.4s, v10.4s
+	WORD $0x4eabd4e7 // fsub v7.4s, v7.4s, v11.4s
+	WORD $0x4eacd508 // fsub v8.4s, v8.4s, v12.4s
+	FMOVQ 32(R2), F9
+	WORD $0x6ea5e421 // fcmgt v1.4s, v1.4s, v5.4s
+	WORD $0x6ea6e442 // fcmgt v2.4s, v2.4s, v6.4s
+	WORD $0x6ea7e463 // fcmgt v3.4s, v3.4s, v7.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x4e211d21 // and v1.16b, v9.16b, v1.16b
+	WORD $0x4e221d22 // and v2.16b, v9.16b, v2.16b
+	WORD $0x4e231d23 // and v3.16b, v9.16b, v3.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	WORD $0x4ea1d401 // fsub v1.4s, v0.4s, v1.4s
+	WORD $0x4ea2d402 // fsub v2.4s, v0.4s, v2.4s
+	WORD $0x4ea3d403 // fsub v3.4s, v0.4s, v3.4s
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	WORD $0x4e25d442 // fadd v2.4s, v2.4s, v5.4s
+	WORD $0x4e26d463 // fadd v3.4s, v3.4s, v6.4s
+	WORD $0x4e27d400 // fadd v0.4s, v0.4s, v7.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l555
+l556:
+	CMP $4, R10
+	BLT l558
+l557:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F2
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l557
+l558:
+	CMP $1, R10
+	BLT l560
+l559:
+	FMOVQ 32(R2), F0
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V2.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	FMOVQ 32(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l559
+l560:
+	ADD R8<<2, R4, R4
+	SUB $1, R9
+	CMP $1, R9
+	BGE l553
+l554:
+	RET
+
+TEXT ·neonFloat32ExcessRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 120(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l562
+l561:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l564
+l563:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R6), [V5.S4]
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea5d463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	VLD1R (R7), [V5.S4]
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea5d463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e21f401 // fmax v1.4s, v0.4s, v1.4s
+	WORD $0x4e22f402 // fmax v2.4s, v0.4s, v2.4s
+	WORD $0x4e23f403 // fmax v3.4s, v0.4s, v3.4s
+	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l563
+l564:
+	CMP $4, R10
+	BLT l566
+l565:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R6), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R7), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l565
+l566:
+	CMP $1, R10
+	BLT l568
+l567:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R6), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R7), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l567
+l568:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD $4, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l561
+l562:
+	RET
+
+TEXT ·neonFloat32ExcessColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 96(R0), R6
+	MOVD 120(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l570
+l569:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l572
+l571:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4e21f401 // fmax v1.4s, v0.4s, v1.4s
+	WORD $0x4e22f402 // fmax v2.4s, v0.4s, v2.4s
+	WORD $0x4e23f403 // fmax v3.4s, v0.4s, v3.4s
+	WORD $0x4e24f400 // fmax v0.4s, v0.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F0, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l571
+l572:
+	CMP $4, R10
+	BLT l574
+l573:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l573
+l574:
+	CMP $1, R10
+	BLT l576
+l575:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e21f400 // fmax v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l575
+l576:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	SUB $1, R9
+	CMP $1, R9
+	BGE l569
+l570:
+	RET
+
+TEXT ·neonFloat32KeptRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l578
+l577:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l580
+l579:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	VLD1R (R7), [V14.S4]
+	WORD $0x4eaed54a // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4eaed56b // fsub v11.4s, v11.4s, v14.4s
+	WORD $0x4eaed58c // fsub v12.4s, v12.4s, v14.4s
+	WORD $0x4eaed5ad // fsub v13.4s, v13.4s, v14.4s
+	WORD $0x4e29ccaa // fmla v10.4s, v5.4s, v9.4s
+	WORD $0x4e29cccb // fmla v11.4s, v6.4s, v9.4s
+	WORD $0x4e29ccec // fmla v12.4s, v7.4s, v9.4s
+	WORD $0x4e29cd0d // fmla v13.4s, v8.4s, v9.4s
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601d40 // bic v0.16b, v10.16b, v0.16b
+	WORD $0x4e611d61 // bic v1.16b, v11.16b, v1.16b
+	WORD $0x4e621d82 // bic v2.16b, v12.16b, v2.16b
+	WORD $0x4e631da3 // bic v3.16b, v13.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l579
+l580:
+	CMP $4, R10
+	BLT l582
+l581:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	VLD1R (R7), [V5.S4]
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c80 // bic v0.16b, v4.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l581
+l582:
+	CMP $1, R10
+	BLT l584
+l583:
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V4.S4]
+	VLD1R (R7), [V5.S4]
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c80 // bic v0.16b, v4.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l583
+l584:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l577
+l578:
+	RET
+
+TEXT ·neonFloat32KeptColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 96(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l586
+l585:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l588
+l587:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F14
+	FMOVQ 16(R1), F15
+	FMOVQ 32(R1), F16
+	FMOVQ 48(R1), F17
+	WORD $0x4eaed54a // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4eafd56b // fsub v11.4s, v11.4s, v15.4s
+	WORD $0x4eb0d58c // fsub v12.4s, v12.4s, v16.4s
+	WORD $0x4eb1d5ad // fsub v13.4s, v13.4s, v17.4s
+	WORD $0x4e29ccaa // fmla v10.4s, v5.4s, v9.4s
+	WORD $0x4e29cccb // fmla v11.4s, v6.4s, v9.4s
+	WORD $0x4e29ccec // fmla v12.4s, v7.4s, v9.4s
+	WORD $0x4e29cd0d // fmla v13.4s, v8.4s, v9.4s
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601d40 // bic v0.16b, v10.16b, v0.16b
+	WORD $0x4e611d61 // bic v1.16b, v11.16b, v1.16b
+	WORD $0x4e621d82 // bic v2.16b, v12.16b, v2.16b
+	WORD $0x4e631da3 // bic v3.16b, v13.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l587
+l588:
+	CMP $4, R10
+	BLT l590
+l589:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F5
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c80 // bic v0.16b, v4.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l589
+l590:
+	CMP $1, R10
+	BLT l592
+l591:
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V4.S4]
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V5.S4]
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c80 // bic v0.16b, v4.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l591
+l592:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	SUB $1, R9
+	CMP $1, R9
+	BGE l585
+l586:
+	RET
+
+TEXT ·neonFloat32KeptSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 96(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l594
+l593:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R10
+	BLT l596
+l595:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F6
+	FMOVQ 16(R1), F7
+	FMOVQ 32(R1), F8
+	FMOVQ 48(R1), F9
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F11
+	FMOVQ 16(R1), F12
+	FMOVQ 32(R1), F13
+	FMOVQ 48(R1), F14
+	VLD1R (R6), [V15.S4]
+	WORD $0x4eafd56b // fsub v11.4s, v11.4s, v15.4s
+	WORD $0x4eafd58c // fsub v12.4s, v12.4s, v15.4s
+	WORD $0x4eafd5ad // fsub v13.4s, v13.4s, v15.4s
+	WORD $0x4eafd5ce // fsub v14.4s, v14.4s, v15.4s
+	WORD $0x4e2acccb // fmla v11.4s, v6.4s, v10.4s
+	WORD $0x4e2accec // fmla v12.4s, v7.4s, v10.4s
+	WORD $0x4e2acd0d // fmla v13.4s, v8.4s, v10.4s
+	WORD $0x4e2acd2e // fmla v14.4s, v9.4s, v10.4s
+	WORD $0x4e25e421 // fcmeq v1.4s, v1.4s, v5.4s
+	WORD $0x4e25e442 // fcmeq v2.4s, v2.4s, v5.4s
+	WORD $0x4e25e463 // fcmeq v3.4s, v3.4s, v5.4s
+	WORD $0x4e25e484 // fcmeq v4.4s, v4.4s, v5.4s
+	WORD $0x4e611d61 // bic v1.16b, v11.16b, v1.16b
+	WORD $0x4e621d82 // bic v2.16b, v12.16b, v2.16b
+	WORD $0x4e631da3 // bic v3.16b, v13.16b, v3.16b
+	WORD $0x4e641dc4 // bic v4.16b, v14.16b, v4.16b
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l595
+l596:
+	CMP $4, R10
+	BLT l598
+l597:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F5
+	VLD1R (R6), [V6.S4]
+	WORD $0x4ea6d4a5 // fsub v5.4s, v5.4s, v6.4s
+	WORD $0x4e24cc65 // fmla v5.4s, v3.4s, v4.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l597
+l598:
+	CMP $1, R10
+	BLT l600
+l599:
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V5.S4]
+	VLD1R (R6), [V6.S4]
+	WORD $0x4ea6d4a5 // fsub v5.4s, v5.4s, v6.4s
+	WORD $0x4e24cc65 // fmla v5.4s, v3.4s, v4.4s
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l599
+l600:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R7), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R7)
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD $4, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l593
+l594:
+	RET
+
+TEXT ·neonFloat32KeptSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 96(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l602
+l601:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l604
+l603:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F10
+	FMOVQ 16(R1), F11
+	FMOVQ 32(R1), F12
+	FMOVQ 48(R1), F13
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F14
+	FMOVQ 16(R1), F15
+	FMOVQ 32(R1), F16
+	FMOVQ 48(R1), F17
+	WORD $0x4eaed54a // fsub v10.4s, v10.4s, v14.4s
+	WORD $0x4eafd56b // fsub v11.4s, v11.4s, v15.4s
+	WORD $0x4eb0d58c // fsub v12.4s, v12.4s, v16.4s
+	WORD $0x4eb1d5ad // fsub v13.4s, v13.4s, v17.4s
+	WORD $0x4e29ccaa // fmla v10.4s, v5.4s, v9.4s
+	WORD $0x4e29cccb // fmla v11.4s, v6.4s, v9.4s
+	WORD $0x4e29ccec // fmla v12.4s, v7.4s, v9.4s
+	WORD $0x4e29cd0d // fmla v13.4s, v8.4s, v9.4s
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601d40 // bic v0.16b, v10.16b, v0.16b
+	WORD $0x4e611d61 // bic v1.16b, v11.16b, v1.16b
+	WORD $0x4e621d82 // bic v2.16b, v12.16b, v2.16b
+	WORD $0x4e631da3 // bic v3.16b, v13.16b, v3.16b
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l603
+l604:
+	CMP $4, R10
+	BLT l606
+l605:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F5
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c80 // bic v0.16b, v4.16b, v0.16b
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l605
+l606:
+	CMP $1, R10
+	BLT l608
+l607:
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V4.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V5.S4]
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23cc44 // fmla v4.4s, v2.4s, v3.4s
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c80 // bic v0.16b, v4.16b, v0.16b
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l607
+l608:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	SUB $1, R9
+	CMP $1, R9
+	BGE l601
+l602:
+	RET
+
 TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -10492,13 +11633,13 @@ TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l530
-l529:
+	BLT l610
+l609:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l532
-l531:
+	BLT l612
+l611:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10708,11 +11849,11 @@ l531:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l531
-l532:
+	BGE l611
+l612:
 	CMP $4, R8
-	BLT l534
-l533:
+	BLT l614
+l613:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -10778,11 +11919,11 @@ l533:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l533
-l534:
+	BGE l613
+l614:
 	CMP $1, R8
-	BLT l536
-l535:
+	BLT l616
+l615:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -10848,14 +11989,14 @@ l535:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l535
-l536:
+	BGE l615
+l616:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l529
-l530:
+	BGE l609
+l610:
 	RET
 
 TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
@@ -10866,13 +12007,13 @@ TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l538
-l537:
+	BLT l618
+l617:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l540
-l539:
+	BLT l620
+l619:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11082,11 +12223,11 @@ l539:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l539
-l540:
+	BGE l619
+l620:
 	CMP $4, R8
-	BLT l542
-l541:
+	BLT l622
+l621:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -11152,11 +12293,11 @@ l541:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l541
-l542:
+	BGE l621
+l622:
 	CMP $1, R8
-	BLT l544
-l543:
+	BLT l624
+l623:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -11222,14 +12363,14 @@ l543:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l543
-l544:
+	BGE l623
+l624:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l537
-l538:
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
@@ -11240,13 +12381,13 @@ TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l546
-l545:
+	BLT l626
+l625:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l548
-l547:
+	BLT l628
+l627:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -11468,14 +12609,14 @@ l547:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l547
-l548:
+	BGE l627
+l628:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l545
-l546:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
@@ -11486,13 +12627,13 @@ TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l550
-l549:
+	BLT l630
+l629:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l552
-l551:
+	BLT l632
+l631:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -11754,14 +12895,14 @@ l551:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l551
-l552:
+	BGE l631
+l632:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l549
-l550:
+	BGE l629
+l630:
 	RET
 
 TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
@@ -11773,13 +12914,13 @@ TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l554
-l553:
+	BLT l634
+l633:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l556
-l555:
+	BLT l636
+l635:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12008,11 +13149,11 @@ l555:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l555
-l556:
+	BGE l635
+l636:
 	CMP $4, R9
-	BLT l558
-l557:
+	BLT l638
+l637:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -12085,11 +13226,11 @@ l557:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l557
-l558:
+	BGE l637
+l638:
 	CMP $1, R9
-	BLT l560
-l559:
+	BLT l640
+l639:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -12162,15 +13303,15 @@ l559:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l559
-l560:
+	BGE l639
+l640:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l553
-l554:
+	BGE l633
+l634:
 	RET
 
 TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
@@ -12182,13 +13323,13 @@ TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l562
-l561:
+	BLT l642
+l641:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l564
-l563:
+	BLT l644
+l643:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12417,11 +13558,11 @@ l563:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l563
-l564:
+	BGE l643
+l644:
 	CMP $4, R9
-	BLT l566
-l565:
+	BLT l646
+l645:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -12494,11 +13635,11 @@ l565:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l565
-l566:
+	BGE l645
+l646:
 	CMP $1, R9
-	BLT l568
-l567:
+	BLT l648
+l647:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -12571,15 +13712,15 @@ l567:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l567
-l568:
+	BGE l647
+l648:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l561
-l562:
+	BGE l641
+l642:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
@@ -12591,13 +13732,13 @@ TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l570
-l569:
+	BLT l650
+l649:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l572
-l571:
+	BLT l652
+l651:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -12842,15 +13983,15 @@ l571:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l571
-l572:
+	BGE l651
+l652:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l569
-l570:
+	BGE l649
+l650:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -12862,13 +14003,13 @@ TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l574
-l573:
+	BLT l654
+l653:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l576
-l575:
+	BLT l656
+l655:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -13153,15 +14294,15 @@ l575:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l575
-l576:
+	BGE l655
+l656:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l573
-l574:
+	BGE l653
+l654:
 	RET
 
 TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
@@ -13173,13 +14314,13 @@ TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l578
-l577:
+	BLT l658
+l657:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l580
-l579:
+	BLT l660
+l659:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13312,11 +14453,11 @@ l579:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l579
-l580:
+	BGE l659
+l660:
 	CMP $4, R9
-	BLT l582
-l581:
+	BLT l662
+l661:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13362,11 +14503,11 @@ l581:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l581
-l582:
+	BGE l661
+l662:
 	CMP $1, R9
-	BLT l584
-l583:
+	BLT l664
+l663:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13412,15 +14553,15 @@ l583:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l583
-l584:
+	BGE l663
+l664:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l577
-l578:
+	BGE l657
+l658:
 	RET
 
 TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
@@ -13432,13 +14573,13 @@ TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l586
-l585:
+	BLT l666
+l665:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l588
-l587:
+	BLT l668
+l667:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13571,11 +14712,11 @@ l587:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l587
-l588:
+	BGE l667
+l668:
 	CMP $4, R9
-	BLT l590
-l589:
+	BLT l670
+l669:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13621,11 +14762,11 @@ l589:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l589
-l590:
+	BGE l669
+l670:
 	CMP $1, R9
-	BLT l592
-l591:
+	BLT l672
+l671:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13671,15 +14812,15 @@ l591:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l591
-l592:
+	BGE l671
+l672:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l585
-l586:
+	BGE l665
+l666:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
@@ -13691,13 +14832,13 @@ TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l594
-l593:
+	BLT l674
+l673:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l596
-l595:
+	BLT l676
+l675:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -13846,15 +14987,15 @@ l595:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l595
-l596:
+	BGE l675
+l676:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l593
-l594:
+	BGE l673
+l674:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -13866,13 +15007,13 @@ TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l598
-l597:
+	BLT l678
+l677:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l600
-l599:
+	BLT l680
+l679:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -14061,15 +15202,15 @@ l599:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l599
-l600:
+	BGE l679
+l680:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l597
-l598:
+	BGE l677
+l678:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
@@ -14082,13 +15223,13 @@ TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l602
-l601:
+	BLT l682
+l681:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l604
-l603:
+	BLT l684
+l683:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14247,11 +15388,11 @@ l603:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l603
-l604:
+	BGE l683
+l684:
 	CMP $4, R10
-	BLT l606
-l605:
+	BLT l686
+l685:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14305,11 +15446,11 @@ l605:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l605
-l606:
+	BGE l685
+l686:
 	CMP $1, R10
-	BLT l608
-l607:
+	BLT l688
+l687:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -14363,16 +15504,16 @@ l607:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l607
-l608:
+	BGE l687
+l688:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l601
-l602:
+	BGE l681
+l682:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
@@ -14385,13 +15526,13 @@ TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l610
-l609:
+	BLT l690
+l689:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l612
-l611:
+	BLT l692
+l691:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14550,11 +15691,11 @@ l611:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l611
-l612:
+	BGE l691
+l692:
 	CMP $4, R10
-	BLT l614
-l613:
+	BLT l694
+l693:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14608,11 +15749,11 @@ l613:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l613
-l614:
+	BGE l693
+l694:
 	CMP $1, R10
-	BLT l616
-l615:
+	BLT l696
+l695:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -14666,16 +15807,16 @@ l615:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l615
-l616:
+	BGE l695
+l696:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l609
-l610:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
@@ -14686,13 +15827,13 @@ TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l618
-l617:
+	BLT l698
+l697:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l620
-l619:
+	BLT l700
+l699:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14716,11 +15857,11 @@ l619:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l619
-l620:
+	BGE l699
+l700:
 	CMP $4, R8
-	BLT l622
-l621:
+	BLT l702
+l701:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14732,11 +15873,11 @@ l621:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l621
-l622:
+	BGE l701
+l702:
 	CMP $1, R8
-	BLT l624
-l623:
+	BLT l704
+l703:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -14748,14 +15889,14 @@ l623:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l623
-l624:
+	BGE l703
+l704:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l617
-l618:
+	BGE l697
+l698:
 	RET
 
 TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
@@ -14766,13 +15907,13 @@ TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l626
-l625:
+	BLT l706
+l705:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l628
-l627:
+	BLT l708
+l707:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14796,11 +15937,11 @@ l627:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l627
-l628:
+	BGE l707
+l708:
 	CMP $4, R8
-	BLT l630
-l629:
+	BLT l710
+l709:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14812,11 +15953,11 @@ l629:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l629
-l630:
+	BGE l709
+l710:
 	CMP $1, R8
-	BLT l632
-l631:
+	BLT l712
+l711:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -14828,14 +15969,14 @@ l631:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l631
-l632:
+	BGE l711
+l712:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l625
-l626:
+	BGE l705
+l706:
 	RET
 
 TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
@@ -14846,13 +15987,13 @@ TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l634
-l633:
+	BLT l714
+l713:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l636
-l635:
+	BLT l716
+l715:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14936,11 +16077,11 @@ l635:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l635
-l636:
+	BGE l715
+l716:
 	CMP $4, R8
-	BLT l638
-l637:
+	BLT l718
+l717:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14973,11 +16114,11 @@ l637:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l637
-l638:
+	BGE l717
+l718:
 	CMP $1, R8
-	BLT l640
-l639:
+	BLT l720
+l719:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -15010,14 +16151,14 @@ l639:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l639
-l640:
+	BGE l719
+l720:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l633
-l634:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
@@ -15028,13 +16169,13 @@ TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l642
-l641:
+	BLT l722
+l721:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l644
-l643:
+	BLT l724
+l723:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15108,11 +16249,11 @@ l643:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l643
-l644:
+	BGE l723
+l724:
 	CMP $4, R8
-	BLT l646
-l645:
+	BLT l726
+l725:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 400(R2), F1
@@ -15141,11 +16282,11 @@ l645:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l645
-l646:
+	BGE l725
+l726:
 	CMP $1, R8
-	BLT l648
-l647:
+	BLT l728
+l727:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 400(R2), F1
@@ -15174,14 +16315,14 @@ l647:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l647
-l648:
+	BGE l727
+l728:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l641
-l642:
+	BGE l721
+l722:
 	RET
 
 TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
@@ -15192,13 +16333,13 @@ TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l650
-l649:
+	BLT l730
+l729:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l652
-l651:
+	BLT l732
+l731:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15217,11 +16358,11 @@ l651:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l651
-l652:
+	BGE l731
+l732:
 	CMP $4, R8
-	BLT l654
-l653:
+	BLT l734
+l733:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -15231,11 +16372,11 @@ l653:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l653
-l654:
+	BGE l733
+l734:
 	CMP $1, R8
-	BLT l656
-l655:
+	BLT l736
+l735:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -15245,14 +16386,14 @@ l655:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l655
-l656:
+	BGE l735
+l736:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l649
-l650:
+	BGE l729
+l730:
 	RET
 
 TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
@@ -15263,13 +16404,13 @@ TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l658
-l657:
+	BLT l738
+l737:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l660
-l659:
+	BLT l740
+l739:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15292,11 +16433,11 @@ l659:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l659
-l660:
+	BGE l739
+l740:
 	CMP $4, R8
-	BLT l662
-l661:
+	BLT l742
+l741:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R4, R1
@@ -15307,11 +16448,11 @@ l661:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l661
-l662:
+	BGE l741
+l742:
 	CMP $1, R8
-	BLT l664
-l663:
+	BLT l744
+l743:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R4, R1
@@ -15322,14 +16463,14 @@ l663:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l663
-l664:
+	BGE l743
+l744:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l657
-l658:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
@@ -15340,13 +16481,13 @@ TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l666
-l665:
+	BLT l746
+l745:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l668
-l667:
+	BLT l748
+l747:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15378,11 +16519,11 @@ l667:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l667
-l668:
+	BGE l747
+l748:
 	CMP $4, R8
-	BLT l670
-l669:
+	BLT l750
+l749:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R4, R1
@@ -15396,11 +16537,11 @@ l669:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l669
-l670:
+	BGE l749
+l750:
 	CMP $1, R8
-	BLT l672
-l671:
+	BLT l752
+l751:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R4, R1
@@ -15414,14 +16555,14 @@ l671:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l671
-l672:
+	BGE l751
+l752:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l665
-l666:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
@@ -15432,13 +16573,13 @@ TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l674
-l673:
+	BLT l754
+l753:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l676
-l675:
+	BLT l756
+l755:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15456,11 +16597,11 @@ l675:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l675
-l676:
+	BGE l755
+l756:
 	CMP $4, R8
-	BLT l678
-l677:
+	BLT l758
+l757:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
@@ -15469,11 +16610,11 @@ l677:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l677
-l678:
+	BGE l757
+l758:
 	CMP $1, R8
-	BLT l680
-l679:
+	BLT l760
+l759:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
@@ -15482,14 +16623,14 @@ l679:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l679
-l680:
+	BGE l759
+l760:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l673
-l674:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
@@ -15500,13 +16641,13 @@ TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l682
-l681:
+	BLT l762
+l761:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l684
-l683:
+	BLT l764
+l763:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -15525,11 +16666,11 @@ l683:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l683
-l684:
+	BGE l763
+l764:
 	CMP $4, R8
-	BLT l686
-l685:
+	BLT l766
+l765:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -15539,11 +16680,11 @@ l685:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l685
-l686:
+	BGE l765
+l766:
 	CMP $1, R8
-	BLT l688
-l687:
+	BLT l768
+l767:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -15553,14 +16694,14 @@ l687:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l687
-l688:
+	BGE l767
+l768:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l681
-l682:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -15571,13 +16712,13 @@ TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l690
-l689:
+	BLT l770
+l769:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l692
-l691:
+	BLT l772
+l771:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -15600,11 +16741,11 @@ l691:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l691
-l692:
+	BGE l771
+l772:
 	CMP $4, R8
-	BLT l694
-l693:
+	BLT l774
+l773:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -15615,11 +16756,11 @@ l693:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l693
-l694:
+	BGE l773
+l774:
 	CMP $1, R8
-	BLT l696
-l695:
+	BLT l776
+l775:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -15630,14 +16771,14 @@ l695:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l695
-l696:
+	BGE l775
+l776:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l689
-l690:
+	BGE l769
+l770:
 	RET
 
 TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
@@ -15648,13 +16789,13 @@ TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l698
-l697:
+	BLT l778
+l777:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l700
-l699:
+	BLT l780
+l779:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15815,11 +16956,11 @@ l699:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l699
-l700:
+	BGE l779
+l780:
 	CMP $4, R8
-	BLT l702
-l701:
+	BLT l782
+l781:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 784(R2), F1
@@ -15872,11 +17013,11 @@ l701:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l701
-l702:
+	BGE l781
+l782:
 	CMP $1, R8
-	BLT l704
-l703:
+	BLT l784
+l783:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 784(R2), F1
@@ -15929,14 +17070,14 @@ l703:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l703
-l704:
+	BGE l783
+l784:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l697
-l698:
+	BGE l777
+l778:
 	RET
 
 TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
@@ -15947,13 +17088,13 @@ TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l706
-l705:
+	BLT l786
+l785:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l708
-l707:
+	BLT l788
+l787:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16110,11 +17251,11 @@ l707:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l707
-l708:
+	BGE l787
+l788:
 	CMP $4, R8
-	BLT l710
-l709:
+	BLT l790
+l789:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16169,11 +17310,11 @@ l709:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l709
-l710:
+	BGE l789
+l790:
 	CMP $1, R8
-	BLT l712
-l711:
+	BLT l792
+l791:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -16228,14 +17369,14 @@ l711:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l711
-l712:
+	BGE l791
+l792:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l705
-l706:
+	BGE l785
+l786:
 	RET
 
 TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
@@ -16246,13 +17387,13 @@ TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l714
-l713:
+	BLT l794
+l793:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l716
-l715:
+	BLT l796
+l795:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16445,11 +17586,11 @@ l715:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l715
-l716:
+	BGE l795
+l796:
 	CMP $4, R8
-	BLT l718
-l717:
+	BLT l798
+l797:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 368(R2), F1
@@ -16516,11 +17657,11 @@ l717:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l717
-l718:
+	BGE l797
+l798:
 	CMP $1, R8
-	BLT l720
-l719:
+	BLT l800
+l799:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 368(R2), F1
@@ -16587,14 +17728,14 @@ l719:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l719
-l720:
+	BGE l799
+l800:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l713
-l714:
+	BGE l793
+l794:
 	RET
 
 TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
@@ -16605,13 +17746,13 @@ TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l722
-l721:
+	BLT l802
+l801:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l724
-l723:
+	BLT l804
+l803:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16804,11 +17945,11 @@ l723:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l723
-l724:
+	BGE l803
+l804:
 	CMP $4, R8
-	BLT l726
-l725:
+	BLT l806
+l805:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 368(R2), F1
@@ -16875,11 +18016,11 @@ l725:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l725
-l726:
+	BGE l805
+l806:
 	CMP $1, R8
-	BLT l728
-l727:
+	BLT l808
+l807:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 368(R2), F1
@@ -16946,14 +18087,14 @@ l727:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l727
-l728:
+	BGE l807
+l808:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l721
-l722:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
@@ -16964,13 +18105,13 @@ TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l730
-l729:
+	BLT l810
+l809:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l732
-l731:
+	BLT l812
+l811:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17209,11 +18350,11 @@ l731:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l731
-l732:
+	BGE l811
+l812:
 	CMP $4, R8
-	BLT l734
-l733:
+	BLT l814
+l813:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
@@ -17296,11 +18437,11 @@ l733:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l733
-l734:
+	BGE l813
+l814:
 	CMP $1, R8
-	BLT l736
-l735:
+	BLT l816
+l815:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 32(R2), F1
@@ -17383,14 +18524,14 @@ l735:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l735
-l736:
+	BGE l815
+l816:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l729
-l730:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -17401,13 +18542,13 @@ TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l738
-l737:
+	BLT l818
+l817:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l740
-l739:
+	BLT l820
+l819:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17592,11 +18733,11 @@ l739:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l739
-l740:
+	BGE l819
+l820:
 	CMP $4, R8
-	BLT l742
-l741:
+	BLT l822
+l821:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -17658,11 +18799,11 @@ l741:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l741
-l742:
+	BGE l821
+l822:
 	CMP $1, R8
-	BLT l744
-l743:
+	BLT l824
+l823:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -17724,14 +18865,14 @@ l743:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l743
-l744:
+	BGE l823
+l824:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l737
-l738:
+	BGE l817
+l818:
 	RET
 
 TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -17742,13 +18883,13 @@ TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l746
-l745:
+	BLT l826
+l825:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l748
-l747:
+	BLT l828
+l827:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17989,11 +19130,11 @@ l747:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l747
-l748:
+	BGE l827
+l828:
 	CMP $4, R8
-	BLT l750
-l749:
+	BLT l830
+l829:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -18069,11 +19210,11 @@ l749:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l749
-l750:
+	BGE l829
+l830:
 	CMP $1, R8
-	BLT l752
-l751:
+	BLT l832
+l831:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -18149,14 +19290,14 @@ l751:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l751
-l752:
+	BGE l831
+l832:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l745
-l746:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
@@ -18168,13 +19309,13 @@ TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l754
-l753:
+	BLT l834
+l833:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l756
-l755:
+	BLT l836
+l835:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18197,11 +19338,11 @@ l755:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l755
-l756:
+	BGE l835
+l836:
 	CMP $4, R9
-	BLT l758
-l757:
+	BLT l838
+l837:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18212,11 +19353,11 @@ l757:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l757
-l758:
+	BGE l837
+l838:
 	CMP $1, R9
-	BLT l760
-l759:
+	BLT l840
+l839:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18227,15 +19368,15 @@ l759:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l759
-l760:
+	BGE l839
+l840:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l753
-l754:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -18247,13 +19388,13 @@ TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l762
-l761:
+	BLT l842
+l841:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l764
-l763:
+	BLT l844
+l843:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -18272,11 +19413,11 @@ l763:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l763
-l764:
+	BGE l843
+l844:
 	CMP $4, R9
-	BLT l766
-l765:
+	BLT l846
+l845:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -18286,11 +19427,11 @@ l765:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l765
-l766:
+	BGE l845
+l846:
 	CMP $1, R9
-	BLT l768
-l767:
+	BLT l848
+l847:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -18300,15 +19441,15 @@ l767:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l767
-l768:
+	BGE l847
+l848:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l761
-l762:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -18320,13 +19461,13 @@ TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l770
-l769:
+	BLT l850
+l849:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l772
-l771:
+	BLT l852
+l851:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18345,11 +19486,11 @@ l771:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l771
-l772:
+	BGE l851
+l852:
 	CMP $4, R9
-	BLT l774
-l773:
+	BLT l854
+l853:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18359,11 +19500,11 @@ l773:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l773
-l774:
+	BGE l853
+l854:
 	CMP $1, R9
-	BLT l776
-l775:
+	BLT l856
+l855:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18373,15 +19514,15 @@ l775:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l775
-l776:
+	BGE l855
+l856:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l769
-l770:
+	BGE l849
+l850:
 	RET
 
 TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
@@ -18393,13 +19534,13 @@ TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l778
-l777:
+	BLT l858
+l857:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l780
-l779:
+	BLT l860
+l859:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18422,11 +19563,11 @@ l779:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l779
-l780:
+	BGE l859
+l860:
 	CMP $4, R9
-	BLT l782
-l781:
+	BLT l862
+l861:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18437,11 +19578,11 @@ l781:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l781
-l782:
+	BGE l861
+l862:
 	CMP $1, R9
-	BLT l784
-l783:
+	BLT l864
+l863:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18452,15 +19593,15 @@ l783:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l783
-l784:
+	BGE l863
+l864:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l777
-l778:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -18472,13 +19613,13 @@ TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l786
-l785:
+	BLT l866
+l865:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l788
-l787:
+	BLT l868
+l867:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -18497,11 +19638,11 @@ l787:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l787
-l788:
+	BGE l867
+l868:
 	CMP $4, R9
-	BLT l790
-l789:
+	BLT l870
+l869:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -18511,11 +19652,11 @@ l789:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l789
-l790:
+	BGE l869
+l870:
 	CMP $1, R9
-	BLT l792
-l791:
+	BLT l872
+l871:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -18525,15 +19666,15 @@ l791:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l791
-l792:
+	BGE l871
+l872:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l785
-l786:
+	BGE l865
+l866:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -18545,13 +19686,13 @@ TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l794
-l793:
+	BLT l874
+l873:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l796
-l795:
+	BLT l876
+l875:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18570,11 +19711,11 @@ l795:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l795
-l796:
+	BGE l875
+l876:
 	CMP $4, R9
-	BLT l798
-l797:
+	BLT l878
+l877:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18584,11 +19725,11 @@ l797:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l797
-l798:
+	BGE l877
+l878:
 	CMP $1, R9
-	BLT l800
-l799:
+	BLT l880
+l879:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18598,15 +19739,15 @@ l799:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l799
-l800:
+	BGE l879
+l880:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l793
-l794:
+	BGE l873
+l874:
 	RET
 
 TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
@@ -18618,13 +19759,13 @@ TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l802
-l801:
+	BLT l882
+l881:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l804
-l803:
+	BLT l884
+l883:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18652,11 +19793,11 @@ l803:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l803
-l804:
+	BGE l883
+l884:
 	CMP $4, R9
-	BLT l806
-l805:
+	BLT l886
+l885:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18669,11 +19810,11 @@ l805:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l805
-l806:
+	BGE l885
+l886:
 	CMP $1, R9
-	BLT l808
-l807:
+	BLT l888
+l887:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18686,15 +19827,15 @@ l807:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l807
-l808:
+	BGE l887
+l888:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l801
-l802:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -18706,13 +19847,13 @@ TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l810
-l809:
+	BLT l890
+l889:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l812
-l811:
+	BLT l892
+l891:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -18736,11 +19877,11 @@ l811:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l811
-l812:
+	BGE l891
+l892:
 	CMP $4, R9
-	BLT l814
-l813:
+	BLT l894
+l893:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -18752,11 +19893,11 @@ l813:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l813
-l814:
+	BGE l893
+l894:
 	CMP $1, R9
-	BLT l816
-l815:
+	BLT l896
+l895:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -18768,15 +19909,15 @@ l815:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l815
-l816:
+	BGE l895
+l896:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l809
-l810:
+	BGE l889
+l890:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -18788,13 +19929,13 @@ TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l818
-l817:
+	BLT l898
+l897:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l820
-l819:
+	BLT l900
+l899:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18818,11 +19959,11 @@ l819:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l819
-l820:
+	BGE l899
+l900:
 	CMP $4, R9
-	BLT l822
-l821:
+	BLT l902
+l901:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -18834,11 +19975,11 @@ l821:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l821
-l822:
+	BGE l901
+l902:
 	CMP $1, R9
-	BLT l824
-l823:
+	BLT l904
+l903:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -18850,15 +19991,15 @@ l823:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l823
-l824:
+	BGE l903
+l904:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l817
-l818:
+	BGE l897
+l898:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -18870,13 +20011,13 @@ TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l826
-l825:
+	BLT l906
+l905:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l828
-l827:
+	BLT l908
+l907:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18927,11 +20068,11 @@ l827:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l827
-l828:
+	BGE l907
+l908:
 	CMP $4, R9
-	BLT l830
-l829:
+	BLT l910
+l909:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -18952,11 +20093,11 @@ l829:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l829
-l830:
+	BGE l909
+l910:
 	CMP $1, R9
-	BLT l832
-l831:
+	BLT l912
+l911:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -18977,15 +20118,15 @@ l831:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l831
-l832:
+	BGE l911
+l912:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l825
-l826:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -18997,13 +20138,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l834
-l833:
+	BLT l914
+l913:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l836
-l835:
+	BLT l916
+l915:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19046,11 +20187,11 @@ l835:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l835
-l836:
+	BGE l915
+l916:
 	CMP $4, R9
-	BLT l838
-l837:
+	BLT l918
+l917:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19069,11 +20210,11 @@ l837:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l837
-l838:
+	BGE l917
+l918:
 	CMP $1, R9
-	BLT l840
-l839:
+	BLT l920
+l919:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -19092,15 +20233,15 @@ l839:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l839
-l840:
+	BGE l919
+l920:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l833
-l834:
+	BGE l913
+l914:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -19112,13 +20253,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l842
-l841:
+	BLT l922
+l921:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l844
-l843:
+	BLT l924
+l923:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19161,11 +20302,11 @@ l843:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l843
-l844:
+	BGE l923
+l924:
 	CMP $4, R9
-	BLT l846
-l845:
+	BLT l926
+l925:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19184,11 +20325,11 @@ l845:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l845
-l846:
+	BGE l925
+l926:
 	CMP $1, R9
-	BLT l848
-l847:
+	BLT l928
+l927:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19207,15 +20348,15 @@ l847:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l847
-l848:
+	BGE l927
+l928:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l841
-l842:
+	BGE l921
+l922:
 	RET
 
 TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
@@ -19227,13 +20368,13 @@ TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l850
-l849:
+	BLT l930
+l929:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l852
-l851:
+	BLT l932
+l931:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19256,11 +20397,11 @@ l851:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l851
-l852:
+	BGE l931
+l932:
 	CMP $4, R9
-	BLT l854
-l853:
+	BLT l934
+l933:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19271,11 +20412,11 @@ l853:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l853
-l854:
+	BGE l933
+l934:
 	CMP $1, R9
-	BLT l856
-l855:
+	BLT l936
+l935:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19286,15 +20427,15 @@ l855:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l855
-l856:
+	BGE l935
+l936:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l849
-l850:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
@@ -19306,13 +20447,13 @@ TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l858
-l857:
+	BLT l938
+l937:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l860
-l859:
+	BLT l940
+l939:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19331,11 +20472,11 @@ l859:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l859
-l860:
+	BGE l939
+l940:
 	CMP $4, R9
-	BLT l862
-l861:
+	BLT l942
+l941:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19345,11 +20486,11 @@ l861:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l861
-l862:
+	BGE l941
+l942:
 	CMP $1, R9
-	BLT l864
-l863:
+	BLT l944
+l943:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19359,15 +20500,15 @@ l863:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l863
-l864:
+	BGE l943
+l944:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l857
-l858:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
@@ -19379,13 +20520,13 @@ TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l866
-l865:
+	BLT l946
+l945:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l868
-l867:
+	BLT l948
+l947:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19408,11 +20549,11 @@ l867:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l867
-l868:
+	BGE l947
+l948:
 	CMP $4, R9
-	BLT l870
-l869:
+	BLT l950
+l949:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19423,11 +20564,11 @@ l869:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l869
-l870:
+	BGE l949
+l950:
 	CMP $1, R9
-	BLT l872
-l871:
+	BLT l952
+l951:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19438,15 +20579,15 @@ l871:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l871
-l872:
+	BGE l951
+l952:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l865
-l866:
+	BGE l945
+l946:
 	RET
 
 TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
@@ -19458,13 +20599,13 @@ TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l874
-l873:
+	BLT l954
+l953:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l876
-l875:
+	BLT l956
+l955:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19483,11 +20624,11 @@ l875:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l875
-l876:
+	BGE l955
+l956:
 	CMP $4, R9
-	BLT l878
-l877:
+	BLT l958
+l957:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19497,11 +20638,11 @@ l877:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l877
-l878:
+	BGE l957
+l958:
 	CMP $1, R9
-	BLT l880
-l879:
+	BLT l960
+l959:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19511,15 +20652,15 @@ l879:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l879
-l880:
+	BGE l959
+l960:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l873
-l874:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
@@ -19531,13 +20672,13 @@ TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l882
-l881:
+	BLT l962
+l961:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l884
-l883:
+	BLT l964
+l963:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19565,11 +20706,11 @@ l883:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l883
-l884:
+	BGE l963
+l964:
 	CMP $4, R9
-	BLT l886
-l885:
+	BLT l966
+l965:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19582,11 +20723,11 @@ l885:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l885
-l886:
+	BGE l965
+l966:
 	CMP $1, R9
-	BLT l888
-l887:
+	BLT l968
+l967:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19599,15 +20740,15 @@ l887:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l887
-l888:
+	BGE l967
+l968:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l881
-l882:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
@@ -19619,13 +20760,13 @@ TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l890
-l889:
+	BLT l970
+l969:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l892
-l891:
+	BLT l972
+l971:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19649,11 +20790,11 @@ l891:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l891
-l892:
+	BGE l971
+l972:
 	CMP $4, R9
-	BLT l894
-l893:
+	BLT l974
+l973:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19665,11 +20806,11 @@ l893:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l893
-l894:
+	BGE l973
+l974:
 	CMP $1, R9
-	BLT l896
-l895:
+	BLT l976
+l975:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19681,15 +20822,15 @@ l895:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l895
-l896:
+	BGE l975
+l976:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l889
-l890:
+	BGE l969
+l970:
 	RET
 
 TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
@@ -19701,13 +20842,13 @@ TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l898
-l897:
+	BLT l978
+l977:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l900
-l899:
+	BLT l980
+l979:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19735,11 +20876,11 @@ l899:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l899
-l900:
+	BGE l979
+l980:
 	CMP $4, R9
-	BLT l902
-l901:
+	BLT l982
+l981:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19752,11 +20893,11 @@ l901:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l901
-l902:
+	BGE l981
+l982:
 	CMP $1, R9
-	BLT l904
-l903:
+	BLT l984
+l983:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19769,15 +20910,15 @@ l903:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l903
-l904:
+	BGE l983
+l984:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l897
-l898:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
@@ -19789,13 +20930,13 @@ TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l906
-l905:
+	BLT l986
+l985:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l908
-l907:
+	BLT l988
+l987:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19819,11 +20960,11 @@ l907:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l907
-l908:
+	BGE l987
+l988:
 	CMP $4, R9
-	BLT l910
-l909:
+	BLT l990
+l989:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19835,11 +20976,11 @@ l909:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l909
-l910:
+	BGE l989
+l990:
 	CMP $1, R9
-	BLT l912
-l911:
+	BLT l992
+l991:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19851,15 +20992,15 @@ l911:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l911
-l912:
+	BGE l991
+l992:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l905
-l906:
+	BGE l985
+l986:
 	RET
 
 TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
@@ -19871,13 +21012,13 @@ TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l914
-l913:
+	BLT l994
+l993:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l916
-l915:
+	BLT l996
+l995:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19931,11 +21072,11 @@ l915:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l915
-l916:
+	BGE l995
+l996:
 	CMP $4, R9
-	BLT l918
-l917:
+	BLT l998
+l997:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19956,11 +21097,11 @@ l917:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l917
-l918:
+	BGE l997
+l998:
 	CMP $1, R9
-	BLT l920
-l919:
+	BLT l1000
+l999:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19981,15 +21122,15 @@ l919:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l919
-l920:
+	BGE l999
+l1000:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l913
-l914:
+	BGE l993
+l994:
 	RET
 
 TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -20001,13 +21142,13 @@ TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l922
-l921:
+	BLT l1002
+l1001:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l924
-l923:
+	BLT l1004
+l1003:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20053,11 +21194,11 @@ l923:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l923
-l924:
+	BGE l1003
+l1004:
 	CMP $4, R9
-	BLT l926
-l925:
+	BLT l1006
+l1005:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20076,11 +21217,11 @@ l925:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l925
-l926:
+	BGE l1005
+l1006:
 	CMP $1, R9
-	BLT l928
-l927:
+	BLT l1008
+l1007:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20099,15 +21240,15 @@ l927:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l927
-l928:
+	BGE l1007
+l1008:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l921
-l922:
+	BGE l1001
+l1002:
 	RET
 
 TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
@@ -20119,13 +21260,13 @@ TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l930
-l929:
+	BLT l1010
+l1009:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l932
-l931:
+	BLT l1012
+l1011:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20166,11 +21307,11 @@ l931:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l931
-l932:
+	BGE l1011
+l1012:
 	CMP $4, R9
-	BLT l934
-l933:
+	BLT l1014
+l1013:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20187,11 +21328,11 @@ l933:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l933
-l934:
+	BGE l1013
+l1014:
 	CMP $1, R9
-	BLT l936
-l935:
+	BLT l1016
+l1015:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20208,15 +21349,15 @@ l935:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l935
-l936:
+	BGE l1015
+l1016:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l929
-l930:
+	BGE l1009
+l1010:
 	RET
 
 TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -20228,13 +21369,13 @@ TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l938
-l937:
+	BLT l1018
+l1017:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l940
-l939:
+	BLT l1020
+l1019:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20267,11 +21408,11 @@ l939:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l939
-l940:
+	BGE l1019
+l1020:
 	CMP $4, R9
-	BLT l942
-l941:
+	BLT l1022
+l1021:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20286,11 +21427,11 @@ l941:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l941
-l942:
+	BGE l1021
+l1022:
 	CMP $1, R9
-	BLT l944
-l943:
+	BLT l1024
+l1023:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20305,15 +21446,15 @@ l943:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l943
-l944:
+	BGE l1023
+l1024:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l937
-l938:
+	BGE l1017
+l1018:
 	RET
 
 TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
@@ -20326,13 +21467,13 @@ TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l946
-l945:
+	BLT l1026
+l1025:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l948
-l947:
+	BLT l1028
+l1027:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20383,11 +21524,11 @@ l947:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l947
-l948:
+	BGE l1027
+l1028:
 	CMP $4, R10
-	BLT l950
-l949:
+	BLT l1030
+l1029:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20408,11 +21549,11 @@ l949:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l949
-l950:
+	BGE l1029
+l1030:
 	CMP $1, R10
-	BLT l952
-l951:
+	BLT l1032
+l1031:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20433,16 +21574,16 @@ l951:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l951
-l952:
+	BGE l1031
+l1032:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l945
-l946:
+	BGE l1025
+l1026:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -20455,13 +21596,13 @@ TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l954
-l953:
+	BLT l1034
+l1033:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l956
-l955:
+	BLT l1036
+l1035:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20508,11 +21649,11 @@ l955:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l955
-l956:
+	BGE l1035
+l1036:
 	CMP $4, R10
-	BLT l958
-l957:
+	BLT l1038
+l1037:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20532,11 +21673,11 @@ l957:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l957
-l958:
+	BGE l1037
+l1038:
 	CMP $1, R10
-	BLT l960
-l959:
+	BLT l1040
+l1039:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20556,16 +21697,16 @@ l959:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l959
-l960:
+	BGE l1039
+l1040:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l953
-l954:
+	BGE l1033
+l1034:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -20578,13 +21719,13 @@ TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l962
-l961:
+	BLT l1042
+l1041:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l964
-l963:
+	BLT l1044
+l1043:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20631,11 +21772,11 @@ l963:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l963
-l964:
+	BGE l1043
+l1044:
 	CMP $4, R10
-	BLT l966
-l965:
+	BLT l1046
+l1045:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20655,11 +21796,11 @@ l965:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l965
-l966:
+	BGE l1045
+l1046:
 	CMP $1, R10
-	BLT l968
-l967:
+	BLT l1048
+l1047:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20679,16 +21820,16 @@ l967:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l967
-l968:
+	BGE l1047
+l1048:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l961
-l962:
+	BGE l1041
+l1042:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -20701,13 +21842,13 @@ TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l970
-l969:
+	BLT l1050
+l1049:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l972
-l971:
+	BLT l1052
+l1051:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20750,11 +21891,11 @@ l971:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l971
-l972:
+	BGE l1051
+l1052:
 	CMP $4, R10
-	BLT l974
-l973:
+	BLT l1054
+l1053:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20773,11 +21914,11 @@ l973:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l973
-l974:
+	BGE l1053
+l1054:
 	CMP $1, R10
-	BLT l976
-l975:
+	BLT l1056
+l1055:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20796,16 +21937,16 @@ l975:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l975
-l976:
+	BGE l1055
+l1056:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD $4, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l969
-l970:
+	BGE l1049
+l1050:
 	RET
 
 TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
@@ -20816,13 +21957,13 @@ TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l978
-l977:
+	BLT l1058
+l1057:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l980
-l979:
+	BLT l1060
+l1059:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
@@ -20832,36 +21973,36 @@ l979:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l979
-l980:
+	BGE l1059
+l1060:
 	CMP $4, R8
-	BLT l982
-l981:
+	BLT l1062
+l1061:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l981
-l982:
+	BGE l1061
+l1062:
 	CMP $1, R8
-	BLT l984
-l983:
+	BLT l1064
+l1063:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l983
-l984:
+	BGE l1063
+l1064:
 	ADD R6<<2, R4, R4
 	ADD $4, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l977
-l978:
+	BGE l1057
+l1058:
 	RET
 
 TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
@@ -20872,8 +22013,8 @@ TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l986
-l985:
+	BLT l1066
+l1065:
 	FMOVD 0(R4), F0
 	WORD $0x0e617800 // fcvtl v0.2d, v0.2s
 	FMOVQ 0(R3), F1
@@ -20892,8 +22033,8 @@ l985:
 	ADD $16, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l985
-l986:
+	BGE l1065
+l1066:
 	RET
 
 TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
@@ -20907,14 +22048,14 @@ TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l988
-l987:
+	BLT l1068
+l1067:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l990
-l989:
+	BLT l1070
+l1069:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -20927,14 +22068,14 @@ l989:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l989
-l990:
+	BGE l1069
+l1070:
 	ADD R5<<2, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l987
-l988:
+	BGE l1067
+l1068:
 	RET
 
 TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
@@ -20946,8 +22087,8 @@ TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l992
-l991:
+	BLT l1072
+l1071:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -21053,8 +22194,8 @@ l991:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l991
-l992:
+	BGE l1071
+l1072:
 	RET
 
 TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
@@ -21069,14 +22210,14 @@ TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l994
-l993:
+	BLT l1074
+l1073:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l996
-l995:
+	BLT l1076
+l1075:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVD 16(R9), F0
@@ -21085,14 +22226,14 @@ l995:
 	ADD R7<<2, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l995
-l996:
+	BGE l1075
+l1076:
 	ADD R5<<2, R4, R4
 	ADD $24, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l993
-l994:
+	BGE l1073
+l1074:
 	RET
 
 TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
@@ -21106,12 +22247,12 @@ TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l998
-l997:
+	BLT l1078
+l1077:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l1000
-l999:
+	BLT l1080
+l1079:
 	MOVD R4, R9
 	ADD R5<<2, R9, R10
 	ADD R5<<2, R10, R11
@@ -21119,8 +22260,8 @@ l999:
 	MOVD R3, R13
 	MOVD 48(R0), R14
 	CMP $4, R14
-	BLT l1002
-l1001:
+	BLT l1082
+l1081:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -21144,11 +22285,11 @@ l1001:
 	ADD $256, R13
 	SUB $4, R14
 	CMP $4, R14
-	BGE l1001
-l1002:
+	BGE l1081
+l1082:
 	CMP $1, R14
-	BLT l1004
-l1003:
+	BLT l1084
+l1083:
 	FMOVS 0(R9), F0
 	ADD $4, R9
 	FMOVS 0(R10), F1
@@ -21164,20 +22305,20 @@ l1003:
 	ADD $64, R13
 	SUB $1, R14
 	CMP $1, R14
-	BGE l1003
-l1004:
+	BGE l1083
+l1084:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l999
-l1000:
+	BGE l1079
+l1080:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l997
-l998:
+	BGE l1077
+l1078:
 	RET
 
 TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
@@ -21192,8 +22333,8 @@ TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1006
-l1005:
+	BLT l1086
+l1085:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21202,8 +22343,8 @@ l1005:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1008
-l1007:
+	BLT l1088
+l1087:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -21247,11 +22388,11 @@ l1007:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1007
-l1008:
+	BGE l1087
+l1088:
 	CMP $1, R11
-	BLT l1010
-l1009:
+	BLT l1090
+l1089:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -21265,8 +22406,8 @@ l1009:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1009
-l1010:
+	BGE l1089
+l1090:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -21287,8 +22428,8 @@ l1010:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1005
-l1006:
+	BGE l1085
+l1086:
 	RET
 
 TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
@@ -21303,8 +22444,8 @@ TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1012
-l1011:
+	BLT l1092
+l1091:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21318,8 +22459,8 @@ l1011:
 	MOVD R12, R13
 	ADD R6<<2, R13, R14
 	CMP $4, R11
-	BLT l1014
-l1013:
+	BLT l1094
+l1093:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -21384,11 +22525,11 @@ l1013:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1013
-l1014:
+	BGE l1093
+l1094:
 	CMP $1, R11
-	BLT l1016
-l1015:
+	BLT l1096
+l1095:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -21408,8 +22549,8 @@ l1015:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1015
-l1016:
+	BGE l1095
+l1096:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -21444,8 +22585,8 @@ l1016:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1011
-l1012:
+	BGE l1091
+l1092:
 	RET
 
 TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
@@ -21460,8 +22601,8 @@ TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1018
-l1017:
+	BLT l1098
+l1097:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21480,8 +22621,8 @@ l1017:
 	ADD R6<<2, R13, R14
 	ADD R6<<2, R14, R15
 	CMP $4, R11
-	BLT l1020
-l1019:
+	BLT l1100
+l1099:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21567,11 +22708,11 @@ l1019:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1019
-l1020:
+	BGE l1099
+l1100:
 	CMP $1, R11
-	BLT l1022
-l1021:
+	BLT l1102
+l1101:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21597,8 +22738,8 @@ l1021:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1021
-l1022:
+	BGE l1101
+l1102:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -21647,8 +22788,8 @@ l1022:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1017
-l1018:
+	BGE l1097
+l1098:
 	RET
 
 TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
@@ -21663,8 +22804,8 @@ TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1024
-l1023:
+	BLT l1104
+l1103:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21688,8 +22829,8 @@ l1023:
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
 	CMP $4, R11
-	BLT l1026
-l1025:
+	BLT l1106
+l1105:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21796,11 +22937,11 @@ l1025:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1025
-l1026:
+	BGE l1105
+l1106:
 	CMP $1, R11
-	BLT l1028
-l1027:
+	BLT l1108
+l1107:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21832,8 +22973,8 @@ l1027:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1027
-l1028:
+	BGE l1107
+l1108:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -21896,8 +23037,8 @@ l1028:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1023
-l1024:
+	BGE l1103
+l1104:
 	RET
 
 TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
@@ -21912,8 +23053,8 @@ TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1030
-l1029:
+	BLT l1110
+l1109:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21942,8 +23083,8 @@ l1029:
 	ADD R6<<2, R15, R16
 	ADD R6<<2, R16, R17
 	CMP $4, R11
-	BLT l1032
-l1031:
+	BLT l1112
+l1111:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -22071,11 +23212,11 @@ l1031:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1031
-l1032:
+	BGE l1111
+l1112:
 	CMP $1, R11
-	BLT l1034
-l1033:
+	BLT l1114
+l1113:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -22113,8 +23254,8 @@ l1033:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1033
-l1034:
+	BGE l1113
+l1114:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -22191,8 +23332,8 @@ l1034:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1029
-l1030:
+	BGE l1109
+l1110:
 	RET
 
 TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
@@ -22207,8 +23348,8 @@ TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1036
-l1035:
+	BLT l1116
+l1115:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22242,8 +23383,8 @@ l1035:
 	ADD R6<<2, R16, R17
 	ADD R6<<2, R17, R19
 	CMP $4, R11
-	BLT l1038
-l1037:
+	BLT l1118
+l1117:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -22392,11 +23533,11 @@ l1037:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1037
-l1038:
+	BGE l1117
+l1118:
 	CMP $1, R11
-	BLT l1040
-l1039:
+	BLT l1120
+l1119:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -22440,8 +23581,8 @@ l1039:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1039
-l1040:
+	BGE l1119
+l1120:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -22532,8 +23673,8 @@ l1040:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1035
-l1036:
+	BGE l1115
+l1116:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -22548,8 +23689,8 @@ TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1042
-l1041:
+	BLT l1122
+l1121:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22558,8 +23699,8 @@ l1041:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1044
-l1043:
+	BLT l1124
+l1123:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -22603,11 +23744,11 @@ l1043:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1043
-l1044:
+	BGE l1123
+l1124:
 	CMP $1, R11
-	BLT l1046
-l1045:
+	BLT l1126
+l1125:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -22621,8 +23762,8 @@ l1045:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1045
-l1046:
+	BGE l1125
+l1126:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -22643,8 +23784,8 @@ l1046:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1041
-l1042:
+	BGE l1121
+l1122:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -22659,8 +23800,8 @@ TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1048
-l1047:
+	BLT l1128
+l1127:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22673,8 +23814,8 @@ l1047:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1050
-l1049:
+	BLT l1130
+l1129:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22738,11 +23879,11 @@ l1049:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1049
-l1050:
+	BGE l1129
+l1130:
 	CMP $1, R11
-	BLT l1052
-l1051:
+	BLT l1132
+l1131:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22761,8 +23902,8 @@ l1051:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1051
-l1052:
+	BGE l1131
+l1132:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -22797,8 +23938,8 @@ l1052:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1047
-l1048:
+	BGE l1127
+l1128:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -22813,8 +23954,8 @@ TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1054
-l1053:
+	BLT l1134
+l1133:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22831,8 +23972,8 @@ l1053:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1056
-l1055:
+	BLT l1136
+l1135:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -22916,11 +24057,11 @@ l1055:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1055
-l1056:
+	BGE l1135
+l1136:
 	CMP $1, R11
-	BLT l1058
-l1057:
+	BLT l1138
+l1137:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -22944,8 +24085,8 @@ l1057:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1057
-l1058:
+	BGE l1137
+l1138:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -22994,8 +24135,8 @@ l1058:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1053
-l1054:
+	BGE l1133
+l1134:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -23010,8 +24151,8 @@ TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1060
-l1059:
+	BLT l1140
+l1139:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23032,8 +24173,8 @@ l1059:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1062
-l1061:
+	BLT l1142
+l1141:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23137,11 +24278,11 @@ l1061:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1061
-l1062:
+	BGE l1141
+l1142:
 	CMP $1, R11
-	BLT l1064
-l1063:
+	BLT l1144
+l1143:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23170,8 +24311,8 @@ l1063:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1063
-l1064:
+	BGE l1143
+l1144:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -23234,8 +24375,8 @@ l1064:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1059
-l1060:
+	BGE l1139
+l1140:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -23250,8 +24391,8 @@ TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1066
-l1065:
+	BLT l1146
+l1145:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23276,8 +24417,8 @@ l1065:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1068
-l1067:
+	BLT l1148
+l1147:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23401,11 +24542,11 @@ l1067:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1067
-l1068:
+	BGE l1147
+l1148:
 	CMP $1, R11
-	BLT l1070
-l1069:
+	BLT l1150
+l1149:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23439,8 +24580,8 @@ l1069:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1069
-l1070:
+	BGE l1149
+l1150:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -23517,8 +24658,8 @@ l1070:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1065
-l1066:
+	BGE l1145
+l1146:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -23533,8 +24674,8 @@ TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1072
-l1071:
+	BLT l1152
+l1151:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23563,8 +24704,8 @@ l1071:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1074
-l1073:
+	BLT l1154
+l1153:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23708,11 +24849,11 @@ l1073:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1073
-l1074:
+	BGE l1153
+l1154:
 	CMP $1, R11
-	BLT l1076
-l1075:
+	BLT l1156
+l1155:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23751,8 +24892,8 @@ l1075:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1075
-l1076:
+	BGE l1155
+l1156:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -23843,8 +24984,8 @@ l1076:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1071
-l1072:
+	BGE l1151
+l1152:
 	RET
 
 TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
@@ -23859,8 +25000,8 @@ TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1078
-l1077:
+	BLT l1158
+l1157:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -23868,8 +25009,8 @@ l1077:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1080
-l1079:
+	BLT l1160
+l1159:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -23889,11 +25030,11 @@ l1079:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1079
-l1080:
+	BGE l1159
+l1160:
 	CMP $1, R11
-	BLT l1082
-l1081:
+	BLT l1162
+l1161:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -23901,8 +25042,8 @@ l1081:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1081
-l1082:
+	BGE l1161
+l1162:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -23914,8 +25055,8 @@ l1082:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1077
-l1078:
+	BGE l1157
+l1158:
 	RET
 
 TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
@@ -23930,8 +25071,8 @@ TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1084
-l1083:
+	BLT l1164
+l1163:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -23941,8 +25082,8 @@ l1083:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1086
-l1085:
+	BLT l1166
+l1165:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -23971,11 +25112,11 @@ l1085:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1085
-l1086:
+	BGE l1165
+l1166:
 	CMP $1, R11
-	BLT l1088
-l1087:
+	BLT l1168
+l1167:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -23986,8 +25127,8 @@ l1087:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1087
-l1088:
+	BGE l1167
+l1168:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -24004,8 +25145,8 @@ l1088:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1083
-l1084:
+	BGE l1163
+l1164:
 	RET
 
 TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
@@ -24020,8 +25161,8 @@ TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1090
-l1089:
+	BLT l1170
+l1169:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24033,8 +25174,8 @@ l1089:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1092
-l1091:
+	BLT l1172
+l1171:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -24072,11 +25213,11 @@ l1091:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1091
-l1092:
+	BGE l1171
+l1172:
 	CMP $1, R11
-	BLT l1094
-l1093:
+	BLT l1174
+l1173:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -24090,8 +25231,8 @@ l1093:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1093
-l1094:
+	BGE l1173
+l1174:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -24113,8 +25254,8 @@ l1094:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1089
-l1090:
+	BGE l1169
+l1170:
 	RET
 
 TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
@@ -24129,8 +25270,8 @@ TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1096
-l1095:
+	BLT l1176
+l1175:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24144,8 +25285,8 @@ l1095:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1098
-l1097:
+	BLT l1178
+l1177:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -24192,11 +25333,11 @@ l1097:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1097
-l1098:
+	BGE l1177
+l1178:
 	CMP $1, R11
-	BLT l1100
-l1099:
+	BLT l1180
+l1179:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -24213,8 +25354,8 @@ l1099:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1099
-l1100:
+	BGE l1179
+l1180:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -24241,8 +25382,8 @@ l1100:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1095
-l1096:
+	BGE l1175
+l1176:
 	RET
 
 TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
@@ -24257,8 +25398,8 @@ TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1102
-l1101:
+	BLT l1182
+l1181:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24274,8 +25415,8 @@ l1101:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1104
-l1103:
+	BLT l1184
+l1183:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -24331,11 +25472,11 @@ l1103:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1103
-l1104:
+	BGE l1183
+l1184:
 	CMP $1, R11
-	BLT l1106
-l1105:
+	BLT l1186
+l1185:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -24355,8 +25496,8 @@ l1105:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1105
-l1106:
+	BGE l1185
+l1186:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -24388,8 +25529,8 @@ l1106:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1101
-l1102:
+	BGE l1181
+l1182:
 	RET
 
 TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
@@ -24404,8 +25545,8 @@ TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1108
-l1107:
+	BLT l1188
+l1187:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24423,8 +25564,8 @@ l1107:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1110
-l1109:
+	BLT l1190
+l1189:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -24489,11 +25630,11 @@ l1109:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1109
-l1110:
+	BGE l1189
+l1190:
 	CMP $1, R11
-	BLT l1112
-l1111:
+	BLT l1192
+l1191:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -24516,8 +25657,8 @@ l1111:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1111
-l1112:
+	BGE l1191
+l1192:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -24554,8 +25695,8 @@ l1112:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1107
-l1108:
+	BGE l1187
+l1188:
 	RET
 
 TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -24570,8 +25711,8 @@ TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1114
-l1113:
+	BLT l1194
+l1193:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -24579,8 +25720,8 @@ l1113:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1116
-l1115:
+	BLT l1196
+l1195:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -24600,11 +25741,11 @@ l1115:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1115
-l1116:
+	BGE l1195
+l1196:
 	CMP $1, R11
-	BLT l1118
-l1117:
+	BLT l1198
+l1197:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -24612,8 +25753,8 @@ l1117:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1117
-l1118:
+	BGE l1197
+l1198:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -24625,8 +25766,8 @@ l1118:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1113
-l1114:
+	BGE l1193
+l1194:
 	RET
 
 TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -24641,8 +25782,8 @@ TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1120
-l1119:
+	BLT l1200
+l1199:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -24651,8 +25792,8 @@ l1119:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1122
-l1121:
+	BLT l1202
+l1201:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -24680,11 +25821,11 @@ l1121:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1121
-l1122:
+	BGE l1201
+l1202:
 	CMP $1, R11
-	BLT l1124
-l1123:
+	BLT l1204
+l1203:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -24694,8 +25835,8 @@ l1123:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1123
-l1124:
+	BGE l1203
+l1204:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -24712,8 +25853,8 @@ l1124:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1119
-l1120:
+	BGE l1199
+l1200:
 	RET
 
 TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -24728,8 +25869,8 @@ TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1126
-l1125:
+	BLT l1206
+l1205:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24739,8 +25880,8 @@ l1125:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1128
-l1127:
+	BLT l1208
+l1207:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -24776,11 +25917,11 @@ l1127:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1127
-l1128:
+	BGE l1207
+l1208:
 	CMP $1, R11
-	BLT l1130
-l1129:
+	BLT l1210
+l1209:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -24792,8 +25933,8 @@ l1129:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1129
-l1130:
+	BGE l1209
+l1210:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -24815,8 +25956,8 @@ l1130:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1125
-l1126:
+	BGE l1205
+l1206:
 	RET
 
 TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -24831,8 +25972,8 @@ TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1132
-l1131:
+	BLT l1212
+l1211:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24843,8 +25984,8 @@ l1131:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1134
-l1133:
+	BLT l1214
+l1213:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -24888,11 +26029,11 @@ l1133:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1133
-l1134:
+	BGE l1213
+l1214:
 	CMP $1, R11
-	BLT l1136
-l1135:
+	BLT l1216
+l1215:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -24906,8 +26047,8 @@ l1135:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1135
-l1136:
+	BGE l1215
+l1216:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -24934,8 +26075,8 @@ l1136:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1131
-l1132:
+	BGE l1211
+l1212:
 	RET
 
 TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -24950,8 +26091,8 @@ TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1138
-l1137:
+	BLT l1218
+l1217:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24963,8 +26104,8 @@ l1137:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1140
-l1139:
+	BLT l1220
+l1219:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -25016,11 +26157,11 @@ l1139:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1139
-l1140:
+	BGE l1219
+l1220:
 	CMP $1, R11
-	BLT l1142
-l1141:
+	BLT l1222
+l1221:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -25036,8 +26177,8 @@ l1141:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1141
-l1142:
+	BGE l1221
+l1222:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -25069,8 +26210,8 @@ l1142:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1137
-l1138:
+	BGE l1217
+l1218:
 	RET
 
 TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -25085,8 +26226,8 @@ TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1144
-l1143:
+	BLT l1224
+l1223:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25099,8 +26240,8 @@ l1143:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1146
-l1145:
+	BLT l1226
+l1225:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -25160,11 +26301,11 @@ l1145:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1145
-l1146:
+	BGE l1225
+l1226:
 	CMP $1, R11
-	BLT l1148
-l1147:
+	BLT l1228
+l1227:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -25182,8 +26323,8 @@ l1147:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1147
-l1148:
+	BGE l1227
+l1228:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -25220,8 +26361,8 @@ l1148:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1143
-l1144:
+	BGE l1223
+l1224:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -25236,8 +26377,8 @@ TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1150
-l1149:
+	BLT l1230
+l1229:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25248,8 +26389,8 @@ l1149:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1152
-l1151:
+	BLT l1232
+l1231:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -25293,11 +26434,11 @@ l1151:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1151
-l1152:
+	BGE l1231
+l1232:
 	CMP $1, R11
-	BLT l1154
-l1153:
+	BLT l1234
+l1233:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -25311,8 +26452,8 @@ l1153:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1153
-l1154:
+	BGE l1233
+l1234:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -25333,8 +26474,8 @@ l1154:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1149
-l1150:
+	BGE l1229
+l1230:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -25349,8 +26490,8 @@ TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1156
-l1155:
+	BLT l1236
+l1235:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25366,8 +26507,8 @@ l1155:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1158
-l1157:
+	BLT l1238
+l1237:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -25432,11 +26573,11 @@ l1157:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1157
-l1158:
+	BGE l1237
+l1238:
 	CMP $1, R11
-	BLT l1160
-l1159:
+	BLT l1240
+l1239:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -25456,8 +26597,8 @@ l1159:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1159
-l1160:
+	BGE l1239
+l1240:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -25492,8 +26633,8 @@ l1160:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1155
-l1156:
+	BGE l1235
+l1236:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -25508,8 +26649,8 @@ TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1162
-l1161:
+	BLT l1242
+l1241:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25530,8 +26671,8 @@ l1161:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1164
-l1163:
+	BLT l1244
+l1243:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -25617,11 +26758,11 @@ l1163:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1163
-l1164:
+	BGE l1243
+l1244:
 	CMP $1, R11
-	BLT l1166
-l1165:
+	BLT l1246
+l1245:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -25647,8 +26788,8 @@ l1165:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1165
-l1166:
+	BGE l1245
+l1246:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -25697,8 +26838,8 @@ l1166:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1161
-l1162:
+	BGE l1241
+l1242:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -25713,8 +26854,8 @@ TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1168
-l1167:
+	BLT l1248
+l1247:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25740,8 +26881,8 @@ l1167:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1170
-l1169:
+	BLT l1250
+l1249:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -25848,11 +26989,11 @@ l1169:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1169
-l1170:
+	BGE l1249
+l1250:
 	CMP $1, R11
-	BLT l1172
-l1171:
+	BLT l1252
+l1251:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -25884,8 +27025,8 @@ l1171:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1171
-l1172:
+	BGE l1251
+l1252:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -25948,8 +27089,8 @@ l1172:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1167
-l1168:
+	BGE l1247
+l1248:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -25964,8 +27105,8 @@ TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1174
-l1173:
+	BLT l1254
+l1253:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25996,8 +27137,8 @@ l1173:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1176
-l1175:
+	BLT l1256
+l1255:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -26125,11 +27266,11 @@ l1175:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1175
-l1176:
+	BGE l1255
+l1256:
 	CMP $1, R11
-	BLT l1178
-l1177:
+	BLT l1258
+l1257:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -26167,8 +27308,8 @@ l1177:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1177
-l1178:
+	BGE l1257
+l1258:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -26245,8 +27386,8 @@ l1178:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1173
-l1174:
+	BGE l1253
+l1254:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -26261,8 +27402,8 @@ TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1180
-l1179:
+	BLT l1260
+l1259:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26298,8 +27439,8 @@ l1179:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1182
-l1181:
+	BLT l1262
+l1261:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -26448,11 +27589,11 @@ l1181:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1181
-l1182:
+	BGE l1261
+l1262:
 	CMP $1, R11
-	BLT l1184
-l1183:
+	BLT l1264
+l1263:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -26496,8 +27637,8 @@ l1183:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1183
-l1184:
+	BGE l1263
+l1264:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -26588,8 +27729,8 @@ l1184:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1179
-l1180:
+	BGE l1259
+l1260:
 	RET
 
 TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
@@ -26604,8 +27745,8 @@ TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1186
-l1185:
+	BLT l1266
+l1265:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26619,8 +27760,8 @@ l1185:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1188
-l1187:
+	BLT l1268
+l1267:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -26787,8 +27928,8 @@ l1187:
 	ADD $16, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1187
-l1188:
+	BGE l1267
+l1268:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -26829,8 +27970,8 @@ l1188:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1185
-l1186:
+	BGE l1265
+l1266:
 	RET
 
 TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
@@ -26845,8 +27986,8 @@ TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1190
-l1189:
+	BLT l1270
+l1269:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26861,8 +28002,8 @@ l1189:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1192
-l1191:
+	BLT l1272
+l1271:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -26967,8 +28108,8 @@ l1191:
 	ADD $16, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1191
-l1192:
+	BGE l1271
+l1272:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -27007,8 +28148,8 @@ l1192:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1189
-l1190:
+	BGE l1269
+l1270:
 	RET
 
 TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
@@ -27023,8 +28164,8 @@ TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1194
-l1193:
+	BLT l1274
+l1273:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27044,8 +28185,8 @@ l1193:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1196
-l1195:
+	BLT l1276
+l1275:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -27168,8 +28309,8 @@ l1195:
 	ADD $16, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1195
-l1196:
+	BGE l1275
+l1276:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -27222,8 +28363,8 @@ l1196:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1193
-l1194:
+	BGE l1273
+l1274:
 	RET
 
 TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
@@ -27238,8 +28379,8 @@ TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1198
-l1197:
+	BLT l1278
+l1277:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27256,8 +28397,8 @@ l1197:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1200
-l1199:
+	BLT l1280
+l1279:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -27334,8 +28475,8 @@ l1199:
 	ADD $16, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1199
-l1200:
+	BGE l1279
+l1280:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -27376,8 +28517,8 @@ l1200:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1197
-l1198:
+	BGE l1277
+l1278:
 	RET
 
 TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
@@ -27392,8 +28533,8 @@ TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1202
-l1201:
+	BLT l1282
+l1281:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27413,8 +28554,8 @@ l1201:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1204
-l1203:
+	BLT l1284
+l1283:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -27501,8 +28642,8 @@ l1203:
 	ADD $16, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1203
-l1204:
+	BGE l1283
+l1284:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -27551,8 +28692,8 @@ l1204:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1201
-l1202:
+	BGE l1281
+l1282:
 	RET
 
 TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
@@ -27567,8 +28708,8 @@ TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1206
-l1205:
+	BLT l1286
+l1285:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27591,8 +28732,8 @@ l1205:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1208
-l1207:
+	BLT l1288
+l1287:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -27689,8 +28830,8 @@ l1207:
 	ADD $16, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1207
-l1208:
+	BGE l1287
+l1288:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -27747,8 +28888,8 @@ l1208:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1205
-l1206:
+	BGE l1285
+l1286:
 	RET
 
 TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
@@ -27763,8 +28904,8 @@ TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1210
-l1209:
+	BLT l1290
+l1289:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27778,8 +28919,8 @@ l1209:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1212
-l1211:
+	BLT l1292
+l1291:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -27826,11 +28967,11 @@ l1211:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1211
-l1212:
+	BGE l1291
+l1292:
 	CMP $1, R12
-	BLT l1214
-l1213:
+	BLT l1294
+l1293:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -27844,8 +28985,8 @@ l1213:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1213
-l1214:
+	BGE l1293
+l1294:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -27856,8 +28997,8 @@ l1214:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1209
-l1210:
+	BGE l1289
+l1290:
 	RET
 
 TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
@@ -27872,8 +29013,8 @@ TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1216
-l1215:
+	BLT l1296
+l1295:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27893,8 +29034,8 @@ l1215:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1218
-l1217:
+	BLT l1298
+l1297:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -27965,11 +29106,11 @@ l1217:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1217
-l1218:
+	BGE l1297
+l1298:
 	CMP $1, R12
-	BLT l1220
-l1219:
+	BLT l1300
+l1299:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -27989,8 +29130,8 @@ l1219:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1219
-l1220:
+	BGE l1299
+l1300:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -28006,8 +29147,8 @@ l1220:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1215
-l1216:
+	BGE l1295
+l1296:
 	RET
 
 TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
@@ -28022,8 +29163,8 @@ TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1222
-l1221:
+	BLT l1302
+l1301:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28049,8 +29190,8 @@ l1221:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1224
-l1223:
+	BLT l1304
+l1303:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -28145,11 +29286,11 @@ l1223:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1223
-l1224:
+	BGE l1303
+l1304:
 	CMP $1, R12
-	BLT l1226
-l1225:
+	BLT l1306
+l1305:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -28175,8 +29316,8 @@ l1225:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1225
-l1226:
+	BGE l1305
+l1306:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -28197,8 +29338,8 @@ l1226:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1221
-l1222:
+	BGE l1301
+l1302:
 	RET
 
 TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
@@ -28213,8 +29354,8 @@ TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1228
-l1227:
+	BLT l1308
+l1307:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28246,8 +29387,8 @@ l1227:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1230
-l1229:
+	BLT l1310
+l1309:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -28366,11 +29507,11 @@ l1229:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1229
-l1230:
+	BGE l1309
+l1310:
 	CMP $1, R12
-	BLT l1232
-l1231:
+	BLT l1312
+l1311:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -28402,8 +29543,8 @@ l1231:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1231
-l1232:
+	BGE l1311
+l1312:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -28429,8 +29570,8 @@ l1232:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1227
-l1228:
+	BGE l1307
+l1308:
 	RET
 
 TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
@@ -28445,8 +29586,8 @@ TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1234
-l1233:
+	BLT l1314
+l1313:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28484,8 +29625,8 @@ l1233:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1236
-l1235:
+	BLT l1316
+l1315:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -28628,11 +29769,11 @@ l1235:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1235
-l1236:
+	BGE l1315
+l1316:
 	CMP $1, R12
-	BLT l1238
-l1237:
+	BLT l1318
+l1317:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -28670,8 +29811,8 @@ l1237:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1237
-l1238:
+	BGE l1317
+l1318:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -28702,8 +29843,8 @@ l1238:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1233
-l1234:
+	BGE l1313
+l1314:
 	RET
 
 TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
@@ -28718,8 +29859,8 @@ TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1240
-l1239:
+	BLT l1320
+l1319:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28763,8 +29904,8 @@ l1239:
 	MOVD R3, R22
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1242
-l1241:
+	BLT l1322
+l1321:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -28931,11 +30072,11 @@ l1241:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1241
-l1242:
+	BGE l1321
+l1322:
 	CMP $1, R12
-	BLT l1244
-l1243:
+	BLT l1324
+l1323:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -28979,8 +30120,8 @@ l1243:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1243
-l1244:
+	BGE l1323
+l1324:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -29016,8 +30157,8 @@ l1244:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1239
-l1240:
+	BGE l1319
+l1320:
 	RET
 
 TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
@@ -29031,14 +30172,14 @@ TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1246
-l1245:
+	BLT l1326
+l1325:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1248
-l1247:
+	BLT l1328
+l1327:
 	FMOVD 0(R8), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R9)
@@ -29055,14 +30196,14 @@ l1247:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1247
-l1248:
+	BGE l1327
+l1328:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1245
-l1246:
+	BGE l1325
+l1326:
 	RET
 
 TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
@@ -29074,8 +30215,8 @@ TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1250
-l1249:
+	BLT l1330
+l1329:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -29197,8 +30338,8 @@ l1249:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1249
-l1250:
+	BGE l1329
+l1330:
 	RET
 
 TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
@@ -29213,8 +30354,8 @@ TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1252
-l1251:
+	BLT l1332
+l1331:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29228,8 +30369,8 @@ l1251:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1254
-l1253:
+	BLT l1334
+l1333:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -29428,8 +30569,8 @@ l1253:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1253
-l1254:
+	BGE l1333
+l1334:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -29470,8 +30611,8 @@ l1254:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1251
-l1252:
+	BGE l1331
+l1332:
 	RET
 
 TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
@@ -29486,8 +30627,8 @@ TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1256
-l1255:
+	BLT l1336
+l1335:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29502,8 +30643,8 @@ l1255:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1258
-l1257:
+	BLT l1338
+l1337:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -29624,8 +30765,8 @@ l1257:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1257
-l1258:
+	BGE l1337
+l1338:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -29664,8 +30805,8 @@ l1258:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1255
-l1256:
+	BGE l1335
+l1336:
 	RET
 
 TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
@@ -29680,8 +30821,8 @@ TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1260
-l1259:
+	BLT l1340
+l1339:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29701,8 +30842,8 @@ l1259:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1262
-l1261:
+	BLT l1342
+l1341:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -29841,8 +30982,8 @@ l1261:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1261
-l1262:
+	BGE l1341
+l1342:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -29895,8 +31036,8 @@ l1262:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1259
-l1260:
+	BGE l1339
+l1340:
 	RET
 
 TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
@@ -29911,8 +31052,8 @@ TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1264
-l1263:
+	BLT l1344
+l1343:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29929,8 +31070,8 @@ l1263:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1266
-l1265:
+	BLT l1346
+l1345:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -30015,8 +31156,8 @@ l1265:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1265
-l1266:
+	BGE l1345
+l1346:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -30057,8 +31198,8 @@ l1266:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1263
-l1264:
+	BGE l1343
+l1344:
 	RET
 
 TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
@@ -30073,8 +31214,8 @@ TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1268
-l1267:
+	BLT l1348
+l1347:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -30094,8 +31235,8 @@ l1267:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1270
-l1269:
+	BLT l1350
+l1349:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -30190,8 +31331,8 @@ l1269:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1269
-l1270:
+	BGE l1349
+l1350:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -30240,8 +31381,8 @@ l1270:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1267
-l1268:
+	BGE l1347
+l1348:
 	RET
 
 TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
@@ -30256,8 +31397,8 @@ TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1272
-l1271:
+	BLT l1352
+l1351:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -30280,8 +31421,8 @@ l1271:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1274
-l1273:
+	BLT l1354
+l1353:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -30386,8 +31527,8 @@ l1273:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1273
-l1274:
+	BGE l1353
+l1354:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -30444,8 +31585,8 @@ l1274:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1271
-l1272:
+	BGE l1351
+l1352:
 	RET
 
 TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
@@ -30460,8 +31601,8 @@ TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1276
-l1275:
+	BLT l1356
+l1355:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -30475,8 +31616,8 @@ l1275:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1278
-l1277:
+	BLT l1358
+l1357:
 	FMOVD 0(R16), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
 	FMOVD 8(R16), F5
@@ -30539,11 +31680,11 @@ l1277:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1277
-l1278:
+	BGE l1357
+l1358:
 	CMP $1, R12
-	BLT l1280
-l1279:
+	BLT l1360
+l1359:
 	FMOVD 0(R16), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
 	FMOVD 8(R16), F5
@@ -30561,8 +31702,8 @@ l1279:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1279
-l1280:
+	BGE l1359
+l1360:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -30573,8 +31714,8 @@ l1280:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1275
-l1276:
+	BGE l1355
+l1356:
 	RET
 
 TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
@@ -30589,8 +31730,8 @@ TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1282
-l1281:
+	BLT l1362
+l1361:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -30610,8 +31751,8 @@ l1281:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1284
-l1283:
+	BLT l1364
+l1363:
 	FMOVD 0(R17), F8
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	FMOVD 8(R17), F9
@@ -30698,11 +31839,11 @@ l1283:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1283
-l1284:
+	BGE l1363
+l1364:
 	CMP $1, R12
-	BLT l1286
-l1285:
+	BLT l1366
+l1365:
 	FMOVD 0(R17), F8
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	FMOVD 8(R17), F9
@@ -30726,8 +31867,8 @@ l1285:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1285
-l1286:
+	BGE l1365
+l1366:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -30743,8 +31884,8 @@ l1286:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1281
-l1282:
+	BGE l1361
+l1362:
 	RET
 
 TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
@@ -30759,8 +31900,8 @@ TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1288
-l1287:
+	BLT l1368
+l1367:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -30786,8 +31927,8 @@ l1287:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1290
-l1289:
+	BLT l1370
+l1369:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -30898,11 +32039,11 @@ l1289:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1289
-l1290:
+	BGE l1369
+l1370:
 	CMP $1, R12
-	BLT l1292
-l1291:
+	BLT l1372
+l1371:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -30932,8 +32073,8 @@ l1291:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1291
-l1292:
+	BGE l1371
+l1372:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -30954,8 +32095,8 @@ l1292:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1287
-l1288:
+	BGE l1367
+l1368:
 	RET
 
 TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
@@ -30970,8 +32111,8 @@ TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1294
-l1293:
+	BLT l1374
+l1373:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -31003,8 +32144,8 @@ l1293:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1296
-l1295:
+	BLT l1376
+l1375:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -31139,11 +32280,11 @@ l1295:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1295
-l1296:
+	BGE l1375
+l1376:
 	CMP $1, R12
-	BLT l1298
-l1297:
+	BLT l1378
+l1377:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -31179,8 +32320,8 @@ l1297:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1297
-l1298:
+	BGE l1377
+l1378:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -31206,8 +32347,8 @@ l1298:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1293
-l1294:
+	BGE l1373
+l1374:
 	RET
 
 TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
@@ -31222,8 +32363,8 @@ TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1300
-l1299:
+	BLT l1380
+l1379:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -31261,8 +32402,8 @@ l1299:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1302
-l1301:
+	BLT l1382
+l1381:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -31421,11 +32562,11 @@ l1301:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1301
-l1302:
+	BGE l1381
+l1382:
 	CMP $1, R12
-	BLT l1304
-l1303:
+	BLT l1384
+l1383:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -31467,8 +32608,8 @@ l1303:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1303
-l1304:
+	BGE l1383
+l1384:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -31499,8 +32640,8 @@ l1304:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1299
-l1300:
+	BGE l1379
+l1380:
 	RET
 
 TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
@@ -31515,8 +32656,8 @@ TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1306
-l1305:
+	BLT l1386
+l1385:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -31560,8 +32701,8 @@ l1305:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1308
-l1307:
+	BLT l1388
+l1387:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -31744,11 +32885,11 @@ l1307:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1307
-l1308:
+	BGE l1387
+l1388:
 	CMP $1, R12
-	BLT l1310
-l1309:
+	BLT l1390
+l1389:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -31796,8 +32937,8 @@ l1309:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1309
-l1310:
+	BGE l1389
+l1390:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -31833,8 +32974,8 @@ l1310:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1305
-l1306:
+	BGE l1385
+l1386:
 	RET
 
 TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
@@ -31848,14 +32989,14 @@ TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1312
-l1311:
+	BLT l1392
+l1391:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1314
-l1313:
+	BLT l1394
+l1393:
 	FMOVD 0(R8), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R9)
@@ -31872,14 +33013,14 @@ l1313:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1313
-l1314:
+	BGE l1393
+l1394:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1311
-l1312:
+	BGE l1391
+l1392:
 	RET
 
 TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
@@ -31891,8 +33032,8 @@ TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1316
-l1315:
+	BLT l1396
+l1395:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -32014,8 +33155,8 @@ l1315:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1315
-l1316:
+	BGE l1395
+l1396:
 	RET
 
 TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
@@ -32030,8 +33171,8 @@ TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1318
-l1317:
+	BLT l1398
+l1397:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -32045,8 +33186,8 @@ l1317:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1320
-l1319:
+	BLT l1400
+l1399:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -32245,8 +33386,8 @@ l1319:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1319
-l1320:
+	BGE l1399
+l1400:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -32287,8 +33428,8 @@ l1320:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1317
-l1318:
+	BGE l1397
+l1398:
 	RET
 
 TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
@@ -32303,8 +33444,8 @@ TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1322
-l1321:
+	BLT l1402
+l1401:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -32319,8 +33460,8 @@ l1321:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1324
-l1323:
+	BLT l1404
+l1403:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -32441,8 +33582,8 @@ l1323:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1323
-l1324:
+	BGE l1403
+l1404:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -32481,8 +33622,8 @@ l1324:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1321
-l1322:
+	BGE l1401
+l1402:
 	RET
 
 TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
@@ -32497,8 +33638,8 @@ TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1326
-l1325:
+	BLT l1406
+l1405:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -32518,8 +33659,8 @@ l1325:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1328
-l1327:
+	BLT l1408
+l1407:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -32658,8 +33799,8 @@ l1327:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1327
-l1328:
+	BGE l1407
+l1408:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -32712,8 +33853,8 @@ l1328:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1325
-l1326:
+	BGE l1405
+l1406:
 	RET
 
 TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
@@ -32728,8 +33869,8 @@ TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1330
-l1329:
+	BLT l1410
+l1409:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -32746,8 +33887,8 @@ l1329:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1332
-l1331:
+	BLT l1412
+l1411:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -32832,8 +33973,8 @@ l1331:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1331
-l1332:
+	BGE l1411
+l1412:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -32874,8 +34015,8 @@ l1332:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1329
-l1330:
+	BGE l1409
+l1410:
 	RET
 
 TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
@@ -32890,8 +34031,8 @@ TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1334
-l1333:
+	BLT l1414
+l1413:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -32911,8 +34052,8 @@ l1333:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1336
-l1335:
+	BLT l1416
+l1415:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -33007,8 +34148,8 @@ l1335:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1335
-l1336:
+	BGE l1415
+l1416:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -33057,8 +34198,8 @@ l1336:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1333
-l1334:
+	BGE l1413
+l1414:
 	RET
 
 TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
@@ -33073,8 +34214,8 @@ TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1338
-l1337:
+	BLT l1418
+l1417:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -33097,8 +34238,8 @@ l1337:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1340
-l1339:
+	BLT l1420
+l1419:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -33203,8 +34344,8 @@ l1339:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1339
-l1340:
+	BGE l1419
+l1420:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -33261,8 +34402,8 @@ l1340:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1337
-l1338:
+	BGE l1417
+l1418:
 	RET
 
 TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
@@ -33277,8 +34418,8 @@ TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1342
-l1341:
+	BLT l1422
+l1421:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -33292,8 +34433,8 @@ l1341:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1344
-l1343:
+	BLT l1424
+l1423:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -33356,11 +34497,11 @@ l1343:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1343
-l1344:
+	BGE l1423
+l1424:
 	CMP $1, R12
-	BLT l1346
-l1345:
+	BLT l1426
+l1425:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -33378,8 +34519,8 @@ l1345:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1345
-l1346:
+	BGE l1425
+l1426:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -33390,8 +34531,8 @@ l1346:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1341
-l1342:
+	BGE l1421
+l1422:
 	RET
 
 TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
@@ -33406,8 +34547,8 @@ TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1348
-l1347:
+	BLT l1428
+l1427:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -33427,8 +34568,8 @@ l1347:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1350
-l1349:
+	BLT l1430
+l1429:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -33515,11 +34656,11 @@ l1349:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1349
-l1350:
+	BGE l1429
+l1430:
 	CMP $1, R12
-	BLT l1352
-l1351:
+	BLT l1432
+l1431:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -33543,8 +34684,8 @@ l1351:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1351
-l1352:
+	BGE l1431
+l1432:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -33560,8 +34701,8 @@ l1352:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1347
-l1348:
+	BGE l1427
+l1428:
 	RET
 
 TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
@@ -33576,8 +34717,8 @@ TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1354
-l1353:
+	BLT l1434
+l1433:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -33603,8 +34744,8 @@ l1353:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1356
-l1355:
+	BLT l1436
+l1435:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -33715,11 +34856,11 @@ l1355:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1355
-l1356:
+	BGE l1435
+l1436:
 	CMP $1, R12
-	BLT l1358
-l1357:
+	BLT l1438
+l1437:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -33749,8 +34890,8 @@ l1357:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1357
-l1358:
+	BGE l1437
+l1438:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -33771,8 +34912,8 @@ l1358:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1353
-l1354:
+	BGE l1433
+l1434:
 	RET
 
 TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
@@ -33787,8 +34928,8 @@ TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1360
-l1359:
+	BLT l1440
+l1439:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -33820,8 +34961,8 @@ l1359:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1362
-l1361:
+	BLT l1442
+l1441:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -33956,11 +35097,11 @@ l1361:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1361
-l1362:
+	BGE l1441
+l1442:
 	CMP $1, R12
-	BLT l1364
-l1363:
+	BLT l1444
+l1443:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -33996,8 +35137,8 @@ l1363:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1363
-l1364:
+	BGE l1443
+l1444:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -34023,8 +35164,8 @@ l1364:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1359
-l1360:
+	BGE l1439
+l1440:
 	RET
 
 TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
@@ -34039,8 +35180,8 @@ TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1366
-l1365:
+	BLT l1446
+l1445:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -34078,8 +35219,8 @@ l1365:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1368
-l1367:
+	BLT l1448
+l1447:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -34238,11 +35379,11 @@ l1367:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1367
-l1368:
+	BGE l1447
+l1448:
 	CMP $1, R12
-	BLT l1370
-l1369:
+	BLT l1450
+l1449:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -34284,8 +35425,8 @@ l1369:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1369
-l1370:
+	BGE l1449
+l1450:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -34316,8 +35457,8 @@ l1370:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1365
-l1366:
+	BGE l1445
+l1446:
 	RET
 
 TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
@@ -34332,8 +35473,8 @@ TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1372
-l1371:
+	BLT l1452
+l1451:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -34377,8 +35518,8 @@ l1371:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1374
-l1373:
+	BLT l1454
+l1453:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -34561,11 +35702,11 @@ l1373:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1373
-l1374:
+	BGE l1453
+l1454:
 	CMP $1, R12
-	BLT l1376
-l1375:
+	BLT l1456
+l1455:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -34613,8 +35754,8 @@ l1375:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1375
-l1376:
+	BGE l1455
+l1456:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -34650,8 +35791,8 @@ l1376:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1371
-l1372:
+	BGE l1451
+l1452:
 	RET
 
 TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
@@ -34663,14 +35804,14 @@ TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1378
-l1377:
+	BLT l1458
+l1457:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1380
-l1379:
+	BLT l1460
+l1459:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -34687,11 +35828,11 @@ l1379:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1379
-l1380:
+	BGE l1459
+l1460:
 	CMP $4, R10
-	BLT l1382
-l1381:
+	BLT l1462
+l1461:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -34699,9 +35840,9 @@ l1381:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1381
-l1382:
-	CBZ R10, l1383
+	BGE l1461
+l1462:
+	CBZ R10, l1463
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -34710,13 +35851,13 @@ l1382:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1383:
+l1463:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1377
-l1378:
+	BGE l1457
+l1458:
 	RET
 
 TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
@@ -34728,14 +35869,14 @@ TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1385
-l1384:
+	BLT l1465
+l1464:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1387
-l1386:
+	BLT l1467
+l1466:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -34752,11 +35893,11 @@ l1386:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1386
-l1387:
+	BGE l1466
+l1467:
 	CMP $4, R10
-	BLT l1389
-l1388:
+	BLT l1469
+l1468:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -34764,9 +35905,9 @@ l1388:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1388
-l1389:
-	CBZ R10, l1390
+	BGE l1468
+l1469:
+	CBZ R10, l1470
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -34775,13 +35916,13 @@ l1389:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1390:
+l1470:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1384
-l1385:
+	BGE l1464
+l1465:
 	RET
 
 TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
@@ -34793,14 +35934,14 @@ TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1392
-l1391:
+	BLT l1472
+l1471:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1394
-l1393:
+	BLT l1474
+l1473:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -34817,11 +35958,11 @@ l1393:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1393
-l1394:
+	BGE l1473
+l1474:
 	CMP $4, R10
-	BLT l1396
-l1395:
+	BLT l1476
+l1475:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -34829,9 +35970,9 @@ l1395:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1395
-l1396:
-	CBZ R10, l1397
+	BGE l1475
+l1476:
+	CBZ R10, l1477
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -34840,13 +35981,13 @@ l1396:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1397:
+l1477:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1391
-l1392:
+	BGE l1471
+l1472:
 	RET
 
 TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
@@ -34858,14 +35999,14 @@ TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1399
-l1398:
+	BLT l1479
+l1478:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1401
-l1400:
+	BLT l1481
+l1480:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -34922,11 +36063,11 @@ l1400:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1400
-l1401:
+	BGE l1480
+l1481:
 	CMP $4, R10
-	BLT l1403
-l1402:
+	BLT l1483
+l1482:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -34944,9 +36085,9 @@ l1402:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1402
-l1403:
-	CBZ R10, l1404
+	BGE l1482
+l1483:
+	CBZ R10, l1484
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -34965,13 +36106,13 @@ l1403:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1404:
+l1484:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1398
-l1399:
+	BGE l1478
+l1479:
 	RET
 
 TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
@@ -34983,14 +36124,14 @@ TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1406
-l1405:
+	BLT l1486
+l1485:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1408
-l1407:
+	BLT l1488
+l1487:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	FMOVQ 16(R9), F0
@@ -35003,20 +36144,20 @@ l1407:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1407
-l1408:
+	BGE l1487
+l1488:
 	CMP $4, R10
-	BLT l1410
-l1409:
+	BLT l1490
+l1489:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1409
-l1410:
-	CBZ R10, l1411
+	BGE l1489
+l1490:
+	CBZ R10, l1491
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -35024,13 +36165,13 @@ l1410:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
-l1411:
+l1491:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1405
-l1406:
+	BGE l1485
+l1486:
 	RET
 
 TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
@@ -35042,14 +36183,14 @@ TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1413
-l1412:
+	BLT l1493
+l1492:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1415
-l1414:
+	BLT l1495
+l1494:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -35062,20 +36203,20 @@ l1414:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1414
-l1415:
+	BGE l1494
+l1495:
 	CMP $4, R10
-	BLT l1417
-l1416:
+	BLT l1497
+l1496:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1416
-l1417:
-	CBZ R10, l1418
+	BGE l1496
+l1497:
+	CBZ R10, l1498
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -35083,13 +36224,13 @@ l1417:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
-l1418:
+l1498:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1412
-l1413:
+	BGE l1492
+l1493:
 	RET
 
 TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
@@ -35101,14 +36242,14 @@ TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1420
-l1419:
+	BLT l1500
+l1499:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1422
-l1421:
+	BLT l1502
+l1501:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -35133,11 +36274,11 @@ l1421:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1421
-l1422:
+	BGE l1501
+l1502:
 	CMP $4, R10
-	BLT l1424
-l1423:
+	BLT l1504
+l1503:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -35147,9 +36288,9 @@ l1423:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1423
-l1424:
-	CBZ R10, l1425
+	BGE l1503
+l1504:
+	CBZ R10, l1505
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -35160,13 +36301,13 @@ l1424:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $32, R9
-l1425:
+l1505:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1419
-l1420:
+	BGE l1499
+l1500:
 	RET
 
 TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
@@ -35178,14 +36319,14 @@ TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1427
-l1426:
+	BLT l1507
+l1506:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1429
-l1428:
+	BLT l1509
+l1508:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -35210,11 +36351,11 @@ l1428:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1428
-l1429:
+	BGE l1508
+l1509:
 	CMP $4, R10
-	BLT l1431
-l1430:
+	BLT l1511
+l1510:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -35224,9 +36365,9 @@ l1430:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1430
-l1431:
-	CBZ R10, l1432
+	BGE l1510
+l1511:
+	CBZ R10, l1512
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -35237,13 +36378,13 @@ l1431:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $32, R9
-l1432:
+l1512:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1426
-l1427:
+	BGE l1506
+l1507:
 	RET
 
 TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
@@ -35255,14 +36396,14 @@ TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1434
-l1433:
+	BLT l1514
+l1513:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1436
-l1435:
+	BLT l1516
+l1515:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -35287,11 +36428,11 @@ l1435:
 	ADD $16, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1435
-l1436:
+	BGE l1515
+l1516:
 	CMP $4, R10
-	BLT l1438
-l1437:
+	BLT l1518
+l1517:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -35301,9 +36442,9 @@ l1437:
 	ADD $4, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1437
-l1438:
-	CBZ R10, l1439
+	BGE l1517
+l1518:
+	CBZ R10, l1519
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<0, R9, R9
@@ -35314,11 +36455,11 @@ l1438:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $4, R9
-l1439:
+l1519:
 	ADD R5<<2, R3, R3
 	ADD R6<<0, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1433
-l1434:
+	BGE l1513
+l1514:
 	RET

@@ -9,6 +9,8 @@ func (p point) exp() float64 { return math.Exp(p.k * math.Ln2 * (p.x - p.a)) }
 
 func (p point) gap() float64 { return indicator(p.z != 0, ((p.x-p.a)-(p.y-p.b))*p.z) }
 
+func (p point) kept() float64 { return indicator(p.y != 0, p.y*0+(p.x-p.a)) }
+
 func (p point) mixtureLog() float64 {
 	const least = 0x1p-1020
 	own := p.x * p.a
@@ -63,6 +65,11 @@ func portableSet[T Float]() Set[T] {
 		Gap:          out(point.gap),
 		GapSum:       sum(point.gap),
 		MixtureLog:   portableKernel[T](point.mixtureLog, add, true),
+		SumFrom:      sum(func(p point) float64 { return indicator(!(p.b > p.x-p.a), p.x-p.a) }),
+		CountFrom:    sum(func(p point) float64 { return indicator(!(p.b > p.x-p.a), 1) }),
+		Excess:       out(func(p point) float64 { return max(p.x-p.a-p.b, 0) }),
+		Kept:         out(point.kept),
+		KeptSum:      sum(point.kept),
 		GELU:         out(func(p point) float64 { return times(p.x, normalBelow(p.x)) }),
 		GELUGrad: out(func(p point) float64 {
 			return p.y * (normalBelow(p.x) + times(p.x, math.Exp(-p.x*p.x/2))/math.Sqrt(2*math.Pi))

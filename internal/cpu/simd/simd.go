@@ -79,6 +79,11 @@ type Set[T Float] struct {
 	GapSum       Kernel[T] // acc += the same
 	// MixtureLog is out = p·log(p/m), and acc += out, for p = x·a and m = p·K + y·b in [0, 1]. It is 0 where p is.
 	MixtureLog Kernel[T]
+	SumFrom    Kernel[T] // acc += x − a, unless that is below b
+	CountFrom  Kernel[T] // acc += 1, unless x − a is below b
+	Excess     Kernel[T] // out = max((x − a) − b, 0)
+	Kept       Kernel[T] // out = x − a, but 0 where y = 0, and NaN where y is not finite
+	KeptSum    Kernel[T] // acc += the same
 	// These are as in kernel.Activation.
 	GELU, GELUGrad, SwiGLU, SwiGLUGrad Kernel[T]
 

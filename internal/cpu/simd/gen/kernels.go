@@ -117,6 +117,18 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "Gap", fields: "X Y Z Out A B", narrow: true, formula: gap[V]},
 		{name: "GapSum", fields: "X Y Z A B", reduce: sum, narrow: true, formula: gap[V]},
 		{name: "MixtureLog", fields: "X Y Out A B", reduce: sum, narrow: true, formula: mixtureLog[V]},
+		{name: "SumFrom", fields: "X A B", reduce: sum, prefetches: 1, narrow: true, formula: func(b algebra[V]) V {
+			z := shifted(b)
+			return b.choose(above, b.param("B"), z, b.number(0), z)
+		}},
+		{name: "CountFrom", fields: "X A B", reduce: sum, narrow: true, formula: func(b algebra[V]) V {
+			return b.sub(b.number(1), b.where(above, b.param("B"), shifted(b), b.number(1)))
+		}},
+		{name: "Excess", fields: "X Out A B", prefetches: 1, formula: func(b algebra[V]) V {
+			return b.max(b.number(0), b.sub(shifted(b), b.param("B")))
+		}},
+		{name: "Kept", fields: "X Y Out A", prefetches: 2, narrow: true, formula: kept[V]},
+		{name: "KeptSum", fields: "X Y A", reduce: sum, prefetches: 2, narrow: true, formula: kept[V]},
 		{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
 			n := clamped(b, negativeMagnitude(b))
 			ratio, e := normalTail(b, n)
@@ -143,6 +155,10 @@ func lineKernels[V any]() []lineKernel[V] {
 func gap[V any](b algebra[V]) V {
 	difference := b.sub(shifted(b), b.sub(b.in("Y"), b.param("B")))
 	return b.where(notEqual, b.in("Z"), b.number(0), b.mul(difference, b.in("Z")))
+}
+
+func kept[V any](b algebra[V]) V {
+	return b.where(notEqual, b.in("Y"), b.number(0), b.mulAdd(b.in("Y"), b.number(0), shifted(b)))
 }
 
 // mixtureLog keeps both sides of the ratio above 0, so that its logarithm is finite.

@@ -1,0 +1,51 @@
+package ops_test
+
+import (
+	"fmt"
+
+	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
+
+	"github.com/fusegrad/fusegrad/ops"
+)
+
+func labelsBeside(x *gorgonia.Node, labels ...int) *gorgonia.Node {
+	return gorgonia.NodeFromAny(x.Graph(), tensor.New(tensor.WithBacking(labels)), gorgonia.WithName("labels"))
+}
+
+func ExampleLinearCrossEntropyParts() {
+	x := matrix(2, 0, 0, 2)
+	weight := beside(x, "weight", tensor.Shape{3, 2}, 0, 1, 1, 0, 0, 0)
+	parts, _ := ops.LinearCrossEntropyParts(x, weight, labelsBeside(x, 1, -100), ops.WithPredictions())
+	show(parts.Loss, parts.Kept, parts.Entropy)
+	fmt.Println(parts.Likeliest.Value().Data())
+	// Output:
+	// () 0.240
+	// () 1.000
+	// (2) [0.666 0.000]
+	// [1 -1]
+}
+
+func ExampleJSDivergence() {
+	student := matrix(200, 0, 1, 3)
+	teacher := beside(student, "teacher", tensor.Shape{2, 2}, 0, 200, 2, 4)
+	show(gorgonia.Must(ops.JSDivergence(student, teacher, 0.5, ops.WithReduction(ops.ReduceNone))))
+	// Output: (2) [0.693 0.000]
+}
+
+// The teacher is wider than the student, and the second row is ignored.
+func ExampleLinearKLDivergence() {
+	student := matrix(1, 1)
+	studentWeight := beside(student, "student's weight", tensor.Shape{2, 1}, 0, 0)
+	teacher := beside(student, "teacher", tensor.Shape{2, 2}, 1, 0, 0, 1)
+	teacherWeight := beside(student, "teacher's weight", tensor.Shape{2, 2}, 200, 0, 0, 0)
+	show(gorgonia.Must(ops.LinearKLDivergence(student, studentWeight, teacher, teacherWeight, ops.WithLabels(labelsBeside(student, 0, -100)))))
+	// Output: () 0.693
+}
+
+func ExampleLinearJSDivergence() {
+	x := matrix(1, 1)
+	studentWeight, teacherWeight := beside(x, "student's", tensor.Shape{2, 1}, 200, 0), beside(x, "teacher's", tensor.Shape{2, 1}, 0, 200)
+	show(gorgonia.Must(ops.LinearJSDivergence(x, studentWeight, x, teacherWeight, 0.5)))
+	// Output: () 0.693
+}
