@@ -23,7 +23,7 @@ def run(job: Job) -> list[int]:
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=job["Tokens"],
         do_sample=False,
-        repetition_penalty=job["Penalty"] or 1.0,
+        repetition_penalty=float(job["Penalty"] or 1),
     )
     new: list[int] = tokens[0, prompt.shape[1] :].tolist()
     return new
