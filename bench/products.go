@@ -1,6 +1,7 @@
 package main
 
 import (
+	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/half"
@@ -8,16 +9,19 @@ import (
 
 // productWorkloads are those of experts, and of fine-tuning SmolLM2-135M with adapters of rank 16.
 func productWorkloads() []workload {
-	return []workload{
+	all := []workload{
 		training("experts", "float32", 1024, 512, 1024, 8, 2),
-		forward("linear", "bfloat16", 1536, 1536, 1536),
-		training("linear", "bfloat16", 1536, 1536, 1536),
 		training("frozen", "float32", 1024, 576, 576),
 		training("frozen", "float32", 1024, 576, 1536),
 		training("frozen", "float32", 1024, 1536, 576),
 		training("linear", "float32", 1024, 576, 16),
 		training("linear", "float32", 1024, 16, 1536),
 	}
+	// Without the CPU's own dot products PyTorch has no fast bfloat16 product, and a ratio would only flatter us.
+	if isa, err := cpu.ISA(); err == nil && isa.Float32.GEMM.Pairs != nil {
+		all = append(all, forward("linear", "bfloat16", 1536, 1536, 1536), training("linear", "bfloat16", 1536, 1536, 1536))
+	}
+	return all
 }
 
 // The shape of an experts workload is tokens, width, hidden, experts, and how many of those a token takes.

@@ -73,7 +73,7 @@ func NewGatedMoE(params *Params, name string, c GatedMoEConfig) (*GatedMoE, erro
 func (c GatedMoEConfig) check() error {
 	switch {
 	case min(c.Width, c.Hidden, c.Experts) < 1:
-		return fmt.Errorf("Width, Hidden and Experts are %d, %d and %d; want each to be 1 or more", c.Width, c.Hidden, c.Experts)
+		return fmt.Errorf("its Width, Hidden and Experts are %d, %d and %d; want each to be 1 or more", c.Width, c.Hidden, c.Experts)
 	case c.SharedHidden < 0:
 		return fmt.Errorf("SharedHidden is %d; want 0 or more", c.SharedHidden)
 	case c.GateShared && c.SharedHidden == 0:

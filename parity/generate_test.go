@@ -67,13 +67,8 @@ func TestGreedyTokensAreThoseOfTransformers(t *testing.T) {
 }
 
 func TestGreedyTokensOfRealModelsAreThoseOfTransformers(t *testing.T) {
-	needPython(t)
 	var jobs []generateJob
-	for _, name := range []string{"gpt2", "SmolLM2-135M-Instruct"} {
-		folder := realModel(t, name)
-		if folder == "" {
-			t.Skip("set FUSEGRAD_MODELS")
-		}
+	for name, folder := range needRealModels(t) {
 		words, err := tokenizer.Load(t.Context(), folder)
 		require.NoError(t, err)
 		prompt, err := words.Encode(strings.Repeat("The rays of light bend as they pass from air into glass. ", 3) + "This is because")

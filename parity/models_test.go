@@ -116,14 +116,12 @@ func TestRealModelsTrackTransformersAndPeft(t *testing.T) {
 	needPython(t)
 	text, err := os.ReadFile("../docs/gorgonia.md")
 	require.NoError(t, err)
-	jobs, names := []modelJob{}, []string{"gpt2", "SmolLM2-135M-Instruct"}
+	var jobs []modelJob
+	var names []string
 	adapters := map[*pretrained.Model]*pretrained.Adapter{}
 	var models []*pretrained.Model
-	for _, name := range names {
-		folder := realModel(t, name)
-		if folder == "" {
-			t.Skip("set FUSEGRAD_MODELS")
-		}
+	for name, folder := range needRealModels(t) {
+		names = append(names, name)
 		tokens, err := tokenizer.Load(t.Context(), folder)
 		require.NoError(t, err)
 		ids, err := tokens.Encode(string(text))

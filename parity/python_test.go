@@ -49,14 +49,29 @@ func askPython[Reply any](t *testing.T, script string, request any) (reply Reply
 	return reply
 }
 
-// realModel returns the folder of a published model, or "" if FUSEGRAD_MODELS is not set.
-func realModel(t *testing.T, name string) string {
+// realModels returns the folder of each published model that FUSEGRAD_MODELS holds, by its name. If that is set, it must hold GPT-2.
+func realModels(t *testing.T) map[string]string {
 	t.Helper()
-	models := os.Getenv("FUSEGRAD_MODELS")
+	models, folders := os.Getenv("FUSEGRAD_MODELS"), map[string]string{}
 	if models == "" {
-		return ""
+		return nil
 	}
-	folder := filepath.Join(models, name)
-	require.DirExists(t, folder, "FUSEGRAD_MODELS must hold %s", name)
-	return folder
+	require.FileExists(t, filepath.Join(models, "gpt2", "model.safetensors"))
+	for _, name := range []string{"gpt2", "SmolLM2-135M-Instruct"} {
+		if _, err := os.Stat(filepath.Join(models, name, "model.safetensors")); err == nil {
+			folders[name] = filepath.Join(models, name)
+		}
+	}
+	return folders
+}
+
+// needRealModels is realModels for a test that has nothing to do without them.
+func needRealModels(t *testing.T) map[string]string {
+	t.Helper()
+	needPython(t)
+	folders := realModels(t)
+	if folders == nil {
+		t.Skip("set FUSEGRAD_MODELS")
+	}
+	return folders
 }

@@ -60,10 +60,8 @@ func TestTokenizersGiveTheIDsAndTextsOfPython(t *testing.T) {
 		Corpus: randomTexts(random, 500), Texts: append(randomTexts(random, 2000), fragments...),
 		Sweep: everyCharacter(), Swept: []string{"smollm2", "qwen", "tekken"},
 	}
-	for _, name := range []string{"gpt2", "SmolLM2-135M-Instruct"} {
-		if folder := realModel(t, name); folder != "" {
-			request.Real["real "+name] = folder
-		}
+	for name, folder := range realModels(t) {
+		request.Real["real "+name] = folder
 	}
 	for range 500 { // most of these spell no valid UTF-8, and some are beyond the vocabulary
 		request.IDs = append(request.IDs, []int{random.IntN(950), random.IntN(260), random.IntN(260), random.IntN(260), random.IntN(950)})

@@ -204,7 +204,7 @@ func (l *lexer) quoted() string {
 			text.WriteString(l.take(2)[1:])
 		default:
 			r, _, tail, err := strconv.UnquoteChar(l.rest, 0)
-			if err != nil && strings.Contains("xuUN01234567", l.rest[1:2]) {
+			if err != nil && strings.ContainsAny(l.rest[1:2], "xuUN01234567") {
 				fail("the escape at %.10q is not supported", l.rest)
 			} else if err != nil {
 				r, tail = '\\', l.rest[1:]

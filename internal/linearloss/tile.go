@@ -49,7 +49,7 @@ type headTile struct {
 }
 
 func (r *run) tileOf(head int, t kernel.LossTile) headTile {
-	memory := &r.scratch.heads[head]
+	memory := &r.heads[head]
 	h := headTile{LossTile: t, Head: r.Heads[head], r: r, hidden: r.Sizes.Heads[head].Hidden, sums: memory.sums}
 	h.x, h.w = rowsOf(h.X, h.hidden, t.FirstRow, t.Rows), rowsOf(h.W, h.hidden, t.FirstClass, t.Classes)
 	h.logits = memory.logits.Slice(0, t.Rows*t.Pitch)

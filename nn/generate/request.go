@@ -63,7 +63,7 @@ func (s *settings) check(r *Request) error {
 		return fmt.Errorf("a prompt of %d tokens and %d more do not fit the whole cache of %d", len(r.Prompt), max(r.MaxTokens, 1), s.cacheSize)
 	}
 	if i := slices.IndexFunc(r.Stop, func(stop string) bool { return stop == "" || !utf8.ValidString(stop) }); i >= 0 {
-		return fmt.Errorf("Stop[%d] is %q; want one or more whole characters", i, r.Stop[i])
+		return fmt.Errorf("its Stop[%d] is %q; want one or more whole characters", i, r.Stop[i])
 	}
 	return errors.Join(s.checkIDs("Prompt", r.Prompt), s.checkIDs("StopTokens", r.StopTokens), r.sampling().Check())
 }

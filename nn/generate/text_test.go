@@ -62,7 +62,8 @@ func TestTextIsTheTokensInWholeCharacters(t *testing.T) {
 		"generate.Text: the generator has no tokenize": newGenerator(t, model).Text(t.Context(), sampled(1, 1, 1)),
 	} {
 		var last error
-		for _, last = range pieces {
+		for _, err := range pieces {
+			last = err
 		}
 		require.ErrorContains(t, last, message)
 	}

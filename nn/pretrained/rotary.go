@@ -51,7 +51,7 @@ func (s scope) rotaryOf(p rotaryParameters, base float64) nn.Layer {
 	p.Type, p.Base = cmp.Or(p.Type, p.OlderType, "default"), cmp.Or(p.Base, base)
 	p.Share = cmp.Or(p.Share, s.RotaryShare, 1)
 	p.OriginalLength = cmp.Or(s.OriginalLength, p.OriginalLength, s.Context)
-	layer, err := s.settings.rotaryLayer(p)
+	layer, err := s.rotaryLayer(p)
 	if err != nil {
 		s.refuse(fmt.Errorf("its rotary settings: %w", err))
 	}

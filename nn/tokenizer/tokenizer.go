@@ -133,7 +133,7 @@ func (t *Tokenizer) encode(text string, emit func(token)) error {
 		return err
 	}
 	var scratch mergeScratch
-	word := func(p piece) error {
+	word := func(p piece) error { //nolint:unparam // a pre-tokenizer passes its words to one that may fail
 		t.model.encode(p, &scratch, emit)
 		return nil
 	}

@@ -51,14 +51,14 @@ func dots[T Float](p *Product[T], rows, panel int) {
 			}
 			s[j], s[j+1], s[j+2], s[j+3] = s0, s1, s2, s3
 		}
-		finishRow(p, s, panel, row)
+		finishRow(p, &s, panel, row)
 	}
 }
 
 func extend[T Float](p *Product[T], rows int) {
 	for column := 0; column < p.Panels*portableWidth; column += portableWidth {
 		for row := range rows {
-			s := addTerms(sums[T](p.Init[row*p.InitRow+column:]), p.A[row*p.ARow:], p.B[column:], p.Depth, p.ADepth, p.BRow)
+			s := addTerms((*sums[T])(p.Init[row*p.InitRow+column:]), p.A[row*p.ARow:], p.B[column:], p.Depth, p.ADepth, p.BRow)
 			copy(p.C[row*p.CRow+column:], s[:])
 		}
 	}
@@ -67,13 +67,14 @@ func extend[T Float](p *Product[T], rows int) {
 func multiply[T Float](p *Product[T], rows, aRow, aDepth, bPanel, bDepth int) {
 	for panel := range p.Panels {
 		for row := range rows {
-			finishRow(p, addTerms(sums[T]{}, p.A[row*aRow:], p.B[panel*bPanel:], p.Depth, aDepth, bDepth), panel, row)
+			s := addTerms(&sums[T]{}, p.A[row*aRow:], p.B[panel*bPanel:], p.Depth, aDepth, bDepth)
+			finishRow(p, &s, panel, row)
 		}
 	}
 }
 
 // addTerms names its sums one by one, since Go keeps no array in registers.
-func addTerms[T Float](s sums[T], left, right []T, depth, aDepth, bDepth int) sums[T] {
+func addTerms[T Float](s *sums[T], left, right []T, depth, aDepth, bDepth int) sums[T] {
 	s0, s1, s2, s3, s4, s5, s6, s7 := s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]
 	for k := range depth {
 		a, b := left[k*aDepth], (*sums[T])(right[k*bDepth:])
@@ -83,7 +84,7 @@ func addTerms[T Float](s sums[T], left, right []T, depth, aDepth, bDepth int) su
 	return sums[T]{s0, s1, s2, s3, s4, s5, s6, s7}
 }
 
-func finishRow[T Float](p *Product[T], s sums[T], panel, row int) {
+func finishRow[T Float](p *Product[T], s *sums[T], panel, row int) {
 	init, c := p.Init[row*p.InitRow+panel*portableWidth:], p.C[row*p.CRow+panel*portableWidth:]
 	for j, sum := range s {
 		c[j] = init[j] + sum
