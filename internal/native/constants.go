@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
+	"strings"
 
 	"gorgonia.org/gorgonia"
 
@@ -23,7 +24,7 @@ func AddConstant(g *gorgonia.ExprGraph, c *Node) (*Node, error) {
 		return nil, fmt.Errorf("the value of %s %w", c.Name(), err)
 	}
 	names := []string{c.Name(), fmt.Sprintf("%s #%x", c.Name(), digest[:8])}
-	if c.Name() == fmt.Sprint(c.Value()) { // which is left to the constants of native ops
+	if isNamedAsItPrints(c) { // which is left to the constants of native ops
 		names = names[1:]
 	}
 	for _, name := range names {
@@ -40,6 +41,12 @@ func AddConstant(g *gorgonia.ExprGraph, c *Node) (*Node, error) {
 		}
 	}
 	return nil, fmt.Errorf("the constant %s has changed since an op was given it; give the op a new one under another name", c.Name())
+}
+
+// isNamedAsItPrints spares a large tensor the printing, which is slow, if the name has none of a tensor's brackets.
+func isNamedAsItPrints(c *Node) bool {
+	mayBe := c.Shape().TotalSize() <= 1 || strings.ContainsAny(c.Name(), "[⎡")
+	return mayBe && c.Name() == fmt.Sprint(c.Value())
 }
 
 func digestOf(c *Node) ([]byte, error) {

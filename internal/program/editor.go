@@ -1,6 +1,9 @@
 package program
 
-import "slices"
+import (
+	"maps"
+	"slices"
+)
 
 // editor changes a program in place. It leaves a zero Instruction where it takes one away, so that positions hold.
 type editor struct {
@@ -12,6 +15,53 @@ func (e editor) set(i int, in Instruction) {
 	e.remove(i, e.Program[i])
 	e.Program[i] = in
 	e.add(i, in)
+}
+
+// room is the positions that withRoom gives each instruction.
+const room = 4
+
+// withRoom returns an editor of a copy of p, with gaps for splice to fill.
+func withRoom(p Program) editor {
+	var spaced Program
+	for _, in := range p {
+		if in.Op != nil {
+			spaced = append(append(spaced, in), make(Program, room-1)...)
+		}
+	}
+	return editor{spaced, usesOf(spaced)}
+}
+
+// splice replaces the instructions at some positions, and puts the stretch that they span in order again. Nothing
+// else moves unless the gaps run out, so the time does not grow with the program. It fails if there is a cycle.
+func (e *editor) splice(replacements map[int]Program) bool {
+	positions := slices.Sorted(maps.Keys(replacements))
+	lo, hi := positions[0], positions[len(positions)-1]+1
+	for hi < len(e.Program) && e.Program[hi].Op == nil {
+		hi++
+	}
+	var stretch Program
+	for i := lo; i < hi; i++ {
+		if replacement, ok := replacements[i]; ok {
+			stretch = append(stretch, replacement...)
+		} else if e.Program[i].Op != nil {
+			stretch = append(stretch, e.Program[i])
+		}
+	}
+	stretch, ok := sorted(stretch)
+	if !ok {
+		return false
+	}
+	if len(stretch) > hi-lo {
+		*e = withRoom(slices.Concat(e.Program[:lo], stretch, e.Program[hi:]))
+		return true
+	}
+	for i := lo; i < hi; i++ {
+		e.set(i, Instruction{})
+	}
+	for i, in := range stretch {
+		e.set(lo+i*(hi-lo)/len(stretch), in)
+	}
+	return true
 }
 
 // onlyFor reports whether nothing needs v but the instruction at i.

@@ -14,7 +14,7 @@ import (
 // otherwise done only if it moves far fewer bytes than it saves. The parts are left as copies of views,
 // which FoldViews and UseStrides remove.
 func JoinProducts(p Program) Program {
-	j := productJoiner{editor: editor{p, usesOf(p)}, products: map[*Value]product{}, places: map[*Value]place{}}
+	j := productJoiner{editor: withRoom(p), products: map[*Value]product{}, places: map[*Value]place{}}
 	var outputs []*Value
 	for _, in := range p {
 		if pr, ok := in.asProduct(); ok {
@@ -31,7 +31,7 @@ func JoinProducts(p Program) Program {
 			}
 		}
 	}
-	return DropDeadCode(j.Program)
+	return j.finished()
 }
 
 // product is a plain product of whole values.
@@ -236,6 +236,9 @@ func (j *productJoiner) neighbours(p product, candidates []product) []product {
 		}
 	}
 	isOtherWork := func(in Instruction) bool {
+		if in.Op == nil {
+			return false
+		}
 		flops, _ := in.Flops()
 		return flops > 0 && !slices.ContainsFunc(in.Reads, func(v *Value) bool { return factors[v] })
 	}

@@ -209,19 +209,9 @@ func (r *rewrite) commit(saved int) bool {
 	if 2*r.cost > saved {
 		return false
 	}
-	var p Program
-	for i, in := range r.Program {
-		if replacement, ok := r.replacements[i]; ok {
-			p = append(p, replacement...)
-		} else {
-			p = append(p, in)
-		}
-	}
-	p, ok := sorted(p)
-	if !ok {
+	if !r.splice(r.replacements) {
 		return false
 	}
-	r.editor = editor{p, usesOf(p)}
 	maps.Copy(r.places, r.newPlaces)
 	for _, member := range r.group {
 		delete(r.products, member.c)
