@@ -107,7 +107,7 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 func (e engine[T]) streamedWidth(c kernel.MatMul, workers int) int {
 	unit := e.GEMM.Width
 	if c.TransB {
-		unit = 2 * e.GEMM.Strip
+		unit = e.GEMM.DotColumns
 	}
 	across := kernel.CeilDiv(kernel.CeilDiv(c.N*sizeOf[T](), widestBytes), workers) * workers
 	return kernel.CeilDiv(kernel.CeilDiv(c.N, unit), across) * unit

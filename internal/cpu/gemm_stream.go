@@ -1,6 +1,8 @@
 package cpu
 
 import (
+	"unsafe"
+
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -27,16 +29,19 @@ func streams(a, b matrix, rows, depth int) bool {
 func (g *gemm[T]) stream(t target[T], first []T) {
 	unit := g.Width
 	if g.b.transposed {
-		unit = 2 * g.Strip
+		unit = g.DotColumns
 	}
 	whole := t
 	whole.width = t.width / unit * unit
 	if whole.width > 0 {
 		a, stride := g.read(g.a, stagedA, g.a.part(t.row, t.height, 0, g.depth), !g.a.transposed)
-		if g.b.transposed {
-			g.streamColumns(whole, first, a, stride)
-		} else {
+		switch {
+		case !g.b.transposed:
 			g.streamRows(whole, first, a, stride)
+		case t.height <= g.LongStreams && g.readsInPlace():
+			g.streamColumnsInRuns(whole, first, a, stride)
+		default:
+			g.streamColumns(whole, first, a, stride)
 		}
 	}
 	if whole.width < t.width { // what is left over is narrow, and is packed
@@ -47,6 +52,11 @@ func (g *gemm[T]) stream(t target[T], first []T) {
 	if t.final {
 		g.epilogue.finish(t.row, t.height, t.column, t.width)
 	}
+}
+
+// readsInPlace reports whether the microkernels read B as it lies.
+func (g *gemm[T]) readsInPlace() bool {
+	return !g.paired() && g.b.rows == nil && (g.b.Type == typeOf[T]() || g.halfReader() != nil)
 }
 
 // tail is s[i:], or nil if s is.
@@ -65,7 +75,7 @@ func (g *gemm[T]) addressOfB(row, column int) uintptr {
 // streamColumns takes a transposed B a few stored rows at a time. The prefetching of the next
 // few runs through memory in order, and is spread evenly over all the calls on these.
 func (g *gemm[T]) streamColumns(t target[T], first, a []T, aRow int) {
-	p, columns, slab := &g.product, 2*g.Strip, slabDepth(g.GEMM, g.depth)
+	p, columns, slab := &g.product, g.DotColumns, slabDepth(g.GEMM, g.depth)
 	tiles := kernel.CeilDiv(t.height, simd.PanelRows)
 	height := kernel.CeilDiv(t.height, tiles)
 	p.ARow, p.CRow = aRow, t.stride
@@ -88,6 +98,42 @@ func (g *gemm[T]) streamColumns(t target[T], first, a []T, aRow int) {
 			}
 			init = nil
 		}
+	}
+}
+
+// streamColumnsInRuns deals the stored rows of a transposed B out in runs, one to each column of Dots, so that each reads on through
+// memory from call to call. The hardware's prefetcher then takes over, and keeps more lines in flight than a core can ask for.
+func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
+	const halfPage = 2048
+	run := t.width / g.DotColumns
+	if run%2 == 0 && run*g.b.stride*g.b.Type.Size()%halfPage == 0 { // the runs would all fall into a set or two of the cache
+		run--
+		rest := t.from(run * g.DotColumns)
+		defer g.streamColumns(rest, tail(first, run*g.DotColumns), a, aRow)
+	}
+	p, width, slab := &g.product, run*g.DotColumns, slabDepth(g.GEMM, g.depth)
+	sums := g.area(slabSums, t.height*width)
+	clear(sums)
+	for i := 0; i < t.height && (first == nil || g.bias.Present()); i++ {
+		init := first
+		if first == nil {
+			init = t.sums[i*t.stride:]
+		}
+		transposeInto(sums[i*width:], g.DotColumns, init, run, g.DotColumns, run)
+	}
+	b, size := g.readB(0, g.depth, t.column, width), g.b.Type.Size()
+	p.ARow, p.BRow, p.CRow = aRow, run*b.stride, width
+	for j := range run {
+		p.C = sums[j*g.DotColumns:]
+		beginAt(p, nil)
+		for k := 0; k < g.depth; k += slab {
+			at := unsafe.Add(address(b.values), (j*b.stride+k)*size)
+			p.A, p.B, p.Depth = a[k:], unsafe.Slice((*T)(at), 1), min(slab, g.depth-k)
+			b.Dots[t.height-1](p)
+		}
+	}
+	for i := range t.height {
+		transposeInto(t.sums[i*t.stride:], run, sums[i*width:], g.DotColumns, run, g.DotColumns)
 	}
 }
 

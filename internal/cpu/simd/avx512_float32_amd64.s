@@ -34824,8 +34824,8 @@ l1075:
 	VBROADCASTSS    28(R8), Z3
 	VFMADD231PS     Z2, Z3, Z1
 	ADDQ            $0x20, DI
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
 	JGE             l1075
@@ -35090,8 +35090,8 @@ l1078:
 	VBROADCASTSS    28(R8)(DI*1), Z5
 	VFMADD231PS     Z4, Z5, Z3
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1078
@@ -35394,8 +35394,8 @@ l1081:
 	VBROADCASTSS    28(R8)(DI*2), Z7
 	VFMADD231PS     Z6, Z7, Z5
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1081
@@ -35736,8 +35736,8 @@ l1084:
 	VBROADCASTSS    28(SI), Z9
 	VFMADD231PS     Z8, Z9, Z7
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1084
@@ -36116,8 +36116,8 @@ l1087:
 	VBROADCASTSS    28(SI)(DI*1), Z11
 	VFMADD231PS     Z10, Z11, Z9
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1087
@@ -36534,8 +36534,8 @@ l1090:
 	VBROADCASTSS    28(SI)(DI*2), Z13
 	VFMADD231PS     Z12, Z13, Z11
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1090
@@ -38741,8 +38741,8 @@ l1129:
 	VBROADCASTSS    28(R8), Z3
 	VFMADD231PS     Z2, Z3, Z1
 	ADDQ            $0x10, DI
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
 	JGE             l1129
@@ -39007,8 +39007,8 @@ l1132:
 	VBROADCASTSS    28(R8)(DI*1), Z5
 	VFMADD231PS     Z4, Z5, Z3
 	ADDQ            $0x10, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1132
@@ -39311,8 +39311,8 @@ l1135:
 	VBROADCASTSS    28(R8)(DI*2), Z7
 	VFMADD231PS     Z6, Z7, Z5
 	ADDQ            $0x10, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1135
@@ -39653,8 +39653,8 @@ l1138:
 	VBROADCASTSS    28(SI), Z9
 	VFMADD231PS     Z8, Z9, Z7
 	ADDQ            $0x10, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1138
@@ -40033,8 +40033,8 @@ l1141:
 	VBROADCASTSS    28(SI)(DI*1), Z11
 	VFMADD231PS     Z10, Z11, Z9
 	ADDQ            $0x10, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1141
@@ -40451,8 +40451,8 @@ l1144:
 	VBROADCASTSS    28(SI)(DI*2), Z13
 	VFMADD231PS     Z12, Z13, Z11
 	ADDQ            $0x10, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1144
@@ -42597,8 +42597,8 @@ l1183:
 	VBROADCASTSS    60(R8), Z4
 	VFMADD231PS     Z3, Z4, Z2
 	ADDQ            $0x20, DI
-	ADDQ            $0x40, R8
-	ADDQ            $0x40, SI
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R10
 	CMPQ            R10, $0x10
 	JGE             l1183
@@ -42961,8 +42961,8 @@ l1186:
 	VBROADCASTSS    60(R8)(DI*1), Z6
 	VFMADD231PS     Z5, Z6, Z4
 	ADDQ            $0x20, R9
-	ADDQ            $0x40, R8
-	ADDQ            $0x40, SI
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
 	JGE             l1186
@@ -43395,8 +43395,8 @@ l1189:
 	VBROADCASTSS    60(R8)(DI*2), Z8
 	VFMADD231PS     Z7, Z8, Z6
 	ADDQ            $0x20, R9
-	ADDQ            $0x40, R8
-	ADDQ            $0x40, SI
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
 	JGE             l1189
@@ -43899,8 +43899,8 @@ l1192:
 	VBROADCASTSS    60(SI), Z10
 	VFMADD231PS     Z9, Z10, Z8
 	ADDQ            $0x20, R9
-	ADDQ            $0x40, R8
-	ADDQ            $0x40, SI
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
 	JGE             l1192
@@ -44473,8 +44473,8 @@ l1195:
 	VBROADCASTSS    60(SI)(DI*1), Z12
 	VFMADD231PS     Z11, Z12, Z10
 	ADDQ            $0x20, R9
-	ADDQ            $0x40, R8
-	ADDQ            $0x40, SI
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
 	JGE             l1195
@@ -45117,8 +45117,8 @@ l1198:
 	VBROADCASTSS    60(SI)(DI*2), Z14
 	VFMADD231PS     Z13, Z14, Z12
 	ADDQ            $0x20, R9
-	ADDQ            $0x40, R8
-	ADDQ            $0x40, SI
+	ADDQ            $0x00000040, R8
+	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
 	JGE             l1198
@@ -52332,8 +52332,8 @@ l1351:
 	VBROADCASTSS    28(R8), Z3
 	LONG $0x4866f262; WORD $0xca52 // VDPBF16PS Z2, Z3, Z1
 	ADDQ            $0x20, DI
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
 	JGE             l1351
@@ -52598,8 +52598,8 @@ l1354:
 	VBROADCASTSS    28(R8)(DI*1), Z5
 	LONG $0x4856f262; WORD $0xdc52 // VDPBF16PS Z4, Z5, Z3
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1354
@@ -52902,8 +52902,8 @@ l1357:
 	VBROADCASTSS    28(R8)(DI*2), Z7
 	LONG $0x4846f262; WORD $0xee52 // VDPBF16PS Z6, Z7, Z5
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1357
@@ -53244,8 +53244,8 @@ l1360:
 	VBROADCASTSS    28(SI), Z9
 	LONG $0x4836d262; WORD $0xf852 // VDPBF16PS Z8, Z9, Z7
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1360
@@ -53624,8 +53624,8 @@ l1363:
 	VBROADCASTSS    28(SI)(DI*1), Z11
 	LONG $0x48265262; WORD $0xca52 // VDPBF16PS Z10, Z11, Z9
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1363
@@ -54042,8 +54042,8 @@ l1366:
 	VBROADCASTSS    28(SI)(DI*2), Z13
 	LONG $0x48165262; WORD $0xdc52 // VDPBF16PS Z12, Z13, Z11
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
 	JGE             l1366

@@ -31442,8 +31442,8 @@ l905:
 	VBROADCASTSD    24(R8), Z3
 	VFMADD231PD     Z2, Z3, Z1
 	ADDQ            $0x20, DI
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R10
 	CMPQ            R10, $0x04
 	JGE             l905
@@ -31604,8 +31604,8 @@ l908:
 	VBROADCASTSD    24(R8)(DI*1), Z5
 	VFMADD231PD     Z4, Z5, Z3
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
 	JGE             l908
@@ -31788,8 +31788,8 @@ l911:
 	VBROADCASTSD    24(R8)(DI*2), Z7
 	VFMADD231PD     Z6, Z7, Z5
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
 	JGE             l911
@@ -31994,8 +31994,8 @@ l914:
 	VBROADCASTSD    24(SI), Z9
 	VFMADD231PD     Z8, Z9, Z7
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
 	JGE             l914
@@ -32222,8 +32222,8 @@ l917:
 	VBROADCASTSD    24(SI)(DI*1), Z11
 	VFMADD231PD     Z10, Z11, Z9
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
 	JGE             l917
@@ -32472,8 +32472,8 @@ l920:
 	VBROADCASTSD    24(SI)(DI*2), Z13
 	VFMADD231PD     Z12, Z13, Z11
 	ADDQ            $0x20, R9
-	ADDQ            $0x20, R8
-	ADDQ            $0x20, SI
+	ADDQ            $0x00000020, R8
+	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
 	JGE             l920

@@ -10,9 +10,11 @@ const PanelRows = 6
 // accumulator. So an element has the same bits whichever of them computes it.
 type GEMM[T Float] struct {
 	Width int
-	Strip int // the columns of Reader.PackStrip; it divides Width, and is half those of Reader.Dots
+	Strip int // the columns of Reader.PackStrip; it divides Width
 	Lanes int // the columns of Narrow; it divides Strip
 	Depth int // at which Depth KiB of packed B stay in the second-level cache
+	// DotColumns are those of Reader.Dots. Up to LongStreams rows it prefetches nothing, and each column should read on through memory from call to call.
+	DotColumns, LongStreams int
 	// Multiply[n-1] computes n rows from a row-major A, and MultiplyPacked[n-1] from a panel.
 	Multiply, MultiplyPacked [PanelRows]func(*Product[T])
 	// MultiplyInPlace is Multiply with a row-major B that is not packed.
@@ -37,7 +39,7 @@ type GEMM[T Float] struct {
 type Reader[T Float] struct {
 	// Step divides HalfStep. For Dots and PackStrip, Depth is a multiple of it.
 	Step int
-	// Dots[n-1] is Multiply for 2·Strip columns of a transposed B, which it transposes in registers. It ignores Panels.
+	// Dots[n-1] is Multiply for DotColumns columns of a transposed B, which it transposes in registers. It ignores Panels.
 	Dots [PanelRows]func(*Product[T])
 	// Extend[n-1] is MultiplyInPlace, but its sums begin at Init, and nothing is added to them at the end.
 	// It alone takes ADepth.

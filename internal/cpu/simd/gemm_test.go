@@ -138,7 +138,7 @@ func TestEveryProductHasTheBitsOfMultiply(t *testing.T) {
 func testSameBits[T Float](t *testing.T, g *GEMM[T]) {
 	debug.SetPanicOnFault(true)
 	r := rand.New(rand.NewPCG(1, 2))
-	regions := []guarded{newGuarded(t, 64<<10), newGuarded(t, 64<<10), newGuarded(t, 64<<10), newGuarded(t, 64<<10)}
+	regions := []guarded{newGuarded(t, 64<<10), newGuarded(t, 128<<10), newGuarded(t, 64<<10), newGuarded(t, 64<<10)}
 	// check runs a kernel on operands with the given strides, and Multiply on each panel of their packed form.
 	check := func(kernel func(*Product[T]), x terms, f format[T], p Product[T], aDepth, bDown, bAcross int) {
 		t.Helper()
@@ -174,7 +174,10 @@ func testSameBits[T Float](t *testing.T, g *GEMM[T]) {
 			check(g.NarrowPacked[rows-1], x, plain, Product[T]{Panels: vectors, ARow: 1, BRow: g.Width + 1}, PanelRows, g.Width+1, 1)
 			for _, f := range formatsOf(g) {
 				depth := size * f.Step
-				check(f.Dots[rows-1], drawTerms(r, rows, 2*g.Strip, depth), f, Product[T]{ARow: depth + 1, BRow: depth + 3}, 1, 1, depth+3)
+				check(f.Dots[rows-1], drawTerms(r, rows, g.DotColumns, depth), f, Product[T]{ARow: depth + 1, BRow: depth + 3}, 1, 1, depth+3)
+				if rows <= g.LongStreams { // rows that are whole pages apart take a loop of their own
+					check(f.Dots[rows-1], drawTerms(r, rows, g.DotColumns, depth), f, Product[T]{ARow: depth, BRow: 2048}, 1, 1, 2048)
+				}
 				x := drawTerms(r, rows, n, size)
 				clear(x.init)
 				check(inTwoParts(f.Extend[rows-1], f.narrow != nil), x, f, transposedA, rows+2, n+1, 1)

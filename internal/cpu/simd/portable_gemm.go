@@ -4,13 +4,14 @@ const portableWidth = 8
 
 func portableGEMM[T Float]() GEMM[T] {
 	g := GEMM[T]{
-		Width:  portableWidth,
-		Strip:  portableWidth,
-		Lanes:  portableWidth,
-		Depth:  256,
-		PackA:  packA[T],
-		PackB:  func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
-		PackBT: func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },
+		Width:      portableWidth,
+		Strip:      portableWidth,
+		Lanes:      portableWidth,
+		Depth:      256,
+		DotColumns: 2 * portableWidth,
+		PackA:      packA[T],
+		PackB:      func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
+		PackBT:     func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },
 	}
 	for i := range g.Multiply {
 		g.Multiply[i] = func(p *Product[T]) { multiply(p, i+1, p.ARow, 1, p.Depth*portableWidth, portableWidth) }

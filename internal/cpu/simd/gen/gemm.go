@@ -46,7 +46,7 @@ func (t target) plain() storage { return storage{"Plain", t.elem.bytes} }
 func (t target) strip() int { return cacheLine / t.elem.bytes }
 
 // dotColumns are those of a call of Dots.
-func (t target) dotColumns() int { return 2 * t.strip() }
+func (t target) dotColumns() int { return t.isa.dotStrips * t.strip() }
 
 func (t target) panelWidth() int { return t.isa.gemmVectors * t.lanes() }
 
@@ -83,8 +83,8 @@ func (c catalogue[V]) packing(name string, body func()) string {
 func (c catalogue[V]) gemm() string {
 	plain := c.plain()
 	packRows, packStrip := c.packers(plain)
-	common := fmt.Sprintf("Width: %d,\nStrip: %d,\nLanes: %d,\nDepth: %d,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n",
-		c.panelWidth(), c.strip(), c.lanes(), c.isa.gemmDepth,
+	common := fmt.Sprintf("Width: %d,\nStrip: %d,\nLanes: %d,\nDepth: %d,\nDotColumns: %d,\nLongStreams: %d,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n",
+		c.panelWidth(), c.strip(), c.lanes(), c.isa.gemmDepth, c.dotColumns(), c.isa.longStreams,
 		c.packing("PackA", func() { c.pack(gemmRows, plain) }), packRows, c.packing("PackBT", func() { c.packTransposed(c.panelWidth()) }))
 	fields := common + c.products(plain, productForms...) + c.products(plain, inPlaceProduct) + "Plain: " + c.reader(plain, packRows, packStrip)
 	if c.elem.bytes == 4 {

@@ -8,6 +8,8 @@ type isa struct {
 	gemmVectors int // across a GEMM tile
 	gemmDepth   int // suits the second-level caches that come with it
 	dotSums     int // the registers that Dots can spare for sums
+	dotStrips   int // across a call of Dots
+	longStreams int // as in simd.GEMM
 }
 
 type element struct {
@@ -22,9 +24,9 @@ type element struct {
 }
 
 var (
-	avx2   = isa{"avx2", 32, 2, 256, 6}
-	avx512 = isa{"avx512", 64, 4, 512, 12}
-	neon   = isa{"neon", 16, 4, 512, 12}
+	avx2   = isa{"avx2", 32, 2, 256, 6, 1, 3}
+	avx512 = isa{"avx512", 64, 4, 512, 12, 2, 0}
+	neon   = isa{"neon", 16, 4, 512, 12, 2, 0}
 
 	single = element{
 		name: "float32", bytes: 4, mantissa: 23, bias: 127,

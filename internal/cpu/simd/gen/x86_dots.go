@@ -148,23 +148,47 @@ func (a *assembler) dots(rows int, s storage) {
 	left, b, nextStep := a.rowsAt(a.pointer("A"), a.byteCount("ARow")), a.copyOf(done), a.integer("NextStep")
 	a.IMULQ(right.stride, b)
 	a.ADDQ(a.pointer("B"), b)
-	a.while(a.integer("Depth"), step, func() {
+	depth, prefetches := a.integer("Depth"), a.lanes()*step*s.bytes/cacheLine
+	if rows <= a.isa.longStreams {
+		prefetches = 0
+	}
+	steps := func(n int) {
 		at := a.copyOf(b)
 		for group := range groups {
-			for range a.lanes() * step * s.bytes / cacheLine {
-				a.PREFETCHT1(operand.Mem{Base: next})
-				a.ADDQ(nextStep, next)
-			}
-			right.columns(at, func(k int, y reg.VecVirtual) {
-				for i := range sums {
-					a.multiplyAdd(s, a.broadcast(left.row(i).Offset(k*a.elem.bytes)), y, sums[i][group])
+			for i := range n {
+				if i > 0 { // back to the group's first row, and a step on
+					back := a.GP64()
+					a.IMUL3Q(operand.U32(a.lanes()), right.stride, back)
+					a.SUBQ(back, at)
+					right.advance(at)
 				}
-			})
+				for range prefetches {
+					a.PREFETCHT1(operand.Mem{Base: next})
+					a.ADDQ(nextStep, next)
+				}
+				right.columns(at, func(k int, y reg.VecVirtual) {
+					for row := range sums {
+						a.multiplyAdd(s, a.broadcast(left.row(row).Offset((i*step+k)*a.elem.bytes)), y, sums[row][group])
+					}
+				})
+			}
+			if n > 1 {
+				a.SUBQ(operand.Imm(uint64((n-1)*step*s.bytes)), at)
+			}
 		}
-		right.advance(b)
-		a.ADDQ(operand.Imm(uint64(step*a.elem.bytes)), left.first)
-		a.ADDQ(operand.Imm(uint64(step*a.elem.bytes)), left.fourth)
-	})
+		a.ADDQ(operand.Imm(uint64(n*step*s.bytes)), b)
+		a.ADDQ(operand.U32(n*step*a.elem.bytes), left.first)
+		a.ADDQ(operand.U32(n*step*a.elem.bytes), left.fourth)
+	}
+	// Rows that are whole pages apart share a set of the cache, which holds only one group's. So each group then finishes a line.
+	if rows <= a.isa.longStreams {
+		apart, line := a.label(), cacheLine/s.bytes/step
+		a.TESTQ(operand.U32(4095), right.stride)
+		a.JNZ(apart)
+		a.while(depth, line*step, func() { steps(line) })
+		a.Label(string(apart))
+	}
+	a.while(depth, step, func() { steps(1) })
 	c, init := a.pointer("C"), a.pointer("Init")
 	a.LEAQ(operand.Mem{Base: c, Index: done, Scale: uint8(a.elem.bytes)}, c)
 	a.LEAQ(operand.Mem{Base: init, Index: done, Scale: uint8(a.elem.bytes)}, init)
