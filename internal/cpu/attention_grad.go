@@ -92,8 +92,8 @@ func (g *headGrad[T]) backward(c *kernel.AttentionGrad) {
 	queries, sums := g.readStrip(widenedRows, c.OfQueries(c.Q, c.QStrides)), g.newSums()
 	transposed := g.area(transposedStrips, len(queries)+len(upstream))
 	queriesDown, upstreamDown := transposed[:len(queries)], transposed[len(queries):]
-	transpose(queriesDown, queries, g.count, g.Dim)
-	transpose(upstreamDown, upstream, g.count, g.ValueSize())
+	g.transposeByStrips(g.Set, queriesDown, g.count, queries, g.Dim, g.count, g.Dim)
+	g.transposeByStrips(g.Set, upstreamDown, g.count, upstream, g.ValueSize(), g.count, g.ValueSize())
 	var tanhSquared []T
 	if g.Masks.Cap != 0 {
 		tanhSquared = g.newTile(tanhSquaredTile)
@@ -150,12 +150,11 @@ func (g *headGrad[T]) storeTransposed(to kernel.HeadTensor, sums []T, index int,
 		if to.Type == typeOf[T]() {
 			out, pitch = kernel.Elements[T](to.Buffer)[at:], to.Position
 		}
-		for key := range n {
-			row := out[key*pitch:][:to.Dim]
-			for j := range row {
-				row[j] = block[j*scorePitch+key] * T(factor)
-			}
+		for j := 0; factor != 1 && j < to.Dim; j++ {
+			row := block[j*scorePitch:][:n]
+			rowKernels[T]{g.Set, g.scratch}.scale(row, row, T(factor))
 		}
+		g.transposeByStrips(g.Set, out, pitch, block, scorePitch, to.Dim, n)
 		if to.Type != typeOf[T]() {
 			g.narrow(to.Buffer, out, rectangle{at, n, to.Dim, to.Position, to.Dim})
 		}

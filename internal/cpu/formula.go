@@ -103,6 +103,7 @@ type mapWorker[T simd.Float] struct {
 	registers, scalars []T
 	operands           [kernel.MaxMapOperands]*T // where the tile begins in those that are of type T
 	first, n           int                       // of the tile's elements
+	skip               int                       // the elements from a run to the next, if that does not follow it
 }
 
 func (p *mapPlan[T]) evaluateRange(lo, hi int) {
@@ -212,7 +213,7 @@ func (w *mapWorker[T]) apply(s *mapStep[T]) {
 		t.Next = uintptr(unsafe.Pointer(t))
 		t.NextToo, t.NextSize = t.Next, 0
 	} else {
-		ahead := uintptr(max(w.n*sizeOf[T](), bytesAhead))
+		ahead := uintptr(max(w.n*sizeOf[T](), w.skip*sizeOf[T](), bytesAhead))
 		t.Next = uintptr(unsafe.Pointer(w.operands[s.next[0]])) + ahead
 		t.NextToo = uintptr(unsafe.Pointer(w.operands[s.next[s.nextCount-1]])) + ahead
 		t.NextSize = sizeOf[T]()

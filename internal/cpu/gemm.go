@@ -105,20 +105,10 @@ func (g *gemm[T]) block(row, height, column, width int) {
 func (g *gemm[T]) sumTransposed(t target[T]) {
 	c := kernel.Elements[T](g.c.Buffer)[t.column*g.c.stride+t.row:]
 	if g.accumulate {
-		transposeInto(t.sums, t.stride, c, g.c.stride, t.width, t.height)
+		g.transposeByStrips(g.set, t.sums, t.stride, c, g.c.stride, t.width, t.height)
 	}
 	g.sumInto(t)
-	transposeInto(c, g.c.stride, t.sums, t.stride, t.height, t.width)
-}
-
-// transposeInto copies the transpose of a small matrix of rows × cols.
-func transposeInto[T simd.Float](dst []T, dstStride int, src []T, srcStride, rows, cols int) {
-	for j := range cols {
-		row := dst[j*dstStride:][:rows]
-		for i := range row {
-			row[i] = src[i*srcStride+j]
-		}
-	}
+	g.transposeByStrips(g.set, c, g.c.stride, t.sums, t.stride, t.height, t.width)
 }
 
 // sumInto computes a block of the product.

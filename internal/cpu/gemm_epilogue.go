@@ -62,6 +62,7 @@ func (w *epilogue[T]) finish(row, height, column, width int) {
 		w.evaluateRange(row*width, (row+height)*width)
 		return
 	}
+	w.skip = kernel.CeilDiv(bytesAhead, width*sizeOf[T]()) * w.columns
 	for i := row; i < row+height; i++ {
 		w.evaluateRange(i*w.columns+column, i*w.columns+column+width)
 	}

@@ -119,7 +119,7 @@ func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
 		if first == nil {
 			init = t.sums[i*t.stride:]
 		}
-		transposeInto(sums[i*width:], g.DotColumns, init, run, g.DotColumns, run)
+		g.transposeByStrips(g.set, sums[i*width:], g.DotColumns, init, run, g.DotColumns, run)
 	}
 	b, size := g.readB(0, g.depth, t.column, width), g.b.Type.Size()
 	p.ARow, p.BRow, p.CRow = aRow, run*b.stride, width
@@ -133,7 +133,7 @@ func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
 		}
 	}
 	for i := range t.height {
-		transposeInto(t.sums[i*t.stride:], run, sums[i*width:], g.DotColumns, run, g.DotColumns)
+		g.transposeByStrips(g.set, t.sums[i*t.stride:], run, sums[i*width:], g.DotColumns, run, g.DotColumns)
 	}
 }
 

@@ -205,7 +205,8 @@ func (g *group[T]) applyLast(p pass[T]) {
 // canStream excludes rows whose ragged ends would be a large part of their cache lines.
 func (g *group[T]) canStream() bool {
 	bytes := g.length * sizeOf[T]()
-	return g.streams && !g.columns && !g.split && g.length == g.stride && (bytes >= 4<<10 || bytes%kernel.Alignment == 0)
+	wholeLines := (bytes|g.stride*sizeOf[T]())%kernel.Alignment == 0
+	return g.streams && !g.columns && !g.split && (wholeLines || g.length == g.stride && bytes >= 4<<10)
 }
 
 // intermediate returns where to keep values, made from x, that one more pass will turn

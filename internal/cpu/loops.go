@@ -11,9 +11,8 @@ const (
 	grain = 1 << 14
 	// chunk is the most elements of an operand that are taken together, to stay in the first-level cache.
 	chunk = 2048
-	// prefetchedBytes is the longest row that is fetched while the one before it is
-	// worked on. A loss has fewer rows in the cache at once, so its rows may be longer.
-	prefetchedBytes, prefetchedLossBytes = 64 << 10, 256 << 10
+	// prefetchedBytes is the longest row that is fetched while the one before it is worked on.
+	prefetchedBytes = 256 << 10
 	// streamBytes is the size from which an output cannot stay in cache, and is
 	// written past it to save reading each line first.
 	streamBytes = 24 << 20

@@ -162,7 +162,12 @@ func (g *group[T]) trimEnd(hi int, out kernel.Buffer) {
 	y := g.of(out)
 	if g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
 		zeros := g.zeros[:]
-		g.run(&pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.prefetchNext(out)}, g.length, g.stride, nil)
+		p := pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.unlessStreaming(g.prefetchNext(out))}
+		if g.canStream() && g.Affine.Stream != nil && g.length < g.stride {
+			g.Affine.Stream(g.tileOf(&p, g.length, g.stride))
+		} else {
+			g.run(&p, g.length, g.stride, nil)
+		}
 	} else {
 		bytes, size := kernel.Elements[byte](y.Buffer), out.Type.Size()
 		for i := range g.count {

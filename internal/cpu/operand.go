@@ -1,9 +1,6 @@
 package cpu
 
-import (
-	"github.com/fusegrad/fusegrad/internal/cpu/simd"
-	"github.com/fusegrad/fusegrad/internal/kernel"
-)
+import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // operand is what a pass reads or writes, from the group's first element on.
 // Microkernels take only T, in the group's layout. Any other operand is staged:
@@ -72,7 +69,7 @@ func (g *group[T]) load(dst []T, o operand, lo, hi int) {
 		g.loadMasked(dst, o.Buffer, lo, hi)
 	case g.transposed:
 		g.widen(g.temporary[:], o.Buffer, r)
-		transpose(dst, g.temporary[:], r.rows, r.cols)
+		g.transposeByStrips(g.Set, dst, r.rows, g.temporary[:], r.cols, r.rows, r.cols)
 	default:
 		g.widen(dst, o.Buffer, r)
 	}
@@ -81,28 +78,10 @@ func (g *group[T]) load(dst []T, o operand, lo, hi int) {
 func (g *group[T]) store(o operand, src []T, lo, hi int) {
 	r := g.inTensor(lo, hi)
 	if g.transposed {
-		transpose(g.temporary[:], src, r.cols, r.rows)
+		g.transposeByStrips(g.Set, g.temporary[:], r.cols, src, r.rows, r.cols, r.rows)
 		src = g.temporary[:]
 	}
 	g.narrow(o.Buffer, src, r)
-}
-
-// transpose runs its inner loop along the longer side of src.
-func transpose[T simd.Float](dst, src []T, rows, cols int) {
-	if rows < cols {
-		for r := range rows {
-			for c, v := range src[r*cols:][:cols] {
-				dst[c*rows+r] = v
-			}
-		}
-		return
-	}
-	for c := range cols {
-		column := dst[c*rows:][:rows]
-		for r := range column {
-			column[r] = src[r*cols+c]
-		}
-	}
 }
 
 // lineHas reports whether line i of the group holds, in tensor b, a value that matches.

@@ -34,7 +34,7 @@ func partitionOf(s kernel.Problem, how plan) partition {
 		p.groups, p.width = s.Outer, 1
 	case s.Loss:
 		p.groups, p.width = s.Outer, 1
-		p.prefetches = s.Length*s.Type.Size() <= prefetchedLossBytes
+		p.prefetches = s.Length*s.Type.Size() <= prefetchedBytes
 	default:
 		p.width = min(max(chunk/s.Length, 1), maxLines)
 		p.groups = kernel.CeilDiv(s.Outer, p.width)
