@@ -31,7 +31,7 @@ func (s *suite) compareFinetuning(out io.Writer, config string, length int) erro
 	}
 	const rows, steps = 2, 5
 	j := s.newTrainingJob(model.Config{Vocabulary: sizes.Vocabulary, Context: length, Width: sizes.Width, Layers: sizes.Layers}, "float32", rows, steps)
-	j.Rank, j.pretrained = 16, s.folder
+	j.Rank, j.pretrained, j.memoryLimit = 16, s.folder, 640<<20
 	return s.compareTraining(out, j)
 }
 

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"time"
 
 	"gorgonia.org/gorgonia"
@@ -28,6 +29,7 @@ type trainingJob struct {
 	Weights            string // the file of the first weights; with a Rank, the folder of the model and its adapter
 	Rank               int    // of a LoRA adapter on the model of pretrained; or 0 to train the GPT of Config
 	pretrained         string // the folder of a config.json
+	memoryLimit        int    // of our intermediate values, or 0
 	// How PyTorch is tuned. A padded vocabulary changes its loss a little.
 	Compiled, Padded bool
 	Batches          [][]int // passages of Context + 1 tokens
@@ -114,9 +116,12 @@ func newTrainer(j trainingJob, gpu *cuda.Device) (*trainer, error) {
 		return nil, err
 	}
 	t.begun = time.Now()
-	if gpu != nil {
+	switch {
+	case gpu != nil:
 		t.vm, err = gpu.NewMachine(g, cuda.KeepOnDevice(t.weights...))
-	} else {
+	case j.memoryLimit > 0:
+		t.vm, err = ops.Compile(g, ops.WithMemoryLimit(j.memoryLimit))
+	default:
 		t.vm, err = ops.Compile(g)
 	}
 	return t, err
@@ -129,6 +134,7 @@ func allocations() uint64 {
 }
 
 func (s *suite) train(j trainingJob) (run trainingRun, err error) {
+	debug.FreeOSMemory() // or an earlier turn would count in this one's peak
 	var gpu *cuda.Device
 	if s.dev.gpu != nil {
 		if gpu, err = cuda.Open(0); err != nil {
@@ -203,7 +209,7 @@ func (s *suite) trainInTorch(python string, j trainingJob, env ...string) (run t
 	}
 	peer := s.script(python, script)
 	peer.Stdin = bytes.NewReader(request)
-	peer.Env = append(peer.Env, env...)
+	peer.Env = append(append(peer.Env, env...), "HF_HUB_DISABLE_PROGRESS_BARS=1")
 	reply, err := peer.Output()
 	if err != nil {
 		return run, fmt.Errorf("-python: %s cannot train the model; it needs PyTorch and %s: %w", python, needs, err)

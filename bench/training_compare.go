@@ -6,6 +6,7 @@ import (
 	"io"
 	"math"
 	"slices"
+	"strings"
 
 	"github.com/fusegrad/fusegrad/examples/gpt/model"
 )
@@ -41,13 +42,23 @@ func (s *suite) checkParity(out io.Writer) error {
 // trainingSide is one way to train, with what its turns gave.
 type trainingSide struct {
 	name    string
+	ours    bool
 	train   func() (trainingRun, error)
 	first   trainingRun
 	samples []float64
 }
 
 func (s *suite) trainingSides(j trainingJob) []*trainingSide {
-	sides := []*trainingSide{{name: "fusegrad", train: func() (trainingRun, error) { return s.train(j) }}}
+	unlimited := j
+	unlimited.memoryLimit = 0
+	sides := []*trainingSide{{name: "fusegrad", ours: true, train: func() (trainingRun, error) { return s.train(unlimited) }}}
+	if s.profile {
+		return sides
+	}
+	if j.memoryLimit > 0 { // it goes first, since the peak of a process never falls
+		name := fmt.Sprintf("fusegrad, under a limit of %d MiB", j.memoryLimit>>20)
+		sides = slices.Insert(sides, 0, &trainingSide{name: name, ours: true, train: func() (trainingRun, error) { return s.train(j) }})
+	}
 	add := func(name, python string, compiled bool, env ...string) {
 		tuned := j
 		tuned.Compiled, tuned.Padded = compiled, true
@@ -77,7 +88,7 @@ func (s *suite) compareGPT(out io.Writer) error {
 func (s *suite) compareTraining(out io.Writer, j trainingJob) error {
 	sides, turns := s.trainingSides(j), 2
 	if s.profile {
-		sides, turns = sides[:1], 1
+		turns = 1
 	}
 	for turn := range turns {
 		for _, side := range sides {
@@ -103,10 +114,10 @@ func (s *suite) compareTraining(out io.Writer, j trainingJob) error {
 	return nil
 }
 
-// printTraining gives each side's better turn, and one ratio, against the fastest peer.
+// printTraining gives each side's better turn, and for each of ours one ratio, against the fastest peer.
 func printTraining(out io.Writer, sides []*trainingSide, tokens int) {
 	printColumns(out, "", "step ms", "tokens a second", "peak MiB", "Go allocations a step", "last loss")
-	var seconds []float64
+	var ours, peers []float64
 	var libraries []string
 	for _, side := range sides {
 		r := result{slices.Min(side.samples), side.first.Peak}
@@ -115,10 +126,19 @@ func printTraining(out io.Writer, sides []*trainingSide, tokens int) {
 			name += ", on " + side.first.BLAS
 		}
 		printCells(out, name, milliseconds(r), cell("%.0f", float64(tokens)/r.seconds), mebibytes(r), cell("%.0f", float64(side.first.allocations)), cell("%.3f", side.first.Losses[len(side.first.Losses)-1]))
-		seconds = append(seconds, r.seconds)
+		if side.ours {
+			ours = append(ours, r.seconds)
+		} else {
+			peers = append(peers, r.seconds)
+		}
 		libraries = append(libraries, side.first.BLAS)
 	}
-	if len(seconds) > 1 {
-		_, _ = fmt.Fprintf(out, "\nAgainst the best peer: %s.%s\n", speedUp(slices.Min(seconds[1:])/seconds[0]), missingBLAS(libraries))
+	if peers == nil {
+		return
 	}
+	var ratios []string
+	for _, seconds := range ours {
+		ratios = append(ratios, speedUp(slices.Min(peers)/seconds))
+	}
+	_, _ = fmt.Fprintf(out, "\nAgainst the best peer: %s.%s\n", strings.Join(ratios, " and "), missingBLAS(libraries))
 }
