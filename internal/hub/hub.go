@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 )
@@ -18,17 +19,27 @@ import (
 // or name[@revision] on the hub. Its files may be symbolic links.
 // If the source or a file that it needs is missing, the error wraps [fs.ErrNotExist].
 func Folder(ctx context.Context, source string, part Part) (string, error) {
+	return folderOf(ctx, source, part, func(string) error { return nil })
+}
+
+// ModelFolder is [Folder] for a [Model]. In a download, accept gets the path of the configuration
+// before any weights are fetched, so that it can spare the user gigabytes which are of no use.
+func ModelFolder(ctx context.Context, source string, accept func(config string) error) (string, error) {
+	return folderOf(ctx, source, Model, accept)
+}
+
+func folderOf(ctx context.Context, source string, part Part, accept func(config string) error) (string, error) {
 	if source == "" {
 		return "", errors.New("the source is empty; want a folder, or a name on the hub such as openai-community/gpt2")
 	}
-	folder, err := find(ctx, source, part)
+	folder, err := find(ctx, source, part, accept)
 	if err != nil {
 		return "", fmt.Errorf("%s: %w", source, err)
 	}
 	return folder, nil
 }
 
-func find(ctx context.Context, source string, part Part) (string, error) {
+func find(ctx context.Context, source string, part Part, accept func(config string) error) (string, error) {
 	info, err := os.Stat(source)
 	switch {
 	case err == nil && info.IsDir():
@@ -46,7 +57,7 @@ func find(ctx context.Context, source string, part Part) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return newRepository(s, name).snapshot(ctx, revision, part)
+	return newRepository(s, name).snapshot(ctx, revision, part, accept)
 }
 
 // missing is a message that counts as fs.ErrNotExist.
@@ -91,7 +102,7 @@ func newRepository(s settings, name string) repository {
 }
 
 // snapshot brings the cache up to date with a revision. Like Python, it makes do with the cache if the hub fails.
-func (r repository) snapshot(ctx context.Context, revision string, part Part) (string, error) {
+func (r repository) snapshot(ctx context.Context, revision string, part Part, accept func(config string) error) (string, error) {
 	if r.offline {
 		folder, err := r.cache.find(revision, part)
 		if err != nil {
@@ -113,7 +124,12 @@ func (r repository) snapshot(ctx context.Context, revision string, part Part) (s
 	}
 	r.attempts = mostAttempts
 	folder := r.cache.snapshot(commit)
-	err = part.gather(folder, files, func(file string) error { return r.fetch(ctx, commit, file) })
+	err = part.gather(folder, files, func(file string) error {
+		if err := r.fetch(ctx, commit, file); err != nil || file != modelConfig {
+			return err
+		}
+		return accept(filepath.Join(folder, file))
+	})
 	if err != nil {
 		return "", err
 	}

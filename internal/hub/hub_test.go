@@ -57,6 +57,17 @@ func TestTheCacheHasPythonsLayout(t *testing.T) {
 	require.Equal(t, want, get(t, name, Model), "a deleted blob comes again")
 }
 
+func TestARefusedConfigurationSparesTheWeights(t *testing.T) {
+	s := newServer(t)
+	_, err := ModelFolder(t.Context(), name, func(config string) error {
+		text, err := os.ReadFile(config)
+		require.NoError(t, err)
+		return fmt.Errorf("%s is not for us", text)
+	})
+	require.ErrorContains(t, err, "new is not for us")
+	require.Empty(t, s.takeRanges())
+}
+
 func TestRevisionsShareBlobs(t *testing.T) {
 	s := newServer(t)
 	require.Equal(t, "new", get(t, name, Model)["config.json"])
@@ -270,7 +281,7 @@ func TestProgressIsShown(t *testing.T) {
 	require.NoError(t, err)
 	var shown strings.Builder
 	settings.progress = &shown
-	_, err = newRepository(settings, name).snapshot(t.Context(), "main", Model)
+	_, err = newRepository(settings, name).snapshot(t.Context(), "main", Model, func(string) error { return nil })
 	require.NoError(t, err)
 	require.Contains(t, shown.String(), "model.safetensors 100%")
 	require.Equal(t, 1, strings.Count(shown.String(), "\n"))

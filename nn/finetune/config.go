@@ -52,7 +52,7 @@ type Recipe struct {
 	WeightDecay  float64
 	Dtype        tensor.Dtype `json:"-"` // of the computing; by default float32, or bfloat16 on a Device
 
-	Length     int  // tokens in a row; by default 1,024, or the model's context if that is less
+	Length     int  // tokens in a row; by default 1,024 (256 for the sample), or the model's context if that is less
 	Batch      int  // rows that a rank runs at once; by default 1
 	StepTokens int  // in a step over all ranks, padding included, rounded up to whole rows; by default a batch of each rank
 	NoPacking  bool // one example a row, as it always is on a Device

@@ -112,6 +112,9 @@ func (s *session) load(ctx context.Context) error {
 	if s.Length > longest {
 		return fmt.Errorf("the Length is %d, and the model's context is %d", s.Length, longest)
 	}
+	if s.Data == "" {
+		s.Length = cmp.Or(s.Length, min(sampleLength, longest))
+	}
 	s.Length = cmp.Or(s.Length, min(defaultLength, longest))
 	s.StepTokens = cmp.Or(s.StepTokens, s.Length*s.Batch*s.ranks.size)
 	return s.prepareData(ctx, tok, records, heldOut)

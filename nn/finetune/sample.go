@@ -13,6 +13,9 @@ import (
 //go:embed sample.txt
 var sampleText string
 
+// sampleLength is short, so that so little data still makes enough steps.
+const sampleLength = 256
+
 // sample returns the data of a run that is given none: conversations, or completions for a model with no template.
 // Every answer gets the same opening and closing, a habit that a model picks up in a few steps.
 func sample(asConversations bool) (*dataFile, error) {

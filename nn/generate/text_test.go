@@ -58,7 +58,7 @@ func TestTextIsTheTokensInWholeCharacters(t *testing.T) {
 		break // the runtime fails if the iterator goes on
 	}
 	for message, pieces := range map[string]func(func(Piece, error) bool){
-		`generate.Text: its Stop[0] is ""`:                 g.Text(t.Context(), Request{Prompt: []int{1}, Stop: []string{""}}),
+		`generate.Text: its Stop[0] is ""`:             g.Text(t.Context(), Request{Prompt: []int{1}, Stop: []string{""}}),
 		"generate.Text: the generator has no tokenize": newGenerator(t, model).Text(t.Context(), sampled(1, 1, 1)),
 	} {
 		var last error

@@ -124,7 +124,7 @@ func Load(ctx context.Context, source string, opts ...Option) (*Model, error) {
 	var how loading
 	folder, err := source, option.Apply(&how, opts)
 	if err == nil && !how.random {
-		folder, err = hub.Folder(ctx, source, hub.Model)
+		folder, err = hub.ModelFolder(ctx, source, checkConfig)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("pretrained.Load: %w", err)
@@ -134,6 +134,17 @@ func Load(ctx context.Context, source string, opts ...Option) (*Model, error) {
 		return nil, fmt.Errorf("pretrained.Load: %s: %w", source, err)
 	}
 	return m, nil
+}
+
+func checkConfig(path string) error {
+	config, err := readSmallFile(path)
+	if err == nil {
+		_, err = parseSettings(config)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", configFile, err)
+	}
+	return nil
 }
 
 func (m *Model) load(ctx context.Context, folder string, how loading) (err error) {
