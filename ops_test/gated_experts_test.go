@@ -295,7 +295,7 @@ func TestGatedMoELearnsWithFrozenExpertsOrWithout(t *testing.T) {
 
 func TestGatedMoEErrors(t *testing.T) {
 	for want, c := range map[string]nn.GatedMoEConfig{
-		"Width, Hidden and Experts are 4, 0 and 2": {Width: 4, Experts: 2, TopK: 1},
+		"its Width, Hidden and Experts are 4, 0 and 2": {Width: 4, Experts: 2, TopK: 1},
 		"top-k is 3":         {Width: 4, Hidden: 4, Experts: 2, TopK: 3},
 		"SharedHidden is -1": {Width: 4, Hidden: 4, Experts: 2, TopK: 1, SharedHidden: -1},
 		"GateShared is set":  {Width: 4, Hidden: 4, Experts: 2, TopK: 1, GateShared: true},
