@@ -22,24 +22,40 @@ const (
 type normRows[T simd.Float] struct {
 	rows[T]
 	*kernel.Norm
-	ones   []T
-	rescue float64 // since Rescue would copy the call for each row
+	fetching int     // the passes that are yet to prefetch
+	rescue   float64 // since Rescue would copy the call for each row
 }
 
 func (e engine[T]) newNormRows(c *kernel.Norm) normRows[T] {
 	r := normRows[T]{rows: e.newRows(), Norm: c, rescue: c.Rescue()}
 	r.tile = simd.Tile[T]{A: r.a[:], B: r.b[:], C: r.c[:], Acc: r.acc[:], Rows: 1, K: 1}
-	r.ones = r.temporary[:min(c.Width, rowBlock)]
-	fill(r.ones, 1)
 	return r
 }
 
-// fetch has the passes that follow prefetch a row of b.
+// fetch has the next two passes each prefetch half of a row of b. More would only crowd the first-level cache.
 func (r *normRows[T]) fetch(b *kernel.Buffer, row int) {
 	t := &r.tile
-	t.NextSize = b.Type.Size()
+	t.NextSize, r.fetching = b.Type.Size()/2, 2
 	t.Next = rowAddress(b, row, r.Width)
 	t.NextToo = t.Next
+}
+
+// fetchAtOnce has the next pass prefetch a row of two tensors of one type.
+func (r *normRows[T]) fetchAtOnce(first, second *kernel.Buffer, row int) {
+	t := &r.tile
+	t.NextSize, r.fetching = first.Type.Size(), 1
+	t.Next, t.NextToo = rowAddress(first, row, r.Width), rowAddress(second, row, r.Width)
+}
+
+// fetched moves the prefetching on, after a pass.
+func (r *normRows[T]) fetched() {
+	t := &r.tile
+	r.fetching--
+	if r.fetching <= 0 {
+		t.NextSize = 0
+	}
+	t.Next += uintptr(t.NextSize * r.Width)
+	t.NextToo += uintptr(t.NextSize * r.Width)
 }
 
 func rowAddress(b *kernel.Buffer, row, width int) uintptr {
@@ -51,55 +67,63 @@ func (r *normRows[T]) pass(k *simd.Kernel[T], out, x, y, z []T, a, b, c float64)
 	t.Out, t.X, t.Y, t.Z, t.Cols = out, x, y, z, len(out)
 	r.a[0], r.b[0], r.c[0] = T(a), T(b), T(c)
 	k.Rows(t)
+	r.fetched()
 }
 
-// mean goes in blocks. If y is nil, it is all ones.
-func (r *normRows[T]) mean(k *simd.Kernel[T], x, y []T, a T) (total float64) {
+// mean goes in blocks. out and y may be nil.
+func (r *normRows[T]) mean(k *simd.Kernel[T], out, x, y []T, a T) (total float64) {
 	t := &r.tile
 	r.a[0] = a
 	for lo := 0; lo < len(x); lo += rowBlock {
-		t.X, t.Y, t.Cols, r.acc[0] = x[lo:], r.ones, min(rowBlock, len(x)-lo), 0
-		if y != nil {
-			t.Y = y[lo:]
-		}
+		t.Out, t.X, t.Y, t.Cols, r.acc[0] = tail(out, lo), x[lo:], tail(y, lo), min(rowBlock, len(x)-lo), 0
 		k.Rows(t)
 		total += float64(r.acc[0])
 	}
+	r.fetched()
 	return total / float64(len(x))
 }
 
 // moments returns a row's mean, or 0 if the norm is not centred, and its mean square about that.
 func (r *normRows[T]) moments(x []T) (mean, square float64) {
 	if r.Centred { // about the first element, so that a large mean costs no digits
-		mean = float64(x[0]) + r.mean(&r.WeightedSum, x, nil, x[0])
+		mean = float64(x[0]) + r.mean(&r.ShortSum, nil, x, nil, x[0])
 	}
 	rest := mean - float64(T(mean))
-	return mean, max(r.mean(&r.SquareSum, x, nil, T(mean))-rest*rest, 0)
+	return mean, max(r.mean(&r.SquareSum, nil, x, nil, T(mean))-rest*rest, 0)
 }
 
-// normalise returns a row with a mean square of 1, and what it was multiplied by.
-func (r *normRows[T]) normalise(row int) (n []T, rate float64) {
-	x, n := r.read(normInput, r.X, row*r.Width, r.Width), r.area(normalised, r.Width)
+// measuredRow has a mean square of 1 as (x − mean)·rate + offset. x is the input's row times scale.
+type measuredRow[T simd.Float] struct {
+	x                         []T
+	mean, rate, offset, scale float64
+}
+
+func (r *normRows[T]) measure(row int) measuredRow[T] {
+	x := r.read(normInput, r.X, row*r.Width, r.Width)
 	r.fetch(&r.X, row+1)
 	mean, square := r.moments(x)
 	square += r.Epsilon
 	scale := 1.0
 	inRange := square*r.rescue >= 1 && square <= math.MaxFloat64
 	if !inRange {
-		other := 1 / r.rescue
+		other, scaled := 1/r.rescue, r.area(normalised, r.Width)
 		if square < 1 {
 			other = r.rescue
 		}
-		r.pass(&r.Affine, n, x, nil, nil, 0, other, 0)
+		r.pass(&r.Affine, scaled, x, nil, nil, 0, other, 0)
 		// No scale helps a row that holds NaN or an infinity, and a large constant one must not grow.
-		if m, s := r.moments(n); s <= math.MaxFloat64 {
-			x, mean, square, scale = n, m, s+r.Epsilon*other*other, other
+		if m, s := r.moments(scaled); s <= math.MaxFloat64 {
+			x, mean, square, scale = scaled, m, s+r.Epsilon*other*other, other
 		}
 	}
-	rest := mean - float64(T(mean))
-	rate = 1 / math.Sqrt(square)
-	r.pass(&r.Affine, n, x, nil, nil, mean, rate, -rest*rate)
-	return n, rate * scale
+	rest, rate := mean-float64(T(mean)), 1/math.Sqrt(square)
+	return measuredRow[T]{x, mean, rate, -rest * rate, scale}
+}
+
+func (r *normRows[T]) normalise(m *measuredRow[T]) []T {
+	n := r.area(normalised, r.Width)
+	r.pass(&r.Affine, n, m.x, nil, nil, m.mean, m.rate, m.offset)
+	return n
 }
 
 // add sets out to x + y. It may be either.
@@ -115,18 +139,20 @@ type normBody[T simd.Float] struct {
 func (c *normBody[T]) Run(lo, hi int) {
 	r := c.engine.newNormRows(&c.Norm)
 	defer r.release()
-	gain, bias, last := kernel.Elements[T](c.Gain), kernel.Elements[T](c.Bias), &r.Product
-	if bias != nil {
-		last = &r.MulAdd
-	}
+	gain, bias := kernel.Elements[T](c.Gain), kernel.Elements[T](c.Bias)
 	for row := lo; row < hi; row++ {
 		if c.Addends[0].Present() {
 			r.addAddends(row)
 		}
-		n, _ := r.normalise(row)
-		y := r.target(normResult, c.Y, row*c.Width, c.Width)
-		r.fetch(&c.Y, row+1)
-		r.pass(last, y, n, gain, bias, 0, 0, 0)
+		m, y := r.measure(row), r.target(normResult, c.Y, row*c.Width, c.Width)
+		if bias != nil {
+			r.fetchAtOnce(&c.Y, &c.Y, row+1)
+			r.pass(&r.Normalize, y, m.x, gain, bias, m.mean, m.rate, m.offset)
+		} else {
+			n := r.normalise(&m)
+			r.fetchAtOnce(&c.Y, &c.Y, row+1)
+			r.pass(&r.Product, y, n, gain, nil, 0, 0, 0)
+		}
 		r.write(c.Y, row*c.Width, y)
 	}
 }
@@ -136,8 +162,7 @@ func (r *normRows[T]) addAddends(row int) {
 	at := row * r.Width
 	first, second := r.read(normInput, r.Addends[0], at, r.Width), r.read(normAddend, r.Addends[1], at, r.Width)
 	sum := r.target(normInput, r.X, at, r.Width)
-	r.fetch(&r.Addends[0], row+1)
-	r.tile.NextToo = rowAddress(&r.Addends[1], row+1, r.Width)
+	r.fetchAtOnce(&r.Addends[0], &r.Addends[1], row+1)
 	r.add(sum, first, second)
 	r.write(r.X, at, sum)
 }
@@ -194,7 +219,8 @@ func (c *normGradBody[T]) Run(lo, hi int) {
 // With g = dy·gain and n the normalised x, dx = (g − mean g − n·mean(g·n))·rate.
 func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T) {
 	at := row * c.Width
-	n, rate := r.normalise(row)
+	m := r.measure(row)
+	n, rate := r.normalise(&m), m.rate*m.scale
 	dy := r.read(normUpstream, c.DY, at, c.Width)
 	r.fetch(&c.DY, row+1)
 	r.pass(&r.MulAdd, dGain, dy, n, dGain, 0, 0, 0)
@@ -204,14 +230,17 @@ func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T)
 	if !c.DX.Present() {
 		return
 	}
-	g, dx := r.area(normGained, c.Width), r.target(normResult, c.DX, at, c.Width)
-	r.fetch(&c.DX, row+1)
-	r.pass(&r.Product, g, dy, kernel.Elements[T](c.Gain), nil, 0, 0, 0)
-	var mean float64
-	if c.Centred {
-		mean = r.mean(&r.Dot, g, nil, 0)
+	dx := r.target(normResult, c.DX, at, c.Width)
+	g := dx // which keeps one row less in the cache
+	if c.Residual.Present() {
+		g = r.area(normGained, c.Width)
 	}
-	slope := r.mean(&r.Dot, g, n, 0)
+	mean := r.mean(&r.ProductSum, g, dy, kernel.Elements[T](c.Gain), 0)
+	if !c.Centred {
+		mean = 0
+	}
+	r.fetch(&c.DX, row+1)
+	slope := r.mean(&r.Dot, nil, g, n, 0)
 	if !c.Residual.Present() {
 		r.pass(&r.Combine, dx, g, n, nil, rate, -rate*slope, -rate*mean)
 		r.write(c.DX, at, dx)
@@ -219,7 +248,7 @@ func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T)
 	}
 	// DX may be Residual. In a half type that is safe in its area by now, and a trip through DX rounds the row.
 	residual := r.read(normAddend, c.Residual, at, c.Width)
-	r.fetch(&c.Residual, row+1)
+	r.fetchAtOnce(&c.DX, &c.Residual, row+1)
 	r.pass(&r.Combine, g, g, n, nil, rate, -rate*slope, -rate*mean)
 	if c.DX.Type.IsHalf() {
 		r.write(c.DX, at, g)

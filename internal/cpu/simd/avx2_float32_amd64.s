@@ -13405,6 +13405,762 @@ l494:
 	VZEROUPPER
 	RET
 
+// func avx2Float32ShortSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ShortSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l495:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l497
+
+l496:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R8*4), Y3
+	VSUBPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R8*4), Y4
+	VSUBPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R8*4), Y5
+	VSUBPS       Y2, Y5, Y2
+	VADDPS       Y4, Y1, Y1
+	VADDPS       Y2, Y3, Y3
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l496
+
+l497:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l499
+
+l498:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Y1
+	VBROADCASTSS (CX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l498
+
+l499:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l500
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*4), Y1
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPS   (AX)(R8*4), Y1, Y2
+	VBROADCASTSS (CX), Y3
+	VSUBPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R9, R8
+
+l500:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (DX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (DX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*4), AX
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
+	ADDQ         $0x04, CX
+	ADDQ         $0x04, DX
+	DECQ         DI
+	JG           l495
+	VZEROUPPER
+	RET
+
+// func avx2Float32ShortSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ShortSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l501:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l503
+
+l502:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (CX)(R8*4), Y1
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*4), Y1
+	VMOVUPS    32(CX)(R8*4), Y2
+	VSUBPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*4), Y2
+	VMOVUPS    64(CX)(R8*4), Y3
+	VSUBPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*4), Y3
+	VMOVUPS    96(CX)(R8*4), Y4
+	VSUBPS     Y4, Y3, Y3
+	VMOVUPS    (DX)(R8*4), Y4
+	VADDPS     Y4, Y0, Y0
+	VMOVUPS    32(DX)(R8*4), Y4
+	VADDPS     Y4, Y1, Y1
+	VMOVUPS    64(DX)(R8*4), Y4
+	VADDPS     Y4, Y2, Y2
+	VMOVUPS    96(DX)(R8*4), Y4
+	VADDPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R8*4)
+	VMOVUPS    Y1, 32(DX)(R8*4)
+	VMOVUPS    Y2, 64(DX)(R8*4)
+	VMOVUPS    Y3, 96(DX)(R8*4)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l502
+
+l503:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l505
+
+l504:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Y0
+	VMOVUPS    (CX)(R8*4), Y1
+	VSUBPS     Y1, Y0, Y0
+	VMOVUPS    (DX)(R8*4), Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R8*4)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l504
+
+l505:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l506
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VMASKMOVPS (CX)(R8*4), Y0, Y2
+	VSUBPS     Y2, Y1, Y1
+	VMASKMOVPS (DX)(R8*4), Y0, Y2
+	VADDPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R8*4)
+	ADDQ       R9, R8
+
+l506:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l501
+	VZEROUPPER
+	RET
+
+// func avx2Float32ProductSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ProductSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l507:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l509
+
+l508:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y1
+	VMOVUPS    (CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    32(AX)(R9*4), Y2
+	VMOVUPS    32(CX)(R9*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    64(AX)(R9*4), Y3
+	VMOVUPS    64(CX)(R9*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    96(AX)(R9*4), Y4
+	VMOVUPS    96(CX)(R9*4), Y5
+	VMULPS     Y5, Y4, Y4
+	VMOVUPS    Y1, (DX)(R9*4)
+	VMOVUPS    Y2, 32(DX)(R9*4)
+	VMOVUPS    Y3, 64(DX)(R9*4)
+	VMOVUPS    Y4, 96(DX)(R9*4)
+	VADDPS     Y3, Y1, Y1
+	VADDPS     Y4, Y2, Y2
+	VADDPS     Y2, Y1, Y1
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l508
+
+l509:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l511
+
+l510:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y1
+	VMOVUPS    (CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    Y1, (DX)(R9*4)
+	VADDPS     Y0, Y1, Y0
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l510
+
+l511:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l512
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y1
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y1, Y2
+	VMASKMOVPS   (CX)(R9*4), Y1, Y3
+	VMULPS       Y3, Y2, Y2
+	VMASKMOVPS   Y2, Y1, (DX)(R9*4)
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R10, R9
+
+l512:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	LEAQ         (CX)(R9*4), CX
+	LEAQ         (DX)(R9*4), DX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
+	ADDQ         $0x04, BX
+	DECQ         R8
+	JG           l507
+	VZEROUPPER
+	RET
+
+// func avx2Float32ProductSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32ProductSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l513:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l515
+
+l514:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	VMOVUPS    (BX)(R9*4), Y4
+	VADDPS     Y4, Y0, Y0
+	VMOVUPS    32(BX)(R9*4), Y4
+	VADDPS     Y4, Y1, Y1
+	VMOVUPS    64(BX)(R9*4), Y4
+	VADDPS     Y4, Y2, Y2
+	VMOVUPS    96(BX)(R9*4), Y4
+	VADDPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (BX)(R9*4)
+	VMOVUPS    Y1, 32(BX)(R9*4)
+	VMOVUPS    Y2, 64(BX)(R9*4)
+	VMOVUPS    Y3, 96(BX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l514
+
+l515:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l517
+
+l516:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    (BX)(R9*4), Y1
+	VADDPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (BX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l516
+
+l517:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l518
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VMULPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	VMASKMOVPS (BX)(R9*4), Y0, Y2
+	VADDPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (BX)(R9*4)
+	ADDQ       R10, R9
+
+l518:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l513
+	VZEROUPPER
+	RET
+
+// func avx2Float32NormalizeRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32NormalizeRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l519:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l521
+
+l520:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	VMOVUPS      (AX)(R12*4), Y0
+	VBROADCASTSS (SI), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R12*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R12*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R12*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	VBROADCASTSS (R8), Y4
+	VBROADCASTSS (DI), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VFMADD213PS  Y4, Y5, Y1
+	VMOVUPS      (DX)(R12*4), Y4
+	VMOVUPS      (CX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VMOVUPS      32(DX)(R12*4), Y4
+	VMOVUPS      32(CX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y2
+	VMOVUPS      64(DX)(R12*4), Y4
+	VMOVUPS      64(CX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VMOVUPS      96(DX)(R12*4), Y4
+	VMOVUPS      96(CX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y1
+	VMOVUPS      Y0, (BX)(R12*4)
+	VMOVUPS      Y2, 32(BX)(R12*4)
+	VMOVUPS      Y3, 64(BX)(R12*4)
+	VMOVUPS      Y1, 96(BX)(R12*4)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l520
+
+l521:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l523
+
+l522:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (AX)(R12*4), Y0
+	VBROADCASTSS (SI), Y1
+	VSUBPS       Y1, Y0, Y0
+	VBROADCASTSS (R8), Y1
+	VBROADCASTSS (DI), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      (DX)(R12*4), Y1
+	VMOVUPS      (CX)(R12*4), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      Y0, (BX)(R12*4)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l522
+
+l523:
+	MOVQ         R10, R13
+	SUBQ         R12, R13
+	TESTQ        R13, R13
+	JZ           l524
+	LEAQ         masks<>+32(SB), R14
+	NEGQ         R13
+	VMOVUPS      (R14)(R13*4), Y0
+	NEGQ         R13
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMASKMOVPS   (AX)(R12*4), Y0, Y1
+	VBROADCASTSS (SI), Y2
+	VSUBPS       Y2, Y1, Y1
+	VBROADCASTSS (R8), Y2
+	VBROADCASTSS (DI), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VMASKMOVPS   (DX)(R12*4), Y0, Y2
+	VMASKMOVPS   (CX)(R12*4), Y0, Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R12*4)
+	ADDQ         R13, R12
+
+l524:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*4), DX
+	LEAQ  (BX)(R12*4), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	ADDQ  $0x04, R8
+	DECQ  R11
+	JG    l519
+	VZEROUPPER
+	RET
+
+// func avx2Float32NormalizeColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32NormalizeColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l525:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l527
+
+l526:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	PREFETCHT1  64(R9)(R14*1)
+	VMOVUPS     (AX)(R12*4), Y0
+	VMOVUPS     (SI)(R12*4), Y1
+	VSUBPS      Y1, Y0, Y0
+	VMOVUPS     32(AX)(R12*4), Y1
+	VMOVUPS     32(SI)(R12*4), Y2
+	VSUBPS      Y2, Y1, Y1
+	VMOVUPS     64(AX)(R12*4), Y2
+	VMOVUPS     64(SI)(R12*4), Y3
+	VSUBPS      Y3, Y2, Y2
+	VMOVUPS     96(AX)(R12*4), Y3
+	VMOVUPS     96(SI)(R12*4), Y4
+	VSUBPS      Y4, Y3, Y3
+	VMOVUPS     (R8)(R12*4), Y4
+	VMOVUPS     (DI)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y0
+	VMOVUPS     32(R8)(R12*4), Y4
+	VMOVUPS     32(DI)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y1
+	VMOVUPS     64(R8)(R12*4), Y4
+	VMOVUPS     64(DI)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y2
+	VMOVUPS     96(R8)(R12*4), Y4
+	VMOVUPS     96(DI)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y3
+	VMOVUPS     (DX)(R12*4), Y4
+	VMOVUPS     (CX)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y0
+	VMOVUPS     32(DX)(R12*4), Y4
+	VMOVUPS     32(CX)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y1
+	VMOVUPS     64(DX)(R12*4), Y4
+	VMOVUPS     64(CX)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y2
+	VMOVUPS     96(DX)(R12*4), Y4
+	VMOVUPS     96(CX)(R12*4), Y5
+	VFMADD213PS Y4, Y5, Y3
+	VMOVUPS     Y0, (BX)(R12*4)
+	VMOVUPS     Y1, 32(BX)(R12*4)
+	VMOVUPS     Y2, 64(BX)(R12*4)
+	VMOVUPS     Y3, 96(BX)(R12*4)
+	ADDQ        $0x20, R12
+	CMPQ        R12, R13
+	JLE         l526
+
+l527:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l529
+
+l528:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMOVUPS     (AX)(R12*4), Y0
+	VMOVUPS     (SI)(R12*4), Y1
+	VSUBPS      Y1, Y0, Y0
+	VMOVUPS     (R8)(R12*4), Y1
+	VMOVUPS     (DI)(R12*4), Y2
+	VFMADD213PS Y1, Y2, Y0
+	VMOVUPS     (DX)(R12*4), Y1
+	VMOVUPS     (CX)(R12*4), Y2
+	VFMADD213PS Y1, Y2, Y0
+	VMOVUPS     Y0, (BX)(R12*4)
+	ADDQ        $0x08, R12
+	CMPQ        R12, R13
+	JLE         l528
+
+l529:
+	MOVQ        R10, R13
+	SUBQ        R12, R13
+	TESTQ       R13, R13
+	JZ          l530
+	LEAQ        masks<>+32(SB), R14
+	NEGQ        R13
+	VMOVUPS     (R14)(R13*4), Y0
+	NEGQ        R13
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMASKMOVPS  (AX)(R12*4), Y0, Y1
+	VMASKMOVPS  (SI)(R12*4), Y0, Y2
+	VSUBPS      Y2, Y1, Y1
+	VMASKMOVPS  (R8)(R12*4), Y0, Y2
+	VMASKMOVPS  (DI)(R12*4), Y0, Y3
+	VFMADD213PS Y2, Y3, Y1
+	VMASKMOVPS  (DX)(R12*4), Y0, Y2
+	VMASKMOVPS  (CX)(R12*4), Y0, Y3
+	VFMADD213PS Y2, Y3, Y1
+	VMASKMOVPS  Y1, Y0, (BX)(R12*4)
+	ADDQ        R13, R12
+
+l530:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*4), DX
+	LEAQ  (BX)(R12*4), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	DECQ  R11
+	JG    l525
+	VZEROUPPER
+	RET
+
 // func avx2Float32SumFromRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
 TEXT ·avx2Float32SumFromRows(SB), NOSPLIT, $0-8
@@ -13423,15 +14179,15 @@ TEXT ·avx2Float32SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l495:
+l531:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x10, R10
 	CMPQ         R9, R10
-	JG           l497
+	JG           l533
 
-l496:
+l532:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13451,15 +14207,15 @@ l496:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l496
+	JLE          l532
 
-l497:
+l533:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l499
+	JG   l535
 
-l498:
+l534:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13474,13 +14230,13 @@ l498:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l498
+	JLE          l534
 
-l499:
+l535:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l500
+	JZ           l536
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y1
@@ -13501,7 +14257,7 @@ l499:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R10, R9
 
-l500:
+l536:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -13522,7 +14278,7 @@ l500:
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         R8
-	JG           l495
+	JG           l531
 	VZEROUPPER
 	RET
 
@@ -13544,14 +14300,14 @@ TEXT ·avx2Float32SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l501:
+l537:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l503
+	JG   l539
 
-l502:
+l538:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13577,15 +14333,15 @@ l502:
 	VMOVUPS      Y1, 32(BX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l502
+	JLE          l538
 
-l503:
+l539:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l505
+	JG   l541
 
-l504:
+l540:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13602,13 +14358,13 @@ l504:
 	VMOVUPS      Y0, (BX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l504
+	JLE          l540
 
-l505:
+l541:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l506
+	JZ           l542
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -13629,7 +14385,7 @@ l505:
 	VMASKMOVPS   Y1, Y0, (BX)(R9*4)
 	ADDQ         R10, R9
 
-l506:
+l542:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13638,7 +14394,7 @@ l506:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l501
+	JG    l537
 	VZEROUPPER
 	RET
 
@@ -13658,15 +14414,15 @@ TEXT ·avx2Float32CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l507:
+l543:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         SI, R9
 	SUBQ         $0x10, R9
 	CMPQ         R8, R9
-	JG           l509
+	JG           l545
 
-l508:
+l544:
 	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -13685,15 +14441,15 @@ l508:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l508
+	JLE          l544
 
-l509:
+l545:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l511
+	JG   l547
 
-l510:
+l546:
 	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -13706,13 +14462,13 @@ l510:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l510
+	JLE          l546
 
-l511:
+l547:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l512
+	JZ           l548
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y1
@@ -13731,7 +14487,7 @@ l511:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R9, R8
 
-l512:
+l548:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -13748,7 +14504,7 @@ l512:
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         DI
-	JG           l507
+	JG           l543
 	VZEROUPPER
 	RET
 
@@ -13768,14 +14524,14 @@ TEXT ·avx2Float32CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l513:
+l549:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l515
+	JG   l551
 
-l514:
+l550:
 	VMOVUPS      (AX)(R8*4), Y0
 	VMOVUPS      (CX)(R8*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -13800,15 +14556,15 @@ l514:
 	VMOVUPS      Y1, 32(BX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l514
+	JLE          l550
 
-l515:
+l551:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l517
+	JG   l553
 
-l516:
+l552:
 	VMOVUPS      (AX)(R8*4), Y0
 	VMOVUPS      (CX)(R8*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -13823,13 +14579,13 @@ l516:
 	VMOVUPS      Y0, (BX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l516
+	JLE          l552
 
-l517:
+l553:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l518
+	JZ           l554
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -13848,12 +14604,12 @@ l517:
 	VMASKMOVPS   Y1, Y0, (BX)(R8*4)
 	ADDQ         R9, R8
 
-l518:
+l554:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*4), AX
 	DECQ DI
-	JG   l513
+	JG   l549
 	VZEROUPPER
 	RET
 
@@ -13875,14 +14631,14 @@ TEXT ·avx2Float32ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l519:
+l555:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l521
+	JG   l557
 
-l520:
+l556:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13913,15 +14669,15 @@ l520:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l520
+	JLE          l556
 
-l521:
+l557:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l523
+	JG   l559
 
-l522:
+l558:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13936,13 +14692,13 @@ l522:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l522
+	JLE          l558
 
-l523:
+l559:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l524
+	JZ           l560
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -13961,7 +14717,7 @@ l523:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l524:
+l560:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13973,7 +14729,7 @@ l524:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R8
-	JG    l519
+	JG    l555
 	VZEROUPPER
 	RET
 
@@ -13995,14 +14751,14 @@ TEXT ·avx2Float32ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l525:
+l561:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l527
+	JG   l563
 
-l526:
+l562:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14039,15 +14795,15 @@ l526:
 	VMOVUPS      Y3, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l526
+	JLE          l562
 
-l527:
+l563:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l529
+	JG   l565
 
-l528:
+l564:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14062,13 +14818,13 @@ l528:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l528
+	JLE          l564
 
-l529:
+l565:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l530
+	JZ           l566
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -14087,7 +14843,7 @@ l529:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l530:
+l566:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14097,7 +14853,7 @@ l530:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l525
+	JG    l561
 	VZEROUPPER
 	RET
 
@@ -14121,14 +14877,14 @@ TEXT ·avx2Float32KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l531:
+l567:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l533
+	JG   l569
 
-l532:
+l568:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14155,15 +14911,15 @@ l532:
 	VMOVUPS      Y2, 32(DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l532
+	JLE          l568
 
-l533:
+l569:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l535
+	JG   l571
 
-l534:
+l570:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14182,13 +14938,13 @@ l534:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l534
+	JLE          l570
 
-l535:
+l571:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l536
+	JZ           l572
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -14211,7 +14967,7 @@ l535:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l536:
+l572:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -14224,7 +14980,7 @@ l536:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l531
+	JG    l567
 	VZEROUPPER
 	RET
 
@@ -14248,14 +15004,14 @@ TEXT ·avx2Float32KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l537:
+l573:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l539
+	JG   l575
 
-l538:
+l574:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14283,15 +15039,15 @@ l538:
 	VMOVUPS      Y2, 32(DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l538
+	JLE          l574
 
-l539:
+l575:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l541
+	JG   l577
 
-l540:
+l576:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14310,13 +15066,13 @@ l540:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l540
+	JLE          l576
 
-l541:
+l577:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l542
+	JZ           l578
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -14339,7 +15095,7 @@ l541:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l542:
+l578:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -14351,7 +15107,7 @@ l542:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l537
+	JG    l573
 	VZEROUPPER
 	RET
 
@@ -14375,15 +15131,15 @@ TEXT ·avx2Float32KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l543:
+l579:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x10, R11
 	CMPQ         R10, R11
-	JG           l545
+	JG           l581
 
-l544:
+l580:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14410,15 +15166,15 @@ l544:
 	VADDPS       Y0, Y2, Y0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l544
+	JLE          l580
 
-l545:
+l581:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l547
+	JG   l583
 
-l546:
+l582:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14437,13 +15193,13 @@ l546:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l546
+	JLE          l582
 
-l547:
+l583:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l548
+	JZ           l584
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y1
@@ -14468,7 +15224,7 @@ l547:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R11, R10
 
-l548:
+l584:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -14490,7 +15246,7 @@ l548:
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         R9
-	JG           l543
+	JG           l579
 	VZEROUPPER
 	RET
 
@@ -14514,14 +15270,14 @@ TEXT ·avx2Float32KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l549:
+l585:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l551
+	JG   l587
 
-l550:
+l586:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14553,15 +15309,15 @@ l550:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l550
+	JLE          l586
 
-l551:
+l587:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l553
+	JG   l589
 
-l552:
+l588:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14582,13 +15338,13 @@ l552:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l552
+	JLE          l588
 
-l553:
+l589:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l554
+	JZ           l590
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -14613,7 +15369,7 @@ l553:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l554:
+l590:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -14624,7 +15380,7 @@ l554:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l549
+	JG    l585
 	VZEROUPPER
 	RET
 
@@ -14644,14 +15400,14 @@ TEXT ·avx2Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l555:
+l591:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l557
+	JG   l593
 
-l556:
+l592:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14754,15 +15510,15 @@ l556:
 	VMOVUPS      Y2, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l556
+	JLE          l592
 
-l557:
+l593:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l559
+	JG   l595
 
-l558:
+l594:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14829,13 +15585,13 @@ l558:
 	VMOVUPS      Y1, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l558
+	JLE          l594
 
-l559:
+l595:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l560
+	JZ           l596
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -14906,7 +15662,7 @@ l559:
 	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l560:
+l596:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -14917,7 +15673,7 @@ l560:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l555
+	JG    l591
 	VZEROUPPER
 	RET
 
@@ -14976,14 +15732,14 @@ TEXT ·avx2Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l561:
+l597:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l563
+	JG   l599
 
-l562:
+l598:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15086,15 +15842,15 @@ l562:
 	VMOVUPS      Y2, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l562
+	JLE          l598
 
-l563:
+l599:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l565
+	JG   l601
 
-l564:
+l600:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15161,13 +15917,13 @@ l564:
 	VMOVUPS      Y1, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l564
+	JLE          l600
 
-l565:
+l601:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l566
+	JZ           l602
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -15238,7 +15994,7 @@ l565:
 	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l566:
+l602:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15249,7 +16005,7 @@ l566:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l561
+	JG    l597
 	VZEROUPPER
 	RET
 
@@ -15269,14 +16025,14 @@ TEXT ·avx2Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l567:
+l603:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l569
+	JG   l605
 
-l568:
+l604:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15379,15 +16135,15 @@ l568:
 	VCVTPS2PH    $0x00, Y2, 16(CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l568
+	JLE          l604
 
-l569:
+l605:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l571
+	JG   l607
 
-l570:
+l606:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15454,9 +16210,9 @@ l570:
 	VCVTPS2PH    $0x00, Y1, (CX)(R8*2)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l570
+	JLE          l606
 
-l571:
+l607:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -15467,7 +16223,7 @@ l571:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l567
+	JG    l603
 	VZEROUPPER
 	RET
 
@@ -15487,14 +16243,14 @@ TEXT ·avx2Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l572:
+l608:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l574
+	JG   l610
 
-l573:
+l609:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15627,15 +16383,15 @@ l573:
 	VMOVUPS      X0, 16(CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l573
+	JLE          l609
 
-l574:
+l610:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l576
+	JG   l612
 
-l575:
+l611:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15717,9 +16473,9 @@ l575:
 	VMOVUPS      X0, (CX)(R8*2)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l575
+	JLE          l611
 
-l576:
+l612:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -15730,7 +16486,7 @@ l576:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l572
+	JG    l608
 	VZEROUPPER
 	RET
 
@@ -15752,14 +16508,14 @@ TEXT ·avx2Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l577:
+l613:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l579
+	JG   l615
 
-l578:
+l614:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15872,15 +16628,15 @@ l578:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l578
+	JLE          l614
 
-l579:
+l615:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l581
+	JG   l617
 
-l580:
+l616:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15953,13 +16709,13 @@ l580:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l580
+	JLE          l616
 
-l581:
+l617:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l582
+	JZ           l618
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -16036,7 +16792,7 @@ l581:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l582:
+l618:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -16048,7 +16804,7 @@ l582:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l577
+	JG    l613
 	VZEROUPPER
 	RET
 
@@ -16073,14 +16829,14 @@ TEXT ·avx2Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l583:
+l619:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l585
+	JG   l621
 
-l584:
+l620:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16193,15 +16949,15 @@ l584:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l584
+	JLE          l620
 
-l585:
+l621:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l587
+	JG   l623
 
-l586:
+l622:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16274,13 +17030,13 @@ l586:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l586
+	JLE          l622
 
-l587:
+l623:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l588
+	JZ           l624
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -16357,7 +17113,7 @@ l587:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l588:
+l624:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -16369,7 +17125,7 @@ l588:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l583
+	JG    l619
 	VZEROUPPER
 	RET
 
@@ -16391,14 +17147,14 @@ TEXT ·avx2Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l589:
+l625:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l591
+	JG   l627
 
-l590:
+l626:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16511,15 +17267,15 @@ l590:
 	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l590
+	JLE          l626
 
-l591:
+l627:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l593
+	JG   l629
 
-l592:
+l628:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16592,9 +17348,9 @@ l592:
 	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l592
+	JLE          l628
 
-l593:
+l629:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -16606,7 +17362,7 @@ l593:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l589
+	JG    l625
 	VZEROUPPER
 	RET
 
@@ -16628,14 +17384,14 @@ TEXT ·avx2Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l594:
+l630:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l596
+	JG   l632
 
-l595:
+l631:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16780,15 +17536,15 @@ l595:
 	VMOVUPS      X0, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l595
+	JLE          l631
 
-l596:
+l632:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l598
+	JG   l634
 
-l597:
+l633:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16877,9 +17633,9 @@ l597:
 	VMOVUPS      X1, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l597
+	JLE          l633
 
-l598:
+l634:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -16891,7 +17647,7 @@ l598:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l594
+	JG    l630
 	VZEROUPPER
 	RET
 
@@ -16913,14 +17669,14 @@ TEXT ·avx2Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l599:
+l635:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l601
+	JG   l637
 
-l600:
+l636:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16991,15 +17747,15 @@ l600:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l600
+	JLE          l636
 
-l601:
+l637:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l603
+	JG   l639
 
-l602:
+l638:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17045,13 +17801,13 @@ l602:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l602
+	JLE          l638
 
-l603:
+l639:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l604
+	JZ           l640
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -17101,7 +17857,7 @@ l603:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l604:
+l640:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -17113,7 +17869,7 @@ l604:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l599
+	JG    l635
 	VZEROUPPER
 	RET
 
@@ -17135,14 +17891,14 @@ TEXT ·avx2Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l605:
+l641:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l607
+	JG   l643
 
-l606:
+l642:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17213,15 +17969,15 @@ l606:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l606
+	JLE          l642
 
-l607:
+l643:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l609
+	JG   l645
 
-l608:
+l644:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17267,13 +18023,13 @@ l608:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l608
+	JLE          l644
 
-l609:
+l645:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l610
+	JZ           l646
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -17323,7 +18079,7 @@ l609:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l610:
+l646:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -17335,7 +18091,7 @@ l610:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l605
+	JG    l641
 	VZEROUPPER
 	RET
 
@@ -17357,14 +18113,14 @@ TEXT ·avx2Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l611:
+l647:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l613
+	JG   l649
 
-l612:
+l648:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17435,15 +18191,15 @@ l612:
 	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l612
+	JLE          l648
 
-l613:
+l649:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l615
+	JG   l651
 
-l614:
+l650:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17489,9 +18245,9 @@ l614:
 	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l614
+	JLE          l650
 
-l615:
+l651:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -17503,7 +18259,7 @@ l615:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l611
+	JG    l647
 	VZEROUPPER
 	RET
 
@@ -17525,14 +18281,14 @@ TEXT ·avx2Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l616:
+l652:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l618
+	JG   l654
 
-l617:
+l653:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17635,15 +18391,15 @@ l617:
 	VMOVUPS      X0, 16(DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l617
+	JLE          l653
 
-l618:
+l654:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l620
+	JG   l656
 
-l619:
+l655:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17705,9 +18461,9 @@ l619:
 	VMOVUPS      X1, (DX)(R9*2)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l619
+	JLE          l655
 
-l620:
+l656:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -17719,7 +18475,7 @@ l620:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l616
+	JG    l652
 	VZEROUPPER
 	RET
 
@@ -17743,14 +18499,14 @@ TEXT ·avx2Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l621:
+l657:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l623
+	JG   l659
 
-l622:
+l658:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -17833,15 +18589,15 @@ l622:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l622
+	JLE          l658
 
-l623:
+l659:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l625
+	JG   l661
 
-l624:
+l660:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -17894,13 +18650,13 @@ l624:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l624
+	JLE          l660
 
-l625:
+l661:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l626
+	JZ           l662
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -17957,7 +18713,7 @@ l625:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l626:
+l662:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -17970,7 +18726,7 @@ l626:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l621
+	JG    l657
 	VZEROUPPER
 	RET
 
@@ -17994,14 +18750,14 @@ TEXT ·avx2Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l627:
+l663:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l629
+	JG   l665
 
-l628:
+l664:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -18084,15 +18840,15 @@ l628:
 	VMOVUPS      Y1, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l628
+	JLE          l664
 
-l629:
+l665:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l631
+	JG   l667
 
-l630:
+l666:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -18145,13 +18901,13 @@ l630:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l630
+	JLE          l666
 
-l631:
+l667:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l632
+	JZ           l668
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -18208,7 +18964,7 @@ l631:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l632:
+l668:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -18221,7 +18977,7 @@ l632:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l627
+	JG    l663
 	VZEROUPPER
 	RET
 
@@ -18241,14 +18997,14 @@ TEXT ·avx2Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l633:
+l669:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l635
+	JG   l671
 
-l634:
+l670:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18276,15 +19032,15 @@ l634:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l634
+	JLE          l670
 
-l635:
+l671:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l637
+	JG   l673
 
-l636:
+l672:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18298,13 +19054,13 @@ l636:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l636
+	JLE          l672
 
-l637:
+l673:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l638
+	JZ           l674
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18322,7 +19078,7 @@ l637:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l638:
+l674:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18333,7 +19089,7 @@ l638:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l633
+	JG    l669
 	VZEROUPPER
 	RET
 
@@ -18353,14 +19109,14 @@ TEXT ·avx2Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l639:
+l675:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l641
+	JG   l677
 
-l640:
+l676:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18388,15 +19144,15 @@ l640:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l640
+	JLE          l676
 
-l641:
+l677:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l643
+	JG   l679
 
-l642:
+l678:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18410,13 +19166,13 @@ l642:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l642
+	JLE          l678
 
-l643:
+l679:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l644
+	JZ           l680
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18434,7 +19190,7 @@ l643:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l644:
+l680:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18445,7 +19201,7 @@ l644:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l639
+	JG    l675
 	VZEROUPPER
 	RET
 
@@ -18465,14 +19221,14 @@ TEXT ·avx2Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l645:
+l681:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l647
+	JG   l683
 
-l646:
+l682:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18524,15 +19280,15 @@ l646:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l646
+	JLE          l682
 
-l647:
+l683:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l649
+	JG   l685
 
-l648:
+l684:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18567,13 +19323,13 @@ l648:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l648
+	JLE          l684
 
-l649:
+l685:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l650
+	JZ           l686
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18612,7 +19368,7 @@ l649:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l650:
+l686:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18623,7 +19379,7 @@ l650:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l645
+	JG    l681
 	VZEROUPPER
 	RET
 
@@ -18643,14 +19399,14 @@ TEXT ·avx2Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l651:
+l687:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l653
+	JG   l689
 
-l652:
+l688:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18702,15 +19458,15 @@ l652:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l652
+	JLE          l688
 
-l653:
+l689:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l655
+	JG   l691
 
-l654:
+l690:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18744,13 +19500,13 @@ l654:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l654
+	JLE          l690
 
-l655:
+l691:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l656
+	JZ           l692
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18788,7 +19544,7 @@ l655:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l656:
+l692:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18799,7 +19555,7 @@ l656:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l651
+	JG    l687
 	VZEROUPPER
 	RET
 
@@ -18819,14 +19575,14 @@ TEXT ·avx2Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l657:
+l693:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l659
+	JG   l695
 
-l658:
+l694:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18849,15 +19605,15 @@ l658:
 	VMOVUPS      Y1, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l658
+	JLE          l694
 
-l659:
+l695:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l661
+	JG   l697
 
-l660:
+l696:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18869,13 +19625,13 @@ l660:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l660
+	JLE          l696
 
-l661:
+l697:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l662
+	JZ           l698
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -18891,7 +19647,7 @@ l661:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l662:
+l698:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -18902,7 +19658,7 @@ l662:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l657
+	JG    l693
 	VZEROUPPER
 	RET
 
@@ -18922,14 +19678,14 @@ TEXT ·avx2Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l663:
+l699:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l665
+	JG   l701
 
-l664:
+l700:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -18955,15 +19711,15 @@ l664:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l664
+	JLE        l700
 
-l665:
+l701:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l667
+	JG   l703
 
-l666:
+l702:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -18975,13 +19731,13 @@ l666:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l666
+	JLE        l702
 
-l667:
+l703:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l668
+	JZ         l704
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -18997,7 +19753,7 @@ l667:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l668:
+l704:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19008,7 +19764,7 @@ l668:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l663
+	JG    l699
 	VZEROUPPER
 	RET
 
@@ -19028,14 +19784,14 @@ TEXT ·avx2Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l669:
+l705:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l671
+	JG   l707
 
-l670:
+l706:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19069,15 +19825,15 @@ l670:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l670
+	JLE        l706
 
-l671:
+l707:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l673
+	JG   l709
 
-l672:
+l708:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19091,13 +19847,13 @@ l672:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l672
+	JLE        l708
 
-l673:
+l709:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l674
+	JZ         l710
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -19115,7 +19871,7 @@ l673:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l674:
+l710:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19126,7 +19882,7 @@ l674:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l669
+	JG    l705
 	VZEROUPPER
 	RET
 
@@ -19146,14 +19902,14 @@ TEXT ·avx2Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l675:
+l711:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l677
+	JG   l713
 
-l676:
+l712:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19175,15 +19931,15 @@ l676:
 	VMOVUPS    Y3, 96(CX)(R8*4)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l676
+	JLE        l712
 
-l677:
+l713:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l679
+	JG   l715
 
-l678:
+l714:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -19194,13 +19950,13 @@ l678:
 	VMOVUPS    Y0, (CX)(R8*4)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l678
+	JLE        l714
 
-l679:
+l715:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l680
+	JZ         l716
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*4), Y0
@@ -19215,7 +19971,7 @@ l679:
 	VMASKMOVPS Y1, Y0, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l680:
+l716:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19226,7 +19982,7 @@ l680:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l675
+	JG    l711
 	VZEROUPPER
 	RET
 
@@ -19246,14 +20002,14 @@ TEXT ·avx2Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l681:
+l717:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l683
+	JG   l719
 
-l682:
+l718:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19276,15 +20032,15 @@ l682:
 	VMOVUPS      Y0, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l682
+	JLE          l718
 
-l683:
+l719:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l685
+	JG   l721
 
-l684:
+l720:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19296,13 +20052,13 @@ l684:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l684
+	JLE          l720
 
-l685:
+l721:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l686
+	JZ           l722
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19318,7 +20074,7 @@ l685:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l686:
+l722:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19329,7 +20085,7 @@ l686:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l681
+	JG    l717
 	VZEROUPPER
 	RET
 
@@ -19349,14 +20105,14 @@ TEXT ·avx2Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l687:
+l723:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l689
+	JG   l725
 
-l688:
+l724:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19383,15 +20139,15 @@ l688:
 	VMOVUPS      Y3, 96(CX)(R8*4)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l688
+	JLE          l724
 
-l689:
+l725:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l691
+	JG   l727
 
-l690:
+l726:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19404,13 +20160,13 @@ l690:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l690
+	JLE          l726
 
-l691:
+l727:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l692
+	JZ           l728
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19427,7 +20183,7 @@ l691:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l692:
+l728:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19438,7 +20194,7 @@ l692:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l687
+	JG    l723
 	VZEROUPPER
 	RET
 
@@ -19458,14 +20214,14 @@ TEXT ·avx2Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l693:
+l729:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l695
+	JG   l731
 
-l694:
+l730:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19548,15 +20304,15 @@ l694:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l694
+	JLE          l730
 
-l695:
+l731:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l697
+	JG   l733
 
-l696:
+l732:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19609,13 +20365,13 @@ l696:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l696
+	JLE          l732
 
-l697:
+l733:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l698
+	JZ           l734
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19672,7 +20428,7 @@ l697:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l698:
+l734:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19683,7 +20439,7 @@ l698:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l693
+	JG    l729
 	VZEROUPPER
 	RET
 
@@ -19715,14 +20471,14 @@ TEXT ·avx2Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l699:
+l735:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l701
+	JG   l737
 
-l700:
+l736:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19807,15 +20563,15 @@ l700:
 	VMOVUPS      Y0, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l700
+	JLE          l736
 
-l701:
+l737:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l703
+	JG   l739
 
-l702:
+l738:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19870,13 +20626,13 @@ l702:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l702
+	JLE          l738
 
-l703:
+l739:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l704
+	JZ           l740
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -19935,7 +20691,7 @@ l703:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l704:
+l740:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19946,7 +20702,7 @@ l704:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l699
+	JG    l735
 	VZEROUPPER
 	RET
 
@@ -19975,14 +20731,14 @@ TEXT ·avx2Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l705:
+l741:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l707
+	JG   l743
 
-l706:
+l742:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20096,15 +20852,15 @@ l706:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l706
+	JLE          l742
 
-l707:
+l743:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l709
+	JG   l745
 
-l708:
+l744:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20176,13 +20932,13 @@ l708:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l708
+	JLE          l744
 
-l709:
+l745:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l710
+	JZ           l746
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -20258,7 +21014,7 @@ l709:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l710:
+l746:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20269,7 +21025,7 @@ l710:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l705
+	JG    l741
 	VZEROUPPER
 	RET
 
@@ -20292,14 +21048,14 @@ TEXT ·avx2Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l711:
+l747:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l713
+	JG   l749
 
-l712:
+l748:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20413,15 +21169,15 @@ l712:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l712
+	JLE          l748
 
-l713:
+l749:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l715
+	JG   l751
 
-l714:
+l750:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20493,13 +21249,13 @@ l714:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l714
+	JLE          l750
 
-l715:
+l751:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l716
+	JZ           l752
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -20575,7 +21331,7 @@ l715:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l716:
+l752:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20586,7 +21342,7 @@ l716:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l711
+	JG    l747
 	VZEROUPPER
 	RET
 
@@ -20606,14 +21362,14 @@ TEXT ·avx2Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l717:
+l753:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l719
+	JG   l755
 
-l718:
+l754:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20741,15 +21497,15 @@ l718:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l718
+	JLE          l754
 
-l719:
+l755:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l721
+	JG   l757
 
-l720:
+l756:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20830,13 +21586,13 @@ l720:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l720
+	JLE          l756
 
-l721:
+l757:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l722
+	JZ           l758
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -20921,7 +21677,7 @@ l721:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l722:
+l758:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20932,7 +21688,7 @@ l722:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l717
+	JG    l753
 	VZEROUPPER
 	RET
 
@@ -20952,14 +21708,14 @@ TEXT ·avx2Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l723:
+l759:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l725
+	JG   l761
 
-l724:
+l760:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21055,15 +21811,15 @@ l724:
 	VMOVUPS      Y1, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l724
+	JLE          l760
 
-l725:
+l761:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l727
+	JG   l763
 
-l726:
+l762:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21124,13 +21880,13 @@ l726:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l726
+	JLE          l762
 
-l727:
+l763:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l728
+	JZ           l764
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -21195,7 +21951,7 @@ l727:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l728:
+l764:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21206,7 +21962,7 @@ l728:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l723
+	JG    l759
 	VZEROUPPER
 	RET
 
@@ -21226,14 +21982,14 @@ TEXT ·avx2Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l729:
+l765:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l731
+	JG   l767
 
-l730:
+l766:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21351,15 +22107,15 @@ l730:
 	VMOVUPS      Y0, 32(CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l730
+	JLE          l766
 
-l731:
+l767:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l733
+	JG   l769
 
-l732:
+l768:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21433,13 +22189,13 @@ l732:
 	VMOVUPS      Y0, (CX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l732
+	JLE          l768
 
-l733:
+l769:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l734
+	JZ           l770
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -21517,7 +22273,7 @@ l733:
 	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l734:
+l770:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21528,7 +22284,7 @@ l734:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l729
+	JG    l765
 	VZEROUPPER
 	RET
 
@@ -21556,14 +22312,14 @@ TEXT ·avx2Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l735:
+l771:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l737
+	JG   l773
 
-l736:
+l772:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21589,15 +22345,15 @@ l736:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l736
+	JLE        l772
 
-l737:
+l773:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l739
+	JG   l775
 
-l738:
+l774:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21609,13 +22365,13 @@ l738:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l738
+	JLE        l774
 
-l739:
+l775:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l740
+	JZ         l776
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -21630,657 +22386,6 @@ l739:
 	VSUBPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
-
-l740:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l735
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionSubScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l741:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l743
-
-l742:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VSUBPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*4), Y2
-	VSUBPS       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VSUBPS       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VSUBPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y0, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l742
-
-l743:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l745
-
-l744:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l744
-
-l745:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l746
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l746:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l741
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionSubScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l747:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l749
-
-l748:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l748
-
-l749:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l751
-
-l750:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l750
-
-l751:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l752
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l752:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l747
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionDiv(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionDiv(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l753:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l755
-
-l754:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VDIVPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
-	VDIVPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VDIVPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VDIVPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l754
-
-l755:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l757
-
-l756:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VDIVPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l756
-
-l757:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l758
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VDIVPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l758:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l753
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionDivScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l759:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l761
-
-l760:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VDIVPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*4), Y2
-	VDIVPS       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VDIVPS       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VDIVPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y0, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l760
-
-l761:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l763
-
-l762:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l762
-
-l763:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l764
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VDIVPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l764:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l759
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionDivScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l765:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l767
-
-l766:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VDIVPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VDIVPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VDIVPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l766
-
-l767:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l769
-
-l768:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l768
-
-l769:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l770
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VDIVPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l770:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l765
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionGreater(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionGreater(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l771:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l773
-
-l772:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y3, Y4, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y4, Y5, Y4
-	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y3, 64(DX)(R9*4)
-	VMOVUPS      Y4, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l772
-
-l773:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l775
-
-l774:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l774
-
-l775:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l776
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
 
 l776:
 	MOVQ  t+0(FP), R9
@@ -22298,9 +22403,9 @@ l776:
 	VZEROUPPER
 	RET
 
-// func avx2Float32FunctionGreaterScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32FunctionSubScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -22331,24 +22436,19 @@ l778:
 	PREFETCHT1   64(BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
 	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y3, Y1, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y4, Y1, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y5, Y1, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*4), Y2
+	VSUBPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VSUBPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VSUBPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y0, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
 	JLE          l778
@@ -22365,11 +22465,9 @@ l780:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VSUBPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
@@ -22389,11 +22487,9 @@ l781:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
@@ -22413,9 +22509,9 @@ l782:
 	VZEROUPPER
 	RET
 
-// func avx2Float32FunctionGreaterScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32FunctionSubScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -22446,23 +22542,18 @@ l784:
 	PREFETCHT1   64(BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
 	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y1
 	VMOVUPS      (AX)(R9*4), Y0
-	VCMPPS       $0x0e, Y1, Y0, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VSUBPS       Y1, Y4, Y1
 	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
@@ -22480,11 +22571,9 @@ l786:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
@@ -22504,11 +22593,9 @@ l787:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
@@ -22528,9 +22615,9 @@ l788:
 	VZEROUPPER
 	RET
 
-// func avx2Float32FunctionGreaterEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32FunctionDiv(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -22554,6 +22641,675 @@ l789:
 	JG   l791
 
 l790:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VDIVPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VDIVPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VDIVPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l790
+
+l791:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l793
+
+l792:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VDIVPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l792
+
+l793:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l794
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VDIVPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l794:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l789
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionDivScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l795:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l797
+
+l796:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VDIVPS       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*4), Y2
+	VDIVPS       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VDIVPS       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VDIVPS       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y0, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l796
+
+l797:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l799
+
+l798:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l798
+
+l799:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l800
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l800:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l795
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionDivScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l801:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l803
+
+l802:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VDIVPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VDIVPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VDIVPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l802
+
+l803:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l805
+
+l804:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VDIVPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l804
+
+l805:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l806
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VDIVPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l806:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l801
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreater(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l807:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l809
+
+l808:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y2, 32(DX)(R9*4)
+	VMOVUPS      Y3, 64(DX)(R9*4)
+	VMOVUPS      Y4, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l808
+
+l809:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l811
+
+l810:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l810
+
+l811:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l812
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l812:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l807
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l813:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l815
+
+l814:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y3, Y1, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y4, Y1, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l814
+
+l815:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l817
+
+l816:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l816
+
+l817:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l818
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l818:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l813
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l819:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l821
+
+l820:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VCMPPS       $0x0e, Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x0e, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x0e, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x0e, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l820
+
+l821:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l823
+
+l822:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l822
+
+l823:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l824
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x0e, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l824:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l819
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionGreaterEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l825:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l827
+
+l826:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22605,15 +23361,15 @@ l790:
 	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l790
+	JLE          l826
 
-l791:
+l827:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l793
+	JG   l829
 
-l792:
+l828:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22633,13 +23389,13 @@ l792:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l792
+	JLE          l828
 
-l793:
+l829:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l794
+	JZ           l830
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22663,7 +23419,7 @@ l793:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l794:
+l830:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22675,7 +23431,7 @@ l794:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l789
+	JG    l825
 	VZEROUPPER
 	RET
 
@@ -22697,14 +23453,14 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l795:
+l831:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l797
+	JG   l833
 
-l796:
+l832:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22750,15 +23506,15 @@ l796:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l796
+	JLE          l832
 
-l797:
+l833:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l799
+	JG   l835
 
-l798:
+l834:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22778,13 +23534,13 @@ l798:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l798
+	JLE          l834
 
-l799:
+l835:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l800
+	JZ           l836
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22808,7 +23564,7 @@ l799:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l800:
+l836:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22820,7 +23576,7 @@ l800:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l795
+	JG    l831
 	VZEROUPPER
 	RET
 
@@ -22842,14 +23598,14 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l801:
+l837:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l803
+	JG   l839
 
-l802:
+l838:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22895,15 +23651,15 @@ l802:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l802
+	JLE          l838
 
-l803:
+l839:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l805
+	JG   l841
 
-l804:
+l840:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22923,13 +23679,13 @@ l804:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l804
+	JLE          l840
 
-l805:
+l841:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l806
+	JZ           l842
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -22953,7 +23709,7 @@ l805:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l806:
+l842:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -22965,7 +23721,7 @@ l806:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l801
+	JG    l837
 	VZEROUPPER
 	RET
 
@@ -22987,14 +23743,14 @@ TEXT ·avx2Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l807:
+l843:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l809
+	JG   l845
 
-l808:
+l844:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23020,15 +23776,15 @@ l808:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l808
+	JLE        l844
 
-l809:
+l845:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l811
+	JG   l847
 
-l810:
+l846:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23040,13 +23796,13 @@ l810:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l810
+	JLE        l846
 
-l811:
+l847:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l812
+	JZ         l848
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -23061,678 +23817,6 @@ l811:
 	VADDPS     Y2, Y1, Y1
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
-
-l812:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l807
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionAddScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l813:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l815
-
-l814:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VADDPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VADDPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VADDPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VADDPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l814
-
-l815:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l817
-
-l816:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VADDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l816
-
-l817:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l818
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VADDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l818:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l813
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionMul(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionMul(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l819:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l821
-
-l820:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
-	VMULPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l820
-
-l821:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l823
-
-l822:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l822
-
-l823:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l824
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l824:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l819
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionMulScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l825:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l827
-
-l826:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VMULPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l826
-
-l827:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l829
-
-l828:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l828
-
-l829:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l830
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l830:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l825
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l831:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l833
-
-l832:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x00, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x00, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x00, Y3, Y4, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x00, Y4, Y5, Y4
-	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y3, 64(DX)(R9*4)
-	VMOVUPS      Y4, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l832
-
-l833:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l835
-
-l834:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x00, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l834
-
-l835:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l836
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
-
-l836:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l831
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l837:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l839
-
-l838:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y0
-	VCMPPS       $0x00, Y1, Y0, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x00, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x00, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x00, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l838
-
-l839:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l841
-
-l840:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x00, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l840
-
-l841:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l842
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l842:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l837
-	VZEROUPPER
-	RET
-
-// func avx2Float32FunctionNotEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionNotEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l843:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l845
-
-l844:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x04, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x04, Y3, Y4, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x04, Y4, Y5, Y4
-	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y3, 64(DX)(R9*4)
-	VMOVUPS      Y4, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l844
-
-l845:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l847
-
-l846:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x04, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l846
-
-l847:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l848
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
 
 l848:
 	MOVQ  t+0(FP), R9
@@ -23750,9 +23834,9 @@ l848:
 	VZEROUPPER
 	RET
 
-// func avx2Float32FunctionNotEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32FunctionAddScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, MMX+
-TEXT ·avx2Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -23783,6 +23867,678 @@ l850:
 	PREFETCHT1   64(BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
 	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VADDPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VADDPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VADDPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l850
+
+l851:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l853
+
+l852:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l852
+
+l853:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l854
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l854:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l849
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMul(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMul(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l855:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l857
+
+l856:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*4), Y1
+	VMOVUPS    32(CX)(R9*4), Y2
+	VMULPS     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*4), Y2
+	VMOVUPS    64(CX)(R9*4), Y3
+	VMULPS     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*4), Y3
+	VMOVUPS    96(CX)(R9*4), Y4
+	VMULPS     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*4)
+	VMOVUPS    Y1, 32(DX)(R9*4)
+	VMOVUPS    Y2, 64(DX)(R9*4)
+	VMOVUPS    Y3, 96(DX)(R9*4)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l856
+
+l857:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l859
+
+l858:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Y0
+	VMOVUPS    (CX)(R9*4), Y1
+	VMULPS     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*4)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l858
+
+l859:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l860
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
+	VMULPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l860:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l855
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionMulScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l861:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l863
+
+l862:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y2
+	VMULPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*4), Y3
+	VMULPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*4), Y4
+	VMULPS       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l862
+
+l863:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l865
+
+l864:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Y0
+	VBROADCASTSS (DX), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l864
+
+l865:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l866
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VMULPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l866:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l861
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l867:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l869
+
+l868:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x00, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x00, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x00, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y2, 32(DX)(R9*4)
+	VMOVUPS      Y3, 64(DX)(R9*4)
+	VMOVUPS      Y4, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l868
+
+l869:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l871
+
+l870:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l870
+
+l871:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l872
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l872:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l867
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l873:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l875
+
+l874:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VCMPPS       $0x00, Y1, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x00, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x00, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x00, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y3, 32(CX)(R9*4)
+	VMOVUPS      Y4, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l874
+
+l875:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l877
+
+l876:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l876
+
+l877:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l878
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x00, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l878:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l873
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionNotEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l879:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l881
+
+l880:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VCMPPS       $0x04, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y2, 32(DX)(R9*4)
+	VMOVUPS      Y3, 64(DX)(R9*4)
+	VMOVUPS      Y4, 96(DX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l880
+
+l881:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l883
+
+l882:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l882
+
+l883:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l884
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*4), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPS   (CX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l884:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l879
+	VZEROUPPER
+	RET
+
+// func avx2Float32FunctionNotEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, MMX+
+TEXT ·avx2Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l885:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l887
+
+l886:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
 	VBROADCASTSS (DX), Y1
 	VMOVUPS      (AX)(R9*4), Y0
 	VCMPPS       $0x04, Y1, Y0, Y0
@@ -23803,15 +24559,15 @@ l850:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l850
+	JLE          l886
 
-l851:
+l887:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l853
+	JG   l889
 
-l852:
+l888:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23825,13 +24581,13 @@ l852:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l852
+	JLE          l888
 
-l853:
+l889:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l854
+	JZ           l890
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -23849,7 +24605,7 @@ l853:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l854:
+l890:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23861,7 +24617,7 @@ l854:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l849
+	JG    l885
 	VZEROUPPER
 	RET
 
@@ -23883,14 +24639,14 @@ TEXT ·avx2Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l855:
+l891:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l857
+	JG   l893
 
-l856:
+l892:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23921,15 +24677,15 @@ l856:
 	VMOVUPS      Y1, 32(DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l856
+	JLE          l892
 
-l857:
+l893:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l859
+	JG   l895
 
-l858:
+l894:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23949,13 +24705,13 @@ l858:
 	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l858
+	JLE          l894
 
-l859:
+l895:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l860
+	JZ           l896
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -23979,7 +24735,7 @@ l859:
 	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l860:
+l896:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -23991,7 +24747,7 @@ l860:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l855
+	JG    l891
 	VZEROUPPER
 	RET
 
@@ -24013,14 +24769,14 @@ TEXT ·avx2Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l861:
+l897:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l863
+	JG   l899
 
-l862:
+l898:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24049,15 +24805,15 @@ l862:
 	VMOVUPS      Y1, 32(CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l862
+	JLE          l898
 
-l863:
+l899:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l865
+	JG   l901
 
-l864:
+l900:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24077,13 +24833,13 @@ l864:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l864
+	JLE          l900
 
-l865:
+l901:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l866
+	JZ           l902
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -24107,7 +24863,7 @@ l865:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l866:
+l902:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24119,7 +24875,7 @@ l866:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l861
+	JG    l897
 	VZEROUPPER
 	RET
 
@@ -24141,14 +24897,14 @@ TEXT ·avx2Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l867:
+l903:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l869
+	JG   l905
 
-l868:
+l904:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -24190,15 +24946,15 @@ l868:
 	VMOVUPS    Y3, 96(DX)(R9*4)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l868
+	JLE        l904
 
-l869:
+l905:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l871
+	JG   l907
 
-l870:
+l906:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -24214,13 +24970,13 @@ l870:
 	VMOVUPS    Y0, (DX)(R9*4)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l870
+	JLE        l906
 
-l871:
+l907:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l872
+	JZ         l908
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -24240,7 +24996,7 @@ l871:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l872:
+l908:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24252,7 +25008,7 @@ l872:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l867
+	JG    l903
 	VZEROUPPER
 	RET
 
@@ -24274,14 +25030,14 @@ TEXT ·avx2Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l873:
+l909:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l875
+	JG   l911
 
-l874:
+l910:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24317,15 +25073,15 @@ l874:
 	VMOVUPS      Y1, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l874
+	JLE          l910
 
-l875:
+l911:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l877
+	JG   l913
 
-l876:
+l912:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24341,13 +25097,13 @@ l876:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l876
+	JLE          l912
 
-l877:
+l913:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l878
+	JZ           l914
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -24367,7 +25123,7 @@ l877:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l878:
+l914:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24379,7 +25135,7 @@ l878:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l873
+	JG    l909
 	VZEROUPPER
 	RET
 
@@ -24403,14 +25159,14 @@ TEXT ·avx2Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l879:
+l915:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l881
+	JG   l917
 
-l880:
+l916:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24462,15 +25218,15 @@ l880:
 	VMOVUPS      Y1, 96(BX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l880
+	JLE          l916
 
-l881:
+l917:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l883
+	JG   l919
 
-l882:
+l918:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24490,13 +25246,13 @@ l882:
 	VMOVUPS      Y0, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l882
+	JLE          l918
 
-l883:
+l919:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l884
+	JZ           l920
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -24520,7 +25276,7 @@ l883:
 	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l884:
+l920:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -24533,7 +25289,7 @@ l884:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l879
+	JG    l915
 	VZEROUPPER
 	RET
 
@@ -24557,14 +25313,14 @@ TEXT ·avx2Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l885:
+l921:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l887
+	JG   l923
 
-l886:
+l922:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24613,15 +25369,15 @@ l886:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l886
+	JLE          l922
 
-l887:
+l923:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l889
+	JG   l925
 
-l888:
+l924:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24641,13 +25397,13 @@ l888:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l888
+	JLE          l924
 
-l889:
+l925:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l890
+	JZ           l926
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -24671,7 +25427,7 @@ l889:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l890:
+l926:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -24684,7 +25440,7 @@ l890:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l885
+	JG    l921
 	VZEROUPPER
 	RET
 
@@ -24708,14 +25464,14 @@ TEXT ·avx2Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l891:
+l927:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l893
+	JG   l929
 
-l892:
+l928:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24764,15 +25520,15 @@ l892:
 	VMOVUPS      Y1, 96(DX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l892
+	JLE          l928
 
-l893:
+l929:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l895
+	JG   l931
 
-l894:
+l930:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24792,13 +25548,13 @@ l894:
 	VMOVUPS      Y0, (DX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l894
+	JLE          l930
 
-l895:
+l931:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l896
+	JZ           l932
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -24822,7 +25578,7 @@ l895:
 	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l896:
+l932:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -24835,7 +25591,7 @@ l896:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l891
+	JG    l927
 	VZEROUPPER
 	RET
 
@@ -24859,14 +25615,14 @@ TEXT ·avx2Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l897:
+l933:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l899
+	JG   l935
 
-l898:
+l934:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24912,15 +25668,15 @@ l898:
 	VMOVUPS      Y1, 96(CX)(R10*4)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l898
+	JLE          l934
 
-l899:
+l935:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l901
+	JG   l937
 
-l900:
+l936:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -24940,13 +25696,13 @@ l900:
 	VMOVUPS      Y0, (CX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l900
+	JLE          l936
 
-l901:
+l937:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l902
+	JZ           l938
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -24970,7 +25726,7 @@ l901:
 	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l902:
+l938:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -24983,7 +25739,7 @@ l902:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l897
+	JG    l933
 	VZEROUPPER
 	RET
 
@@ -24999,14 +25755,14 @@ TEXT ·avx2Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l903:
+l939:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l905
+	JG   l941
 
-l904:
+l940:
 	VBROADCASTSS (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*4)
 	VMOVUPS      Y0, 32(AX)(SI*4)
@@ -25014,26 +25770,26 @@ l904:
 	VMOVUPS      Y0, 96(AX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l904
+	JLE          l940
 
-l905:
+l941:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l907
+	JG   l943
 
-l906:
+l942:
 	VBROADCASTSS (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l906
+	JLE          l942
 
-l907:
+l943:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l908
+	JZ           l944
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -25042,13 +25798,13 @@ l907:
 	VMASKMOVPS   Y1, Y0, (AX)(SI*4)
 	ADDQ         DI, SI
 
-l908:
+l944:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l903
+	JG   l939
 	VZEROUPPER
 	RET
 
@@ -25063,7 +25819,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l909:
+l945:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -25071,7 +25827,7 @@ l909:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l909
+	JG        l945
 	VZEROUPPER
 	RET
 
@@ -25094,13 +25850,13 @@ TEXT ·avx2Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l910:
+l946:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l911:
+l947:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -25109,11 +25865,11 @@ l911:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l911
+	JG         l947
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l910
+	JG         l946
 	VZEROUPPER
 	RET
 
@@ -25134,9 +25890,9 @@ TEXT ·avx2Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x10
-	JL   l913
+	JL   l949
 
-l912:
+l948:
 	IMUL3Q         $0x00000010, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -25417,13 +26173,13 @@ l912:
 	MOVQ           R9, DX
 	SUBQ           $0x10, SI
 	CMPQ           SI, $0x10
-	JGE            l912
+	JGE            l948
 
-l913:
+l949:
 	CMPQ SI, $0x04
-	JL   l915
+	JL   l951
 
-l914:
+l950:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -25487,9 +26243,9 @@ l914:
 	MOVQ           R9, DX
 	SUBQ           $0x04, SI
 	CMPQ           SI, $0x04
-	JGE            l914
+	JGE            l950
 
-l915:
+l951:
 	VZEROUPPER
 	RET
 
@@ -25509,13 +26265,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l916:
+l952:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l917:
+l953:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -25524,11 +26280,11 @@ l917:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l917
+	JG         l953
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l916
+	JG         l952
 	VZEROUPPER
 	RET
 
@@ -25545,10 +26301,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l918:
+l954:
 	MOVQ $0x00000004, SI
 
-l919:
+l955:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -25557,9 +26313,9 @@ l919:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l920:
+l956:
 	CMPQ       R10, $0x04
-	JL         l921
+	JL         l957
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -25582,12 +26338,12 @@ l920:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000100, DI
 	SUBQ       $0x04, R10
-	JMP        l920
+	JMP        l956
 
-l921:
-l922:
+l957:
+l958:
 	CMPQ   R10, $0x01
-	JL     l923
+	JL     l959
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -25600,16 +26356,16 @@ l922:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l922
+	JMP    l958
 
-l923:
+l959:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l919
+	JG   l955
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l918
+	JG   l954
 	VZEROUPPER
 	RET
 
@@ -25629,7 +26385,7 @@ TEXT ·avx2Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l924:
+l960:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25656,9 +26412,9 @@ l924:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l926
+	JL         l962
 
-l925:
+l961:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -25687,13 +26443,13 @@ l925:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l925
+	JGE          l961
 
-l926:
+l962:
 	CMPQ R11, $0x01
-	JL   l928
+	JL   l964
 
-l927:
+l963:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -25707,9 +26463,9 @@ l927:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l927
+	JGE          l963
 
-l928:
+l964:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25729,7 +26485,7 @@ l928:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l924
+	JG      l960
 	VZEROUPPER
 	RET
 
@@ -25749,7 +26505,7 @@ TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l929:
+l965:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25779,9 +26535,9 @@ l929:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l931
+	JL         l967
 
-l930:
+l966:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -25822,13 +26578,13 @@ l930:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l930
+	JGE          l966
 
-l931:
+l967:
 	CMPQ R11, $0x01
-	JL   l933
+	JL   l969
 
-l932:
+l968:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -25845,9 +26601,9 @@ l932:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l932
+	JGE          l968
 
-l933:
+l969:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -25871,7 +26627,7 @@ l933:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l929
+	JG      l965
 	VZEROUPPER
 	RET
 
@@ -25891,7 +26647,7 @@ TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l934:
+l970:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -25924,9 +26680,9 @@ l934:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l936
+	JL         l972
 
-l935:
+l971:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -25979,13 +26735,13 @@ l935:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l935
+	JGE          l971
 
-l936:
+l972:
 	CMPQ R11, $0x01
-	JL   l938
+	JL   l974
 
-l937:
+l973:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -26005,9 +26761,9 @@ l937:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l937
+	JGE          l973
 
-l938:
+l974:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26035,7 +26791,7 @@ l938:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l934
+	JG      l970
 	VZEROUPPER
 	RET
 
@@ -26055,7 +26811,7 @@ TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l939:
+l975:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26091,9 +26847,9 @@ l939:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l941
+	JL         l977
 
-l940:
+l976:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -26158,13 +26914,13 @@ l940:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l940
+	JGE          l976
 
-l941:
+l977:
 	CMPQ R11, $0x01
-	JL   l943
+	JL   l979
 
-l942:
+l978:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -26187,9 +26943,9 @@ l942:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l942
+	JGE          l978
 
-l943:
+l979:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26221,7 +26977,7 @@ l943:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l939
+	JG      l975
 	VZEROUPPER
 	RET
 
@@ -26241,7 +26997,7 @@ TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l944:
+l980:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26280,9 +27036,9 @@ l944:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l946
+	JL         l982
 
-l945:
+l981:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -26359,13 +27115,13 @@ l945:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l945
+	JGE          l981
 
-l946:
+l982:
 	CMPQ R11, $0x01
-	JL   l948
+	JL   l984
 
-l947:
+l983:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -26391,9 +27147,9 @@ l947:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l947
+	JGE          l983
 
-l948:
+l984:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26429,7 +27185,7 @@ l948:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l944
+	JG      l980
 	VZEROUPPER
 	RET
 
@@ -26449,7 +27205,7 @@ TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l949:
+l985:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26491,9 +27247,9 @@ l949:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l951
+	JL         l987
 
-l950:
+l986:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -26582,13 +27338,13 @@ l950:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l950
+	JGE          l986
 
-l951:
+l987:
 	CMPQ R11, $0x01
-	JL   l953
+	JL   l989
 
-l952:
+l988:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -26617,9 +27373,9 @@ l952:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l952
+	JGE          l988
 
-l953:
+l989:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26659,7 +27415,7 @@ l953:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l949
+	JG      l985
 	VZEROUPPER
 	RET
 
@@ -26679,7 +27435,7 @@ TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l954:
+l990:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26706,9 +27462,9 @@ l954:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l956
+	JL         l992
 
-l955:
+l991:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26733,13 +27489,13 @@ l955:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l955
+	JGE          l991
 
-l956:
+l992:
 	CMPQ R8, $0x01
-	JL   l958
+	JL   l994
 
-l957:
+l993:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26749,9 +27505,9 @@ l957:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l957
+	JGE          l993
 
-l958:
+l994:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26771,7 +27527,7 @@ l958:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l954
+	JG      l990
 	VZEROUPPER
 	RET
 
@@ -26791,7 +27547,7 @@ TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l959:
+l995:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26821,9 +27577,9 @@ l959:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l961
+	JL         l997
 
-l960:
+l996:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26860,13 +27616,13 @@ l960:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l960
+	JGE          l996
 
-l961:
+l997:
 	CMPQ R8, $0x01
-	JL   l963
+	JL   l999
 
-l962:
+l998:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26879,9 +27635,9 @@ l962:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l962
+	JGE          l998
 
-l963:
+l999:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26905,7 +27661,7 @@ l963:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l959
+	JG      l995
 	VZEROUPPER
 	RET
 
@@ -26925,7 +27681,7 @@ TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l964:
+l1000:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26958,9 +27714,9 @@ l964:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l966
+	JL         l1002
 
-l965:
+l1001:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27009,13 +27765,13 @@ l965:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l965
+	JGE          l1001
 
-l966:
+l1002:
 	CMPQ R8, $0x01
-	JL   l968
+	JL   l1004
 
-l967:
+l1003:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27031,9 +27787,9 @@ l967:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l967
+	JGE          l1003
 
-l968:
+l1004:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27061,7 +27817,7 @@ l968:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l964
+	JG      l1000
 	VZEROUPPER
 	RET
 
@@ -27081,7 +27837,7 @@ TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l969:
+l1005:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27117,9 +27873,9 @@ l969:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l971
+	JL         l1007
 
-l970:
+l1006:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27180,13 +27936,13 @@ l970:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l970
+	JGE          l1006
 
-l971:
+l1007:
 	CMPQ R8, $0x01
-	JL   l973
+	JL   l1009
 
-l972:
+l1008:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27205,9 +27961,9 @@ l972:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l972
+	JGE          l1008
 
-l973:
+l1009:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27239,7 +27995,7 @@ l973:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l969
+	JG      l1005
 	VZEROUPPER
 	RET
 
@@ -27259,7 +28015,7 @@ TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l974:
+l1010:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27298,9 +28054,9 @@ l974:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l976
+	JL         l1012
 
-l975:
+l1011:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27373,13 +28129,13 @@ l975:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l975
+	JGE          l1011
 
-l976:
+l1012:
 	CMPQ R8, $0x01
-	JL   l978
+	JL   l1014
 
-l977:
+l1013:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27401,9 +28157,9 @@ l977:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l977
+	JGE          l1013
 
-l978:
+l1014:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27439,7 +28195,7 @@ l978:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l974
+	JG      l1010
 	VZEROUPPER
 	RET
 
@@ -27459,7 +28215,7 @@ TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l979:
+l1015:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27501,9 +28257,9 @@ l979:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l981
+	JL         l1017
 
-l980:
+l1016:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -27588,13 +28344,13 @@ l980:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l980
+	JGE          l1016
 
-l981:
+l1017:
 	CMPQ R8, $0x01
-	JL   l983
+	JL   l1019
 
-l982:
+l1018:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -27619,9 +28375,9 @@ l982:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l982
+	JGE          l1018
 
-l983:
+l1019:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27661,7 +28417,7 @@ l983:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l979
+	JG      l1015
 	VZEROUPPER
 	RET
 
@@ -27681,7 +28437,7 @@ TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l984:
+l1020:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27711,9 +28467,9 @@ l984:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l986
+	JL     l1022
 
-l985:
+l1021:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -27760,13 +28516,13 @@ l985:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l985
+	JGE          l1021
 
-l986:
+l1022:
 	CMPQ R12, $0x01
-	JL   l988
+	JL   l1024
 
-l987:
+l1023:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -27785,9 +28541,9 @@ l987:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l987
+	JGE          l1023
 
-l988:
+l1024:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27805,7 +28561,7 @@ l988:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l984
+	JG      l1020
 	VZEROUPPER
 	RET
 
@@ -27825,7 +28581,7 @@ TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l989:
+l1025:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -27856,9 +28612,9 @@ l989:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l991
+	JL     l1027
 
-l990:
+l1026:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -27921,13 +28677,13 @@ l990:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l990
+	JGE          l1026
 
-l991:
+l1027:
 	CMPQ R12, $0x01
-	JL   l993
+	JL   l1029
 
-l992:
+l1028:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -27948,9 +28704,9 @@ l992:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l992
+	JGE          l1028
 
-l993:
+l1029:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -27970,7 +28726,7 @@ l993:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l989
+	JG      l1025
 	VZEROUPPER
 	RET
 
@@ -27990,7 +28746,7 @@ TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l994:
+l1030:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28022,9 +28778,9 @@ l994:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l996
+	JL     l1032
 
-l995:
+l1031:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -28103,13 +28859,13 @@ l995:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l995
+	JGE          l1031
 
-l996:
+l1032:
 	CMPQ R12, $0x01
-	JL   l998
+	JL   l1034
 
-l997:
+l1033:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -28132,9 +28888,9 @@ l997:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l997
+	JGE          l1033
 
-l998:
+l1034:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28156,7 +28912,7 @@ l998:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l994
+	JG      l1030
 	VZEROUPPER
 	RET
 
@@ -28176,7 +28932,7 @@ TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l999:
+l1035:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28209,9 +28965,9 @@ l999:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1001
+	JL     l1037
 
-l1000:
+l1036:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -28306,13 +29062,13 @@ l1000:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1000
+	JGE          l1036
 
-l1001:
+l1037:
 	CMPQ R12, $0x01
-	JL   l1003
+	JL   l1039
 
-l1002:
+l1038:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -28337,9 +29093,9 @@ l1002:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1002
+	JGE          l1038
 
-l1003:
+l1039:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28363,7 +29119,7 @@ l1003:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l999
+	JG      l1035
 	VZEROUPPER
 	RET
 
@@ -28383,7 +29139,7 @@ TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1040:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28417,9 +29173,9 @@ l1004:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1006
+	JL     l1042
 
-l1005:
+l1041:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -28530,13 +29286,13 @@ l1005:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1005
+	JGE          l1041
 
-l1006:
+l1042:
 	CMPQ R12, $0x01
-	JL   l1008
+	JL   l1044
 
-l1007:
+l1043:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -28563,9 +29319,9 @@ l1007:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1007
+	JGE          l1043
 
-l1008:
+l1044:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28591,7 +29347,7 @@ l1008:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1040
 	VZEROUPPER
 	RET
 
@@ -28611,7 +29367,7 @@ TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1009:
+l1045:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28646,9 +29402,9 @@ l1009:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1011
+	JL     l1047
 
-l1010:
+l1046:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -28775,13 +29531,13 @@ l1010:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1010
+	JGE          l1046
 
-l1011:
+l1047:
 	CMPQ R12, $0x01
-	JL   l1013
+	JL   l1049
 
-l1012:
+l1048:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -28810,9 +29566,9 @@ l1012:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1012
+	JGE          l1048
 
-l1013:
+l1049:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28840,7 +29596,7 @@ l1013:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1009
+	JG      l1045
 	VZEROUPPER
 	RET
 
@@ -28860,7 +29616,7 @@ TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1014:
+l1050:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28890,9 +29646,9 @@ l1014:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1016
+	JL     l1052
 
-l1015:
+l1051:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -28928,13 +29684,13 @@ l1015:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1015
+	JGE          l1051
 
-l1016:
+l1052:
 	CMPQ R10, $0x01
-	JL   l1018
+	JL   l1054
 
-l1017:
+l1053:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -28942,9 +29698,9 @@ l1017:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1017
+	JGE          l1053
 
-l1018:
+l1054:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28962,7 +29718,7 @@ l1018:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1014
+	JG      l1050
 	VZEROUPPER
 	RET
 
@@ -28982,7 +29738,7 @@ TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1019:
+l1055:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29013,9 +29769,9 @@ l1019:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1021
+	JL     l1057
 
-l1020:
+l1056:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -29067,13 +29823,13 @@ l1020:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1020
+	JGE          l1056
 
-l1021:
+l1057:
 	CMPQ R10, $0x01
-	JL   l1023
+	JL   l1059
 
-l1022:
+l1058:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -29083,9 +29839,9 @@ l1022:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1022
+	JGE          l1058
 
-l1023:
+l1059:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29105,7 +29861,7 @@ l1023:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1019
+	JG      l1055
 	VZEROUPPER
 	RET
 
@@ -29125,7 +29881,7 @@ TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1024:
+l1060:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29157,9 +29913,9 @@ l1024:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1026
+	JL     l1062
 
-l1025:
+l1061:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -29227,13 +29983,13 @@ l1025:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1025
+	JGE          l1061
 
-l1026:
+l1062:
 	CMPQ R10, $0x01
-	JL   l1028
+	JL   l1064
 
-l1027:
+l1063:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -29245,9 +30001,9 @@ l1027:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1027
+	JGE          l1063
 
-l1028:
+l1064:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29269,7 +30025,7 @@ l1028:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1024
+	JG      l1060
 	VZEROUPPER
 	RET
 
@@ -29289,7 +30045,7 @@ TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1029:
+l1065:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29322,9 +30078,9 @@ l1029:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1031
+	JL     l1067
 
-l1030:
+l1066:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -29408,13 +30164,13 @@ l1030:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1030
+	JGE          l1066
 
-l1031:
+l1067:
 	CMPQ R10, $0x01
-	JL   l1033
+	JL   l1069
 
-l1032:
+l1068:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -29428,9 +30184,9 @@ l1032:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1032
+	JGE          l1068
 
-l1033:
+l1069:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29454,7 +30210,7 @@ l1033:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1029
+	JG      l1065
 	VZEROUPPER
 	RET
 
@@ -29474,7 +30230,7 @@ TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1034:
+l1070:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29508,9 +30264,9 @@ l1034:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1036
+	JL     l1072
 
-l1035:
+l1071:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -29610,13 +30366,13 @@ l1035:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1035
+	JGE          l1071
 
-l1036:
+l1072:
 	CMPQ R10, $0x01
-	JL   l1038
+	JL   l1074
 
-l1037:
+l1073:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -29632,9 +30388,9 @@ l1037:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1037
+	JGE          l1073
 
-l1038:
+l1074:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29660,7 +30416,7 @@ l1038:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1034
+	JG      l1070
 	VZEROUPPER
 	RET
 
@@ -29680,7 +30436,7 @@ TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1039:
+l1075:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29715,9 +30471,9 @@ l1039:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1041
+	JL     l1077
 
-l1040:
+l1076:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -29833,13 +30589,13 @@ l1040:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1040
+	JGE          l1076
 
-l1041:
+l1077:
 	CMPQ R10, $0x01
-	JL   l1043
+	JL   l1079
 
-l1042:
+l1078:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -29857,9 +30613,9 @@ l1042:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1042
+	JGE          l1078
 
-l1043:
+l1079:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29887,7 +30643,7 @@ l1043:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1039
+	JG      l1075
 	VZEROUPPER
 	RET
 
@@ -29907,7 +30663,7 @@ TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1044:
+l1080:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29939,9 +30695,9 @@ l1044:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1046
+	JL     l1082
 
-l1045:
+l1081:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -29974,13 +30730,13 @@ l1045:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1045
+	JGE          l1081
 
-l1046:
+l1082:
 	CMPQ R12, $0x01
-	JL   l1048
+	JL   l1084
 
-l1047:
+l1083:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -29992,9 +30748,9 @@ l1047:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1047
+	JGE          l1083
 
-l1048:
+l1084:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30014,7 +30770,7 @@ l1048:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1044
+	JG      l1080
 	VZEROUPPER
 	RET
 
@@ -30034,7 +30790,7 @@ TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1049:
+l1085:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30068,9 +30824,9 @@ l1049:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1051
+	JL     l1087
 
-l1050:
+l1086:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -30115,13 +30871,13 @@ l1050:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1050
+	JGE          l1086
 
-l1051:
+l1087:
 	CMPQ R12, $0x01
-	JL   l1053
+	JL   l1089
 
-l1052:
+l1088:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -30136,9 +30892,9 @@ l1052:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1052
+	JGE          l1088
 
-l1053:
+l1089:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30162,7 +30918,7 @@ l1053:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1049
+	JG      l1085
 	VZEROUPPER
 	RET
 
@@ -30182,7 +30938,7 @@ TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1054:
+l1090:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30218,9 +30974,9 @@ l1054:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1056
+	JL     l1092
 
-l1055:
+l1091:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -30277,13 +31033,13 @@ l1055:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1055
+	JGE          l1091
 
-l1056:
+l1092:
 	CMPQ R12, $0x01
-	JL   l1058
+	JL   l1094
 
-l1057:
+l1093:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -30301,9 +31057,9 @@ l1057:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1057
+	JGE          l1093
 
-l1058:
+l1094:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30331,7 +31087,7 @@ l1058:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1054
+	JG      l1090
 	VZEROUPPER
 	RET
 
@@ -30351,7 +31107,7 @@ TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1059:
+l1095:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30389,9 +31145,9 @@ l1059:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1061
+	JL     l1097
 
-l1060:
+l1096:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -30460,13 +31216,13 @@ l1060:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1060
+	JGE          l1096
 
-l1061:
+l1097:
 	CMPQ R12, $0x01
-	JL   l1063
+	JL   l1099
 
-l1062:
+l1098:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -30487,9 +31243,9 @@ l1062:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1062
+	JGE          l1098
 
-l1063:
+l1099:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30521,7 +31277,7 @@ l1063:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1059
+	JG      l1095
 	VZEROUPPER
 	RET
 
@@ -30541,7 +31297,7 @@ TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1064:
+l1100:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30581,9 +31337,9 @@ l1064:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1066
+	JL     l1102
 
-l1065:
+l1101:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -30664,13 +31420,13 @@ l1065:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1065
+	JGE          l1101
 
-l1066:
+l1102:
 	CMPQ R12, $0x01
-	JL   l1068
+	JL   l1104
 
-l1067:
+l1103:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -30694,9 +31450,9 @@ l1067:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1067
+	JGE          l1103
 
-l1068:
+l1104:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30732,7 +31488,7 @@ l1068:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1064
+	JG      l1100
 	VZEROUPPER
 	RET
 
@@ -30752,7 +31508,7 @@ TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1069:
+l1105:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30794,9 +31550,9 @@ l1069:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1071
+	JL     l1107
 
-l1070:
+l1106:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -30889,13 +31645,13 @@ l1070:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1070
+	JGE          l1106
 
-l1071:
+l1107:
 	CMPQ R12, $0x01
-	JL   l1073
+	JL   l1109
 
-l1072:
+l1108:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -30922,9 +31678,9 @@ l1072:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1072
+	JGE          l1108
 
-l1073:
+l1109:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30964,7 +31720,7 @@ l1073:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1069
+	JG      l1105
 	VZEROUPPER
 	RET
 
@@ -30979,7 +31735,7 @@ TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1074:
+l1110:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -31000,11 +31756,11 @@ l1074:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	TESTQ  $0x00000fff, CX
-	JNZ    l1075
+	JNZ    l1111
 	CMPQ   R8, $0x10
-	JL     l1077
+	JL     l1113
 
-l1076:
+l1112:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -31255,14 +32011,14 @@ l1076:
 	ADDQ           $0x00000040, BX
 	SUBQ           $0x10, R8
 	CMPQ           R8, $0x10
-	JGE            l1076
+	JGE            l1112
 
-l1077:
-l1075:
+l1113:
+l1111:
 	CMPQ R8, $0x04
-	JL   l1079
+	JL   l1115
 
-l1078:
+l1114:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -31325,9 +32081,9 @@ l1078:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R8
 	CMPQ           R8, $0x04
-	JGE            l1078
+	JGE            l1114
 
-l1079:
+l1115:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -31352,7 +32108,7 @@ l1079:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1074
+	JL      l1110
 	VZEROUPPER
 	RET
 
@@ -31367,7 +32123,7 @@ TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1080:
+l1116:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31390,11 +32146,11 @@ l1080:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l1081
+	JNZ    l1117
 	CMPQ   R9, $0x10
-	JL     l1083
+	JL     l1119
 
-l1082:
+l1118:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -31709,14 +32465,14 @@ l1082:
 	ADDQ           $0x00000040, BX
 	SUBQ           $0x10, R9
 	CMPQ           R9, $0x10
-	JGE            l1082
+	JGE            l1118
 
-l1083:
-l1081:
+l1119:
+l1117:
 	CMPQ R9, $0x04
-	JL   l1085
+	JL   l1121
 
-l1084:
+l1120:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -31795,9 +32551,9 @@ l1084:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R9
 	CMPQ           R9, $0x04
-	JGE            l1084
+	JGE            l1120
 
-l1085:
+l1121:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -31826,7 +32582,7 @@ l1085:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1080
+	JL      l1116
 	VZEROUPPER
 	RET
 
@@ -31841,7 +32597,7 @@ TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1086:
+l1122:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -31866,11 +32622,11 @@ l1086:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l1087
+	JNZ    l1123
 	CMPQ   R9, $0x10
-	JL     l1089
+	JL     l1125
 
-l1088:
+l1124:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -32249,14 +33005,14 @@ l1088:
 	ADDQ           $0x00000040, BX
 	SUBQ           $0x10, R9
 	CMPQ           R9, $0x10
-	JGE            l1088
+	JGE            l1124
 
-l1089:
-l1087:
+l1125:
+l1123:
 	CMPQ R9, $0x04
-	JL   l1091
+	JL   l1127
 
-l1090:
+l1126:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -32351,9 +33107,9 @@ l1090:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R9
 	CMPQ           R9, $0x04
-	JGE            l1090
+	JGE            l1126
 
-l1091:
+l1127:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -32386,7 +33142,7 @@ l1091:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1086
+	JL      l1122
 	VZEROUPPER
 	RET
 
@@ -32401,7 +33157,7 @@ TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1092:
+l1128:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32424,9 +33180,9 @@ l1092:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1094
+	JL     l1130
 
-l1093:
+l1129:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -32489,9 +33245,9 @@ l1093:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1093
+	JGE            l1129
 
-l1094:
+l1130:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32520,7 +33276,7 @@ l1094:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1092
+	JL      l1128
 	VZEROUPPER
 	RET
 
@@ -32535,7 +33291,7 @@ TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1095:
+l1131:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32559,9 +33315,9 @@ l1095:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1097
+	JL     l1133
 
-l1096:
+l1132:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -32632,9 +33388,9 @@ l1096:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1096
+	JGE            l1132
 
-l1097:
+l1133:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32665,7 +33421,7 @@ l1097:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1095
+	JL      l1131
 	VZEROUPPER
 	RET
 
@@ -32680,7 +33436,7 @@ TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1098:
+l1134:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32705,9 +33461,9 @@ l1098:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1100
+	JL     l1136
 
-l1099:
+l1135:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -32786,9 +33542,9 @@ l1099:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1099
+	JGE            l1135
 
-l1100:
+l1136:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32821,7 +33577,7 @@ l1100:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1098
+	JL      l1134
 	VZEROUPPER
 	RET
 
@@ -32841,7 +33597,7 @@ TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1101:
+l1137:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32871,9 +33627,9 @@ l1101:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1103
+	JL      l1139
 
-l1102:
+l1138:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -32912,13 +33668,13 @@ l1102:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1102
+	JGE          l1138
 
-l1103:
+l1139:
 	CMPQ R13, $0x01
-	JL   l1105
+	JL   l1141
 
-l1104:
+l1140:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -32930,9 +33686,9 @@ l1104:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1104
+	JGE          l1140
 
-l1105:
+l1141:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -32944,7 +33700,7 @@ l1105:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1101
+	JG      l1137
 	VZEROUPPER
 	RET
 
@@ -32964,7 +33720,7 @@ TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1106:
+l1142:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32996,9 +33752,9 @@ l1106:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1108
+	JL      l1144
 
-l1107:
+l1143:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -33049,13 +33805,13 @@ l1107:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1107
+	JGE          l1143
 
-l1108:
+l1144:
 	CMPQ R13, $0x01
-	JL   l1110
+	JL   l1146
 
-l1109:
+l1145:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -33070,9 +33826,9 @@ l1109:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1109
+	JGE          l1145
 
-l1110:
+l1146:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33086,7 +33842,7 @@ l1110:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1106
+	JG      l1142
 	VZEROUPPER
 	RET
 
@@ -33106,7 +33862,7 @@ TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1111:
+l1147:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33140,9 +33896,9 @@ l1111:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1113
+	JL      l1149
 
-l1112:
+l1148:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -33205,13 +33961,13 @@ l1112:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1112
+	JGE          l1148
 
-l1113:
+l1149:
 	CMPQ R13, $0x01
-	JL   l1115
+	JL   l1151
 
-l1114:
+l1150:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -33229,9 +33985,9 @@ l1114:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1114
+	JGE          l1150
 
-l1115:
+l1151:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33247,7 +34003,7 @@ l1115:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1111
+	JG      l1147
 	VZEROUPPER
 	RET
 
@@ -33267,7 +34023,7 @@ TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1116:
+l1152:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33303,9 +34059,9 @@ l1116:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1118
+	JL      l1154
 
-l1117:
+l1153:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -33380,13 +34136,13 @@ l1117:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1117
+	JGE          l1153
 
-l1118:
+l1154:
 	CMPQ R13, $0x01
-	JL   l1120
+	JL   l1156
 
-l1119:
+l1155:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -33407,9 +34163,9 @@ l1119:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1119
+	JGE          l1155
 
-l1120:
+l1156:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33427,7 +34183,7 @@ l1120:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1116
+	JG      l1152
 	VZEROUPPER
 	RET
 
@@ -33447,7 +34203,7 @@ TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1121:
+l1157:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33485,9 +34241,9 @@ l1121:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1123
+	JL      l1159
 
-l1122:
+l1158:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -33574,13 +34330,13 @@ l1122:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1122
+	JGE          l1158
 
-l1123:
+l1159:
 	CMPQ R13, $0x01
-	JL   l1125
+	JL   l1161
 
-l1124:
+l1160:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -33604,9 +34360,9 @@ l1124:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1124
+	JGE          l1160
 
-l1125:
+l1161:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33626,7 +34382,7 @@ l1125:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1121
+	JG      l1157
 	VZEROUPPER
 	RET
 
@@ -33646,7 +34402,7 @@ TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1126:
+l1162:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33686,9 +34442,9 @@ l1126:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1128
+	JL      l1164
 
-l1127:
+l1163:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -33787,13 +34543,13 @@ l1127:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1127
+	JGE          l1163
 
-l1128:
+l1164:
 	CMPQ R13, $0x01
-	JL   l1130
+	JL   l1166
 
-l1129:
+l1165:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -33820,9 +34576,9 @@ l1129:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1129
+	JGE          l1165
 
-l1130:
+l1166:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33844,7 +34600,7 @@ l1130:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1126
+	JG      l1162
 	VZEROUPPER
 	RET
 
@@ -33867,13 +34623,13 @@ TEXT ·avx2Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1131:
+l1167:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1132:
+l1168:
 	PREFETCHT1 (DI)(DX*8)
 	VCVTPH2PS  (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -33882,11 +34638,11 @@ l1132:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1132
+	JG         l1168
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1131
+	JG         l1167
 	VZEROUPPER
 	RET
 
@@ -33907,9 +34663,9 @@ TEXT ·avx2Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x20
-	JL   l1134
+	JL   l1170
 
-l1133:
+l1169:
 	IMUL3Q     $0x00000010, AX, R8
 	ADDQ       BX, R8
 	PREFETCHT1 63(R8)
@@ -34498,13 +35254,13 @@ l1133:
 	MOVQ       R9, DX
 	SUBQ       $0x20, SI
 	CMPQ       SI, $0x20
-	JGE        l1133
+	JGE        l1169
 
-l1134:
+l1170:
 	CMPQ SI, $0x04
-	JL   l1136
+	JL   l1172
 
-l1135:
+l1171:
 	MOVQ      BX, R8
 	MOVQ      DX, R9
 	MOVQ      R8, R10
@@ -34576,9 +35332,9 @@ l1135:
 	MOVQ      R9, DX
 	SUBQ      $0x04, SI
 	CMPQ      SI, $0x04
-	JGE       l1135
+	JGE       l1171
 
-l1136:
+l1172:
 	VZEROUPPER
 	RET
 
@@ -34593,7 +35349,7 @@ TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1137:
+l1173:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -34614,11 +35370,11 @@ l1137:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	TESTQ  $0x00000fff, CX
-	JNZ    l1138
+	JNZ    l1174
 	CMPQ   R8, $0x20
-	JL     l1140
+	JL     l1176
 
-l1139:
+l1175:
 	MOVQ         SI, R9
 	MOVQ         R9, R10
 	LEAQ         (R10)(CX*4), R9
@@ -35181,14 +35937,14 @@ l1139:
 	ADDQ         $0x00000080, BX
 	SUBQ         $0x20, R8
 	CMPQ         R8, $0x20
-	JGE          l1139
+	JGE          l1175
 
-l1140:
-l1138:
+l1176:
+l1174:
 	CMPQ R8, $0x04
-	JL   l1142
+	JL   l1178
 
-l1141:
+l1177:
 	MOVQ         SI, R9
 	MOVQ         R9, R10
 	LEAQ         (R10)(CX*4), R9
@@ -35259,9 +36015,9 @@ l1141:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1141
+	JGE          l1177
 
-l1142:
+l1178:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -35286,7 +36042,7 @@ l1142:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1137
+	JL      l1173
 	VZEROUPPER
 	RET
 
@@ -35301,7 +36057,7 @@ TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1143:
+l1179:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -35324,11 +36080,11 @@ l1143:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l1144
+	JNZ    l1180
 	CMPQ   R9, $0x20
-	JL     l1146
+	JL     l1182
 
-l1145:
+l1181:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -36019,14 +36775,14 @@ l1145:
 	ADDQ         $0x00000080, BX
 	SUBQ         $0x20, R9
 	CMPQ         R9, $0x20
-	JGE          l1145
+	JGE          l1181
 
-l1146:
-l1144:
+l1182:
+l1180:
 	CMPQ R9, $0x04
-	JL   l1148
+	JL   l1184
 
-l1147:
+l1183:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -36113,9 +36869,9 @@ l1147:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
-	JGE          l1147
+	JGE          l1183
 
-l1148:
+l1184:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -36144,7 +36900,7 @@ l1148:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1143
+	JL      l1179
 	VZEROUPPER
 	RET
 
@@ -36159,7 +36915,7 @@ TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1149:
+l1185:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -36184,11 +36940,11 @@ l1149:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l1150
+	JNZ    l1186
 	CMPQ   R9, $0x20
-	JL     l1152
+	JL     l1188
 
-l1151:
+l1187:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -37007,14 +37763,14 @@ l1151:
 	ADDQ         $0x00000080, BX
 	SUBQ         $0x20, R9
 	CMPQ         R9, $0x20
-	JGE          l1151
+	JGE          l1187
 
-l1152:
-l1150:
+l1188:
+l1186:
 	CMPQ R9, $0x04
-	JL   l1154
+	JL   l1190
 
-l1153:
+l1189:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -37117,9 +37873,9 @@ l1153:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
-	JGE          l1153
+	JGE          l1189
 
-l1154:
+l1190:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -37152,7 +37908,7 @@ l1154:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1149
+	JL      l1185
 	VZEROUPPER
 	RET
 
@@ -37167,7 +37923,7 @@ TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1155:
+l1191:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37190,9 +37946,9 @@ l1155:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1157
+	JL     l1193
 
-l1156:
+l1192:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -37257,9 +38013,9 @@ l1156:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1156
+	JGE          l1192
 
-l1157:
+l1193:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37288,7 +38044,7 @@ l1157:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1155
+	JL      l1191
 	VZEROUPPER
 	RET
 
@@ -37303,7 +38059,7 @@ TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1158:
+l1194:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37327,9 +38083,9 @@ l1158:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1160
+	JL     l1196
 
-l1159:
+l1195:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -37402,9 +38158,9 @@ l1159:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1159
+	JGE          l1195
 
-l1160:
+l1196:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37435,7 +38191,7 @@ l1160:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1158
+	JL      l1194
 	VZEROUPPER
 	RET
 
@@ -37450,7 +38206,7 @@ TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1161:
+l1197:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37475,9 +38231,9 @@ l1161:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1163
+	JL     l1199
 
-l1162:
+l1198:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -37558,9 +38314,9 @@ l1162:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1162
+	JGE          l1198
 
-l1163:
+l1199:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37593,7 +38349,7 @@ l1163:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1161
+	JL      l1197
 	VZEROUPPER
 	RET
 
@@ -37613,7 +38369,7 @@ TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1164:
+l1200:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37643,9 +38399,9 @@ l1164:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1166
+	JL      l1202
 
-l1165:
+l1201:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -37684,13 +38440,13 @@ l1165:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1165
+	JGE          l1201
 
-l1166:
+l1202:
 	CMPQ R13, $0x01
-	JL   l1168
+	JL   l1204
 
-l1167:
+l1203:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -37702,9 +38458,9 @@ l1167:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1167
+	JGE          l1203
 
-l1168:
+l1204:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37716,7 +38472,7 @@ l1168:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1164
+	JG      l1200
 	VZEROUPPER
 	RET
 
@@ -37736,7 +38492,7 @@ TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1169:
+l1205:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37768,9 +38524,9 @@ l1169:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1171
+	JL      l1207
 
-l1170:
+l1206:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -37821,13 +38577,13 @@ l1170:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1170
+	JGE          l1206
 
-l1171:
+l1207:
 	CMPQ R13, $0x01
-	JL   l1173
+	JL   l1209
 
-l1172:
+l1208:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -37842,9 +38598,9 @@ l1172:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1172
+	JGE          l1208
 
-l1173:
+l1209:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37858,7 +38614,7 @@ l1173:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1169
+	JG      l1205
 	VZEROUPPER
 	RET
 
@@ -37878,7 +38634,7 @@ TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1174:
+l1210:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37912,9 +38668,9 @@ l1174:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1176
+	JL      l1212
 
-l1175:
+l1211:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -37977,13 +38733,13 @@ l1175:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1175
+	JGE          l1211
 
-l1176:
+l1212:
 	CMPQ R13, $0x01
-	JL   l1178
+	JL   l1214
 
-l1177:
+l1213:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -38001,9 +38757,9 @@ l1177:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1177
+	JGE          l1213
 
-l1178:
+l1214:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38019,7 +38775,7 @@ l1178:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1174
+	JG      l1210
 	VZEROUPPER
 	RET
 
@@ -38039,7 +38795,7 @@ TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1179:
+l1215:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38075,9 +38831,9 @@ l1179:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1181
+	JL      l1217
 
-l1180:
+l1216:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -38152,13 +38908,13 @@ l1180:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1180
+	JGE          l1216
 
-l1181:
+l1217:
 	CMPQ R13, $0x01
-	JL   l1183
+	JL   l1219
 
-l1182:
+l1218:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -38179,9 +38935,9 @@ l1182:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1182
+	JGE          l1218
 
-l1183:
+l1219:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38199,7 +38955,7 @@ l1183:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1179
+	JG      l1215
 	VZEROUPPER
 	RET
 
@@ -38219,7 +38975,7 @@ TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1184:
+l1220:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38257,9 +39013,9 @@ l1184:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1186
+	JL      l1222
 
-l1185:
+l1221:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -38346,13 +39102,13 @@ l1185:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1185
+	JGE          l1221
 
-l1186:
+l1222:
 	CMPQ R13, $0x01
-	JL   l1188
+	JL   l1224
 
-l1187:
+l1223:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -38376,9 +39132,9 @@ l1187:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1187
+	JGE          l1223
 
-l1188:
+l1224:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38398,7 +39154,7 @@ l1188:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1184
+	JG      l1220
 	VZEROUPPER
 	RET
 
@@ -38418,7 +39174,7 @@ TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1189:
+l1225:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38458,9 +39214,9 @@ l1189:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1191
+	JL      l1227
 
-l1190:
+l1226:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -38559,13 +39315,13 @@ l1190:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1190
+	JGE          l1226
 
-l1191:
+l1227:
 	CMPQ R13, $0x01
-	JL   l1193
+	JL   l1229
 
-l1192:
+l1228:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -38592,9 +39348,9 @@ l1192:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1192
+	JGE          l1228
 
-l1193:
+l1229:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38616,7 +39372,7 @@ l1193:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1189
+	JG      l1225
 	VZEROUPPER
 	RET
 
@@ -38639,13 +39395,13 @@ TEXT ·avx2Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1194:
+l1230:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1195:
+l1231:
 	PREFETCHT1 (DI)(DX*8)
 	VPMOVZXWD  (DI), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -38656,11 +39412,11 @@ l1195:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1195
+	JG         l1231
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1194
+	JG         l1230
 	VZEROUPPER
 	RET
 
@@ -38683,9 +39439,9 @@ TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         72(DI), DI
 	SHLQ         $0x02, DI
 	CMPQ         SI, $0x20
-	JL           l1197
+	JL           l1233
 
-l1196:
+l1232:
 	IMUL3Q         $0x00000010, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -39094,13 +39850,13 @@ l1196:
 	MOVQ           R9, DX
 	SUBQ           $0x20, SI
 	CMPQ           SI, $0x20
-	JGE            l1196
+	JGE            l1232
 
-l1197:
+l1233:
 	CMPQ SI, $0x08
-	JL   l1199
+	JL   l1235
 
-l1198:
+l1234:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -39196,9 +39952,9 @@ l1198:
 	MOVQ           R9, DX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1198
+	JGE            l1234
 
-l1199:
+l1235:
 	VZEROUPPER
 	RET
 
@@ -39218,7 +39974,7 @@ TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1200:
+l1236:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	MOVQ   t+0(FP), BX
@@ -39239,11 +39995,11 @@ l1200:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	TESTQ  $0x00000fff, CX
-	JNZ    l1201
+	JNZ    l1237
 	CMPQ   R8, $0x20
-	JL     l1203
+	JL     l1239
 
-l1202:
+l1238:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -39622,14 +40378,14 @@ l1202:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x20, R8
 	CMPQ           R8, $0x20
-	JGE            l1202
+	JGE            l1238
 
-l1203:
-l1201:
+l1239:
+l1237:
 	CMPQ R8, $0x08
-	JL   l1205
+	JL   l1241
 
-l1204:
+l1240:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -39724,9 +40480,9 @@ l1204:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R8
 	CMPQ           R8, $0x08
-	JGE            l1204
+	JGE            l1240
 
-l1205:
+l1241:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -39751,7 +40507,7 @@ l1205:
 	VMOVUPS Y2, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1200
+	JL      l1236
 	VZEROUPPER
 	RET
 
@@ -39768,7 +40524,7 @@ TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1206:
+l1242:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -39791,11 +40547,11 @@ l1206:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l1207
+	JNZ    l1243
 	CMPQ   R9, $0x20
-	JL     l1209
+	JL     l1245
 
-l1208:
+l1244:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -40302,14 +41058,14 @@ l1208:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x20, R9
 	CMPQ           R9, $0x20
-	JGE            l1208
+	JGE            l1244
 
-l1209:
-l1207:
+l1245:
+l1243:
 	CMPQ R9, $0x08
-	JL   l1211
+	JL   l1247
 
-l1210:
+l1246:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -40436,9 +41192,9 @@ l1210:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l1210
+	JGE            l1246
 
-l1211:
+l1247:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -40467,7 +41223,7 @@ l1211:
 	VMOVUPS Y4, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1206
+	JL      l1242
 	VZEROUPPER
 	RET
 
@@ -40484,7 +41240,7 @@ TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1212:
+l1248:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -40509,11 +41265,11 @@ l1212:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l1213
+	JNZ    l1249
 	CMPQ   R9, $0x20
-	JL     l1215
+	JL     l1251
 
-l1214:
+l1250:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -41148,14 +41904,14 @@ l1214:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x20, R9
 	CMPQ           R9, $0x20
-	JGE            l1214
+	JGE            l1250
 
-l1215:
-l1213:
+l1251:
+l1249:
 	CMPQ R9, $0x08
-	JL   l1217
+	JL   l1253
 
-l1216:
+l1252:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -41314,9 +42070,9 @@ l1216:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l1216
+	JGE            l1252
 
-l1217:
+l1253:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -41349,7 +42105,7 @@ l1217:
 	VMOVUPS Y6, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1212
+	JL      l1248
 	VZEROUPPER
 	RET
 
@@ -41366,7 +42122,7 @@ TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1218:
+l1254:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -41389,9 +42145,9 @@ l1218:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1220
+	JL     l1256
 
-l1219:
+l1255:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -41494,9 +42250,9 @@ l1219:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1219
+	JGE            l1255
 
-l1220:
+l1256:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41525,7 +42281,7 @@ l1220:
 	VMOVUPS Y4, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1218
+	JL      l1254
 	VZEROUPPER
 	RET
 
@@ -41542,7 +42298,7 @@ TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1221:
+l1257:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -41566,9 +42322,9 @@ l1221:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1223
+	JL     l1259
 
-l1222:
+l1258:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -41687,9 +42443,9 @@ l1222:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1222
+	JGE            l1258
 
-l1223:
+l1259:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41720,7 +42476,7 @@ l1223:
 	VMOVUPS Y5, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1221
+	JL      l1257
 	VZEROUPPER
 	RET
 
@@ -41737,7 +42493,7 @@ TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1224:
+l1260:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -41762,9 +42518,9 @@ l1224:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1226
+	JL     l1262
 
-l1225:
+l1261:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -41899,9 +42655,9 @@ l1225:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1225
+	JGE            l1261
 
-l1226:
+l1262:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41934,7 +42690,7 @@ l1226:
 	VMOVUPS Y6, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1224
+	JL      l1260
 	VZEROUPPER
 	RET
 
@@ -41954,7 +42710,7 @@ TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1227:
+l1263:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -41984,9 +42740,9 @@ l1227:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1229
+	JL      l1265
 
-l1228:
+l1264:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -42033,13 +42789,13 @@ l1228:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1228
+	JGE          l1264
 
-l1229:
+l1265:
 	CMPQ R13, $0x01
-	JL   l1231
+	JL   l1267
 
-l1230:
+l1266:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -42053,9 +42809,9 @@ l1230:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1230
+	JGE          l1266
 
-l1231:
+l1267:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42067,7 +42823,7 @@ l1231:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1227
+	JG      l1263
 	VZEROUPPER
 	RET
 
@@ -42087,7 +42843,7 @@ TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1232:
+l1268:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42119,9 +42875,9 @@ l1232:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1234
+	JL      l1270
 
-l1233:
+l1269:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -42180,13 +42936,13 @@ l1233:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1233
+	JGE          l1269
 
-l1234:
+l1270:
 	CMPQ R13, $0x01
-	JL   l1236
+	JL   l1272
 
-l1235:
+l1271:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -42203,9 +42959,9 @@ l1235:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1235
+	JGE          l1271
 
-l1236:
+l1272:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42219,7 +42975,7 @@ l1236:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1232
+	JG      l1268
 	VZEROUPPER
 	RET
 
@@ -42239,7 +42995,7 @@ TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1237:
+l1273:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42273,9 +43029,9 @@ l1237:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1239
+	JL      l1275
 
-l1238:
+l1274:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -42346,13 +43102,13 @@ l1238:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1238
+	JGE          l1274
 
-l1239:
+l1275:
 	CMPQ R13, $0x01
-	JL   l1241
+	JL   l1277
 
-l1240:
+l1276:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -42372,9 +43128,9 @@ l1240:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1240
+	JGE          l1276
 
-l1241:
+l1277:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42390,7 +43146,7 @@ l1241:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1237
+	JG      l1273
 	VZEROUPPER
 	RET
 
@@ -42410,7 +43166,7 @@ TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1242:
+l1278:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42446,9 +43202,9 @@ l1242:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1244
+	JL      l1280
 
-l1243:
+l1279:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -42531,13 +43287,13 @@ l1243:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1243
+	JGE          l1279
 
-l1244:
+l1280:
 	CMPQ R13, $0x01
-	JL   l1246
+	JL   l1282
 
-l1245:
+l1281:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -42560,9 +43316,9 @@ l1245:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1245
+	JGE          l1281
 
-l1246:
+l1282:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42580,7 +43336,7 @@ l1246:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1242
+	JG      l1278
 	VZEROUPPER
 	RET
 
@@ -42600,7 +43356,7 @@ TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1247:
+l1283:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42638,9 +43394,9 @@ l1247:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1249
+	JL      l1285
 
-l1248:
+l1284:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -42735,13 +43491,13 @@ l1248:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1248
+	JGE          l1284
 
-l1249:
+l1285:
 	CMPQ R13, $0x01
-	JL   l1251
+	JL   l1287
 
-l1250:
+l1286:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -42767,9 +43523,9 @@ l1250:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1250
+	JGE          l1286
 
-l1251:
+l1287:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42789,7 +43545,7 @@ l1251:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1247
+	JG      l1283
 	VZEROUPPER
 	RET
 
@@ -42809,7 +43565,7 @@ TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1252:
+l1288:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42849,9 +43605,9 @@ l1252:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1254
+	JL      l1290
 
-l1253:
+l1289:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -42958,13 +43714,13 @@ l1253:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1253
+	JGE          l1289
 
-l1254:
+l1290:
 	CMPQ R13, $0x01
-	JL   l1256
+	JL   l1292
 
-l1255:
+l1291:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -42993,9 +43749,9 @@ l1255:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1255
+	JGE          l1291
 
-l1256:
+l1292:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43017,7 +43773,7 @@ l1256:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1252
+	JG      l1288
 	VZEROUPPER
 	RET
 
@@ -43036,14 +43792,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1257:
+l1293:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1259
+	JG   l1295
 
-l1258:
+l1294:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -43055,31 +43811,31 @@ l1258:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1258
+	JLE        l1294
 
-l1259:
+l1295:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1261
+	JG   l1297
 
-l1260:
+l1296:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1260
+	JLE        l1296
 
-l1261:
+l1297:
 	CMPQ       DI, DX
-	JE         l1262
+	JE         l1298
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1262:
+l1298:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43090,7 +43846,7 @@ l1262:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1257
+	JG     l1293
 	VZEROUPPER
 	RET
 
@@ -43109,14 +43865,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1263:
+l1299:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1265
+	JG   l1301
 
-l1264:
+l1300:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -43128,31 +43884,31 @@ l1264:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1264
+	JLE        l1300
 
-l1265:
+l1301:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1267
+	JG   l1303
 
-l1266:
+l1302:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1266
+	JLE        l1302
 
-l1267:
+l1303:
 	CMPQ       DI, DX
-	JE         l1268
+	JE         l1304
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l1268:
+l1304:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43163,7 +43919,7 @@ l1268:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1263
+	JG     l1299
 	VZEROUPPER
 	RET
 
@@ -43182,14 +43938,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1269:
+l1305:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1271
+	JG   l1307
 
-l1270:
+l1306:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -43205,33 +43961,33 @@ l1270:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1270
+	JLE        l1306
 
-l1271:
+l1307:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1273
+	JG   l1309
 
-l1272:
+l1308:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1272
+	JLE        l1308
 
-l1273:
+l1309:
 	CMPQ       DI, DX
-	JE         l1274
+	JE         l1310
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1274:
+l1310:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43242,7 +43998,7 @@ l1274:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1269
+	JG     l1305
 	VZEROUPPER
 	RET
 
@@ -43261,14 +44017,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1275:
+l1311:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1277
+	JG   l1313
 
-l1276:
+l1312:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -43332,15 +44088,15 @@ l1276:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1276
+	JLE          l1312
 
-l1277:
+l1313:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1279
+	JG   l1315
 
-l1278:
+l1314:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -43359,11 +44115,11 @@ l1278:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1278
+	JLE          l1314
 
-l1279:
+l1315:
 	CMPQ         DI, DX
-	JE           l1280
+	JE           l1316
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -43382,7 +44138,7 @@ l1279:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l1280:
+l1316:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43393,7 +44149,7 @@ l1280:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1275
+	JG     l1311
 	VZEROUPPER
 	RET
 
@@ -43412,14 +44168,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1281:
+l1317:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1283
+	JG   l1319
 
-l1282:
+l1318:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -43432,31 +44188,31 @@ l1282:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1282
+	JLE        l1318
 
-l1283:
+l1319:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1285
+	JG   l1321
 
-l1284:
+l1320:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1284
+	JLE        l1320
 
-l1285:
+l1321:
 	CMPQ       DI, DX
-	JE         l1286
+	JE         l1322
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1286:
+l1322:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43467,7 +44223,7 @@ l1286:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1281
+	JG     l1317
 	VZEROUPPER
 	RET
 
@@ -43486,14 +44242,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1287:
+l1323:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1289
+	JG   l1325
 
-l1288:
+l1324:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -43506,31 +44262,31 @@ l1288:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1288
+	JLE        l1324
 
-l1289:
+l1325:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1291
+	JG   l1327
 
-l1290:
+l1326:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1290
+	JLE        l1326
 
-l1291:
+l1327:
 	CMPQ       DI, DX
-	JE         l1292
+	JE         l1328
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l1292:
+l1328:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43541,7 +44297,7 @@ l1292:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1287
+	JG     l1323
 	VZEROUPPER
 	RET
 
@@ -43560,14 +44316,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1293:
+l1329:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1295
+	JG   l1331
 
-l1294:
+l1330:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -43590,15 +44346,15 @@ l1294:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l1294
+	JLE         l1330
 
-l1295:
+l1331:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1297
+	JG   l1333
 
-l1296:
+l1332:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -43606,11 +44362,11 @@ l1296:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l1296
+	JLE         l1332
 
-l1297:
+l1333:
 	CMPQ        DI, DX
-	JE          l1298
+	JE          l1334
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -43618,7 +44374,7 @@ l1297:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l1298:
+l1334:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43629,7 +44385,7 @@ l1298:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1293
+	JG     l1329
 	VZEROUPPER
 	RET
 
@@ -43648,14 +44404,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1299:
+l1335:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1301
+	JG   l1337
 
-l1300:
+l1336:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -43686,15 +44442,15 @@ l1300:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1300
+	JLE          l1336
 
-l1301:
+l1337:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1303
+	JG   l1339
 
-l1302:
+l1338:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -43704,11 +44460,11 @@ l1302:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1302
+	JLE          l1338
 
-l1303:
+l1339:
 	CMPQ         DI, DX
-	JE           l1304
+	JE           l1340
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -43718,7 +44474,7 @@ l1303:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l1304:
+l1340:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43729,7 +44485,7 @@ l1304:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1299
+	JG     l1335
 	VZEROUPPER
 	RET
 
@@ -43748,14 +44504,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1305:
+l1341:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1307
+	JG   l1343
 
-l1306:
+l1342:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -43771,33 +44527,33 @@ l1306:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1306
+	JLE        l1342
 
-l1307:
+l1343:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1309
+	JG   l1345
 
-l1308:
+l1344:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1308
+	JLE        l1344
 
-l1309:
+l1345:
 	CMPQ       DI, DX
-	JE         l1310
+	JE         l1346
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1310:
+l1346:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43808,6 +44564,6 @@ l1310:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1305
+	JG     l1341
 	VZEROUPPER
 	RET

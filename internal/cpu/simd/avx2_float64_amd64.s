@@ -10417,6 +10417,758 @@ l354:
 	VZEROUPPER
 	RET
 
+// func avx2Float64ShortSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64ShortSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l355:
+	XORQ         R8, R8
+	VBROADCASTSD c0<>+0(SB), Y0
+	MOVQ         SI, R9
+	SUBQ         $0x10, R9
+	CMPQ         R8, R9
+	JG           l357
+
+l356:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD (CX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R8*8), Y3
+	VSUBPD       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R8*8), Y4
+	VSUBPD       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R8*8), Y5
+	VSUBPD       Y2, Y5, Y2
+	VADDPD       Y4, Y1, Y1
+	VADDPD       Y2, Y3, Y3
+	VADDPD       Y3, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l356
+
+l357:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l359
+
+l358:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Y1
+	VBROADCASTSD (CX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x04, R8
+	CMPQ         R8, R9
+	JLE          l358
+
+l359:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l360
+	LEAQ         masks<>+32(SB), R10
+	NEGQ         R9
+	VMOVUPS      (R10)(R9*8), Y1
+	NEGQ         R9
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMASKMOVPD   (AX)(R8*8), Y1, Y2
+	VBROADCASTSD (CX), Y3
+	VSUBPD       Y3, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPD       Y0, Y3, Y0
+	ADDQ         R9, R8
+
+l360:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (DX), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (DX)
+	MOVQ         t+0(FP), R8
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*8), AX
+	MOVQ         t+0(FP), R9
+	MOVQ         232(R9), R9
+	IMULQ        R8, R9
+	ADDQ         R9, BX
+	ADDQ         $0x08, CX
+	ADDQ         $0x08, DX
+	DECQ         DI
+	JG           l355
+	VZEROUPPER
+	RET
+
+// func avx2Float64ShortSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64ShortSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l361:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l363
+
+l362:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (CX)(R8*8), Y1
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R8*8), Y1
+	VMOVUPS    32(CX)(R8*8), Y2
+	VSUBPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R8*8), Y2
+	VMOVUPS    64(CX)(R8*8), Y3
+	VSUBPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R8*8), Y3
+	VMOVUPS    96(CX)(R8*8), Y4
+	VSUBPD     Y4, Y3, Y3
+	VMOVUPS    (DX)(R8*8), Y4
+	VADDPD     Y4, Y0, Y0
+	VMOVUPS    32(DX)(R8*8), Y4
+	VADDPD     Y4, Y1, Y1
+	VMOVUPS    64(DX)(R8*8), Y4
+	VADDPD     Y4, Y2, Y2
+	VMOVUPS    96(DX)(R8*8), Y4
+	VADDPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R8*8)
+	VMOVUPS    Y1, 32(DX)(R8*8)
+	VMOVUPS    Y2, 64(DX)(R8*8)
+	VMOVUPS    Y3, 96(DX)(R8*8)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l362
+
+l363:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l365
+
+l364:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Y0
+	VMOVUPS    (CX)(R8*8), Y1
+	VSUBPD     Y1, Y0, Y0
+	VMOVUPS    (DX)(R8*8), Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R8*8)
+	ADDQ       $0x04, R8
+	CMPQ       R8, R9
+	JLE        l364
+
+l365:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l366
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VMASKMOVPD (CX)(R8*8), Y0, Y2
+	VSUBPD     Y2, Y1, Y1
+	VMASKMOVPD (DX)(R8*8), Y0, Y2
+	VADDPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R8*8)
+	ADDQ       R9, R8
+
+l366:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l361
+	VZEROUPPER
+	RET
+
+// func avx2Float64ProductSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64ProductSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l367:
+	XORQ         R9, R9
+	VBROADCASTSD c0<>+0(SB), Y0
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
+	CMPQ         R9, R10
+	JG           l369
+
+l368:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y1
+	VMOVUPS    (CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    32(AX)(R9*8), Y2
+	VMOVUPS    32(CX)(R9*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    64(AX)(R9*8), Y3
+	VMOVUPS    64(CX)(R9*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    96(AX)(R9*8), Y4
+	VMOVUPS    96(CX)(R9*8), Y5
+	VMULPD     Y5, Y4, Y4
+	VMOVUPS    Y1, (DX)(R9*8)
+	VMOVUPS    Y2, 32(DX)(R9*8)
+	VMOVUPS    Y3, 64(DX)(R9*8)
+	VMOVUPS    Y4, 96(DX)(R9*8)
+	VADDPD     Y3, Y1, Y1
+	VADDPD     Y4, Y2, Y2
+	VADDPD     Y2, Y1, Y1
+	VADDPD     Y0, Y1, Y0
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l368
+
+l369:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l371
+
+l370:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y1
+	VMOVUPS    (CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    Y1, (DX)(R9*8)
+	VADDPD     Y0, Y1, Y0
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l370
+
+l371:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l372
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y1
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y1, Y2
+	VMASKMOVPD   (CX)(R9*8), Y1, Y3
+	VMULPD       Y3, Y2, Y2
+	VMASKMOVPD   Y2, Y1, (DX)(R9*8)
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPD       Y0, Y3, Y0
+	ADDQ         R10, R9
+
+l372:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (BX), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (BX)
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	LEAQ         (CX)(R9*8), CX
+	LEAQ         (DX)(R9*8), DX
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R9, R10
+	ADDQ         R10, SI
+	ADDQ         $0x08, BX
+	DECQ         R8
+	JG           l367
+	VZEROUPPER
+	RET
+
+// func avx2Float64ProductSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64ProductSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l373:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l375
+
+l374:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	VMOVUPS    (BX)(R9*8), Y4
+	VADDPD     Y4, Y0, Y0
+	VMOVUPS    32(BX)(R9*8), Y4
+	VADDPD     Y4, Y1, Y1
+	VMOVUPS    64(BX)(R9*8), Y4
+	VADDPD     Y4, Y2, Y2
+	VMOVUPS    96(BX)(R9*8), Y4
+	VADDPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (BX)(R9*8)
+	VMOVUPS    Y1, 32(BX)(R9*8)
+	VMOVUPS    Y2, 64(BX)(R9*8)
+	VMOVUPS    Y3, 96(BX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l374
+
+l375:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l377
+
+l376:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    (BX)(R9*8), Y1
+	VADDPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (BX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l376
+
+l377:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l378
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VMULPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	VMASKMOVPD (BX)(R9*8), Y0, Y2
+	VADDPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (BX)(R9*8)
+	ADDQ       R10, R9
+
+l378:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l373
+	VZEROUPPER
+	RET
+
+// func avx2Float64NormalizeRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64NormalizeRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l379:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l381
+
+l380:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	VMOVUPS      (AX)(R12*8), Y0
+	VBROADCASTSD (SI), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R12*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R12*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R12*8), Y4
+	VSUBPD       Y1, Y4, Y1
+	VBROADCASTSD (R8), Y4
+	VBROADCASTSD (DI), Y5
+	VFMADD213PD  Y4, Y5, Y0
+	VFMADD213PD  Y4, Y5, Y2
+	VFMADD213PD  Y4, Y5, Y3
+	VFMADD213PD  Y4, Y5, Y1
+	VMOVUPS      (DX)(R12*8), Y4
+	VMOVUPS      (CX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y0
+	VMOVUPS      32(DX)(R12*8), Y4
+	VMOVUPS      32(CX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y2
+	VMOVUPS      64(DX)(R12*8), Y4
+	VMOVUPS      64(CX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VMOVUPS      96(DX)(R12*8), Y4
+	VMOVUPS      96(CX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y1
+	VMOVUPS      Y0, (BX)(R12*8)
+	VMOVUPS      Y2, 32(BX)(R12*8)
+	VMOVUPS      Y3, 64(BX)(R12*8)
+	VMOVUPS      Y1, 96(BX)(R12*8)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l380
+
+l381:
+	MOVQ R10, R13
+	SUBQ $0x04, R13
+	CMPQ R12, R13
+	JG   l383
+
+l382:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (AX)(R12*8), Y0
+	VBROADCASTSD (SI), Y1
+	VSUBPD       Y1, Y0, Y0
+	VBROADCASTSD (R8), Y1
+	VBROADCASTSD (DI), Y2
+	VFMADD213PD  Y1, Y2, Y0
+	VMOVUPS      (DX)(R12*8), Y1
+	VMOVUPS      (CX)(R12*8), Y2
+	VFMADD213PD  Y1, Y2, Y0
+	VMOVUPS      Y0, (BX)(R12*8)
+	ADDQ         $0x04, R12
+	CMPQ         R12, R13
+	JLE          l382
+
+l383:
+	MOVQ         R10, R13
+	SUBQ         R12, R13
+	TESTQ        R13, R13
+	JZ           l384
+	LEAQ         masks<>+32(SB), R14
+	NEGQ         R13
+	VMOVUPS      (R14)(R13*8), Y0
+	NEGQ         R13
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMASKMOVPD   (AX)(R12*8), Y0, Y1
+	VBROADCASTSD (SI), Y2
+	VSUBPD       Y2, Y1, Y1
+	VBROADCASTSD (R8), Y2
+	VBROADCASTSD (DI), Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VMASKMOVPD   (DX)(R12*8), Y0, Y2
+	VMASKMOVPD   (CX)(R12*8), Y0, Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R12*8)
+	ADDQ         R13, R12
+
+l384:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	LEAQ  (DX)(R12*8), DX
+	LEAQ  (BX)(R12*8), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	ADDQ  $0x08, SI
+	ADDQ  $0x08, DI
+	ADDQ  $0x08, R8
+	DECQ  R11
+	JG    l379
+	VZEROUPPER
+	RET
+
+// func avx2Float64NormalizeColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64NormalizeColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l385:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l387
+
+l386:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	PREFETCHT1  64(R9)(R14*1)
+	VMOVUPS     (AX)(R12*8), Y0
+	VMOVUPS     (SI)(R12*8), Y1
+	VSUBPD      Y1, Y0, Y0
+	VMOVUPS     32(AX)(R12*8), Y1
+	VMOVUPS     32(SI)(R12*8), Y2
+	VSUBPD      Y2, Y1, Y1
+	VMOVUPS     64(AX)(R12*8), Y2
+	VMOVUPS     64(SI)(R12*8), Y3
+	VSUBPD      Y3, Y2, Y2
+	VMOVUPS     96(AX)(R12*8), Y3
+	VMOVUPS     96(SI)(R12*8), Y4
+	VSUBPD      Y4, Y3, Y3
+	VMOVUPS     (R8)(R12*8), Y4
+	VMOVUPS     (DI)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y0
+	VMOVUPS     32(R8)(R12*8), Y4
+	VMOVUPS     32(DI)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y1
+	VMOVUPS     64(R8)(R12*8), Y4
+	VMOVUPS     64(DI)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y2
+	VMOVUPS     96(R8)(R12*8), Y4
+	VMOVUPS     96(DI)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y3
+	VMOVUPS     (DX)(R12*8), Y4
+	VMOVUPS     (CX)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y0
+	VMOVUPS     32(DX)(R12*8), Y4
+	VMOVUPS     32(CX)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y1
+	VMOVUPS     64(DX)(R12*8), Y4
+	VMOVUPS     64(CX)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y2
+	VMOVUPS     96(DX)(R12*8), Y4
+	VMOVUPS     96(CX)(R12*8), Y5
+	VFMADD213PD Y4, Y5, Y3
+	VMOVUPS     Y0, (BX)(R12*8)
+	VMOVUPS     Y1, 32(BX)(R12*8)
+	VMOVUPS     Y2, 64(BX)(R12*8)
+	VMOVUPS     Y3, 96(BX)(R12*8)
+	ADDQ        $0x10, R12
+	CMPQ        R12, R13
+	JLE         l386
+
+l387:
+	MOVQ R10, R13
+	SUBQ $0x04, R13
+	CMPQ R12, R13
+	JG   l389
+
+l388:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMOVUPS     (AX)(R12*8), Y0
+	VMOVUPS     (SI)(R12*8), Y1
+	VSUBPD      Y1, Y0, Y0
+	VMOVUPS     (R8)(R12*8), Y1
+	VMOVUPS     (DI)(R12*8), Y2
+	VFMADD213PD Y1, Y2, Y0
+	VMOVUPS     (DX)(R12*8), Y1
+	VMOVUPS     (CX)(R12*8), Y2
+	VFMADD213PD Y1, Y2, Y0
+	VMOVUPS     Y0, (BX)(R12*8)
+	ADDQ        $0x04, R12
+	CMPQ        R12, R13
+	JLE         l388
+
+l389:
+	MOVQ        R10, R13
+	SUBQ        R12, R13
+	TESTQ       R13, R13
+	JZ          l390
+	LEAQ        masks<>+32(SB), R14
+	NEGQ        R13
+	VMOVUPS     (R14)(R13*8), Y0
+	NEGQ        R13
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMASKMOVPD  (AX)(R12*8), Y0, Y1
+	VMASKMOVPD  (SI)(R12*8), Y0, Y2
+	VSUBPD      Y2, Y1, Y1
+	VMASKMOVPD  (R8)(R12*8), Y0, Y2
+	VMASKMOVPD  (DI)(R12*8), Y0, Y3
+	VFMADD213PD Y2, Y3, Y1
+	VMASKMOVPD  (DX)(R12*8), Y0, Y2
+	VMASKMOVPD  (CX)(R12*8), Y0, Y3
+	VFMADD213PD Y2, Y3, Y1
+	VMASKMOVPD  Y1, Y0, (BX)(R12*8)
+	ADDQ        R13, R12
+
+l390:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	LEAQ  (DX)(R12*8), DX
+	LEAQ  (BX)(R12*8), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	DECQ  R11
+	JG    l385
+	VZEROUPPER
+	RET
+
 // func avx2Float64SumFromRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
 TEXT ·avx2Float64SumFromRows(SB), NOSPLIT, $0-8
@@ -10435,15 +11187,15 @@ TEXT ·avx2Float64SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l355:
+l391:
 	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x08, R10
 	CMPQ         R9, R10
-	JG           l357
+	JG           l393
 
-l356:
+l392:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10463,15 +11215,15 @@ l356:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l356
+	JLE          l392
 
-l357:
+l393:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l359
+	JG   l395
 
-l358:
+l394:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10486,13 +11238,13 @@ l358:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l358
+	JLE          l394
 
-l359:
+l395:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l360
+	JZ           l396
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y1
@@ -10513,7 +11265,7 @@ l359:
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R10, R9
 
-l360:
+l396:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -10532,7 +11284,7 @@ l360:
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
 	DECQ         R8
-	JG           l355
+	JG           l391
 	VZEROUPPER
 	RET
 
@@ -10554,14 +11306,14 @@ TEXT ·avx2Float64SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l361:
+l397:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l363
+	JG   l399
 
-l362:
+l398:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10587,15 +11339,15 @@ l362:
 	VMOVUPS      Y1, 32(BX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l362
+	JLE          l398
 
-l363:
+l399:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l365
+	JG   l401
 
-l364:
+l400:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10612,13 +11364,13 @@ l364:
 	VMOVUPS      Y0, (BX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l364
+	JLE          l400
 
-l365:
+l401:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l366
+	JZ           l402
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -10639,7 +11391,7 @@ l365:
 	VMASKMOVPD   Y1, Y0, (BX)(R9*8)
 	ADDQ         R10, R9
 
-l366:
+l402:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -10648,7 +11400,7 @@ l366:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l361
+	JG    l397
 	VZEROUPPER
 	RET
 
@@ -10668,15 +11420,15 @@ TEXT ·avx2Float64CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l367:
+l403:
 	XORQ         R8, R8
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         SI, R9
 	SUBQ         $0x08, R9
 	CMPQ         R8, R9
-	JG           l369
+	JG           l405
 
-l368:
+l404:
 	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -10695,15 +11447,15 @@ l368:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l368
+	JLE          l404
 
-l369:
+l405:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l371
+	JG   l407
 
-l370:
+l406:
 	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -10716,13 +11468,13 @@ l370:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l370
+	JLE          l406
 
-l371:
+l407:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l372
+	JZ           l408
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y1
@@ -10741,7 +11493,7 @@ l371:
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R9, R8
 
-l372:
+l408:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -10756,7 +11508,7 @@ l372:
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
 	DECQ         DI
-	JG           l367
+	JG           l403
 	VZEROUPPER
 	RET
 
@@ -10776,14 +11528,14 @@ TEXT ·avx2Float64CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l373:
+l409:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l375
+	JG   l411
 
-l374:
+l410:
 	VMOVUPS      (AX)(R8*8), Y0
 	VMOVUPS      (CX)(R8*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -10808,15 +11560,15 @@ l374:
 	VMOVUPS      Y1, 32(BX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l374
+	JLE          l410
 
-l375:
+l411:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l377
+	JG   l413
 
-l376:
+l412:
 	VMOVUPS      (AX)(R8*8), Y0
 	VMOVUPS      (CX)(R8*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -10831,13 +11583,13 @@ l376:
 	VMOVUPS      Y0, (BX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l376
+	JLE          l412
 
-l377:
+l413:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l378
+	JZ           l414
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -10856,12 +11608,12 @@ l377:
 	VMASKMOVPD   Y1, Y0, (BX)(R8*8)
 	ADDQ         R9, R8
 
-l378:
+l414:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*8), AX
 	DECQ DI
-	JG   l373
+	JG   l409
 	VZEROUPPER
 	RET
 
@@ -10883,14 +11635,14 @@ TEXT ·avx2Float64ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l379:
+l415:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l381
+	JG   l417
 
-l380:
+l416:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10921,15 +11673,15 @@ l380:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l380
+	JLE          l416
 
-l381:
+l417:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l383
+	JG   l419
 
-l382:
+l418:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10944,13 +11696,13 @@ l382:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l382
+	JLE          l418
 
-l383:
+l419:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l384
+	JZ           l420
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -10969,7 +11721,7 @@ l383:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l384:
+l420:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -10981,7 +11733,7 @@ l384:
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	DECQ  R8
-	JG    l379
+	JG    l415
 	VZEROUPPER
 	RET
 
@@ -11003,14 +11755,14 @@ TEXT ·avx2Float64ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l385:
+l421:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l387
+	JG   l423
 
-l386:
+l422:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11047,15 +11799,15 @@ l386:
 	VMOVUPS      Y3, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l386
+	JLE          l422
 
-l387:
+l423:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l389
+	JG   l425
 
-l388:
+l424:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11070,13 +11822,13 @@ l388:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l388
+	JLE          l424
 
-l389:
+l425:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l390
+	JZ           l426
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -11095,7 +11847,7 @@ l389:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l390:
+l426:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -11105,7 +11857,7 @@ l390:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l385
+	JG    l421
 	VZEROUPPER
 	RET
 
@@ -11129,14 +11881,14 @@ TEXT ·avx2Float64KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l391:
+l427:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l393
+	JG   l429
 
-l392:
+l428:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11163,15 +11915,15 @@ l392:
 	VMOVUPS      Y2, 32(DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l392
+	JLE          l428
 
-l393:
+l429:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l395
+	JG   l431
 
-l394:
+l430:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11190,13 +11942,13 @@ l394:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l394
+	JLE          l430
 
-l395:
+l431:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l396
+	JZ           l432
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -11219,7 +11971,7 @@ l395:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l396:
+l432:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -11232,7 +11984,7 @@ l396:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l391
+	JG    l427
 	VZEROUPPER
 	RET
 
@@ -11256,14 +12008,14 @@ TEXT ·avx2Float64KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l397:
+l433:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l399
+	JG   l435
 
-l398:
+l434:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11291,15 +12043,15 @@ l398:
 	VMOVUPS      Y2, 32(DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l398
+	JLE          l434
 
-l399:
+l435:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l401
+	JG   l437
 
-l400:
+l436:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11318,13 +12070,13 @@ l400:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l400
+	JLE          l436
 
-l401:
+l437:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l402
+	JZ           l438
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -11347,7 +12099,7 @@ l401:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l402:
+l438:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -11359,7 +12111,7 @@ l402:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l397
+	JG    l433
 	VZEROUPPER
 	RET
 
@@ -11383,15 +12135,15 @@ TEXT ·avx2Float64KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l403:
+l439:
 	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x08, R11
 	CMPQ         R10, R11
-	JG           l405
+	JG           l441
 
-l404:
+l440:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11418,15 +12170,15 @@ l404:
 	VADDPD       Y0, Y2, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l404
+	JLE          l440
 
-l405:
+l441:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l407
+	JG   l443
 
-l406:
+l442:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11445,13 +12197,13 @@ l406:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l406
+	JLE          l442
 
-l407:
+l443:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l408
+	JZ           l444
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y1
@@ -11476,7 +12228,7 @@ l407:
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R11, R10
 
-l408:
+l444:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -11496,7 +12248,7 @@ l408:
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
 	DECQ         R9
-	JG           l403
+	JG           l439
 	VZEROUPPER
 	RET
 
@@ -11520,14 +12272,14 @@ TEXT ·avx2Float64KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l409:
+l445:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l411
+	JG   l447
 
-l410:
+l446:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11559,15 +12311,15 @@ l410:
 	VMOVUPS      Y1, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l410
+	JLE          l446
 
-l411:
+l447:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l413
+	JG   l449
 
-l412:
+l448:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11588,13 +12340,13 @@ l412:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l412
+	JLE          l448
 
-l413:
+l449:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l414
+	JZ           l450
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -11619,7 +12371,7 @@ l413:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l414:
+l450:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -11630,7 +12382,7 @@ l414:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l409
+	JG    l445
 	VZEROUPPER
 	RET
 
@@ -11650,14 +12402,14 @@ TEXT ·avx2Float64GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l415:
+l451:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l417
+	JG   l453
 
-l416:
+l452:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11823,15 +12575,15 @@ l416:
 	VMOVUPS      Y2, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l416
+	JLE          l452
 
-l417:
+l453:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l419
+	JG   l455
 
-l418:
+l454:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -11940,13 +12692,13 @@ l418:
 	VMOVUPS      Y1, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l418
+	JLE          l454
 
-l419:
+l455:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l420
+	JZ           l456
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -12059,7 +12811,7 @@ l419:
 	VMASKMOVPD   Y2, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l420:
+l456:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -12070,7 +12822,7 @@ l420:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l415
+	JG    l451
 	VZEROUPPER
 	RET
 
@@ -12168,14 +12920,14 @@ TEXT ·avx2Float64GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l421:
+l457:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l423
+	JG   l459
 
-l422:
+l458:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12341,15 +13093,15 @@ l422:
 	VMOVUPS      Y2, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l422
+	JLE          l458
 
-l423:
+l459:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l425
+	JG   l461
 
-l424:
+l460:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12458,13 +13210,13 @@ l424:
 	VMOVUPS      Y1, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l424
+	JLE          l460
 
-l425:
+l461:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l426
+	JZ           l462
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -12577,7 +13329,7 @@ l425:
 	VMASKMOVPD   Y2, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l426:
+l462:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -12588,7 +13340,7 @@ l426:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l421
+	JG    l457
 	VZEROUPPER
 	RET
 
@@ -12610,14 +13362,14 @@ TEXT ·avx2Float64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l427:
+l463:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l429
+	JG   l465
 
-l428:
+l464:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12793,15 +13545,15 @@ l428:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l428
+	JLE          l464
 
-l429:
+l465:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l431
+	JG   l467
 
-l430:
+l466:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -12916,13 +13668,13 @@ l430:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l430
+	JLE          l466
 
-l431:
+l467:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l432
+	JZ           l468
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -13041,7 +13793,7 @@ l431:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l432:
+l468:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13053,7 +13805,7 @@ l432:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l427
+	JG    l463
 	VZEROUPPER
 	RET
 
@@ -13078,14 +13830,14 @@ TEXT ·avx2Float64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l433:
+l469:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l435
+	JG   l471
 
-l434:
+l470:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13261,15 +14013,15 @@ l434:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l434
+	JLE          l470
 
-l435:
+l471:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l437
+	JG   l473
 
-l436:
+l472:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13384,13 +14136,13 @@ l436:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l436
+	JLE          l472
 
-l437:
+l473:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l438
+	JZ           l474
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -13509,7 +14261,7 @@ l437:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l438:
+l474:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13521,7 +14273,7 @@ l438:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l433
+	JG    l469
 	VZEROUPPER
 	RET
 
@@ -13543,14 +14295,14 @@ TEXT ·avx2Float64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l439:
+l475:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l441
+	JG   l477
 
-l440:
+l476:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13645,15 +14397,15 @@ l440:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l440
+	JLE          l476
 
-l441:
+l477:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l443
+	JG   l479
 
-l442:
+l478:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13715,13 +14467,13 @@ l442:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l442
+	JLE          l478
 
-l443:
+l479:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l444
+	JZ           l480
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -13787,7 +14539,7 @@ l443:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l444:
+l480:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13799,7 +14551,7 @@ l444:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l439
+	JG    l475
 	VZEROUPPER
 	RET
 
@@ -13821,14 +14573,14 @@ TEXT ·avx2Float64SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l445:
+l481:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l447
+	JG   l483
 
-l446:
+l482:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13923,15 +14675,15 @@ l446:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l446
+	JLE          l482
 
-l447:
+l483:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l449
+	JG   l485
 
-l448:
+l484:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13993,13 +14745,13 @@ l448:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l448
+	JLE          l484
 
-l449:
+l485:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l450
+	JZ           l486
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -14065,7 +14817,7 @@ l449:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l450:
+l486:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -14077,7 +14829,7 @@ l450:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l445
+	JG    l481
 	VZEROUPPER
 	RET
 
@@ -14101,14 +14853,14 @@ TEXT ·avx2Float64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l451:
+l487:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l453
+	JG   l489
 
-l452:
+l488:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14215,15 +14967,15 @@ l452:
 	VMOVUPS      Y1, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l452
+	JLE          l488
 
-l453:
+l489:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l455
+	JG   l491
 
-l454:
+l490:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14292,13 +15044,13 @@ l454:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l454
+	JLE          l490
 
-l455:
+l491:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l456
+	JZ           l492
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -14371,7 +15123,7 @@ l455:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l456:
+l492:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -14384,7 +15136,7 @@ l456:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l451
+	JG    l487
 	VZEROUPPER
 	RET
 
@@ -14408,14 +15160,14 @@ TEXT ·avx2Float64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l457:
+l493:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l459
+	JG   l495
 
-l458:
+l494:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14522,15 +15274,15 @@ l458:
 	VMOVUPS      Y1, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l458
+	JLE          l494
 
-l459:
+l495:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l461
+	JG   l497
 
-l460:
+l496:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14599,13 +15351,13 @@ l460:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l460
+	JLE          l496
 
-l461:
+l497:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l462
+	JZ           l498
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -14678,7 +15430,7 @@ l461:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l462:
+l498:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -14691,7 +15443,7 @@ l462:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l457
+	JG    l493
 	VZEROUPPER
 	RET
 
@@ -14711,14 +15463,14 @@ TEXT ·avx2Float64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l463:
+l499:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l465
+	JG   l501
 
-l464:
+l500:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14746,15 +15498,15 @@ l464:
 	VMOVUPS      Y1, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l464
+	JLE          l500
 
-l465:
+l501:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l467
+	JG   l503
 
-l466:
+l502:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14768,13 +15520,13 @@ l466:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l466
+	JLE          l502
 
-l467:
+l503:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l468
+	JZ           l504
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14792,7 +15544,7 @@ l467:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l468:
+l504:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14803,7 +15555,7 @@ l468:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l463
+	JG    l499
 	VZEROUPPER
 	RET
 
@@ -14823,14 +15575,14 @@ TEXT ·avx2Float64FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l469:
+l505:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l471
+	JG   l507
 
-l470:
+l506:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14858,15 +15610,15 @@ l470:
 	VMOVUPS      Y1, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l470
+	JLE          l506
 
-l471:
+l507:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l473
+	JG   l509
 
-l472:
+l508:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14880,13 +15632,13 @@ l472:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l472
+	JLE          l508
 
-l473:
+l509:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l474
+	JZ           l510
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -14904,7 +15656,7 @@ l473:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l474:
+l510:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -14915,7 +15667,7 @@ l474:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l469
+	JG    l505
 	VZEROUPPER
 	RET
 
@@ -14935,14 +15687,14 @@ TEXT ·avx2Float64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l475:
+l511:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l477
+	JG   l513
 
-l476:
+l512:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -14994,15 +15746,15 @@ l476:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l476
+	JLE          l512
 
-l477:
+l513:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l479
+	JG   l515
 
-l478:
+l514:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15037,13 +15789,13 @@ l478:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l478
+	JLE          l514
 
-l479:
+l515:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l480
+	JZ           l516
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15082,7 +15834,7 @@ l479:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l480:
+l516:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15093,7 +15845,7 @@ l480:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l475
+	JG    l511
 	VZEROUPPER
 	RET
 
@@ -15113,14 +15865,14 @@ TEXT ·avx2Float64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l481:
+l517:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l483
+	JG   l519
 
-l482:
+l518:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15172,15 +15924,15 @@ l482:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l482
+	JLE          l518
 
-l483:
+l519:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l485
+	JG   l521
 
-l484:
+l520:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15214,13 +15966,13 @@ l484:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l484
+	JLE          l520
 
-l485:
+l521:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l486
+	JZ           l522
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15258,7 +16010,7 @@ l485:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l486:
+l522:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15269,7 +16021,7 @@ l486:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l481
+	JG    l517
 	VZEROUPPER
 	RET
 
@@ -15289,14 +16041,14 @@ TEXT ·avx2Float64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l487:
+l523:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l489
+	JG   l525
 
-l488:
+l524:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15319,15 +16071,15 @@ l488:
 	VMOVUPS      Y1, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l488
+	JLE          l524
 
-l489:
+l525:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l491
+	JG   l527
 
-l490:
+l526:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15339,13 +16091,13 @@ l490:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l490
+	JLE          l526
 
-l491:
+l527:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l492
+	JZ           l528
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15361,7 +16113,7 @@ l491:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l492:
+l528:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15372,7 +16124,7 @@ l492:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l487
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -15392,14 +16144,14 @@ TEXT ·avx2Float64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l493:
+l529:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l495
+	JG   l531
 
-l494:
+l530:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15425,15 +16177,15 @@ l494:
 	VMOVUPS    Y3, 96(CX)(R8*8)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l494
+	JLE        l530
 
-l495:
+l531:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l497
+	JG   l533
 
-l496:
+l532:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15445,13 +16197,13 @@ l496:
 	VMOVUPS    Y0, (CX)(R8*8)
 	ADDQ       $0x04, R8
 	CMPQ       R8, R9
-	JLE        l496
+	JLE        l532
 
-l497:
+l533:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l498
+	JZ         l534
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*8), Y0
@@ -15467,7 +16219,7 @@ l497:
 	VMASKMOVPD Y1, Y0, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l498:
+l534:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15478,7 +16230,7 @@ l498:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l493
+	JG    l529
 	VZEROUPPER
 	RET
 
@@ -15498,14 +16250,14 @@ TEXT ·avx2Float64FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l499:
+l535:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l501
+	JG   l537
 
-l500:
+l536:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15539,15 +16291,15 @@ l500:
 	VMOVUPS    Y3, 96(CX)(R8*8)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l500
+	JLE        l536
 
-l501:
+l537:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l503
+	JG   l539
 
-l502:
+l538:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15561,13 +16313,13 @@ l502:
 	VMOVUPS    Y0, (CX)(R8*8)
 	ADDQ       $0x04, R8
 	CMPQ       R8, R9
-	JLE        l502
+	JLE        l538
 
-l503:
+l539:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l504
+	JZ         l540
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*8), Y0
@@ -15585,7 +16337,7 @@ l503:
 	VMASKMOVPD Y1, Y0, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l504:
+l540:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15596,7 +16348,7 @@ l504:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l499
+	JG    l535
 	VZEROUPPER
 	RET
 
@@ -15616,14 +16368,14 @@ TEXT ·avx2Float64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l505:
+l541:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l507
+	JG   l543
 
-l506:
+l542:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15645,15 +16397,15 @@ l506:
 	VMOVUPS    Y3, 96(CX)(R8*8)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l506
+	JLE        l542
 
-l507:
+l543:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l509
+	JG   l545
 
-l508:
+l544:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -15664,13 +16416,13 @@ l508:
 	VMOVUPS    Y0, (CX)(R8*8)
 	ADDQ       $0x04, R8
 	CMPQ       R8, R9
-	JLE        l508
+	JLE        l544
 
-l509:
+l545:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l510
+	JZ         l546
 	LEAQ       masks<>+32(SB), R10
 	NEGQ       R9
 	VMOVUPS    (R10)(R9*8), Y0
@@ -15685,7 +16437,7 @@ l509:
 	VMASKMOVPD Y1, Y0, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l510:
+l546:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15696,7 +16448,7 @@ l510:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l505
+	JG    l541
 	VZEROUPPER
 	RET
 
@@ -15716,14 +16468,14 @@ TEXT ·avx2Float64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l511:
+l547:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l513
+	JG   l549
 
-l512:
+l548:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15746,15 +16498,15 @@ l512:
 	VMOVUPS      Y0, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l512
+	JLE          l548
 
-l513:
+l549:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l515
+	JG   l551
 
-l514:
+l550:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15766,13 +16518,13 @@ l514:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l514
+	JLE          l550
 
-l515:
+l551:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l516
+	JZ           l552
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15788,7 +16540,7 @@ l515:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l516:
+l552:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15799,7 +16551,7 @@ l516:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l511
+	JG    l547
 	VZEROUPPER
 	RET
 
@@ -15819,14 +16571,14 @@ TEXT ·avx2Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l517:
+l553:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l519
+	JG   l555
 
-l518:
+l554:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15853,15 +16605,15 @@ l518:
 	VMOVUPS      Y3, 96(CX)(R8*8)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l518
+	JLE          l554
 
-l519:
+l555:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l521
+	JG   l557
 
-l520:
+l556:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15874,13 +16626,13 @@ l520:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l520
+	JLE          l556
 
-l521:
+l557:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l522
+	JZ           l558
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -15897,7 +16649,7 @@ l521:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l522:
+l558:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -15908,7 +16660,7 @@ l522:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l517
+	JG    l553
 	VZEROUPPER
 	RET
 
@@ -15928,14 +16680,14 @@ TEXT ·avx2Float64FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l523:
+l559:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l525
+	JG   l561
 
-l524:
+l560:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16039,15 +16791,15 @@ l524:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l524
+	JLE          l560
 
-l525:
+l561:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l527
+	JG   l563
 
-l526:
+l562:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16114,13 +16866,13 @@ l526:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l526
+	JLE          l562
 
-l527:
+l563:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l528
+	JZ           l564
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -16191,7 +16943,7 @@ l527:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l528:
+l564:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16202,7 +16954,7 @@ l528:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l523
+	JG    l559
 	VZEROUPPER
 	RET
 
@@ -16234,14 +16986,14 @@ TEXT ·avx2Float64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l529:
+l565:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l531
+	JG   l567
 
-l530:
+l566:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16347,15 +17099,15 @@ l530:
 	VMOVUPS      Y0, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l530
+	JLE          l566
 
-l531:
+l567:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l533
+	JG   l569
 
-l532:
+l568:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16424,13 +17176,13 @@ l532:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l532
+	JLE          l568
 
-l533:
+l569:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l534
+	JZ           l570
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -16503,7 +17255,7 @@ l533:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l534:
+l570:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16514,7 +17266,7 @@ l534:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l529
+	JG    l565
 	VZEROUPPER
 	RET
 
@@ -16543,14 +17295,14 @@ TEXT ·avx2Float64FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l535:
+l571:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l537
+	JG   l573
 
-l536:
+l572:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16679,15 +17431,15 @@ l536:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l536
+	JLE          l572
 
-l537:
+l573:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l539
+	JG   l575
 
-l538:
+l574:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16769,13 +17521,13 @@ l538:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l538
+	JLE          l574
 
-l539:
+l575:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l540
+	JZ           l576
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -16861,7 +17613,7 @@ l539:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l540:
+l576:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16872,7 +17624,7 @@ l540:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l535
+	JG    l571
 	VZEROUPPER
 	RET
 
@@ -16895,14 +17647,14 @@ TEXT ·avx2Float64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l541:
+l577:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l543
+	JG   l579
 
-l542:
+l578:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17031,15 +17783,15 @@ l542:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l542
+	JLE          l578
 
-l543:
+l579:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l545
+	JG   l581
 
-l544:
+l580:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17121,13 +17873,13 @@ l544:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l544
+	JLE          l580
 
-l545:
+l581:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l546
+	JZ           l582
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -17213,7 +17965,7 @@ l545:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l546:
+l582:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17224,7 +17976,7 @@ l546:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l541
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -17244,14 +17996,14 @@ TEXT ·avx2Float64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l547:
+l583:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l549
+	JG   l585
 
-l548:
+l584:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17394,15 +18146,15 @@ l548:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l548
+	JLE          l584
 
-l549:
+l585:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l551
+	JG   l587
 
-l550:
+l586:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17493,13 +18245,13 @@ l550:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l550
+	JLE          l586
 
-l551:
+l587:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l552
+	JZ           l588
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -17594,7 +18346,7 @@ l551:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l552:
+l588:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17605,7 +18357,7 @@ l552:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l547
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -17625,14 +18377,14 @@ TEXT ·avx2Float64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l553:
+l589:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l555
+	JG   l591
 
-l554:
+l590:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17749,15 +18501,15 @@ l554:
 	VMOVUPS      Y1, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l554
+	JLE          l590
 
-l555:
+l591:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l557
+	JG   l593
 
-l556:
+l592:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17832,13 +18584,13 @@ l556:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l556
+	JLE          l592
 
-l557:
+l593:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l558
+	JZ           l594
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -17917,7 +18669,7 @@ l557:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l558:
+l594:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17928,7 +18680,7 @@ l558:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l553
+	JG    l589
 	VZEROUPPER
 	RET
 
@@ -17948,14 +18700,14 @@ TEXT ·avx2Float64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l559:
+l595:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l561
+	JG   l597
 
-l560:
+l596:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18121,15 +18873,15 @@ l560:
 	VMOVUPS      Y0, 32(CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l560
+	JLE          l596
 
-l561:
+l597:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l563
+	JG   l599
 
-l562:
+l598:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18235,13 +18987,13 @@ l562:
 	VMOVUPS      Y0, (CX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l562
+	JLE          l598
 
-l563:
+l599:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l564
+	JZ           l600
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -18351,7 +19103,7 @@ l563:
 	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l564:
+l600:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -18362,7 +19114,7 @@ l564:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l559
+	JG    l595
 	VZEROUPPER
 	RET
 
@@ -18402,14 +19154,14 @@ TEXT ·avx2Float64FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l565:
+l601:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l567
+	JG   l603
 
-l566:
+l602:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18435,15 +19187,15 @@ l566:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l566
+	JLE        l602
 
-l567:
+l603:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l569
+	JG   l605
 
-l568:
+l604:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -18455,13 +19207,13 @@ l568:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l568
+	JLE        l604
 
-l569:
+l605:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l570
+	JZ         l606
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -18476,657 +19228,6 @@ l569:
 	VSUBPD     Y2, Y1, Y1
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
-
-l570:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l565
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionSubScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l571:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l573
-
-l572:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VSUBPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*8), Y2
-	VSUBPD       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VSUBPD       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VSUBPD       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y0, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l572
-
-l573:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l575
-
-l574:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l574
-
-l575:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l576
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l576:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l571
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionSubScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l577:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l579
-
-l578:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l578
-
-l579:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l581
-
-l580:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l580
-
-l581:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l582
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l582:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l577
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionDiv(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionDiv(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l583:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l585
-
-l584:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VDIVPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
-	VDIVPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VDIVPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VDIVPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l584
-
-l585:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l587
-
-l586:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VDIVPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l586
-
-l587:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l588
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VDIVPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l588:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l583
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionDivScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l589:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l591
-
-l590:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VDIVPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*8), Y2
-	VDIVPD       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VDIVPD       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VDIVPD       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y0, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l590
-
-l591:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l593
-
-l592:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l592
-
-l593:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l594
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VDIVPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l594:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l589
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionDivScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l595:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l597
-
-l596:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VDIVPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VDIVPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VDIVPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l596
-
-l597:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l599
-
-l598:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l598
-
-l599:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l600
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VDIVPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l600:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l595
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionGreater(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionGreater(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l601:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l603
-
-l602:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y3, Y4, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y4, Y5, Y4
-	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y3, 64(DX)(R9*8)
-	VMOVUPS      Y4, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l602
-
-l603:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l605
-
-l604:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l604
-
-l605:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l606
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
 
 l606:
 	MOVQ  t+0(FP), R9
@@ -19144,9 +19245,9 @@ l606:
 	VZEROUPPER
 	RET
 
-// func avx2Float64FunctionGreaterScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64FunctionSubScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -19177,24 +19278,19 @@ l608:
 	PREFETCHT1   64(BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
 	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y3, Y1, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y4, Y1, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y5, Y1, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*8), Y2
+	VSUBPD       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VSUBPD       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VSUBPD       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y0, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
 	JLE          l608
@@ -19211,11 +19307,9 @@ l610:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VSUBPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
@@ -19235,11 +19329,9 @@ l611:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
@@ -19259,9 +19351,9 @@ l612:
 	VZEROUPPER
 	RET
 
-// func avx2Float64FunctionGreaterScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64FunctionSubScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -19292,23 +19384,18 @@ l614:
 	PREFETCHT1   64(BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
 	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y1
 	VMOVUPS      (AX)(R9*8), Y0
-	VCMPPD       $0x0e, Y1, Y0, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VSUBPD       Y1, Y4, Y1
 	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
@@ -19326,11 +19413,9 @@ l616:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
@@ -19350,11 +19435,9 @@ l617:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
@@ -19374,9 +19457,9 @@ l618:
 	VZEROUPPER
 	RET
 
-// func avx2Float64FunctionGreaterEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64FunctionDiv(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -19400,6 +19483,675 @@ l619:
 	JG   l621
 
 l620:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VDIVPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VDIVPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VDIVPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l620
+
+l621:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l623
+
+l622:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VDIVPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l622
+
+l623:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l624
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VDIVPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l624:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l619
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionDivScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l625:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l627
+
+l626:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VDIVPD       Y1, Y0, Y1
+	VMOVUPS      32(AX)(R9*8), Y2
+	VDIVPD       Y2, Y0, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VDIVPD       Y3, Y0, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VDIVPD       Y4, Y0, Y0
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y0, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l626
+
+l627:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l629
+
+l628:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l628
+
+l629:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l630
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VDIVPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l630:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l625
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionDivScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l631:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l633
+
+l632:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VDIVPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VDIVPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VDIVPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l632
+
+l633:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l635
+
+l634:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VDIVPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l634
+
+l635:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l636
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VDIVPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l636:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l631
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreater(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l637:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l639
+
+l638:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y2, 32(DX)(R9*8)
+	VMOVUPS      Y3, 64(DX)(R9*8)
+	VMOVUPS      Y4, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l638
+
+l639:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l641
+
+l640:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l640
+
+l641:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l642
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l642:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l637
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l643:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l645
+
+l644:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y3, Y1, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y4, Y1, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y5, Y1, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l644
+
+l645:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l647
+
+l646:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l646
+
+l647:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l648
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l648:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l643
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l649:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l651
+
+l650:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VCMPPD       $0x0e, Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x0e, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x0e, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x0e, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l650
+
+l651:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l653
+
+l652:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l652
+
+l653:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l654
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x0e, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l654:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l649
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionGreaterEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l655:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l657
+
+l656:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19451,15 +20203,15 @@ l620:
 	VMOVUPS      Y3, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l620
+	JLE          l656
 
-l621:
+l657:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l623
+	JG   l659
 
-l622:
+l658:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19479,13 +20231,13 @@ l622:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l622
+	JLE          l658
 
-l623:
+l659:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l624
+	JZ           l660
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19509,7 +20261,7 @@ l623:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l624:
+l660:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19521,7 +20273,7 @@ l624:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l619
+	JG    l655
 	VZEROUPPER
 	RET
 
@@ -19543,14 +20295,14 @@ TEXT ·avx2Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l625:
+l661:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l627
+	JG   l663
 
-l626:
+l662:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19596,15 +20348,15 @@ l626:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l626
+	JLE          l662
 
-l627:
+l663:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l629
+	JG   l665
 
-l628:
+l664:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19624,13 +20376,13 @@ l628:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l628
+	JLE          l664
 
-l629:
+l665:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l630
+	JZ           l666
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19654,7 +20406,7 @@ l629:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l630:
+l666:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19666,7 +20418,7 @@ l630:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l625
+	JG    l661
 	VZEROUPPER
 	RET
 
@@ -19688,14 +20440,14 @@ TEXT ·avx2Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l631:
+l667:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l633
+	JG   l669
 
-l632:
+l668:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19741,15 +20493,15 @@ l632:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l632
+	JLE          l668
 
-l633:
+l669:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l635
+	JG   l671
 
-l634:
+l670:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -19769,13 +20521,13 @@ l634:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l634
+	JLE          l670
 
-l635:
+l671:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l636
+	JZ           l672
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -19799,7 +20551,7 @@ l635:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l636:
+l672:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -19811,7 +20563,7 @@ l636:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l631
+	JG    l667
 	VZEROUPPER
 	RET
 
@@ -19833,14 +20585,14 @@ TEXT ·avx2Float64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l637:
+l673:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l639
+	JG   l675
 
-l638:
+l674:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19866,15 +20618,15 @@ l638:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l638
+	JLE        l674
 
-l639:
+l675:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l641
+	JG   l677
 
-l640:
+l676:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -19886,13 +20638,13 @@ l640:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l640
+	JLE        l676
 
-l641:
+l677:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l642
+	JZ         l678
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -19907,678 +20659,6 @@ l641:
 	VADDPD     Y2, Y1, Y1
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
-
-l642:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l637
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionAddScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l643:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l645
-
-l644:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VADDPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VADDPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VADDPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VADDPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l644
-
-l645:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l647
-
-l646:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VADDPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l646
-
-l647:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l648
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VADDPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l648:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l643
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionMul(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionMul(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l649:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l651
-
-l650:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
-	VMULPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l650
-
-l651:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l653
-
-l652:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l652
-
-l653:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l654
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l654:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l649
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionMulScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l655:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l657
-
-l656:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VMULPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l656
-
-l657:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l659
-
-l658:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l658
-
-l659:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l660
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l660:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l655
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l661:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l663
-
-l662:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x00, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x00, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x00, Y3, Y4, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x00, Y4, Y5, Y4
-	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y3, 64(DX)(R9*8)
-	VMOVUPS      Y4, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l662
-
-l663:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l665
-
-l664:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x00, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l664
-
-l665:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l666
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
-
-l666:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l661
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l667:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l669
-
-l668:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y0
-	VCMPPD       $0x00, Y1, Y0, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x00, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x00, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x00, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l668
-
-l669:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l671
-
-l670:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x00, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l670
-
-l671:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l672
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l672:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l667
-	VZEROUPPER
-	RET
-
-// func avx2Float64FunctionNotEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionNotEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l673:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l675
-
-l674:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x04, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x04, Y3, Y4, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x04, Y4, Y5, Y4
-	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y3, 64(DX)(R9*8)
-	VMOVUPS      Y4, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l674
-
-l675:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l677
-
-l676:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x04, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l676
-
-l677:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l678
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x04, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
 
 l678:
 	MOVQ  t+0(FP), R9
@@ -20596,9 +20676,9 @@ l678:
 	VZEROUPPER
 	RET
 
-// func avx2Float64FunctionNotEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64FunctionAddScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, MMX+
-TEXT ·avx2Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -20629,6 +20709,678 @@ l680:
 	PREFETCHT1   64(BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
 	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VADDPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VADDPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VADDPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l680
+
+l681:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l683
+
+l682:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l682
+
+l683:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l684
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VADDPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l684:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l679
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMul(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMul(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l685:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l687
+
+l686:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    32(AX)(R9*8), Y1
+	VMOVUPS    32(CX)(R9*8), Y2
+	VMULPD     Y2, Y1, Y1
+	VMOVUPS    64(AX)(R9*8), Y2
+	VMOVUPS    64(CX)(R9*8), Y3
+	VMULPD     Y3, Y2, Y2
+	VMOVUPS    96(AX)(R9*8), Y3
+	VMOVUPS    96(CX)(R9*8), Y4
+	VMULPD     Y4, Y3, Y3
+	VMOVUPS    Y0, (DX)(R9*8)
+	VMOVUPS    Y1, 32(DX)(R9*8)
+	VMOVUPS    Y2, 64(DX)(R9*8)
+	VMOVUPS    Y3, 96(DX)(R9*8)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l686
+
+l687:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l689
+
+l688:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Y0
+	VMOVUPS    (CX)(R9*8), Y1
+	VMULPD     Y1, Y0, Y0
+	VMOVUPS    Y0, (DX)(R9*8)
+	ADDQ       $0x04, R9
+	CMPQ       R9, R10
+	JLE        l688
+
+l689:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l690
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
+	VMULPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l690:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l685
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionMulScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l691:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l693
+
+l692:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y2
+	VMULPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R9*8), Y3
+	VMULPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R9*8), Y4
+	VMULPD       Y1, Y4, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l692
+
+l693:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l695
+
+l694:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Y0
+	VBROADCASTSD (DX), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l694
+
+l695:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l696
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VMULPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l696:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l691
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l697:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l699
+
+l698:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x00, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x00, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x00, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y2, 32(DX)(R9*8)
+	VMOVUPS      Y3, 64(DX)(R9*8)
+	VMOVUPS      Y4, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l698
+
+l699:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l701
+
+l700:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l700
+
+l701:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l702
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l702:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l697
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l703:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l705
+
+l704:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VCMPPD       $0x00, Y1, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y0, Y0
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x00, Y1, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x00, Y1, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x00, Y1, Y5, Y1
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y3, 32(CX)(R9*8)
+	VMOVUPS      Y4, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l704
+
+l705:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l707
+
+l706:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l706
+
+l707:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l708
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x00, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l708:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l703
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionNotEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l709:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l711
+
+l710:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y1, Y2, Y2
+	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y4
+	VCMPPD       $0x04, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VMOVUPS      96(CX)(R9*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y5
+	VCMPPD       $0x04, Y4, Y5, Y4
+	VANDPS       Y1, Y4, Y4
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y2, 32(DX)(R9*8)
+	VMOVUPS      Y3, 64(DX)(R9*8)
+	VMOVUPS      Y4, 96(DX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l710
+
+l711:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l713
+
+l712:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
+	VANDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (DX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l712
+
+l713:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l714
+	LEAQ         masks<>+32(SB), R11
+	NEGQ         R10
+	VMOVUPS      (R11)(R10*8), Y0
+	NEGQ         R10
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMASKMOVPD   (CX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l714:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l709
+	VZEROUPPER
+	RET
+
+// func avx2Float64FunctionNotEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, MMX+
+TEXT ·avx2Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l715:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l717
+
+l716:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
 	VBROADCASTSD (DX), Y1
 	VMOVUPS      (AX)(R9*8), Y0
 	VCMPPD       $0x04, Y1, Y0, Y0
@@ -20649,15 +21401,15 @@ l680:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l680
+	JLE          l716
 
-l681:
+l717:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l683
+	JG   l719
 
-l682:
+l718:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20671,13 +21423,13 @@ l682:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l682
+	JLE          l718
 
-l683:
+l719:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l684
+	JZ           l720
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -20695,7 +21447,7 @@ l683:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l684:
+l720:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20707,7 +21459,7 @@ l684:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l679
+	JG    l715
 	VZEROUPPER
 	RET
 
@@ -20729,14 +21481,14 @@ TEXT ·avx2Float64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l685:
+l721:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l687
+	JG   l723
 
-l686:
+l722:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20767,15 +21519,15 @@ l686:
 	VMOVUPS      Y1, 32(DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l686
+	JLE          l722
 
-l687:
+l723:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l689
+	JG   l725
 
-l688:
+l724:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20795,13 +21547,13 @@ l688:
 	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l688
+	JLE          l724
 
-l689:
+l725:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l690
+	JZ           l726
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -20825,7 +21577,7 @@ l689:
 	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l690:
+l726:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20837,7 +21589,7 @@ l690:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l685
+	JG    l721
 	VZEROUPPER
 	RET
 
@@ -20859,14 +21611,14 @@ TEXT ·avx2Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l691:
+l727:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l693
+	JG   l729
 
-l692:
+l728:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20895,15 +21647,15 @@ l692:
 	VMOVUPS      Y1, 32(CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l692
+	JLE          l728
 
-l693:
+l729:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l695
+	JG   l731
 
-l694:
+l730:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -20923,13 +21675,13 @@ l694:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l694
+	JLE          l730
 
-l695:
+l731:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l696
+	JZ           l732
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -20953,7 +21705,7 @@ l695:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l696:
+l732:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -20965,7 +21717,7 @@ l696:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l691
+	JG    l727
 	VZEROUPPER
 	RET
 
@@ -20987,14 +21739,14 @@ TEXT ·avx2Float64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l697:
+l733:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l699
+	JG   l735
 
-l698:
+l734:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21036,15 +21788,15 @@ l698:
 	VMOVUPS    Y3, 96(DX)(R9*8)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l698
+	JLE        l734
 
-l699:
+l735:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l701
+	JG   l737
 
-l700:
+l736:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21060,13 +21812,13 @@ l700:
 	VMOVUPS    Y0, (DX)(R9*8)
 	ADDQ       $0x04, R9
 	CMPQ       R9, R10
-	JLE        l700
+	JLE        l736
 
-l701:
+l737:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l702
+	JZ         l738
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -21086,7 +21838,7 @@ l701:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l702:
+l738:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21098,7 +21850,7 @@ l702:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l697
+	JG    l733
 	VZEROUPPER
 	RET
 
@@ -21120,14 +21872,14 @@ TEXT ·avx2Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l703:
+l739:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l705
+	JG   l741
 
-l704:
+l740:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21163,15 +21915,15 @@ l704:
 	VMOVUPS      Y1, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l704
+	JLE          l740
 
-l705:
+l741:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l707
+	JG   l743
 
-l706:
+l742:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21187,13 +21939,13 @@ l706:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l706
+	JLE          l742
 
-l707:
+l743:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l708
+	JZ           l744
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -21213,7 +21965,7 @@ l707:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l708:
+l744:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21225,7 +21977,7 @@ l708:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l703
+	JG    l739
 	VZEROUPPER
 	RET
 
@@ -21249,14 +22001,14 @@ TEXT ·avx2Float64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l709:
+l745:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l711
+	JG   l747
 
-l710:
+l746:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21308,15 +22060,15 @@ l710:
 	VMOVUPS      Y1, 96(BX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l710
+	JLE          l746
 
-l711:
+l747:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l713
+	JG   l749
 
-l712:
+l748:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21336,13 +22088,13 @@ l712:
 	VMOVUPS      Y0, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l712
+	JLE          l748
 
-l713:
+l749:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l714
+	JZ           l750
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -21366,7 +22118,7 @@ l713:
 	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l714:
+l750:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -21379,7 +22131,7 @@ l714:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l709
+	JG    l745
 	VZEROUPPER
 	RET
 
@@ -21403,14 +22155,14 @@ TEXT ·avx2Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l715:
+l751:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l717
+	JG   l753
 
-l716:
+l752:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21459,15 +22211,15 @@ l716:
 	VMOVUPS      Y1, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l716
+	JLE          l752
 
-l717:
+l753:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l719
+	JG   l755
 
-l718:
+l754:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21487,13 +22239,13 @@ l718:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l718
+	JLE          l754
 
-l719:
+l755:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l720
+	JZ           l756
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -21517,7 +22269,7 @@ l719:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l720:
+l756:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -21530,7 +22282,7 @@ l720:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l715
+	JG    l751
 	VZEROUPPER
 	RET
 
@@ -21554,14 +22306,14 @@ TEXT ·avx2Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l721:
+l757:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l723
+	JG   l759
 
-l722:
+l758:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21610,15 +22362,15 @@ l722:
 	VMOVUPS      Y1, 96(DX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l722
+	JLE          l758
 
-l723:
+l759:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l725
+	JG   l761
 
-l724:
+l760:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21638,13 +22390,13 @@ l724:
 	VMOVUPS      Y0, (DX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l724
+	JLE          l760
 
-l725:
+l761:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l726
+	JZ           l762
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -21668,7 +22420,7 @@ l725:
 	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l726:
+l762:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -21681,7 +22433,7 @@ l726:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l721
+	JG    l757
 	VZEROUPPER
 	RET
 
@@ -21705,14 +22457,14 @@ TEXT ·avx2Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l727:
+l763:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l729
+	JG   l765
 
-l728:
+l764:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21758,15 +22510,15 @@ l728:
 	VMOVUPS      Y1, 96(CX)(R10*8)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l728
+	JLE          l764
 
-l729:
+l765:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l731
+	JG   l767
 
-l730:
+l766:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -21786,13 +22538,13 @@ l730:
 	VMOVUPS      Y0, (CX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l730
+	JLE          l766
 
-l731:
+l767:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l732
+	JZ           l768
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -21816,7 +22568,7 @@ l731:
 	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
 	ADDQ         R11, R10
 
-l732:
+l768:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -21829,7 +22581,7 @@ l732:
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l727
+	JG    l763
 	VZEROUPPER
 	RET
 
@@ -21845,14 +22597,14 @@ TEXT ·avx2Float64FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l733:
+l769:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l735
+	JG   l771
 
-l734:
+l770:
 	VBROADCASTSD (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*8)
 	VMOVUPS      Y0, 32(AX)(SI*8)
@@ -21860,26 +22612,26 @@ l734:
 	VMOVUPS      Y0, 96(AX)(SI*8)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l734
+	JLE          l770
 
-l735:
+l771:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l737
+	JG   l773
 
-l736:
+l772:
 	VBROADCASTSD (CX), Y0
 	VMOVUPS      Y0, (AX)(SI*8)
 	ADDQ         $0x04, SI
 	CMPQ         SI, DI
-	JLE          l736
+	JLE          l772
 
-l737:
+l773:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l738
+	JZ           l774
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
@@ -21888,13 +22640,13 @@ l737:
 	VMASKMOVPD   Y1, Y0, (AX)(SI*8)
 	ADDQ         DI, SI
 
-l738:
+l774:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	ADDQ $0x08, CX
 	DECQ BX
-	JG   l733
+	JG   l769
 	VZEROUPPER
 	RET
 
@@ -21909,7 +22661,7 @@ TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l739:
+l775:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -21917,7 +22669,7 @@ l739:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l739
+	JG      l775
 	VZEROUPPER
 	RET
 
@@ -21940,13 +22692,13 @@ TEXT ·avx2Float64PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l740:
+l776:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l741:
+l777:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -21955,11 +22707,11 @@ l741:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l741
+	JG         l777
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l740
+	JG         l776
 	VZEROUPPER
 	RET
 
@@ -21980,9 +22732,9 @@ TEXT ·avx2Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x03, DI
 	CMPQ SI, $0x08
-	JL   l743
+	JL   l779
 
-l742:
+l778:
 	IMUL3Q         $0x00000008, AX, R8
 	ADDQ           BX, R8
 	PREFETCHT1     63(R8)
@@ -22119,13 +22871,13 @@ l742:
 	MOVQ           R9, DX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l742
+	JGE            l778
 
-l743:
+l779:
 	CMPQ SI, $0x02
-	JL   l745
+	JL   l781
 
-l744:
+l780:
 	MOVQ           BX, R8
 	MOVQ           DX, R9
 	MOVQ           R8, R10
@@ -22157,9 +22909,9 @@ l744:
 	MOVQ           R9, DX
 	SUBQ           $0x02, SI
 	CMPQ           SI, $0x02
-	JGE            l744
+	JGE            l780
 
-l745:
+l781:
 	VZEROUPPER
 	RET
 
@@ -22179,13 +22931,13 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l746:
+l782:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l747:
+l783:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -22194,11 +22946,11 @@ l747:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l747
+	JG         l783
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l746
+	JG         l782
 	VZEROUPPER
 	RET
 
@@ -22215,10 +22967,10 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l748:
+l784:
 	MOVQ $0x00000004, SI
 
-l749:
+l785:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -22227,9 +22979,9 @@ l749:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l750:
+l786:
 	CMPQ       R10, $0x02
-	JL         l751
+	JL         l787
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -22242,12 +22994,12 @@ l750:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000080, DI
 	SUBQ       $0x02, R10
-	JMP        l750
+	JMP        l786
 
-l751:
-l752:
+l787:
+l788:
 	CMPQ   R10, $0x01
-	JL     l753
+	JL     l789
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -22256,16 +23008,16 @@ l752:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l752
+	JMP    l788
 
-l753:
+l789:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l749
+	JG   l785
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l748
+	JG   l784
 	VZEROUPPER
 	RET
 
@@ -22285,7 +23037,7 @@ TEXT ·avx2Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l754:
+l790:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22312,9 +23064,9 @@ l754:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l756
+	JL         l792
 
-l755:
+l791:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -22343,13 +23095,13 @@ l755:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l755
+	JGE          l791
 
-l756:
+l792:
 	CMPQ R11, $0x01
-	JL   l758
+	JL   l794
 
-l757:
+l793:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -22363,9 +23115,9 @@ l757:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l757
+	JGE          l793
 
-l758:
+l794:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22385,7 +23137,7 @@ l758:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l754
+	JG      l790
 	VZEROUPPER
 	RET
 
@@ -22405,7 +23157,7 @@ TEXT ·avx2Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l759:
+l795:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22435,9 +23187,9 @@ l759:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l761
+	JL         l797
 
-l760:
+l796:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -22478,13 +23230,13 @@ l760:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l760
+	JGE          l796
 
-l761:
+l797:
 	CMPQ R11, $0x01
-	JL   l763
+	JL   l799
 
-l762:
+l798:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -22501,9 +23253,9 @@ l762:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l762
+	JGE          l798
 
-l763:
+l799:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22527,7 +23279,7 @@ l763:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l759
+	JG      l795
 	VZEROUPPER
 	RET
 
@@ -22547,7 +23299,7 @@ TEXT ·avx2Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l764:
+l800:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22580,9 +23332,9 @@ l764:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l766
+	JL         l802
 
-l765:
+l801:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -22635,13 +23387,13 @@ l765:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l765
+	JGE          l801
 
-l766:
+l802:
 	CMPQ R11, $0x01
-	JL   l768
+	JL   l804
 
-l767:
+l803:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -22661,9 +23413,9 @@ l767:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l767
+	JGE          l803
 
-l768:
+l804:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22691,7 +23443,7 @@ l768:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l764
+	JG      l800
 	VZEROUPPER
 	RET
 
@@ -22711,7 +23463,7 @@ TEXT ·avx2Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l769:
+l805:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22747,9 +23499,9 @@ l769:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l771
+	JL         l807
 
-l770:
+l806:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -22814,13 +23566,13 @@ l770:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l770
+	JGE          l806
 
-l771:
+l807:
 	CMPQ R11, $0x01
-	JL   l773
+	JL   l809
 
-l772:
+l808:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -22843,9 +23595,9 @@ l772:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l772
+	JGE          l808
 
-l773:
+l809:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -22877,7 +23629,7 @@ l773:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l769
+	JG      l805
 	VZEROUPPER
 	RET
 
@@ -22897,7 +23649,7 @@ TEXT ·avx2Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l774:
+l810:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -22936,9 +23688,9 @@ l774:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l776
+	JL         l812
 
-l775:
+l811:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -23015,13 +23767,13 @@ l775:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l775
+	JGE          l811
 
-l776:
+l812:
 	CMPQ R11, $0x01
-	JL   l778
+	JL   l814
 
-l777:
+l813:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -23047,9 +23799,9 @@ l777:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l777
+	JGE          l813
 
-l778:
+l814:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23085,7 +23837,7 @@ l778:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l774
+	JG      l810
 	VZEROUPPER
 	RET
 
@@ -23105,7 +23857,7 @@ TEXT ·avx2Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l779:
+l815:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23147,9 +23899,9 @@ l779:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l781
+	JL         l817
 
-l780:
+l816:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -23238,13 +23990,13 @@ l780:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l780
+	JGE          l816
 
-l781:
+l817:
 	CMPQ R11, $0x01
-	JL   l783
+	JL   l819
 
-l782:
+l818:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -23273,9 +24025,9 @@ l782:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l782
+	JGE          l818
 
-l783:
+l819:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23315,7 +24067,7 @@ l783:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l779
+	JG      l815
 	VZEROUPPER
 	RET
 
@@ -23335,7 +24087,7 @@ TEXT ·avx2Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l784:
+l820:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23362,9 +24114,9 @@ l784:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l786
+	JL         l822
 
-l785:
+l821:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23389,13 +24141,13 @@ l785:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l785
+	JGE          l821
 
-l786:
+l822:
 	CMPQ R8, $0x01
-	JL   l788
+	JL   l824
 
-l787:
+l823:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23405,9 +24157,9 @@ l787:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l787
+	JGE          l823
 
-l788:
+l824:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23427,7 +24179,7 @@ l788:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l784
+	JG      l820
 	VZEROUPPER
 	RET
 
@@ -23447,7 +24199,7 @@ TEXT ·avx2Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l789:
+l825:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23477,9 +24229,9 @@ l789:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l791
+	JL         l827
 
-l790:
+l826:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23516,13 +24268,13 @@ l790:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l790
+	JGE          l826
 
-l791:
+l827:
 	CMPQ R8, $0x01
-	JL   l793
+	JL   l829
 
-l792:
+l828:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23535,9 +24287,9 @@ l792:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l792
+	JGE          l828
 
-l793:
+l829:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23561,7 +24313,7 @@ l793:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l789
+	JG      l825
 	VZEROUPPER
 	RET
 
@@ -23581,7 +24333,7 @@ TEXT ·avx2Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l794:
+l830:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23614,9 +24366,9 @@ l794:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l796
+	JL         l832
 
-l795:
+l831:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23665,13 +24417,13 @@ l795:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l795
+	JGE          l831
 
-l796:
+l832:
 	CMPQ R8, $0x01
-	JL   l798
+	JL   l834
 
-l797:
+l833:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23687,9 +24439,9 @@ l797:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l797
+	JGE          l833
 
-l798:
+l834:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23717,7 +24469,7 @@ l798:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l794
+	JG      l830
 	VZEROUPPER
 	RET
 
@@ -23737,7 +24489,7 @@ TEXT ·avx2Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l799:
+l835:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23773,9 +24525,9 @@ l799:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l801
+	JL         l837
 
-l800:
+l836:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -23836,13 +24588,13 @@ l800:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l800
+	JGE          l836
 
-l801:
+l837:
 	CMPQ R8, $0x01
-	JL   l803
+	JL   l839
 
-l802:
+l838:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -23861,9 +24613,9 @@ l802:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l802
+	JGE          l838
 
-l803:
+l839:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23895,7 +24647,7 @@ l803:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l799
+	JG      l835
 	VZEROUPPER
 	RET
 
@@ -23915,7 +24667,7 @@ TEXT ·avx2Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l804:
+l840:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23954,9 +24706,9 @@ l804:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l806
+	JL         l842
 
-l805:
+l841:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24029,13 +24781,13 @@ l805:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l805
+	JGE          l841
 
-l806:
+l842:
 	CMPQ R8, $0x01
-	JL   l808
+	JL   l844
 
-l807:
+l843:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24057,9 +24809,9 @@ l807:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l807
+	JGE          l843
 
-l808:
+l844:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24095,7 +24847,7 @@ l808:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l804
+	JG      l840
 	VZEROUPPER
 	RET
 
@@ -24115,7 +24867,7 @@ TEXT ·avx2Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l809:
+l845:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24157,9 +24909,9 @@ l809:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l811
+	JL         l847
 
-l810:
+l846:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24244,13 +24996,13 @@ l810:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l810
+	JGE          l846
 
-l811:
+l847:
 	CMPQ R8, $0x01
-	JL   l813
+	JL   l849
 
-l812:
+l848:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24275,9 +25027,9 @@ l812:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l812
+	JGE          l848
 
-l813:
+l849:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24317,7 +25069,7 @@ l813:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l809
+	JG      l845
 	VZEROUPPER
 	RET
 
@@ -24337,7 +25089,7 @@ TEXT ·avx2Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l814:
+l850:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24367,9 +25119,9 @@ l814:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l816
+	JL     l852
 
-l815:
+l851:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -24416,13 +25168,13 @@ l815:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l815
+	JGE          l851
 
-l816:
+l852:
 	CMPQ R12, $0x01
-	JL   l818
+	JL   l854
 
-l817:
+l853:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -24441,9 +25193,9 @@ l817:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l817
+	JGE          l853
 
-l818:
+l854:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24461,7 +25213,7 @@ l818:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l814
+	JG      l850
 	VZEROUPPER
 	RET
 
@@ -24481,7 +25233,7 @@ TEXT ·avx2Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l819:
+l855:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24512,9 +25264,9 @@ l819:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l821
+	JL     l857
 
-l820:
+l856:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -24577,13 +25329,13 @@ l820:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l820
+	JGE          l856
 
-l821:
+l857:
 	CMPQ R12, $0x01
-	JL   l823
+	JL   l859
 
-l822:
+l858:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -24604,9 +25356,9 @@ l822:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l822
+	JGE          l858
 
-l823:
+l859:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24626,7 +25378,7 @@ l823:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l819
+	JG      l855
 	VZEROUPPER
 	RET
 
@@ -24646,7 +25398,7 @@ TEXT ·avx2Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l824:
+l860:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24678,9 +25430,9 @@ l824:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l826
+	JL     l862
 
-l825:
+l861:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -24759,13 +25511,13 @@ l825:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l825
+	JGE          l861
 
-l826:
+l862:
 	CMPQ R12, $0x01
-	JL   l828
+	JL   l864
 
-l827:
+l863:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -24788,9 +25540,9 @@ l827:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l827
+	JGE          l863
 
-l828:
+l864:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -24812,7 +25564,7 @@ l828:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l824
+	JG      l860
 	VZEROUPPER
 	RET
 
@@ -24832,7 +25584,7 @@ TEXT ·avx2Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l829:
+l865:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -24865,9 +25617,9 @@ l829:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l831
+	JL     l867
 
-l830:
+l866:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -24962,13 +25714,13 @@ l830:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l830
+	JGE          l866
 
-l831:
+l867:
 	CMPQ R12, $0x01
-	JL   l833
+	JL   l869
 
-l832:
+l868:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -24993,9 +25745,9 @@ l832:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l832
+	JGE          l868
 
-l833:
+l869:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25019,7 +25771,7 @@ l833:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l829
+	JG      l865
 	VZEROUPPER
 	RET
 
@@ -25039,7 +25791,7 @@ TEXT ·avx2Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l834:
+l870:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25073,9 +25825,9 @@ l834:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l836
+	JL     l872
 
-l835:
+l871:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -25186,13 +25938,13 @@ l835:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l835
+	JGE          l871
 
-l836:
+l872:
 	CMPQ R12, $0x01
-	JL   l838
+	JL   l874
 
-l837:
+l873:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -25219,9 +25971,9 @@ l837:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l837
+	JGE          l873
 
-l838:
+l874:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25247,7 +25999,7 @@ l838:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l834
+	JG      l870
 	VZEROUPPER
 	RET
 
@@ -25267,7 +26019,7 @@ TEXT ·avx2Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l839:
+l875:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25302,9 +26054,9 @@ l839:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l841
+	JL     l877
 
-l840:
+l876:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -25431,13 +26183,13 @@ l840:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l840
+	JGE          l876
 
-l841:
+l877:
 	CMPQ R12, $0x01
-	JL   l843
+	JL   l879
 
-l842:
+l878:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -25466,9 +26218,9 @@ l842:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l842
+	JGE          l878
 
-l843:
+l879:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25496,7 +26248,7 @@ l843:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l839
+	JG      l875
 	VZEROUPPER
 	RET
 
@@ -25516,7 +26268,7 @@ TEXT ·avx2Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l844:
+l880:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25546,9 +26298,9 @@ l844:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l846
+	JL     l882
 
-l845:
+l881:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -25584,13 +26336,13 @@ l845:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l845
+	JGE          l881
 
-l846:
+l882:
 	CMPQ R10, $0x01
-	JL   l848
+	JL   l884
 
-l847:
+l883:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -25598,9 +26350,9 @@ l847:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l847
+	JGE          l883
 
-l848:
+l884:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25618,7 +26370,7 @@ l848:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l844
+	JG      l880
 	VZEROUPPER
 	RET
 
@@ -25638,7 +26390,7 @@ TEXT ·avx2Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l849:
+l885:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25669,9 +26421,9 @@ l849:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l851
+	JL     l887
 
-l850:
+l886:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -25723,13 +26475,13 @@ l850:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l850
+	JGE          l886
 
-l851:
+l887:
 	CMPQ R10, $0x01
-	JL   l853
+	JL   l889
 
-l852:
+l888:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -25739,9 +26491,9 @@ l852:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l852
+	JGE          l888
 
-l853:
+l889:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25761,7 +26513,7 @@ l853:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l849
+	JG      l885
 	VZEROUPPER
 	RET
 
@@ -25781,7 +26533,7 @@ TEXT ·avx2Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l854:
+l890:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25813,9 +26565,9 @@ l854:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l856
+	JL     l892
 
-l855:
+l891:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -25883,13 +26635,13 @@ l855:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l855
+	JGE          l891
 
-l856:
+l892:
 	CMPQ R10, $0x01
-	JL   l858
+	JL   l894
 
-l857:
+l893:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -25901,9 +26653,9 @@ l857:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l857
+	JGE          l893
 
-l858:
+l894:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25925,7 +26677,7 @@ l858:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l854
+	JG      l890
 	VZEROUPPER
 	RET
 
@@ -25945,7 +26697,7 @@ TEXT ·avx2Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l859:
+l895:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25978,9 +26730,9 @@ l859:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l861
+	JL     l897
 
-l860:
+l896:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -26064,13 +26816,13 @@ l860:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l860
+	JGE          l896
 
-l861:
+l897:
 	CMPQ R10, $0x01
-	JL   l863
+	JL   l899
 
-l862:
+l898:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -26084,9 +26836,9 @@ l862:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l862
+	JGE          l898
 
-l863:
+l899:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26110,7 +26862,7 @@ l863:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l859
+	JG      l895
 	VZEROUPPER
 	RET
 
@@ -26130,7 +26882,7 @@ TEXT ·avx2Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l864:
+l900:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26164,9 +26916,9 @@ l864:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l866
+	JL     l902
 
-l865:
+l901:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -26266,13 +27018,13 @@ l865:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l865
+	JGE          l901
 
-l866:
+l902:
 	CMPQ R10, $0x01
-	JL   l868
+	JL   l904
 
-l867:
+l903:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -26288,9 +27040,9 @@ l867:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l867
+	JGE          l903
 
-l868:
+l904:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26316,7 +27068,7 @@ l868:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l864
+	JG      l900
 	VZEROUPPER
 	RET
 
@@ -26336,7 +27088,7 @@ TEXT ·avx2Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l869:
+l905:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26371,9 +27123,9 @@ l869:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l871
+	JL     l907
 
-l870:
+l906:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -26489,13 +27241,13 @@ l870:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l870
+	JGE          l906
 
-l871:
+l907:
 	CMPQ R10, $0x01
-	JL   l873
+	JL   l909
 
-l872:
+l908:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -26513,9 +27265,9 @@ l872:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l872
+	JGE          l908
 
-l873:
+l909:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26543,7 +27295,7 @@ l873:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l869
+	JG      l905
 	VZEROUPPER
 	RET
 
@@ -26563,7 +27315,7 @@ TEXT ·avx2Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l874:
+l910:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26595,9 +27347,9 @@ l874:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l876
+	JL     l912
 
-l875:
+l911:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -26630,13 +27382,13 @@ l875:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l875
+	JGE          l911
 
-l876:
+l912:
 	CMPQ R12, $0x01
-	JL   l878
+	JL   l914
 
-l877:
+l913:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -26648,9 +27400,9 @@ l877:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l877
+	JGE          l913
 
-l878:
+l914:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26670,7 +27422,7 @@ l878:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l874
+	JG      l910
 	VZEROUPPER
 	RET
 
@@ -26690,7 +27442,7 @@ TEXT ·avx2Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l879:
+l915:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26724,9 +27476,9 @@ l879:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l881
+	JL     l917
 
-l880:
+l916:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -26771,13 +27523,13 @@ l880:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l880
+	JGE          l916
 
-l881:
+l917:
 	CMPQ R12, $0x01
-	JL   l883
+	JL   l919
 
-l882:
+l918:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -26792,9 +27544,9 @@ l882:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l882
+	JGE          l918
 
-l883:
+l919:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26818,7 +27570,7 @@ l883:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l879
+	JG      l915
 	VZEROUPPER
 	RET
 
@@ -26838,7 +27590,7 @@ TEXT ·avx2Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l884:
+l920:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26874,9 +27626,9 @@ l884:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l886
+	JL     l922
 
-l885:
+l921:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -26933,13 +27685,13 @@ l885:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l885
+	JGE          l921
 
-l886:
+l922:
 	CMPQ R12, $0x01
-	JL   l888
+	JL   l924
 
-l887:
+l923:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -26957,9 +27709,9 @@ l887:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l887
+	JGE          l923
 
-l888:
+l924:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26987,7 +27739,7 @@ l888:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l884
+	JG      l920
 	VZEROUPPER
 	RET
 
@@ -27007,7 +27759,7 @@ TEXT ·avx2Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l889:
+l925:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27045,9 +27797,9 @@ l889:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l891
+	JL     l927
 
-l890:
+l926:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -27116,13 +27868,13 @@ l890:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l890
+	JGE          l926
 
-l891:
+l927:
 	CMPQ R12, $0x01
-	JL   l893
+	JL   l929
 
-l892:
+l928:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -27143,9 +27895,9 @@ l892:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l892
+	JGE          l928
 
-l893:
+l929:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27177,7 +27929,7 @@ l893:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l889
+	JG      l925
 	VZEROUPPER
 	RET
 
@@ -27197,7 +27949,7 @@ TEXT ·avx2Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l894:
+l930:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27237,9 +27989,9 @@ l894:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l896
+	JL     l932
 
-l895:
+l931:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -27320,13 +28072,13 @@ l895:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l895
+	JGE          l931
 
-l896:
+l932:
 	CMPQ R12, $0x01
-	JL   l898
+	JL   l934
 
-l897:
+l933:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -27350,9 +28102,9 @@ l897:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l897
+	JGE          l933
 
-l898:
+l934:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27388,7 +28140,7 @@ l898:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l894
+	JG      l930
 	VZEROUPPER
 	RET
 
@@ -27408,7 +28160,7 @@ TEXT ·avx2Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l899:
+l935:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27450,9 +28202,9 @@ l899:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l901
+	JL     l937
 
-l900:
+l936:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -27545,13 +28297,13 @@ l900:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l900
+	JGE          l936
 
-l901:
+l937:
 	CMPQ R12, $0x01
-	JL   l903
+	JL   l939
 
-l902:
+l938:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -27578,9 +28330,9 @@ l902:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l902
+	JGE          l938
 
-l903:
+l939:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27620,7 +28372,7 @@ l903:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l899
+	JG      l935
 	VZEROUPPER
 	RET
 
@@ -27635,7 +28387,7 @@ TEXT ·avx2Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l904:
+l940:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -27656,11 +28408,11 @@ l904:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	TESTQ  $0x00000fff, CX
-	JNZ    l905
+	JNZ    l941
 	CMPQ   R8, $0x08
-	JL     l907
+	JL     l943
 
-l906:
+l942:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -27783,14 +28535,14 @@ l906:
 	ADDQ           $0x00000040, BX
 	SUBQ           $0x08, R8
 	CMPQ           R8, $0x08
-	JGE            l906
+	JGE            l942
 
-l907:
-l905:
+l943:
+l941:
 	CMPQ R8, $0x02
-	JL   l909
+	JL   l945
 
-l908:
+l944:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -27821,9 +28573,9 @@ l908:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R8
 	CMPQ           R8, $0x02
-	JGE            l908
+	JGE            l944
 
-l909:
+l945:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -27848,7 +28600,7 @@ l909:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l904
+	JL      l940
 	VZEROUPPER
 	RET
 
@@ -27863,7 +28615,7 @@ TEXT ·avx2Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l910:
+l946:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -27886,11 +28638,11 @@ l910:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l911
+	JNZ    l947
 	CMPQ   R9, $0x08
-	JL     l913
+	JL     l949
 
-l912:
+l948:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -28045,14 +28797,14 @@ l912:
 	ADDQ           $0x00000040, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l912
+	JGE            l948
 
-l913:
-l911:
+l949:
+l947:
 	CMPQ R9, $0x02
-	JL   l915
+	JL   l951
 
-l914:
+l950:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -28091,9 +28843,9 @@ l914:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R9
 	CMPQ           R9, $0x02
-	JGE            l914
+	JGE            l950
 
-l915:
+l951:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -28122,7 +28874,7 @@ l915:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l910
+	JL      l946
 	VZEROUPPER
 	RET
 
@@ -28137,7 +28889,7 @@ TEXT ·avx2Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l916:
+l952:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28162,11 +28914,11 @@ l916:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	TESTQ  $0x00000fff, CX
-	JNZ    l917
+	JNZ    l953
 	CMPQ   R9, $0x08
-	JL     l919
+	JL     l955
 
-l918:
+l954:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -28353,14 +29105,14 @@ l918:
 	ADDQ           $0x00000040, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l918
+	JGE            l954
 
-l919:
-l917:
+l955:
+l953:
 	CMPQ R9, $0x02
-	JL   l921
+	JL   l957
 
-l920:
+l956:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -28407,9 +29159,9 @@ l920:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R9
 	CMPQ           R9, $0x02
-	JGE            l920
+	JGE            l956
 
-l921:
+l957:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -28442,7 +29194,7 @@ l921:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l916
+	JL      l952
 	VZEROUPPER
 	RET
 
@@ -28457,7 +29209,7 @@ TEXT ·avx2Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l922:
+l958:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28480,9 +29232,9 @@ l922:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l924
+	JL     l960
 
-l923:
+l959:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28515,9 +29267,9 @@ l923:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l923
+	JGE            l959
 
-l924:
+l960:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28546,7 +29298,7 @@ l924:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l922
+	JL      l958
 	VZEROUPPER
 	RET
 
@@ -28561,7 +29313,7 @@ TEXT ·avx2Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l925:
+l961:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28585,9 +29337,9 @@ l925:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l927
+	JL     l963
 
-l926:
+l962:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28624,9 +29376,9 @@ l926:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l926
+	JGE            l962
 
-l927:
+l963:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28657,7 +29409,7 @@ l927:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l925
+	JL      l961
 	VZEROUPPER
 	RET
 
@@ -28672,7 +29424,7 @@ TEXT ·avx2Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l928:
+l964:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28697,9 +29449,9 @@ l928:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l930
+	JL     l966
 
-l929:
+l965:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -28740,9 +29492,9 @@ l929:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l929
+	JGE            l965
 
-l930:
+l966:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -28775,7 +29527,7 @@ l930:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l928
+	JL      l964
 	VZEROUPPER
 	RET
 
@@ -28795,7 +29547,7 @@ TEXT ·avx2Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l931:
+l967:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28825,9 +29577,9 @@ l931:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l933
+	JL      l969
 
-l932:
+l968:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -28866,13 +29618,13 @@ l932:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l932
+	JGE          l968
 
-l933:
+l969:
 	CMPQ R13, $0x01
-	JL   l935
+	JL   l971
 
-l934:
+l970:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -28884,9 +29636,9 @@ l934:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l934
+	JGE          l970
 
-l935:
+l971:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -28898,7 +29650,7 @@ l935:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l931
+	JG      l967
 	VZEROUPPER
 	RET
 
@@ -28918,7 +29670,7 @@ TEXT ·avx2Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l936:
+l972:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28950,9 +29702,9 @@ l936:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l938
+	JL      l974
 
-l937:
+l973:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -29003,13 +29755,13 @@ l937:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l937
+	JGE          l973
 
-l938:
+l974:
 	CMPQ R13, $0x01
-	JL   l940
+	JL   l976
 
-l939:
+l975:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -29024,9 +29776,9 @@ l939:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l939
+	JGE          l975
 
-l940:
+l976:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29040,7 +29792,7 @@ l940:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l936
+	JG      l972
 	VZEROUPPER
 	RET
 
@@ -29060,7 +29812,7 @@ TEXT ·avx2Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l941:
+l977:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29094,9 +29846,9 @@ l941:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l943
+	JL      l979
 
-l942:
+l978:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -29159,13 +29911,13 @@ l942:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l942
+	JGE          l978
 
-l943:
+l979:
 	CMPQ R13, $0x01
-	JL   l945
+	JL   l981
 
-l944:
+l980:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -29183,9 +29935,9 @@ l944:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l944
+	JGE          l980
 
-l945:
+l981:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29201,7 +29953,7 @@ l945:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l941
+	JG      l977
 	VZEROUPPER
 	RET
 
@@ -29221,7 +29973,7 @@ TEXT ·avx2Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l946:
+l982:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29257,9 +30009,9 @@ l946:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l948
+	JL      l984
 
-l947:
+l983:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -29334,13 +30086,13 @@ l947:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l947
+	JGE          l983
 
-l948:
+l984:
 	CMPQ R13, $0x01
-	JL   l950
+	JL   l986
 
-l949:
+l985:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -29361,9 +30113,9 @@ l949:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l949
+	JGE          l985
 
-l950:
+l986:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29381,7 +30133,7 @@ l950:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l946
+	JG      l982
 	VZEROUPPER
 	RET
 
@@ -29401,7 +30153,7 @@ TEXT ·avx2Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l951:
+l987:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29439,9 +30191,9 @@ l951:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l953
+	JL      l989
 
-l952:
+l988:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -29528,13 +30280,13 @@ l952:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l952
+	JGE          l988
 
-l953:
+l989:
 	CMPQ R13, $0x01
-	JL   l955
+	JL   l991
 
-l954:
+l990:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -29558,9 +30310,9 @@ l954:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l954
+	JGE          l990
 
-l955:
+l991:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29580,7 +30332,7 @@ l955:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l951
+	JG      l987
 	VZEROUPPER
 	RET
 
@@ -29600,7 +30352,7 @@ TEXT ·avx2Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l956:
+l992:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29640,9 +30392,9 @@ l956:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l958
+	JL      l994
 
-l957:
+l993:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -29741,13 +30493,13 @@ l957:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l957
+	JGE          l993
 
-l958:
+l994:
 	CMPQ R13, $0x01
-	JL   l960
+	JL   l996
 
-l959:
+l995:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -29774,9 +30526,9 @@ l959:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l959
+	JGE          l995
 
-l960:
+l996:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29798,6 +30550,6 @@ l960:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l956
+	JG      l992
 	VZEROUPPER
 	RET

@@ -13604,6 +13604,772 @@ l494:
 	VZEROUPPER
 	RET
 
+// func avx512Float32ShortSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32ShortSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l495:
+	XORQ         R8, R8
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l497
+
+l496:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R8*4), Z3
+	VSUBPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R8*4), Z4
+	VSUBPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R8*4), Z5
+	VSUBPS       Z2, Z5, Z2
+	VADDPS       Z4, Z1, Z1
+	VADDPS       Z2, Z3, Z3
+	VADDPS       Z3, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x40, R8
+	CMPQ         R8, R9
+	JLE          l496
+
+l497:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l499
+
+l498:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*4), Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         $0x10, R8
+	CMPQ         R8, R9
+	JLE          l498
+
+l499:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l500
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VBROADCASTSS (CX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R9, R8
+
+l500:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*4), AX
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	DECQ          DI
+	JG            l495
+	VZEROUPPER
+	RET
+
+// func avx512Float32ShortSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32ShortSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l501:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l503
+
+l502:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (CX)(R8*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*4), Z1
+	VMOVUPS    64(CX)(R8*4), Z2
+	VSUBPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*4), Z2
+	VMOVUPS    128(CX)(R8*4), Z3
+	VSUBPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*4), Z3
+	VMOVUPS    192(CX)(R8*4), Z4
+	VSUBPS     Z4, Z3, Z3
+	VMOVUPS    (DX)(R8*4), Z4
+	VADDPS     Z4, Z0, Z0
+	VMOVUPS    64(DX)(R8*4), Z4
+	VADDPS     Z4, Z1, Z1
+	VMOVUPS    128(DX)(R8*4), Z4
+	VADDPS     Z4, Z2, Z2
+	VMOVUPS    192(DX)(R8*4), Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R8*4)
+	VMOVUPS    Z1, 64(DX)(R8*4)
+	VMOVUPS    Z2, 128(DX)(R8*4)
+	VMOVUPS    Z3, 192(DX)(R8*4)
+	ADDQ       $0x40, R8
+	CMPQ       R8, R9
+	JLE        l502
+
+l503:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l505
+
+l504:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*4), Z0
+	VMOVUPS    (CX)(R8*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    (DX)(R8*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R8*4)
+	ADDQ       $0x10, R8
+	CMPQ       R8, R9
+	JLE        l504
+
+l505:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l506
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS.Z  (AX)(R8*4), K1, Z0
+	VMOVUPS.Z  (CX)(R8*4), K1, Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS.Z  (DX)(R8*4), K1, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R8*4)
+	ADDQ       R9, R8
+
+l506:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l501
+	VZEROUPPER
+	RET
+
+// func avx512Float32ProductSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32ProductSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l507:
+	XORQ         R9, R9
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l509
+
+l508:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z1
+	VMOVUPS    (CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    64(AX)(R9*4), Z2
+	VMOVUPS    64(CX)(R9*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    128(AX)(R9*4), Z3
+	VMOVUPS    128(CX)(R9*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    192(AX)(R9*4), Z4
+	VMOVUPS    192(CX)(R9*4), Z5
+	VMULPS     Z5, Z4, Z4
+	VMOVUPS    Z1, (DX)(R9*4)
+	VMOVUPS    Z2, 64(DX)(R9*4)
+	VMOVUPS    Z3, 128(DX)(R9*4)
+	VMOVUPS    Z4, 192(DX)(R9*4)
+	VADDPS     Z3, Z1, Z1
+	VADDPS     Z4, Z2, Z2
+	VADDPS     Z2, Z1, Z1
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l508
+
+l509:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l511
+
+l510:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z1
+	VMOVUPS    (CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    Z1, (DX)(R9*4)
+	VADDPS     Z0, Z1, Z0
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l510
+
+l511:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l512
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R9*4), K1, Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      Z1, K1, (DX)(R9*4)
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R10, R9
+
+l512:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	LEAQ          (CX)(R9*4), CX
+	LEAQ          (DX)(R9*4), DX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
+	ADDQ          $0x04, BX
+	DECQ          R8
+	JG            l507
+	VZEROUPPER
+	RET
+
+// func avx512Float32ProductSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32ProductSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l513:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l515
+
+l514:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	VMOVUPS    (BX)(R9*4), Z4
+	VADDPS     Z4, Z0, Z0
+	VMOVUPS    64(BX)(R9*4), Z4
+	VADDPS     Z4, Z1, Z1
+	VMOVUPS    128(BX)(R9*4), Z4
+	VADDPS     Z4, Z2, Z2
+	VMOVUPS    192(BX)(R9*4), Z4
+	VADDPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (BX)(R9*4)
+	VMOVUPS    Z1, 64(BX)(R9*4)
+	VMOVUPS    Z2, 128(BX)(R9*4)
+	VMOVUPS    Z3, 192(BX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l514
+
+l515:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l517
+
+l516:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    (BX)(R9*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (BX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l516
+
+l517:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l518
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	VMOVUPS.Z  (BX)(R9*4), K1, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (BX)(R9*4)
+	ADDQ       R10, R9
+
+l518:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l513
+	VZEROUPPER
+	RET
+
+// func avx512Float32NormalizeRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32NormalizeRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l519:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l521
+
+l520:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	PREFETCHT1   128(R9)(R14*1)
+	PREFETCHT1   192(R9)(R14*1)
+	VMOVUPS      (AX)(R12*4), Z0
+	VBROADCASTSS (SI), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R12*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R12*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R12*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	VBROADCASTSS (R8), Z4
+	VBROADCASTSS (DI), Z5
+	VFMADD213PS  Z4, Z5, Z0
+	VFMADD213PS  Z4, Z5, Z2
+	VFMADD213PS  Z4, Z5, Z3
+	VFMADD213PS  Z4, Z5, Z1
+	VMOVUPS      (DX)(R12*4), Z4
+	VMOVUPS      (CX)(R12*4), Z5
+	VFMADD213PS  Z4, Z5, Z0
+	VMOVUPS      64(DX)(R12*4), Z4
+	VMOVUPS      64(CX)(R12*4), Z5
+	VFMADD213PS  Z4, Z5, Z2
+	VMOVUPS      128(DX)(R12*4), Z4
+	VMOVUPS      128(CX)(R12*4), Z5
+	VFMADD213PS  Z4, Z5, Z3
+	VMOVUPS      192(DX)(R12*4), Z4
+	VMOVUPS      192(CX)(R12*4), Z5
+	VFMADD213PS  Z4, Z5, Z1
+	VMOVUPS      Z0, (BX)(R12*4)
+	VMOVUPS      Z2, 64(BX)(R12*4)
+	VMOVUPS      Z3, 128(BX)(R12*4)
+	VMOVUPS      Z1, 192(BX)(R12*4)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l520
+
+l521:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l523
+
+l522:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (AX)(R12*4), Z0
+	VBROADCASTSS (SI), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (R8), Z1
+	VBROADCASTSS (DI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      (DX)(R12*4), Z1
+	VMOVUPS      (CX)(R12*4), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      Z0, (BX)(R12*4)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l522
+
+l523:
+	MOVQ         R10, R13
+	SUBQ         R12, R13
+	TESTQ        R13, R13
+	JZ           l524
+	MOVQ         $-1, R14
+	BZHIQ        R13, R14, R14
+	KMOVW        R14, K1
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS.Z    (AX)(R12*4), K1, Z0
+	VBROADCASTSS (SI), Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS (R8), Z1
+	VBROADCASTSS (DI), Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS.Z    (DX)(R12*4), K1, Z1
+	VMOVUPS.Z    (CX)(R12*4), K1, Z2
+	VFMADD213PS  Z1, Z2, Z0
+	VMOVUPS      Z0, K1, (BX)(R12*4)
+	ADDQ         R13, R12
+
+l524:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*4), DX
+	LEAQ  (BX)(R12*4), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	ADDQ  $0x04, R8
+	DECQ  R11
+	JG    l519
+	VZEROUPPER
+	RET
+
+// func avx512Float32NormalizeColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32NormalizeColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l525:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l527
+
+l526:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	PREFETCHT1  64(R9)(R14*1)
+	PREFETCHT1  128(R9)(R14*1)
+	PREFETCHT1  192(R9)(R14*1)
+	VMOVUPS     (AX)(R12*4), Z0
+	VMOVUPS     (SI)(R12*4), Z1
+	VSUBPS      Z1, Z0, Z0
+	VMOVUPS     64(AX)(R12*4), Z1
+	VMOVUPS     64(SI)(R12*4), Z2
+	VSUBPS      Z2, Z1, Z1
+	VMOVUPS     128(AX)(R12*4), Z2
+	VMOVUPS     128(SI)(R12*4), Z3
+	VSUBPS      Z3, Z2, Z2
+	VMOVUPS     192(AX)(R12*4), Z3
+	VMOVUPS     192(SI)(R12*4), Z4
+	VSUBPS      Z4, Z3, Z3
+	VMOVUPS     (R8)(R12*4), Z4
+	VMOVUPS     (DI)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z0
+	VMOVUPS     64(R8)(R12*4), Z4
+	VMOVUPS     64(DI)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z1
+	VMOVUPS     128(R8)(R12*4), Z4
+	VMOVUPS     128(DI)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z2
+	VMOVUPS     192(R8)(R12*4), Z4
+	VMOVUPS     192(DI)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z3
+	VMOVUPS     (DX)(R12*4), Z4
+	VMOVUPS     (CX)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z0
+	VMOVUPS     64(DX)(R12*4), Z4
+	VMOVUPS     64(CX)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z1
+	VMOVUPS     128(DX)(R12*4), Z4
+	VMOVUPS     128(CX)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z2
+	VMOVUPS     192(DX)(R12*4), Z4
+	VMOVUPS     192(CX)(R12*4), Z5
+	VFMADD213PS Z4, Z5, Z3
+	VMOVUPS     Z0, (BX)(R12*4)
+	VMOVUPS     Z1, 64(BX)(R12*4)
+	VMOVUPS     Z2, 128(BX)(R12*4)
+	VMOVUPS     Z3, 192(BX)(R12*4)
+	ADDQ        $0x40, R12
+	CMPQ        R12, R13
+	JLE         l526
+
+l527:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l529
+
+l528:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMOVUPS     (AX)(R12*4), Z0
+	VMOVUPS     (SI)(R12*4), Z1
+	VSUBPS      Z1, Z0, Z0
+	VMOVUPS     (R8)(R12*4), Z1
+	VMOVUPS     (DI)(R12*4), Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS     (DX)(R12*4), Z1
+	VMOVUPS     (CX)(R12*4), Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS     Z0, (BX)(R12*4)
+	ADDQ        $0x10, R12
+	CMPQ        R12, R13
+	JLE         l528
+
+l529:
+	MOVQ        R10, R13
+	SUBQ        R12, R13
+	TESTQ       R13, R13
+	JZ          l530
+	MOVQ        $-1, R14
+	BZHIQ       R13, R14, R14
+	KMOVW       R14, K1
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMOVUPS.Z   (AX)(R12*4), K1, Z0
+	VMOVUPS.Z   (SI)(R12*4), K1, Z1
+	VSUBPS      Z1, Z0, Z0
+	VMOVUPS.Z   (R8)(R12*4), K1, Z1
+	VMOVUPS.Z   (DI)(R12*4), K1, Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS.Z   (DX)(R12*4), K1, Z1
+	VMOVUPS.Z   (CX)(R12*4), K1, Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS     Z0, K1, (BX)(R12*4)
+	ADDQ        R13, R12
+
+l530:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	LEAQ  (DX)(R12*4), DX
+	LEAQ  (BX)(R12*4), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	DECQ  R11
+	JG    l525
+	VZEROUPPER
+	RET
+
 // func avx512Float32SumFromRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
 TEXT ·avx512Float32SumFromRows(SB), NOSPLIT, $0-8
@@ -13622,15 +14388,15 @@ TEXT ·avx512Float32SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l495:
+l531:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JG           l497
+	JG           l533
 
-l496:
+l532:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13663,15 +14429,15 @@ l496:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l496
+	JLE          l532
 
-l497:
+l533:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l499
+	JG   l535
 
-l498:
+l534:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13686,13 +14452,13 @@ l498:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l498
+	JLE          l534
 
-l499:
+l535:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l500
+	JZ           l536
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13712,7 +14478,7 @@ l499:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R10, R9
 
-l500:
+l536:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -13735,7 +14501,7 @@ l500:
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          R8
-	JG            l495
+	JG            l531
 	VZEROUPPER
 	RET
 
@@ -13757,14 +14523,14 @@ TEXT ·avx512Float32SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l501:
+l537:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l503
+	JG   l539
 
-l502:
+l538:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13811,15 +14577,15 @@ l502:
 	VMOVUPS      Z3, 192(BX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l502
+	JLE          l538
 
-l503:
+l539:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l505
+	JG   l541
 
-l504:
+l540:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13836,13 +14602,13 @@ l504:
 	VMOVUPS      Z0, (BX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l504
+	JLE          l540
 
-l505:
+l541:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l506
+	JZ           l542
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13862,7 +14628,7 @@ l505:
 	VMOVUPS      Z0, K1, (BX)(R9*4)
 	ADDQ         R10, R9
 
-l506:
+l542:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -13871,7 +14637,7 @@ l506:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l501
+	JG    l537
 	VZEROUPPER
 	RET
 
@@ -13891,15 +14657,15 @@ TEXT ·avx512Float32CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l507:
+l543:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         SI, R9
 	SUBQ         $0x40, R9
 	CMPQ         R8, R9
-	JG           l509
+	JG           l545
 
-l508:
+l544:
 	VMOVUPS      (AX)(R8*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -13930,15 +14696,15 @@ l508:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l508
+	JLE          l544
 
-l509:
+l545:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l511
+	JG   l547
 
-l510:
+l546:
 	VMOVUPS      (AX)(R8*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -13951,13 +14717,13 @@ l510:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l510
+	JLE          l546
 
-l511:
+l547:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l512
+	JZ           l548
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -13975,7 +14741,7 @@ l511:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R9, R8
 
-l512:
+l548:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -13994,7 +14760,7 @@ l512:
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          DI
-	JG            l507
+	JG            l543
 	VZEROUPPER
 	RET
 
@@ -14014,14 +14780,14 @@ TEXT ·avx512Float32CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l513:
+l549:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l515
+	JG   l551
 
-l514:
+l550:
 	VMOVUPS      (AX)(R8*4), Z0
 	VMOVUPS      (CX)(R8*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -14066,15 +14832,15 @@ l514:
 	VMOVUPS      Z3, 192(BX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l514
+	JLE          l550
 
-l515:
+l551:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l517
+	JG   l553
 
-l516:
+l552:
 	VMOVUPS      (AX)(R8*4), Z0
 	VMOVUPS      (CX)(R8*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -14089,13 +14855,13 @@ l516:
 	VMOVUPS      Z0, (BX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l516
+	JLE          l552
 
-l517:
+l553:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l518
+	JZ           l554
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14113,12 +14879,12 @@ l517:
 	VMOVUPS      Z0, K1, (BX)(R8*4)
 	ADDQ         R9, R8
 
-l518:
+l554:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*4), AX
 	DECQ DI
-	JG   l513
+	JG   l549
 	VZEROUPPER
 	RET
 
@@ -14140,14 +14906,14 @@ TEXT ·avx512Float32ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l519:
+l555:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l521
+	JG   l557
 
-l520:
+l556:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14180,15 +14946,15 @@ l520:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l520
+	JLE          l556
 
-l521:
+l557:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l523
+	JG   l559
 
-l522:
+l558:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14203,13 +14969,13 @@ l522:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l522
+	JLE          l558
 
-l523:
+l559:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l524
+	JZ           l560
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -14227,7 +14993,7 @@ l523:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l524:
+l560:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14239,7 +15005,7 @@ l524:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R8
-	JG    l519
+	JG    l555
 	VZEROUPPER
 	RET
 
@@ -14261,14 +15027,14 @@ TEXT ·avx512Float32ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l525:
+l561:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l527
+	JG   l563
 
-l526:
+l562:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14307,15 +15073,15 @@ l526:
 	VMOVUPS      Z3, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l526
+	JLE          l562
 
-l527:
+l563:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l529
+	JG   l565
 
-l528:
+l564:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14330,13 +15096,13 @@ l528:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l528
+	JLE          l564
 
-l529:
+l565:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l530
+	JZ           l566
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -14354,7 +15120,7 @@ l529:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l530:
+l566:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -14364,7 +15130,7 @@ l530:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l525
+	JG    l561
 	VZEROUPPER
 	RET
 
@@ -14388,14 +15154,14 @@ TEXT ·avx512Float32KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l531:
+l567:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l533
+	JG   l569
 
-l532:
+l568:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14444,15 +15210,15 @@ l532:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l532
+	JLE          l568
 
-l533:
+l569:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l535
+	JG   l571
 
-l534:
+l570:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14471,13 +15237,13 @@ l534:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l534
+	JLE          l570
 
-l535:
+l571:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l536
+	JZ           l572
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -14499,7 +15265,7 @@ l535:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l536:
+l572:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -14512,7 +15278,7 @@ l536:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l531
+	JG    l567
 	VZEROUPPER
 	RET
 
@@ -14536,14 +15302,14 @@ TEXT ·avx512Float32KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l537:
+l573:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l539
+	JG   l575
 
-l538:
+l574:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14595,15 +15361,15 @@ l538:
 	VMOVUPS      Z2, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l538
+	JLE          l574
 
-l539:
+l575:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l541
+	JG   l577
 
-l540:
+l576:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14622,13 +15388,13 @@ l540:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l540
+	JLE          l576
 
-l541:
+l577:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l542
+	JZ           l578
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -14650,7 +15416,7 @@ l541:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l542:
+l578:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -14662,7 +15428,7 @@ l542:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l537
+	JG    l573
 	VZEROUPPER
 	RET
 
@@ -14686,15 +15452,15 @@ TEXT ·avx512Float32KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l543:
+l579:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x40, R11
 	CMPQ         R10, R11
-	JG           l545
+	JG           l581
 
-l544:
+l580:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14743,15 +15509,15 @@ l544:
 	VADDPS       Z0, Z5, Z0
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l544
+	JLE          l580
 
-l545:
+l581:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l547
+	JG   l583
 
-l546:
+l582:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14770,13 +15536,13 @@ l546:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l546
+	JLE          l582
 
-l547:
+l583:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l548
+	JZ           l584
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -14800,7 +15566,7 @@ l547:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l548:
+l584:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -14824,7 +15590,7 @@ l548:
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          R9
-	JG            l543
+	JG            l579
 	VZEROUPPER
 	RET
 
@@ -14848,14 +15614,14 @@ TEXT ·avx512Float32KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l549:
+l585:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l551
+	JG   l587
 
-l550:
+l586:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14915,15 +15681,15 @@ l550:
 	VMOVUPS      Z2, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l550
+	JLE          l586
 
-l551:
+l587:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l553
+	JG   l589
 
-l552:
+l588:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -14944,13 +15710,13 @@ l552:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l552
+	JLE          l588
 
-l553:
+l589:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l554
+	JZ           l590
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -14974,7 +15740,7 @@ l553:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l554:
+l590:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -14985,7 +15751,7 @@ l554:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l549
+	JG    l585
 	VZEROUPPER
 	RET
 
@@ -15005,14 +15771,14 @@ TEXT ·avx512Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l555:
+l591:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l557
+	JG   l593
 
-l556:
+l592:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15189,15 +15955,15 @@ l556:
 	VMOVUPS      Z4, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l556
+	JLE          l592
 
-l557:
+l593:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l559
+	JG   l595
 
-l558:
+l594:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15263,13 +16029,13 @@ l558:
 	VMOVUPS      Z1, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l558
+	JLE          l594
 
-l559:
+l595:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l560
+	JZ           l596
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15338,7 +16104,7 @@ l559:
 	VMOVUPS      Z1, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l560:
+l596:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15349,7 +16115,7 @@ l560:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l555
+	JG    l591
 	VZEROUPPER
 	RET
 
@@ -15408,14 +16174,14 @@ TEXT ·avx512Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l561:
+l597:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l563
+	JG   l599
 
-l562:
+l598:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15592,15 +16358,15 @@ l562:
 	VMOVUPS      Z4, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l562
+	JLE          l598
 
-l563:
+l599:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l565
+	JG   l601
 
-l564:
+l600:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15666,13 +16432,13 @@ l564:
 	VMOVUPS      Z1, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l564
+	JLE          l600
 
-l565:
+l601:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l566
+	JZ           l602
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15741,7 +16507,7 @@ l565:
 	VMOVUPS      Z1, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l566:
+l602:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -15752,7 +16518,7 @@ l566:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l561
+	JG    l597
 	VZEROUPPER
 	RET
 
@@ -15772,14 +16538,14 @@ TEXT ·avx512Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l567:
+l603:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l569
+	JG   l605
 
-l568:
+l604:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15952,15 +16718,15 @@ l568:
 	VCVTPS2PH    $0x00, Z4, 96(CX)(R8*2)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l568
+	JLE          l604
 
-l569:
+l605:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l571
+	JG   l607
 
-l570:
+l606:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16026,9 +16792,9 @@ l570:
 	VCVTPS2PH    $0x00, Z1, (CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l570
+	JLE          l606
 
-l571:
+l607:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -16039,7 +16805,7 @@ l571:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l567
+	JG    l603
 	VZEROUPPER
 	RET
 
@@ -16059,14 +16825,14 @@ TEXT ·avx512Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l572:
+l608:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l574
+	JG   l610
 
-l573:
+l609:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16287,15 +17053,15 @@ l573:
 	VPMOVDW      Z0, 96(CX)(R8*2)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l573
+	JLE          l609
 
-l574:
+l610:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l576
+	JG   l612
 
-l575:
+l611:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16373,9 +17139,9 @@ l575:
 	VPMOVDW      Z0, (CX)(R8*2)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l575
+	JLE          l611
 
-l576:
+l612:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*2), AX
@@ -16386,7 +17152,7 @@ l576:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l572
+	JG    l608
 	VZEROUPPER
 	RET
 
@@ -16408,14 +17174,14 @@ TEXT ·avx512Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l577:
+l613:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l579
+	JG   l615
 
-l578:
+l614:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16610,15 +17376,15 @@ l578:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l578
+	JLE          l614
 
-l579:
+l615:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l581
+	JG   l617
 
-l580:
+l616:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -16690,13 +17456,13 @@ l580:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l580
+	JLE          l616
 
-l581:
+l617:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l582
+	JZ           l618
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -16771,7 +17537,7 @@ l581:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l582:
+l618:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -16783,7 +17549,7 @@ l582:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l577
+	JG    l613
 	VZEROUPPER
 	RET
 
@@ -16808,14 +17574,14 @@ TEXT ·avx512Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l583:
+l619:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l585
+	JG   l621
 
-l584:
+l620:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17010,15 +17776,15 @@ l584:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l584
+	JLE          l620
 
-l585:
+l621:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l587
+	JG   l623
 
-l586:
+l622:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17090,13 +17856,13 @@ l586:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l586
+	JLE          l622
 
-l587:
+l623:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l588
+	JZ           l624
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -17171,7 +17937,7 @@ l587:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l588:
+l624:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -17183,7 +17949,7 @@ l588:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l583
+	JG    l619
 	VZEROUPPER
 	RET
 
@@ -17205,14 +17971,14 @@ TEXT ·avx512Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l589:
+l625:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l591
+	JG   l627
 
-l590:
+l626:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17403,15 +18169,15 @@ l590:
 	VCVTPS2PH    $0x00, Z1, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l590
+	JLE          l626
 
-l591:
+l627:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l593
+	JG   l629
 
-l592:
+l628:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17483,9 +18249,9 @@ l592:
 	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l592
+	JLE          l628
 
-l593:
+l629:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -17497,7 +18263,7 @@ l593:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l589
+	JG    l625
 	VZEROUPPER
 	RET
 
@@ -17519,14 +18285,14 @@ TEXT ·avx512Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l594:
+l630:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l596
+	JG   l632
 
-l595:
+l631:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17769,15 +18535,15 @@ l595:
 	VPMOVDW      Z0, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l595
+	JLE          l631
 
-l596:
+l632:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l598
+	JG   l634
 
-l597:
+l633:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -17862,9 +18628,9 @@ l597:
 	VPMOVDW      Z1, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l597
+	JLE          l633
 
-l598:
+l634:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -17876,7 +18642,7 @@ l598:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l594
+	JG    l630
 	VZEROUPPER
 	RET
 
@@ -17898,14 +18664,14 @@ TEXT ·avx512Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l599:
+l635:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l601
+	JG   l637
 
-l600:
+l636:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18028,15 +18794,15 @@ l600:
 	VMOVUPS      Z0, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l600
+	JLE          l636
 
-l601:
+l637:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l603
+	JG   l639
 
-l602:
+l638:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18081,13 +18847,13 @@ l602:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l602
+	JLE          l638
 
-l603:
+l639:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l604
+	JZ           l640
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -18135,7 +18901,7 @@ l603:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l604:
+l640:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -18147,7 +18913,7 @@ l604:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l599
+	JG    l635
 	VZEROUPPER
 	RET
 
@@ -18169,14 +18935,14 @@ TEXT ·avx512Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l605:
+l641:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l607
+	JG   l643
 
-l606:
+l642:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18299,15 +19065,15 @@ l606:
 	VMOVUPS      Z0, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l606
+	JLE          l642
 
-l607:
+l643:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l609
+	JG   l645
 
-l608:
+l644:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18352,13 +19118,13 @@ l608:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l608
+	JLE          l644
 
-l609:
+l645:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l610
+	JZ           l646
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -18406,7 +19172,7 @@ l609:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l610:
+l646:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -18418,7 +19184,7 @@ l610:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l605
+	JG    l641
 	VZEROUPPER
 	RET
 
@@ -18440,14 +19206,14 @@ TEXT ·avx512Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l611:
+l647:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l613
+	JG   l649
 
-l612:
+l648:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18566,15 +19332,15 @@ l612:
 	VCVTPS2PH    $0x00, Z0, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l612
+	JLE          l648
 
-l613:
+l649:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l615
+	JG   l651
 
-l614:
+l650:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18619,9 +19385,9 @@ l614:
 	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l614
+	JLE          l650
 
-l615:
+l651:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -18633,7 +19399,7 @@ l615:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l611
+	JG    l647
 	VZEROUPPER
 	RET
 
@@ -18655,14 +19421,14 @@ TEXT ·avx512Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l616:
+l652:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l618
+	JG   l654
 
-l617:
+l653:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18833,15 +19599,15 @@ l617:
 	VPMOVDW      Z1, 96(DX)(R9*2)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l617
+	JLE          l653
 
-l618:
+l654:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l620
+	JG   l656
 
-l619:
+l655:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -18899,9 +19665,9 @@ l619:
 	VPMOVDW      Z1, (DX)(R9*2)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l619
+	JLE          l655
 
-l620:
+l656:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*2), AX
@@ -18913,7 +19679,7 @@ l620:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l616
+	JG    l652
 	VZEROUPPER
 	RET
 
@@ -18937,14 +19703,14 @@ TEXT ·avx512Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l621:
+l657:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l623
+	JG   l659
 
-l622:
+l658:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -19089,15 +19855,15 @@ l622:
 	VMOVUPS      Z0, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l622
+	JLE          l658
 
-l623:
+l659:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l625
+	JG   l661
 
-l624:
+l660:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -19149,13 +19915,13 @@ l624:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l624
+	JLE          l660
 
-l625:
+l661:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l626
+	JZ           l662
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -19210,7 +19976,7 @@ l625:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l626:
+l662:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -19223,7 +19989,7 @@ l626:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l621
+	JG    l657
 	VZEROUPPER
 	RET
 
@@ -19247,14 +20013,14 @@ TEXT ·avx512Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l627:
+l663:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l629
+	JG   l665
 
-l628:
+l664:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -19399,15 +20165,15 @@ l628:
 	VMOVUPS      Z0, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l628
+	JLE          l664
 
-l629:
+l665:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l631
+	JG   l667
 
-l630:
+l666:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -19459,13 +20225,13 @@ l630:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l630
+	JLE          l666
 
-l631:
+l667:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l632
+	JZ           l668
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -19520,7 +20286,7 @@ l631:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l632:
+l668:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -19533,7 +20299,7 @@ l632:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l627
+	JG    l663
 	VZEROUPPER
 	RET
 
@@ -19553,14 +20319,14 @@ TEXT ·avx512Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l633:
+l669:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l635
+	JG   l671
 
-l634:
+l670:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19592,15 +20358,15 @@ l634:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l634
+	JLE          l670
 
-l635:
+l671:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l637
+	JG   l673
 
-l636:
+l672:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19614,13 +20380,13 @@ l636:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l636
+	JLE          l672
 
-l637:
+l673:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l638
+	JZ           l674
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19637,7 +20403,7 @@ l637:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l638:
+l674:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19648,7 +20414,7 @@ l638:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l633
+	JG    l669
 	VZEROUPPER
 	RET
 
@@ -19668,14 +20434,14 @@ TEXT ·avx512Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l639:
+l675:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l641
+	JG   l677
 
-l640:
+l676:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19707,15 +20473,15 @@ l640:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l640
+	JLE          l676
 
-l641:
+l677:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l643
+	JG   l679
 
-l642:
+l678:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19729,13 +20495,13 @@ l642:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l642
+	JLE          l678
 
-l643:
+l679:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l644
+	JZ           l680
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19752,7 +20518,7 @@ l643:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l644:
+l680:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19763,7 +20529,7 @@ l644:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l639
+	JG    l675
 	VZEROUPPER
 	RET
 
@@ -19783,14 +20549,14 @@ TEXT ·avx512Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l645:
+l681:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l647
+	JG   l683
 
-l646:
+l682:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19882,15 +20648,15 @@ l646:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l646
+	JLE          l682
 
-l647:
+l683:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l649
+	JG   l685
 
-l648:
+l684:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19925,13 +20691,13 @@ l648:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l648
+	JLE          l684
 
-l649:
+l685:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l650
+	JZ           l686
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19969,7 +20735,7 @@ l649:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l650:
+l686:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -19980,7 +20746,7 @@ l650:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l645
+	JG    l681
 	VZEROUPPER
 	RET
 
@@ -20000,14 +20766,14 @@ TEXT ·avx512Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l651:
+l687:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l653
+	JG   l689
 
-l652:
+l688:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20101,15 +20867,15 @@ l652:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l652
+	JLE          l688
 
-l653:
+l689:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l655
+	JG   l691
 
-l654:
+l690:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20143,13 +20909,13 @@ l654:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l654
+	JLE          l690
 
-l655:
+l691:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l656
+	JZ           l692
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20186,7 +20952,7 @@ l655:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l656:
+l692:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20197,7 +20963,7 @@ l656:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l651
+	JG    l687
 	VZEROUPPER
 	RET
 
@@ -20217,14 +20983,14 @@ TEXT ·avx512Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l657:
+l693:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l659
+	JG   l695
 
-l658:
+l694:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20251,15 +21017,15 @@ l658:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l658
+	JLE          l694
 
-l659:
+l695:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l661
+	JG   l697
 
-l660:
+l696:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20271,13 +21037,13 @@ l660:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l660
+	JLE          l696
 
-l661:
+l697:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l662
+	JZ           l698
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20292,7 +21058,7 @@ l661:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l662:
+l698:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20303,7 +21069,7 @@ l662:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l657
+	JG    l693
 	VZEROUPPER
 	RET
 
@@ -20323,14 +21089,14 @@ TEXT ·avx512Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l663:
+l699:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l665
+	JG   l701
 
-l664:
+l700:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -20360,15 +21126,15 @@ l664:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l664
+	JLE        l700
 
-l665:
+l701:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l667
+	JG   l703
 
-l666:
+l702:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -20380,13 +21146,13 @@ l666:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l666
+	JLE        l702
 
-l667:
+l703:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l668
+	JZ         l704
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -20401,7 +21167,7 @@ l667:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l668:
+l704:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20412,7 +21178,7 @@ l668:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l663
+	JG    l699
 	VZEROUPPER
 	RET
 
@@ -20432,14 +21198,14 @@ TEXT ·avx512Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l669:
+l705:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l671
+	JG   l707
 
-l670:
+l706:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -20477,15 +21243,15 @@ l670:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l670
+	JLE        l706
 
-l671:
+l707:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l673
+	JG   l709
 
-l672:
+l708:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -20499,13 +21265,13 @@ l672:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l672
+	JLE        l708
 
-l673:
+l709:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l674
+	JZ         l710
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -20522,7 +21288,7 @@ l673:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l674:
+l710:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20533,7 +21299,7 @@ l674:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l669
+	JG    l705
 	VZEROUPPER
 	RET
 
@@ -20553,14 +21319,14 @@ TEXT ·avx512Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l675:
+l711:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l677
+	JG   l713
 
-l676:
+l712:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -20586,15 +21352,15 @@ l676:
 	VMOVUPS    Z3, 192(CX)(R8*4)
 	ADDQ       $0x40, R8
 	CMPQ       R8, R9
-	JLE        l676
+	JLE        l712
 
-l677:
+l713:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l679
+	JG   l715
 
-l678:
+l714:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -20605,13 +21371,13 @@ l678:
 	VMOVUPS    Z0, (CX)(R8*4)
 	ADDQ       $0x10, R8
 	CMPQ       R8, R9
-	JLE        l678
+	JLE        l714
 
-l679:
+l715:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l680
+	JZ         l716
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -20625,7 +21391,7 @@ l679:
 	VMOVUPS    Z0, K1, (CX)(R8*4)
 	ADDQ       R9, R8
 
-l680:
+l716:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20636,7 +21402,7 @@ l680:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l675
+	JG    l711
 	VZEROUPPER
 	RET
 
@@ -20656,14 +21422,14 @@ TEXT ·avx512Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l681:
+l717:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l683
+	JG   l719
 
-l682:
+l718:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20690,15 +21456,15 @@ l682:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l682
+	JLE          l718
 
-l683:
+l719:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l685
+	JG   l721
 
-l684:
+l720:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20710,13 +21476,13 @@ l684:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l684
+	JLE          l720
 
-l685:
+l721:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l686
+	JZ           l722
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20731,7 +21497,7 @@ l685:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l686:
+l722:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20742,7 +21508,7 @@ l686:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l681
+	JG    l717
 	VZEROUPPER
 	RET
 
@@ -20762,14 +21528,14 @@ TEXT ·avx512Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l687:
+l723:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l689
+	JG   l725
 
-l688:
+l724:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20800,15 +21566,15 @@ l688:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l688
+	JLE          l724
 
-l689:
+l725:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l691
+	JG   l727
 
-l690:
+l726:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20821,13 +21587,13 @@ l690:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l690
+	JLE          l726
 
-l691:
+l727:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l692
+	JZ           l728
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20843,7 +21609,7 @@ l691:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l692:
+l728:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -20854,7 +21620,7 @@ l692:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l687
+	JG    l723
 	VZEROUPPER
 	RET
 
@@ -20874,14 +21640,14 @@ TEXT ·avx512Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l693:
+l729:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l695
+	JG   l731
 
-l694:
+l730:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21030,15 +21796,15 @@ l694:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l694
+	JLE          l730
 
-l695:
+l731:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l697
+	JG   l733
 
-l696:
+l732:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21091,13 +21857,13 @@ l696:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l696
+	JLE          l732
 
-l697:
+l733:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l698
+	JZ           l734
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -21153,7 +21919,7 @@ l697:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l698:
+l734:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21164,7 +21930,7 @@ l698:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l693
+	JG    l729
 	VZEROUPPER
 	RET
 
@@ -21193,14 +21959,14 @@ TEXT ·avx512Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l699:
+l735:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l701
+	JG   l737
 
-l700:
+l736:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21351,15 +22117,15 @@ l700:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l700
+	JLE          l736
 
-l701:
+l737:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l703
+	JG   l739
 
-l702:
+l738:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21414,13 +22180,13 @@ l702:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l702
+	JLE          l738
 
-l703:
+l739:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l704
+	JZ           l740
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -21478,7 +22244,7 @@ l703:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l704:
+l740:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21489,7 +22255,7 @@ l704:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l699
+	JG    l735
 	VZEROUPPER
 	RET
 
@@ -21518,14 +22284,14 @@ TEXT ·avx512Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l705:
+l741:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l707
+	JG   l743
 
-l706:
+l742:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21729,15 +22495,15 @@ l706:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l706
+	JLE          l742
 
-l707:
+l743:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l709
+	JG   l745
 
-l708:
+l744:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -21809,13 +22575,13 @@ l708:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l708
+	JLE          l744
 
-l709:
+l745:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l710
+	JZ           l746
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -21890,7 +22656,7 @@ l709:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l710:
+l746:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -21901,7 +22667,7 @@ l710:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l705
+	JG    l741
 	VZEROUPPER
 	RET
 
@@ -21924,14 +22690,14 @@ TEXT ·avx512Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l711:
+l747:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l713
+	JG   l749
 
-l712:
+l748:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -22135,15 +22901,15 @@ l712:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l712
+	JLE          l748
 
-l713:
+l749:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l715
+	JG   l751
 
-l714:
+l750:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -22215,13 +22981,13 @@ l714:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l714
+	JLE          l750
 
-l715:
+l751:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l716
+	JZ           l752
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -22296,7 +23062,7 @@ l715:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l716:
+l752:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -22307,7 +23073,7 @@ l716:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l711
+	JG    l747
 	VZEROUPPER
 	RET
 
@@ -22327,14 +23093,14 @@ TEXT ·avx512Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l717:
+l753:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l719
+	JG   l755
 
-l718:
+l754:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -22562,15 +23328,15 @@ l718:
 	VMOVUPS      Z1, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l718
+	JLE          l754
 
-l719:
+l755:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l721
+	JG   l757
 
-l720:
+l756:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -22651,13 +23417,13 @@ l720:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l720
+	JLE          l756
 
-l721:
+l757:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l722
+	JZ           l758
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -22741,7 +23507,7 @@ l721:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l722:
+l758:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -22752,7 +23518,7 @@ l722:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l717
+	JG    l753
 	VZEROUPPER
 	RET
 
@@ -22772,14 +23538,14 @@ TEXT ·avx512Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l723:
+l759:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l725
+	JG   l761
 
-l724:
+l760:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -22951,15 +23717,15 @@ l724:
 	VMOVUPS      Z3, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l724
+	JLE          l760
 
-l725:
+l761:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l727
+	JG   l763
 
-l726:
+l762:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -23020,13 +23786,13 @@ l726:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l726
+	JLE          l762
 
-l727:
+l763:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l728
+	JZ           l764
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -23090,7 +23856,7 @@ l727:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l728:
+l764:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -23101,7 +23867,7 @@ l728:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l723
+	JG    l759
 	VZEROUPPER
 	RET
 
@@ -23121,14 +23887,14 @@ TEXT ·avx512Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l729:
+l765:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l731
+	JG   l767
 
-l730:
+l766:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -23340,15 +24106,15 @@ l730:
 	VMOVUPS      Z0, 192(CX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l730
+	JLE          l766
 
-l731:
+l767:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l733
+	JG   l769
 
-l732:
+l768:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -23422,13 +24188,13 @@ l732:
 	VMOVUPS      Z0, (CX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l732
+	JLE          l768
 
-l733:
+l769:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l734
+	JZ           l770
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -23505,7 +24271,7 @@ l733:
 	VMOVUPS      Z0, K1, (CX)(R8*4)
 	ADDQ         R9, R8
 
-l734:
+l770:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*4), AX
@@ -23516,7 +24282,7 @@ l734:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l729
+	JG    l765
 	VZEROUPPER
 	RET
 
@@ -23544,14 +24310,14 @@ TEXT ·avx512Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l735:
+l771:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l737
+	JG   l773
 
-l736:
+l772:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23581,672 +24347,7 @@ l736:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l736
-
-l737:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l739
-
-l738:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l738
-
-l739:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l740
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l740:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l735
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionSubScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l741:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l743
-
-l742:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VSUBPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*4), Z2
-	VSUBPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VSUBPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VSUBPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z0, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l742
-
-l743:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l745
-
-l744:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l744
-
-l745:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l746
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l746:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l741
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionSubScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l747:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l749
-
-l748:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l748
-
-l749:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l751
-
-l750:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l750
-
-l751:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l752
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l752:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l747
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionDiv(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionDiv(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l753:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l755
-
-l754:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VDIVPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VDIVPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VDIVPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VDIVPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l754
-
-l755:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l757
-
-l756:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VDIVPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l756
-
-l757:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l758
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VDIVPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l758:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l753
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionDivScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l759:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l761
-
-l760:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VDIVPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*4), Z2
-	VDIVPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VDIVPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VDIVPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z0, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l760
-
-l761:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l763
-
-l762:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l762
-
-l763:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l764
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l764:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l759
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionDivScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l765:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l767
-
-l766:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VDIVPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VDIVPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VDIVPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l766
-
-l767:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l769
-
-l768:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l768
-
-l769:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l770
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l770:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l765
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionGreater(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionGreater(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l771:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l773
-
-l772:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z1
-	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z2, Z3, K1
-	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z3, Z4, K1
-	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l772
+	JLE        l772
 
 l773:
 	MOVQ DI, R10
@@ -24255,41 +24356,37 @@ l773:
 	JG   l775
 
 l774:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l774
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l774
 
 l775:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l776
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VCMPPS       $0x0e, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l776
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VSUBPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
 
 l776:
 	MOVQ  t+0(FP), R9
@@ -24307,9 +24404,9 @@ l776:
 	VZEROUPPER
 	RET
 
-// func avx512Float32FunctionGreaterScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32FunctionSubScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -24344,24 +24441,19 @@ l778:
 	PREFETCHT1   64(SI)(R11*1)
 	PREFETCHT1   128(SI)(R11*1)
 	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z3, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z4, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z5, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*4), Z2
+	VSUBPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VSUBPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VSUBPS       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
 	JLE          l778
@@ -24378,11 +24470,9 @@ l780:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
@@ -24401,11 +24491,9 @@ l781:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
@@ -24425,9 +24513,9 @@ l782:
 	VZEROUPPER
 	RET
 
-// func avx512Float32FunctionGreaterScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32FunctionSubScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -24462,23 +24550,18 @@ l784:
 	PREFETCHT1   64(SI)(R11*1)
 	PREFETCHT1   128(SI)(R11*1)
 	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
 	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x0e, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VSUBPS       Z1, Z4, Z1
 	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
@@ -24496,11 +24579,9 @@ l786:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
@@ -24519,11 +24600,9 @@ l787:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VCMPPS       $0x0e, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
@@ -24543,9 +24622,9 @@ l788:
 	VZEROUPPER
 	RET
 
-// func avx512Float32FunctionGreaterEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+// func avx512Float32FunctionDiv(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -24569,6 +24648,693 @@ l789:
 	JG   l791
 
 l790:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VDIVPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VDIVPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VDIVPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l790
+
+l791:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l793
+
+l792:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l792
+
+l793:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l794
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VDIVPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l794:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l789
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionDivScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l795:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l797
+
+l796:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VDIVPS       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*4), Z2
+	VDIVPS       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VDIVPS       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VDIVPS       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l796
+
+l797:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l799
+
+l798:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l798
+
+l799:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l800
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l800:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l795
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionDivScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l801:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l803
+
+l802:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VDIVPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VDIVPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VDIVPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l802
+
+l803:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l805
+
+l804:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l804
+
+l805:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l806
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VDIVPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l806:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l801
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreater(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l807:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l809
+
+l808:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l808
+
+l809:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l811
+
+l810:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l810
+
+l811:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l812
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l812:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l807
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterScalarX(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l813:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l815
+
+l814:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z3, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z4, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z5, Z1, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l814
+
+l815:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l817
+
+l816:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l816
+
+l817:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l818
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l818:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l813
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l819:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l821
+
+l820:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x0e, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x0e, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x0e, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x0e, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l820
+
+l821:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l823
+
+l822:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l822
+
+l823:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l824
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x0e, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l824:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l819
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionGreaterEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l825:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l827
+
+l826:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24624,15 +25390,15 @@ l790:
 	VMOVUPS      Z1, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l790
+	JLE          l826
 
-l791:
+l827:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l793
+	JG   l829
 
-l792:
+l828:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24652,13 +25418,13 @@ l792:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l792
+	JLE          l828
 
-l793:
+l829:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l794
+	JZ           l830
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24681,7 +25447,7 @@ l793:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l794:
+l830:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24693,7 +25459,7 @@ l794:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l789
+	JG    l825
 	VZEROUPPER
 	RET
 
@@ -24715,14 +25481,14 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l795:
+l831:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l797
+	JG   l833
 
-l796:
+l832:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24772,15 +25538,15 @@ l796:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l796
+	JLE          l832
 
-l797:
+l833:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l799
+	JG   l835
 
-l798:
+l834:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24800,13 +25566,13 @@ l798:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l798
+	JLE          l834
 
-l799:
+l835:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l800
+	JZ           l836
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24829,7 +25595,7 @@ l799:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l800:
+l836:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24841,7 +25607,7 @@ l800:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l795
+	JG    l831
 	VZEROUPPER
 	RET
 
@@ -24863,14 +25629,14 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l801:
+l837:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l803
+	JG   l839
 
-l802:
+l838:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24920,15 +25686,15 @@ l802:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l802
+	JLE          l838
 
-l803:
+l839:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l805
+	JG   l841
 
-l804:
+l840:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -24948,13 +25714,13 @@ l804:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l804
+	JLE          l840
 
-l805:
+l841:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l806
+	JZ           l842
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -24977,7 +25743,7 @@ l805:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l806:
+l842:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -24989,7 +25755,7 @@ l806:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l801
+	JG    l837
 	VZEROUPPER
 	RET
 
@@ -25011,14 +25777,14 @@ TEXT ·avx512Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l807:
+l843:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l809
+	JG   l845
 
-l808:
+l844:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -25048,693 +25814,7 @@ l808:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l808
-
-l809:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l811
-
-l810:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l810
-
-l811:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l812
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l812:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l807
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionAddScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l813:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l815
-
-l814:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VADDPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VADDPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VADDPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VADDPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l814
-
-l815:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l817
-
-l816:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l816
-
-l817:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l818
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l818:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l813
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionMul(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionMul(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l819:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l821
-
-l820:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l820
-
-l821:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l823
-
-l822:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l822
-
-l823:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l824
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l824:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l819
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionMulScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l825:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l827
-
-l826:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l826
-
-l827:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l829
-
-l828:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l828
-
-l829:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l830
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l830:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l825
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l831:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l833
-
-l832:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x00, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z1
-	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x00, Z2, Z3, K1
-	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x00, Z3, Z4, K1
-	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x00, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l832
-
-l833:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l835
-
-l834:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x00, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l834
-
-l835:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l836
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VCMPPS       $0x00, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
-
-l836:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l831
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l837:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l839
-
-l838:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x00, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x00, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x00, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x00, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l838
-
-l839:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l841
-
-l840:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x00, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l840
-
-l841:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l842
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VCMPPS       $0x00, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l842:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l837
-	VZEROUPPER
-	RET
-
-// func avx512Float32FunctionNotEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionNotEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l843:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l845
-
-l844:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x04, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z1
-	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x04, Z2, Z3, K1
-	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x04, Z3, Z4, K1
-	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l844
+	JLE        l844
 
 l845:
 	MOVQ DI, R10
@@ -25743,41 +25823,37 @@ l845:
 	JG   l847
 
 l846:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x04, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l846
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l846
 
 l847:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l848
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VCMPPS       $0x04, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l848
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VADDPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
 
 l848:
 	MOVQ  t+0(FP), R9
@@ -25795,9 +25871,9 @@ l848:
 	VZEROUPPER
 	RET
 
-// func avx512Float32FunctionNotEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32FunctionAddScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -25832,23 +25908,18 @@ l850:
 	PREFETCHT1   64(SI)(R11*1)
 	PREFETCHT1   128(SI)(R11*1)
 	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
 	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x04, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x04, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x04, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x04, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
+	VBROADCASTSS (DX), Z1
+	VADDPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VADDPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VADDPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VADDPS       Z1, Z4, Z1
 	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
@@ -25866,11 +25937,9 @@ l852:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VCMPPS       $0x04, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VADDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
@@ -25889,11 +25958,9 @@ l853:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VCMPPS       $0x04, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VADDPS       Z1, Z0, Z0
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
@@ -25913,9 +25980,9 @@ l854:
 	VZEROUPPER
 	RET
 
-// func avx512Float32FunctionMaximum(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32FunctionMaximum(SB), NOSPLIT, $0-8
+// func avx512Float32FunctionMul(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -25939,6 +26006,705 @@ l855:
 	JG   l857
 
 l856:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*4), Z1
+	VMOVUPS    64(CX)(R9*4), Z2
+	VMULPS     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*4), Z2
+	VMOVUPS    128(CX)(R9*4), Z3
+	VMULPS     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*4), Z3
+	VMOVUPS    192(CX)(R9*4), Z4
+	VMULPS     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*4)
+	VMOVUPS    Z1, 64(DX)(R9*4)
+	VMOVUPS    Z2, 128(DX)(R9*4)
+	VMOVUPS    Z3, 192(DX)(R9*4)
+	ADDQ       $0x40, R9
+	CMPQ       R9, R10
+	JLE        l856
+
+l857:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l859
+
+l858:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*4), Z0
+	VMOVUPS    (CX)(R9*4), Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*4)
+	ADDQ       $0x10, R9
+	CMPQ       R9, R10
+	JLE        l858
+
+l859:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l860
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS.Z  (AX)(R9*4), K1, Z0
+	VMOVUPS.Z  (CX)(R9*4), K1, Z1
+	VMULPS     Z1, Z0, Z0
+	VMOVUPS    Z0, K1, (DX)(R9*4)
+	ADDQ       R10, R9
+
+l860:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l855
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMulScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l861:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l863
+
+l862:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*4), Z2
+	VMULPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*4), Z3
+	VMULPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*4), Z4
+	VMULPS       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l862
+
+l863:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l865
+
+l864:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*4), Z0
+	VBROADCASTSS (DX), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l864
+
+l865:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l866
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l866:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l861
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l867:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l869
+
+l868:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x00, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x00, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x00, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l868
+
+l869:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l871
+
+l870:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l870
+
+l871:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l872
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x00, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l872:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l867
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l873:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l875
+
+l874:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x00, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x00, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x00, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x00, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l874
+
+l875:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l877
+
+l876:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l876
+
+l877:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l878
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x00, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l878:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l873
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionNotEqual(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l879:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l881
+
+l880:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z2, 64(DX)(R9*4)
+	VMOVUPS      Z3, 128(DX)(R9*4)
+	VMOVUPS      Z1, 192(DX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l880
+
+l881:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l883
+
+l882:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l882
+
+l883:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l884
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS.Z    (CX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (DX)(R9*4)
+	ADDQ         R10, R9
+
+l884:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	LEAQ  (DX)(R9*4), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l879
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionNotEqualScalarY(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l885:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l887
+
+l886:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSS (DX), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VCMPPS       $0x04, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*4), Z3
+	VCMPPS       $0x04, Z1, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*4), Z4
+	VCMPPS       $0x04, Z1, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*4), Z5
+	VCMPPS       $0x04, Z1, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z3, 64(CX)(R9*4)
+	VMOVUPS      Z4, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l886
+
+l887:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l889
+
+l888:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS      (AX)(R9*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l888
+
+l889:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l890
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSS (DX), Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VCMPPS       $0x04, Z0, Z1, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
+
+l890:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x04, DX
+	DECQ  R8
+	JG    l885
+	VZEROUPPER
+	RET
+
+// func avx512Float32FunctionMaximum(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l891:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l893
+
+l892:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -25997,15 +26763,15 @@ l856:
 	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l856
+	JLE          l892
 
-l857:
+l893:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l859
+	JG   l895
 
-l858:
+l894:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -26025,13 +26791,13 @@ l858:
 	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l858
+	JLE          l894
 
-l859:
+l895:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l860
+	JZ           l896
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -26054,7 +26820,7 @@ l859:
 	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l860:
+l896:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -26066,7 +26832,7 @@ l860:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l855
+	JG    l891
 	VZEROUPPER
 	RET
 
@@ -26088,14 +26854,14 @@ TEXT ·avx512Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l861:
+l897:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l863
+	JG   l899
 
-l862:
+l898:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -26148,15 +26914,15 @@ l862:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l862
+	JLE          l898
 
-l863:
+l899:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l865
+	JG   l901
 
-l864:
+l900:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -26176,13 +26942,13 @@ l864:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l864
+	JLE          l900
 
-l865:
+l901:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l866
+	JZ           l902
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -26205,7 +26971,7 @@ l865:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l866:
+l902:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -26217,7 +26983,7 @@ l866:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l861
+	JG    l897
 	VZEROUPPER
 	RET
 
@@ -26239,14 +27005,14 @@ TEXT ·avx512Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l867:
+l903:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l869
+	JG   l905
 
-l868:
+l904:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -26292,15 +27058,15 @@ l868:
 	VMOVUPS    Z3, 192(DX)(R9*4)
 	ADDQ       $0x40, R9
 	CMPQ       R9, R10
-	JLE        l868
+	JLE        l904
 
-l869:
+l905:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l871
+	JG   l907
 
-l870:
+l906:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -26316,13 +27082,13 @@ l870:
 	VMOVUPS    Z0, (DX)(R9*4)
 	ADDQ       $0x10, R9
 	CMPQ       R9, R10
-	JLE        l870
+	JLE        l906
 
-l871:
+l907:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l872
+	JZ         l908
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -26341,7 +27107,7 @@ l871:
 	VMOVUPS    Z0, K1, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l872:
+l908:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -26353,7 +27119,7 @@ l872:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l867
+	JG    l903
 	VZEROUPPER
 	RET
 
@@ -26375,14 +27141,14 @@ TEXT ·avx512Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l873:
+l909:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l875
+	JG   l911
 
-l874:
+l910:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -26422,15 +27188,15 @@ l874:
 	VMOVUPS      Z1, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l874
+	JLE          l910
 
-l875:
+l911:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l877
+	JG   l913
 
-l876:
+l912:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -26446,13 +27212,13 @@ l876:
 	VMOVUPS      Z0, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l876
+	JLE          l912
 
-l877:
+l913:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l878
+	JZ           l914
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -26471,7 +27237,7 @@ l877:
 	VMOVUPS      Z0, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l878:
+l914:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
@@ -26483,7 +27249,7 @@ l878:
 	ADDQ  R10, SI
 	ADDQ  $0x04, DX
 	DECQ  R8
-	JG    l873
+	JG    l909
 	VZEROUPPER
 	RET
 
@@ -26507,14 +27273,14 @@ TEXT ·avx512Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l879:
+l915:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l881
+	JG   l917
 
-l880:
+l916:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -26570,15 +27336,15 @@ l880:
 	VMOVUPS      Z1, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l880
+	JLE          l916
 
-l881:
+l917:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l883
+	JG   l919
 
-l882:
+l918:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -26598,13 +27364,13 @@ l882:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l882
+	JLE          l918
 
-l883:
+l919:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l884
+	JZ           l920
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -26627,7 +27393,7 @@ l883:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l884:
+l920:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -26640,7 +27406,7 @@ l884:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l879
+	JG    l915
 	VZEROUPPER
 	RET
 
@@ -26664,14 +27430,14 @@ TEXT ·avx512Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l885:
+l921:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l887
+	JG   l923
 
-l886:
+l922:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -26724,15 +27490,15 @@ l886:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l886
+	JLE          l922
 
-l887:
+l923:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l889
+	JG   l925
 
-l888:
+l924:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -26752,13 +27518,13 @@ l888:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l888
+	JLE          l924
 
-l889:
+l925:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l890
+	JZ           l926
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -26781,7 +27547,7 @@ l889:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l890:
+l926:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -26794,7 +27560,7 @@ l890:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l885
+	JG    l921
 	VZEROUPPER
 	RET
 
@@ -26818,14 +27584,14 @@ TEXT ·avx512Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l891:
+l927:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l893
+	JG   l929
 
-l892:
+l928:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -26878,15 +27644,15 @@ l892:
 	VMOVUPS      Z1, 192(DX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l892
+	JLE          l928
 
-l893:
+l929:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l895
+	JG   l931
 
-l894:
+l930:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -26906,13 +27672,13 @@ l894:
 	VMOVUPS      Z0, (DX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l894
+	JLE          l930
 
-l895:
+l931:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l896
+	JZ           l932
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -26935,7 +27701,7 @@ l895:
 	VMOVUPS      Z0, K1, (DX)(R10*4)
 	ADDQ         R11, R10
 
-l896:
+l932:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -26948,7 +27714,7 @@ l896:
 	ADDQ  R11, DI
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l891
+	JG    l927
 	VZEROUPPER
 	RET
 
@@ -26972,14 +27738,14 @@ TEXT ·avx512Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l897:
+l933:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l899
+	JG   l935
 
-l898:
+l934:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -27029,15 +27795,15 @@ l898:
 	VMOVUPS      Z1, 192(CX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l898
+	JLE          l934
 
-l899:
+l935:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l901
+	JG   l937
 
-l900:
+l936:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -27057,13 +27823,13 @@ l900:
 	VMOVUPS      Z0, (CX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l900
+	JLE          l936
 
-l901:
+l937:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l902
+	JZ           l938
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -27086,7 +27852,7 @@ l901:
 	VMOVUPS      Z0, K1, (CX)(R10*4)
 	ADDQ         R11, R10
 
-l902:
+l938:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*4), AX
@@ -27099,7 +27865,7 @@ l902:
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	DECQ  R9
-	JG    l897
+	JG    l933
 	VZEROUPPER
 	RET
 
@@ -27115,14 +27881,14 @@ TEXT ·avx512Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l903:
+l939:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l905
+	JG   l941
 
-l904:
+l940:
 	VBROADCASTSS (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*4)
 	VMOVUPS      Z0, 64(AX)(SI*4)
@@ -27130,26 +27896,26 @@ l904:
 	VMOVUPS      Z0, 192(AX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l904
+	JLE          l940
 
-l905:
+l941:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l907
+	JG   l943
 
-l906:
+l942:
 	VBROADCASTSS (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l906
+	JLE          l942
 
-l907:
+l943:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l908
+	JZ           l944
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -27157,13 +27923,13 @@ l907:
 	VMOVUPS      Z0, K1, (AX)(SI*4)
 	ADDQ         DI, SI
 
-l908:
+l944:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l903
+	JG   l939
 	VZEROUPPER
 	RET
 
@@ -27178,7 +27944,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l909:
+l945:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -27186,7 +27952,7 @@ l909:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l909
+	JG        l945
 	VZEROUPPER
 	RET
 
@@ -27209,13 +27975,13 @@ TEXT ·avx512Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l910:
+l946:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l911:
+l947:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -27231,11 +27997,11 @@ l911:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l911
+	JG         l947
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l910
+	JG         l946
 	VZEROUPPER
 	RET
 
@@ -27256,9 +28022,9 @@ TEXT ·avx512Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x10
-	JL   l913
+	JL   l949
 
-l912:
+l948:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -27427,13 +28193,13 @@ l912:
 	ADDQ            $0x20, BX
 	SUBQ            $0x10, SI
 	CMPQ            SI, $0x10
-	JGE             l912
+	JGE             l948
 
-l913:
+l949:
 	CMPQ SI, $0x08
-	JL   l915
+	JL   l951
 
-l914:
+l950:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -27502,9 +28268,9 @@ l914:
 	ADDQ            $0x20, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l914
+	JGE             l950
 
-l915:
+l951:
 	VZEROUPPER
 	RET
 
@@ -27524,13 +28290,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l916:
+l952:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l917:
+l953:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -27539,11 +28305,11 @@ l917:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l917
+	JG         l953
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l916
+	JG         l952
 	VZEROUPPER
 	RET
 
@@ -27560,10 +28326,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l918:
+l954:
 	MOVQ $0x00000010, SI
 
-l919:
+l955:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -27572,9 +28338,9 @@ l919:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l920:
+l956:
 	CMPQ       R10, $0x04
-	JL         l921
+	JL         l957
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -27597,12 +28363,12 @@ l920:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000400, DI
 	SUBQ       $0x04, R10
-	JMP        l920
+	JMP        l956
 
-l921:
-l922:
+l957:
+l958:
 	CMPQ   R10, $0x01
-	JL     l923
+	JL     l959
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -27615,16 +28381,16 @@ l922:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l922
+	JMP    l958
 
-l923:
+l959:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l919
+	JG   l955
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l918
+	JG   l954
 	VZEROUPPER
 	RET
 
@@ -27644,7 +28410,7 @@ TEXT ·avx512Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l924:
+l960:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27676,9 +28442,9 @@ l924:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l926
+	JL         l962
 
-l925:
+l961:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -27739,13 +28505,13 @@ l925:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l925
+	JGE          l961
 
-l926:
+l962:
 	CMPQ R11, $0x01
-	JL   l928
+	JL   l964
 
-l927:
+l963:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -27767,9 +28533,9 @@ l927:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l927
+	JGE          l963
 
-l928:
+l964:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27793,7 +28559,7 @@ l928:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l924
+	JG      l960
 	VZEROUPPER
 	RET
 
@@ -27813,7 +28579,7 @@ TEXT ·avx512Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l929:
+l965:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27853,9 +28619,9 @@ l929:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l931
+	JL         l967
 
-l930:
+l966:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -27936,13 +28702,13 @@ l930:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l930
+	JGE          l966
 
-l931:
+l967:
 	CMPQ R11, $0x01
-	JL   l933
+	JL   l969
 
-l932:
+l968:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -27969,9 +28735,9 @@ l932:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l932
+	JGE          l968
 
-l933:
+l969:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28003,7 +28769,7 @@ l933:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l929
+	JG      l965
 	VZEROUPPER
 	RET
 
@@ -28023,7 +28789,7 @@ TEXT ·avx512Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l934:
+l970:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28071,9 +28837,9 @@ l934:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l936
+	JL         l972
 
-l935:
+l971:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28174,13 +28940,13 @@ l935:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l935
+	JGE          l971
 
-l936:
+l972:
 	CMPQ R11, $0x01
-	JL   l938
+	JL   l974
 
-l937:
+l973:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28212,9 +28978,9 @@ l937:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l937
+	JGE          l973
 
-l938:
+l974:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28254,7 +29020,7 @@ l938:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l934
+	JG      l970
 	VZEROUPPER
 	RET
 
@@ -28274,7 +29040,7 @@ TEXT ·avx512Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l939:
+l975:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28330,9 +29096,9 @@ l939:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l941
+	JL         l977
 
-l940:
+l976:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28453,13 +29219,13 @@ l940:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l940
+	JGE          l976
 
-l941:
+l977:
 	CMPQ R11, $0x01
-	JL   l943
+	JL   l979
 
-l942:
+l978:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28496,9 +29262,9 @@ l942:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l942
+	JGE          l978
 
-l943:
+l979:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28546,7 +29312,7 @@ l943:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l939
+	JG      l975
 	VZEROUPPER
 	RET
 
@@ -28566,7 +29332,7 @@ TEXT ·avx512Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l944:
+l980:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28630,9 +29396,9 @@ l944:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l946
+	JL         l982
 
-l945:
+l981:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -28773,13 +29539,13 @@ l945:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l945
+	JGE          l981
 
-l946:
+l982:
 	CMPQ R11, $0x01
-	JL   l948
+	JL   l984
 
-l947:
+l983:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -28821,9 +29587,9 @@ l947:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l947
+	JGE          l983
 
-l948:
+l984:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28879,7 +29645,7 @@ l948:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l944
+	JG      l980
 	VZEROUPPER
 	RET
 
@@ -28899,7 +29665,7 @@ TEXT ·avx512Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l949:
+l985:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28971,9 +29737,9 @@ l949:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l951
+	JL         l987
 
-l950:
+l986:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29134,13 +29900,13 @@ l950:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l950
+	JGE          l986
 
-l951:
+l987:
 	CMPQ R11, $0x01
-	JL   l953
+	JL   l989
 
-l952:
+l988:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29187,9 +29953,9 @@ l952:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l952
+	JGE          l988
 
-l953:
+l989:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29253,7 +30019,7 @@ l953:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l949
+	JG      l985
 	VZEROUPPER
 	RET
 
@@ -29273,7 +30039,7 @@ TEXT ·avx512Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l954:
+l990:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29305,9 +30071,9 @@ l954:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l956
+	JL         l992
 
-l955:
+l991:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -29364,13 +30130,13 @@ l955:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l955
+	JGE          l991
 
-l956:
+l992:
 	CMPQ R8, $0x01
-	JL   l958
+	JL   l994
 
-l957:
+l993:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -29388,9 +30154,9 @@ l957:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l957
+	JGE          l993
 
-l958:
+l994:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29414,7 +30180,7 @@ l958:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l954
+	JG      l990
 	VZEROUPPER
 	RET
 
@@ -29434,7 +30200,7 @@ TEXT ·avx512Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l959:
+l995:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29474,9 +30240,9 @@ l959:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l961
+	JL         l997
 
-l960:
+l996:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -29553,13 +30319,13 @@ l960:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l960
+	JGE          l996
 
-l961:
+l997:
 	CMPQ R8, $0x01
-	JL   l963
+	JL   l999
 
-l962:
+l998:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -29582,9 +30348,9 @@ l962:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l962
+	JGE          l998
 
-l963:
+l999:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29616,7 +30382,7 @@ l963:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l959
+	JG      l995
 	VZEROUPPER
 	RET
 
@@ -29636,7 +30402,7 @@ TEXT ·avx512Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l964:
+l1000:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29684,9 +30450,9 @@ l964:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l966
+	JL         l1002
 
-l965:
+l1001:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -29783,13 +30549,13 @@ l965:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l965
+	JGE          l1001
 
-l966:
+l1002:
 	CMPQ R8, $0x01
-	JL   l968
+	JL   l1004
 
-l967:
+l1003:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -29817,9 +30583,9 @@ l967:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l967
+	JGE          l1003
 
-l968:
+l1004:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29859,7 +30625,7 @@ l968:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l964
+	JG      l1000
 	VZEROUPPER
 	RET
 
@@ -29879,7 +30645,7 @@ TEXT ·avx512Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l969:
+l1005:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29935,9 +30701,9 @@ l969:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l971
+	JL         l1007
 
-l970:
+l1006:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -30054,13 +30820,13 @@ l970:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l970
+	JGE          l1006
 
-l971:
+l1007:
 	CMPQ R8, $0x01
-	JL   l973
+	JL   l1009
 
-l972:
+l1008:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -30093,9 +30859,9 @@ l972:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l972
+	JGE          l1008
 
-l973:
+l1009:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -30143,7 +30909,7 @@ l973:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l969
+	JG      l1005
 	VZEROUPPER
 	RET
 
@@ -30163,7 +30929,7 @@ TEXT ·avx512Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l974:
+l1010:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -30227,9 +30993,9 @@ l974:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l976
+	JL         l1012
 
-l975:
+l1011:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -30366,13 +31132,13 @@ l975:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l975
+	JGE          l1011
 
-l976:
+l1012:
 	CMPQ R8, $0x01
-	JL   l978
+	JL   l1014
 
-l977:
+l1013:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -30410,9 +31176,9 @@ l977:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l977
+	JGE          l1013
 
-l978:
+l1014:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -30468,7 +31234,7 @@ l978:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l974
+	JG      l1010
 	VZEROUPPER
 	RET
 
@@ -30488,7 +31254,7 @@ TEXT ·avx512Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l979:
+l1015:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -30560,9 +31326,9 @@ l979:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l981
+	JL         l1017
 
-l980:
+l1016:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -30719,13 +31485,13 @@ l980:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l980
+	JGE          l1016
 
-l981:
+l1017:
 	CMPQ R8, $0x01
-	JL   l983
+	JL   l1019
 
-l982:
+l1018:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -30768,9 +31534,9 @@ l982:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l982
+	JGE          l1018
 
-l983:
+l1019:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -30834,7 +31600,7 @@ l983:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l979
+	JG      l1015
 	VZEROUPPER
 	RET
 
@@ -30854,7 +31620,7 @@ TEXT ·avx512Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l984:
+l1020:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30884,9 +31650,9 @@ l984:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l986
+	JL     l1022
 
-l985:
+l1021:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -30933,13 +31699,13 @@ l985:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l985
+	JGE          l1021
 
-l986:
+l1022:
 	CMPQ R12, $0x01
-	JL   l988
+	JL   l1024
 
-l987:
+l1023:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -30958,9 +31724,9 @@ l987:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l987
+	JGE          l1023
 
-l988:
+l1024:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30978,7 +31744,7 @@ l988:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l984
+	JG      l1020
 	VZEROUPPER
 	RET
 
@@ -30998,7 +31764,7 @@ TEXT ·avx512Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l989:
+l1025:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31029,9 +31795,9 @@ l989:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l991
+	JL     l1027
 
-l990:
+l1026:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -31094,13 +31860,13 @@ l990:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l990
+	JGE          l1026
 
-l991:
+l1027:
 	CMPQ R12, $0x01
-	JL   l993
+	JL   l1029
 
-l992:
+l1028:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -31121,9 +31887,9 @@ l992:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l992
+	JGE          l1028
 
-l993:
+l1029:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31143,7 +31909,7 @@ l993:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l989
+	JG      l1025
 	VZEROUPPER
 	RET
 
@@ -31163,7 +31929,7 @@ TEXT ·avx512Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l994:
+l1030:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31195,9 +31961,9 @@ l994:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l996
+	JL     l1032
 
-l995:
+l1031:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -31276,13 +32042,13 @@ l995:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l995
+	JGE          l1031
 
-l996:
+l1032:
 	CMPQ R12, $0x01
-	JL   l998
+	JL   l1034
 
-l997:
+l1033:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -31305,9 +32071,9 @@ l997:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l997
+	JGE          l1033
 
-l998:
+l1034:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31329,7 +32095,7 @@ l998:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l994
+	JG      l1030
 	VZEROUPPER
 	RET
 
@@ -31349,7 +32115,7 @@ TEXT ·avx512Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l999:
+l1035:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31382,9 +32148,9 @@ l999:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1001
+	JL     l1037
 
-l1000:
+l1036:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -31479,13 +32245,13 @@ l1000:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1000
+	JGE          l1036
 
-l1001:
+l1037:
 	CMPQ R12, $0x01
-	JL   l1003
+	JL   l1039
 
-l1002:
+l1038:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -31510,9 +32276,9 @@ l1002:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1002
+	JGE          l1038
 
-l1003:
+l1039:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31536,7 +32302,7 @@ l1003:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l999
+	JG      l1035
 	VZEROUPPER
 	RET
 
@@ -31556,7 +32322,7 @@ TEXT ·avx512Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1040:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31590,9 +32356,9 @@ l1004:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1006
+	JL     l1042
 
-l1005:
+l1041:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -31703,13 +32469,13 @@ l1005:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1005
+	JGE          l1041
 
-l1006:
+l1042:
 	CMPQ R12, $0x01
-	JL   l1008
+	JL   l1044
 
-l1007:
+l1043:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -31736,9 +32502,9 @@ l1007:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1007
+	JGE          l1043
 
-l1008:
+l1044:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31764,7 +32530,7 @@ l1008:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1040
 	VZEROUPPER
 	RET
 
@@ -31784,7 +32550,7 @@ TEXT ·avx512Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1009:
+l1045:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31819,9 +32585,9 @@ l1009:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1011
+	JL     l1047
 
-l1010:
+l1046:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -31948,13 +32714,13 @@ l1010:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1010
+	JGE          l1046
 
-l1011:
+l1047:
 	CMPQ R12, $0x01
-	JL   l1013
+	JL   l1049
 
-l1012:
+l1048:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -31983,9 +32749,9 @@ l1012:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1012
+	JGE          l1048
 
-l1013:
+l1049:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32013,7 +32779,7 @@ l1013:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1009
+	JG      l1045
 	VZEROUPPER
 	RET
 
@@ -32033,7 +32799,7 @@ TEXT ·avx512Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1014:
+l1050:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32063,9 +32829,9 @@ l1014:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1016
+	JL     l1052
 
-l1015:
+l1051:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -32101,13 +32867,13 @@ l1015:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1015
+	JGE          l1051
 
-l1016:
+l1052:
 	CMPQ R10, $0x01
-	JL   l1018
+	JL   l1054
 
-l1017:
+l1053:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -32115,9 +32881,9 @@ l1017:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1017
+	JGE          l1053
 
-l1018:
+l1054:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32135,7 +32901,7 @@ l1018:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1014
+	JG      l1050
 	VZEROUPPER
 	RET
 
@@ -32155,7 +32921,7 @@ TEXT ·avx512Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1019:
+l1055:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32186,9 +32952,9 @@ l1019:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1021
+	JL     l1057
 
-l1020:
+l1056:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -32240,13 +33006,13 @@ l1020:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1020
+	JGE          l1056
 
-l1021:
+l1057:
 	CMPQ R10, $0x01
-	JL   l1023
+	JL   l1059
 
-l1022:
+l1058:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -32256,9 +33022,9 @@ l1022:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1022
+	JGE          l1058
 
-l1023:
+l1059:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32278,7 +33044,7 @@ l1023:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1019
+	JG      l1055
 	VZEROUPPER
 	RET
 
@@ -32298,7 +33064,7 @@ TEXT ·avx512Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1024:
+l1060:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32330,9 +33096,9 @@ l1024:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1026
+	JL     l1062
 
-l1025:
+l1061:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -32400,13 +33166,13 @@ l1025:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1025
+	JGE          l1061
 
-l1026:
+l1062:
 	CMPQ R10, $0x01
-	JL   l1028
+	JL   l1064
 
-l1027:
+l1063:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -32418,9 +33184,9 @@ l1027:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1027
+	JGE          l1063
 
-l1028:
+l1064:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32442,7 +33208,7 @@ l1028:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1024
+	JG      l1060
 	VZEROUPPER
 	RET
 
@@ -32462,7 +33228,7 @@ TEXT ·avx512Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1029:
+l1065:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32495,9 +33261,9 @@ l1029:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1031
+	JL     l1067
 
-l1030:
+l1066:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -32581,13 +33347,13 @@ l1030:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1030
+	JGE          l1066
 
-l1031:
+l1067:
 	CMPQ R10, $0x01
-	JL   l1033
+	JL   l1069
 
-l1032:
+l1068:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -32601,9 +33367,9 @@ l1032:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1032
+	JGE          l1068
 
-l1033:
+l1069:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32627,7 +33393,7 @@ l1033:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1029
+	JG      l1065
 	VZEROUPPER
 	RET
 
@@ -32647,7 +33413,7 @@ TEXT ·avx512Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1034:
+l1070:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32681,9 +33447,9 @@ l1034:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1036
+	JL     l1072
 
-l1035:
+l1071:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -32783,13 +33549,13 @@ l1035:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1035
+	JGE          l1071
 
-l1036:
+l1072:
 	CMPQ R10, $0x01
-	JL   l1038
+	JL   l1074
 
-l1037:
+l1073:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -32805,9 +33571,9 @@ l1037:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1037
+	JGE          l1073
 
-l1038:
+l1074:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32833,7 +33599,7 @@ l1038:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1034
+	JG      l1070
 	VZEROUPPER
 	RET
 
@@ -32853,7 +33619,7 @@ TEXT ·avx512Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1039:
+l1075:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32888,9 +33654,9 @@ l1039:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1041
+	JL     l1077
 
-l1040:
+l1076:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -33006,13 +33772,13 @@ l1040:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1040
+	JGE          l1076
 
-l1041:
+l1077:
 	CMPQ R10, $0x01
-	JL   l1043
+	JL   l1079
 
-l1042:
+l1078:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -33030,9 +33796,9 @@ l1042:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1042
+	JGE          l1078
 
-l1043:
+l1079:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33060,7 +33826,7 @@ l1043:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1039
+	JG      l1075
 	VZEROUPPER
 	RET
 
@@ -33080,7 +33846,7 @@ TEXT ·avx512Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1044:
+l1080:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33114,9 +33880,9 @@ l1044:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1046
+	JL     l1082
 
-l1045:
+l1081:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -33177,13 +33943,13 @@ l1045:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1045
+	JGE          l1081
 
-l1046:
+l1082:
 	CMPQ R12, $0x01
-	JL   l1048
+	JL   l1084
 
-l1047:
+l1083:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -33202,9 +33968,9 @@ l1047:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1047
+	JGE          l1083
 
-l1048:
+l1084:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33228,7 +33994,7 @@ l1048:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1044
+	JG      l1080
 	VZEROUPPER
 	RET
 
@@ -33248,7 +34014,7 @@ TEXT ·avx512Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1049:
+l1085:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33286,9 +34052,9 @@ l1049:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1051
+	JL     l1087
 
-l1050:
+l1086:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -33369,13 +34135,13 @@ l1050:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1050
+	JGE          l1086
 
-l1051:
+l1087:
 	CMPQ R12, $0x01
-	JL   l1053
+	JL   l1089
 
-l1052:
+l1088:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -33399,9 +34165,9 @@ l1052:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1052
+	JGE          l1088
 
-l1053:
+l1089:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33433,7 +34199,7 @@ l1053:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1049
+	JG      l1085
 	VZEROUPPER
 	RET
 
@@ -33453,7 +34219,7 @@ TEXT ·avx512Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1054:
+l1090:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33495,9 +34261,9 @@ l1054:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1056
+	JL     l1092
 
-l1055:
+l1091:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -33598,13 +34364,13 @@ l1055:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1055
+	JGE          l1091
 
-l1056:
+l1092:
 	CMPQ R12, $0x01
-	JL   l1058
+	JL   l1094
 
-l1057:
+l1093:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -33633,9 +34399,9 @@ l1057:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1057
+	JGE          l1093
 
-l1058:
+l1094:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33675,7 +34441,7 @@ l1058:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1054
+	JG      l1090
 	VZEROUPPER
 	RET
 
@@ -33695,7 +34461,7 @@ TEXT ·avx512Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1059:
+l1095:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33741,9 +34507,9 @@ l1059:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1061
+	JL     l1097
 
-l1060:
+l1096:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -33864,13 +34630,13 @@ l1060:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1060
+	JGE          l1096
 
-l1061:
+l1097:
 	CMPQ R12, $0x01
-	JL   l1063
+	JL   l1099
 
-l1062:
+l1098:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -33904,9 +34670,9 @@ l1062:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1062
+	JGE          l1098
 
-l1063:
+l1099:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33954,7 +34720,7 @@ l1063:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1059
+	JG      l1095
 	VZEROUPPER
 	RET
 
@@ -33974,7 +34740,7 @@ TEXT ·avx512Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1064:
+l1100:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34024,9 +34790,9 @@ l1064:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1066
+	JL     l1102
 
-l1065:
+l1101:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -34167,13 +34933,13 @@ l1065:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1065
+	JGE          l1101
 
-l1066:
+l1102:
 	CMPQ R12, $0x01
-	JL   l1068
+	JL   l1104
 
-l1067:
+l1103:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -34212,9 +34978,9 @@ l1067:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1067
+	JGE          l1103
 
-l1068:
+l1104:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34270,7 +35036,7 @@ l1068:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1064
+	JG      l1100
 	VZEROUPPER
 	RET
 
@@ -34290,7 +35056,7 @@ TEXT ·avx512Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1069:
+l1105:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34344,9 +35110,9 @@ l1069:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1071
+	JL     l1107
 
-l1070:
+l1106:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -34507,13 +35273,13 @@ l1070:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1070
+	JGE          l1106
 
-l1071:
+l1107:
 	CMPQ R12, $0x01
-	JL   l1073
+	JL   l1109
 
-l1072:
+l1108:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -34557,9 +35323,9 @@ l1072:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1072
+	JGE          l1108
 
-l1073:
+l1109:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34623,7 +35389,7 @@ l1073:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1069
+	JG      l1105
 	VZEROUPPER
 	RET
 
@@ -34638,7 +35404,7 @@ TEXT ·avx512Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1074:
+l1110:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -34659,9 +35425,9 @@ l1074:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1076
+	JL     l1112
 
-l1075:
+l1111:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -34828,9 +35594,9 @@ l1075:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1075
+	JGE             l1111
 
-l1076:
+l1112:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34855,7 +35621,7 @@ l1076:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1074
+	JL      l1110
 	VZEROUPPER
 	RET
 
@@ -34870,7 +35636,7 @@ TEXT ·avx512Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1077:
+l1113:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34893,9 +35659,9 @@ l1077:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1079
+	JL     l1115
 
-l1078:
+l1114:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -35094,9 +35860,9 @@ l1078:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1078
+	JGE             l1114
 
-l1079:
+l1115:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35125,7 +35891,7 @@ l1079:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1077
+	JL      l1113
 	VZEROUPPER
 	RET
 
@@ -35140,7 +35906,7 @@ TEXT ·avx512Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1080:
+l1116:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -35165,9 +35931,9 @@ l1080:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1082
+	JL     l1118
 
-l1081:
+l1117:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -35398,9 +36164,9 @@ l1081:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1081
+	JGE             l1117
 
-l1082:
+l1118:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35433,7 +36199,7 @@ l1082:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1080
+	JL      l1116
 	VZEROUPPER
 	RET
 
@@ -35448,7 +36214,7 @@ TEXT ·avx512Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1083:
+l1119:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -35475,9 +36241,9 @@ l1083:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1085
+	JL     l1121
 
-l1084:
+l1120:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -35740,9 +36506,9 @@ l1084:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1084
+	JGE             l1120
 
-l1085:
+l1121:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -35779,7 +36545,7 @@ l1085:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1083
+	JL      l1119
 	VZEROUPPER
 	RET
 
@@ -35794,7 +36560,7 @@ TEXT ·avx512Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1086:
+l1122:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -35823,9 +36589,9 @@ l1086:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1088
+	JL     l1124
 
-l1087:
+l1123:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -36120,9 +36886,9 @@ l1087:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1087
+	JGE             l1123
 
-l1088:
+l1124:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36163,7 +36929,7 @@ l1088:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1086
+	JL      l1122
 	VZEROUPPER
 	RET
 
@@ -36178,7 +36944,7 @@ TEXT ·avx512Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1089:
+l1125:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -36209,9 +36975,9 @@ l1089:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1091
+	JL     l1127
 
-l1090:
+l1126:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -36538,9 +37304,9 @@ l1090:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1090
+	JGE             l1126
 
-l1091:
+l1127:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -36585,7 +37351,7 @@ l1091:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1089
+	JL      l1125
 	VZEROUPPER
 	RET
 
@@ -36605,7 +37371,7 @@ TEXT ·avx512Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1092:
+l1128:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36637,9 +37403,9 @@ l1092:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1094
+	JL      l1130
 
-l1093:
+l1129:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -36706,13 +37472,13 @@ l1093:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1093
+	JGE          l1129
 
-l1094:
+l1130:
 	CMPQ R13, $0x01
-	JL   l1096
+	JL   l1132
 
-l1095:
+l1131:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -36731,9 +37497,9 @@ l1095:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1095
+	JGE          l1131
 
-l1096:
+l1132:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36747,7 +37513,7 @@ l1096:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1092
+	JG      l1128
 	VZEROUPPER
 	RET
 
@@ -36767,7 +37533,7 @@ TEXT ·avx512Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1097:
+l1133:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36803,9 +37569,9 @@ l1097:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1099
+	JL      l1135
 
-l1098:
+l1134:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -36892,13 +37658,13 @@ l1098:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1098
+	JGE          l1134
 
-l1099:
+l1135:
 	CMPQ R13, $0x01
-	JL   l1101
+	JL   l1137
 
-l1100:
+l1136:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -36922,9 +37688,9 @@ l1100:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1100
+	JGE          l1136
 
-l1101:
+l1137:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -36942,7 +37708,7 @@ l1101:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1097
+	JG      l1133
 	VZEROUPPER
 	RET
 
@@ -36962,7 +37728,7 @@ TEXT ·avx512Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1102:
+l1138:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37002,9 +37768,9 @@ l1102:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1104
+	JL      l1140
 
-l1103:
+l1139:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -37111,13 +37877,13 @@ l1103:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1103
+	JGE          l1139
 
-l1104:
+l1140:
 	CMPQ R13, $0x01
-	JL   l1106
+	JL   l1142
 
-l1105:
+l1141:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -37146,9 +37912,9 @@ l1105:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1105
+	JGE          l1141
 
-l1106:
+l1142:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37170,7 +37936,7 @@ l1106:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1102
+	JG      l1138
 	VZEROUPPER
 	RET
 
@@ -37190,7 +37956,7 @@ TEXT ·avx512Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1107:
+l1143:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37234,9 +38000,9 @@ l1107:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1109
+	JL      l1145
 
-l1108:
+l1144:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -37363,13 +38129,13 @@ l1108:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1108
+	JGE          l1144
 
-l1109:
+l1145:
 	CMPQ R13, $0x01
-	JL   l1111
+	JL   l1147
 
-l1110:
+l1146:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -37403,9 +38169,9 @@ l1110:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1110
+	JGE          l1146
 
-l1111:
+l1147:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37431,7 +38197,7 @@ l1111:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1107
+	JG      l1143
 	VZEROUPPER
 	RET
 
@@ -37451,7 +38217,7 @@ TEXT ·avx512Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1112:
+l1148:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37499,9 +38265,9 @@ l1112:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1114
+	JL      l1150
 
-l1113:
+l1149:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -37648,13 +38414,13 @@ l1113:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1113
+	JGE          l1149
 
-l1114:
+l1150:
 	CMPQ R13, $0x01
-	JL   l1116
+	JL   l1152
 
-l1115:
+l1151:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -37693,9 +38459,9 @@ l1115:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1115
+	JGE          l1151
 
-l1116:
+l1152:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37725,7 +38491,7 @@ l1116:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1112
+	JG      l1148
 	VZEROUPPER
 	RET
 
@@ -37745,7 +38511,7 @@ TEXT ·avx512Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1117:
+l1153:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37797,9 +38563,9 @@ l1117:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1119
+	JL      l1155
 
-l1118:
+l1154:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -37966,13 +38732,13 @@ l1118:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1118
+	JGE          l1154
 
-l1119:
+l1155:
 	CMPQ R13, $0x01
-	JL   l1121
+	JL   l1157
 
-l1120:
+l1156:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -38016,9 +38782,9 @@ l1120:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1120
+	JGE          l1156
 
-l1121:
+l1157:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38052,7 +38818,7 @@ l1121:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1117
+	JG      l1153
 	VZEROUPPER
 	RET
 
@@ -38075,13 +38841,13 @@ TEXT ·avx512Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1122:
+l1158:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1123:
+l1159:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VCVTPH2PS  (DI), Z0
@@ -38095,11 +38861,11 @@ l1123:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1123
+	JG         l1159
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1122
+	JG         l1158
 	VZEROUPPER
 	RET
 
@@ -38120,9 +38886,9 @@ TEXT ·avx512Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x02, DI
 	CMPQ SI, $0x20
-	JL   l1125
+	JL   l1161
 
-l1124:
+l1160:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -38455,13 +39221,13 @@ l1124:
 	ADDQ            $0x10, BX
 	SUBQ            $0x20, SI
 	CMPQ            SI, $0x20
-	JGE             l1124
+	JGE             l1160
 
-l1125:
+l1161:
 	CMPQ SI, $0x08
-	JL   l1127
+	JL   l1163
 
-l1126:
+l1162:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -38538,9 +39304,9 @@ l1126:
 	ADDQ            $0x10, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l1126
+	JGE             l1162
 
-l1127:
+l1163:
 	VZEROUPPER
 	RET
 
@@ -38555,7 +39321,7 @@ TEXT ·avx512Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1128:
+l1164:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -38576,9 +39342,9 @@ l1128:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1130
+	JL     l1166
 
-l1129:
+l1165:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -38745,9 +39511,9 @@ l1129:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1129
+	JGE             l1165
 
-l1130:
+l1166:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38772,7 +39538,7 @@ l1130:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1128
+	JL      l1164
 	VZEROUPPER
 	RET
 
@@ -38787,7 +39553,7 @@ TEXT ·avx512Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1131:
+l1167:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -38810,9 +39576,9 @@ l1131:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1133
+	JL     l1169
 
-l1132:
+l1168:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -39011,9 +39777,9 @@ l1132:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1132
+	JGE             l1168
 
-l1133:
+l1169:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -39042,7 +39808,7 @@ l1133:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1131
+	JL      l1167
 	VZEROUPPER
 	RET
 
@@ -39057,7 +39823,7 @@ TEXT ·avx512Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1134:
+l1170:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -39082,9 +39848,9 @@ l1134:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1136
+	JL     l1172
 
-l1135:
+l1171:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -39315,9 +40081,9 @@ l1135:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1135
+	JGE             l1171
 
-l1136:
+l1172:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -39350,7 +40116,7 @@ l1136:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1134
+	JL      l1170
 	VZEROUPPER
 	RET
 
@@ -39365,7 +40131,7 @@ TEXT ·avx512Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1137:
+l1173:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -39392,9 +40158,9 @@ l1137:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1139
+	JL     l1175
 
-l1138:
+l1174:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -39657,9 +40423,9 @@ l1138:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1138
+	JGE             l1174
 
-l1139:
+l1175:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -39696,7 +40462,7 @@ l1139:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1137
+	JL      l1173
 	VZEROUPPER
 	RET
 
@@ -39711,7 +40477,7 @@ TEXT ·avx512Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1140:
+l1176:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -39740,9 +40506,9 @@ l1140:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1142
+	JL     l1178
 
-l1141:
+l1177:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -40037,9 +40803,9 @@ l1141:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1141
+	JGE             l1177
 
-l1142:
+l1178:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -40080,7 +40846,7 @@ l1142:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1140
+	JL      l1176
 	VZEROUPPER
 	RET
 
@@ -40095,7 +40861,7 @@ TEXT ·avx512Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1143:
+l1179:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -40126,9 +40892,9 @@ l1143:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1145
+	JL     l1181
 
-l1144:
+l1180:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -40455,9 +41221,9 @@ l1144:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1144
+	JGE             l1180
 
-l1145:
+l1181:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -40502,7 +41268,7 @@ l1145:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1143
+	JL      l1179
 	VZEROUPPER
 	RET
 
@@ -40522,7 +41288,7 @@ TEXT ·avx512Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1146:
+l1182:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -40554,9 +41320,9 @@ l1146:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1148
+	JL      l1184
 
-l1147:
+l1183:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -40615,13 +41381,13 @@ l1147:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1147
+	JGE          l1183
 
-l1148:
+l1184:
 	CMPQ R13, $0x01
-	JL   l1150
+	JL   l1186
 
-l1149:
+l1185:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -40638,9 +41404,9 @@ l1149:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1149
+	JGE          l1185
 
-l1150:
+l1186:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -40654,7 +41420,7 @@ l1150:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1146
+	JG      l1182
 	VZEROUPPER
 	RET
 
@@ -40674,7 +41440,7 @@ TEXT ·avx512Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1151:
+l1187:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -40710,9 +41476,9 @@ l1151:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1153
+	JL      l1189
 
-l1152:
+l1188:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -40791,13 +41557,13 @@ l1152:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1152
+	JGE          l1188
 
-l1153:
+l1189:
 	CMPQ R13, $0x01
-	JL   l1155
+	JL   l1191
 
-l1154:
+l1190:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -40819,9 +41585,9 @@ l1154:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1154
+	JGE          l1190
 
-l1155:
+l1191:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -40839,7 +41605,7 @@ l1155:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1151
+	JG      l1187
 	VZEROUPPER
 	RET
 
@@ -40859,7 +41625,7 @@ TEXT ·avx512Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1156:
+l1192:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -40899,9 +41665,9 @@ l1156:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1158
+	JL      l1194
 
-l1157:
+l1193:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -41000,13 +41766,13 @@ l1157:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1157
+	JGE          l1193
 
-l1158:
+l1194:
 	CMPQ R13, $0x01
-	JL   l1160
+	JL   l1196
 
-l1159:
+l1195:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -41033,9 +41799,9 @@ l1159:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1159
+	JGE          l1195
 
-l1160:
+l1196:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -41057,7 +41823,7 @@ l1160:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1156
+	JG      l1192
 	VZEROUPPER
 	RET
 
@@ -41077,7 +41843,7 @@ TEXT ·avx512Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1161:
+l1197:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -41121,9 +41887,9 @@ l1161:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1163
+	JL      l1199
 
-l1162:
+l1198:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -41242,13 +42008,13 @@ l1162:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1162
+	JGE          l1198
 
-l1163:
+l1199:
 	CMPQ R13, $0x01
-	JL   l1165
+	JL   l1201
 
-l1164:
+l1200:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -41280,9 +42046,9 @@ l1164:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1164
+	JGE          l1200
 
-l1165:
+l1201:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -41308,7 +42074,7 @@ l1165:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1161
+	JG      l1197
 	VZEROUPPER
 	RET
 
@@ -41328,7 +42094,7 @@ TEXT ·avx512Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1166:
+l1202:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -41376,9 +42142,9 @@ l1166:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1168
+	JL      l1204
 
-l1167:
+l1203:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -41517,13 +42283,13 @@ l1167:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1167
+	JGE          l1203
 
-l1168:
+l1204:
 	CMPQ R13, $0x01
-	JL   l1170
+	JL   l1206
 
-l1169:
+l1205:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -41560,9 +42326,9 @@ l1169:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1169
+	JGE          l1205
 
-l1170:
+l1206:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -41592,7 +42358,7 @@ l1170:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1166
+	JG      l1202
 	VZEROUPPER
 	RET
 
@@ -41612,7 +42378,7 @@ TEXT ·avx512Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1171:
+l1207:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -41664,9 +42430,9 @@ l1171:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1173
+	JL      l1209
 
-l1172:
+l1208:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -41825,13 +42591,13 @@ l1172:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1172
+	JGE          l1208
 
-l1173:
+l1209:
 	CMPQ R13, $0x01
-	JL   l1175
+	JL   l1211
 
-l1174:
+l1210:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -41873,9 +42639,9 @@ l1174:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1174
+	JGE          l1210
 
-l1175:
+l1211:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -41909,7 +42675,7 @@ l1175:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1171
+	JG      l1207
 	VZEROUPPER
 	RET
 
@@ -41932,13 +42698,13 @@ TEXT ·avx512Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1176:
+l1212:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1177:
+l1213:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VPMOVZXWD  (DI), Z0
@@ -41956,11 +42722,11 @@ l1177:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1177
+	JG         l1213
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1176
+	JG         l1212
 	VZEROUPPER
 	RET
 
@@ -41983,9 +42749,9 @@ TEXT ·avx512Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         72(DI), DI
 	SHLQ         $0x02, DI
 	CMPQ         SI, $0x20
-	JL           l1179
+	JL           l1215
 
-l1178:
+l1214:
 	IMUL3Q          $0x00000010, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -42218,13 +42984,13 @@ l1178:
 	ADDQ            $0x20, BX
 	SUBQ            $0x20, SI
 	CMPQ            SI, $0x20
-	JGE             l1178
+	JGE             l1214
 
-l1179:
+l1215:
 	CMPQ SI, $0x10
-	JL   l1181
+	JL   l1217
 
-l1180:
+l1216:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -42325,9 +43091,9 @@ l1180:
 	ADDQ            $0x20, BX
 	SUBQ            $0x10, SI
 	CMPQ            SI, $0x10
-	JGE             l1180
+	JGE             l1216
 
-l1181:
+l1217:
 	VZEROUPPER
 	RET
 
@@ -42347,7 +43113,7 @@ TEXT ·avx512Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1182:
+l1218:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	MOVQ   t+0(FP), SI
@@ -42368,9 +43134,9 @@ l1182:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x10
-	JL     l1184
+	JL     l1220
 
-l1183:
+l1219:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -42601,9 +43367,9 @@ l1183:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R10
 	CMPQ            R10, $0x10
-	JGE             l1183
+	JGE             l1219
 
-l1184:
+l1220:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42628,7 +43394,7 @@ l1184:
 	VMOVUPS Z2, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1182
+	JL      l1218
 	VZEROUPPER
 	RET
 
@@ -42645,7 +43411,7 @@ TEXT ·avx512Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1185:
+l1221:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -42668,9 +43434,9 @@ l1185:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1187
+	JL     l1223
 
-l1186:
+l1222:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -42965,9 +43731,9 @@ l1186:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1186
+	JGE             l1222
 
-l1187:
+l1223:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42996,7 +43762,7 @@ l1187:
 	VMOVUPS Z4, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1185
+	JL      l1221
 	VZEROUPPER
 	RET
 
@@ -43013,7 +43779,7 @@ TEXT ·avx512Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1188:
+l1224:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -43038,9 +43804,9 @@ l1188:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1190
+	JL     l1226
 
-l1189:
+l1225:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -43399,9 +44165,9 @@ l1189:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1189
+	JGE             l1225
 
-l1190:
+l1226:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -43434,7 +44200,7 @@ l1190:
 	VMOVUPS Z6, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1188
+	JL      l1224
 	VZEROUPPER
 	RET
 
@@ -43451,7 +44217,7 @@ TEXT ·avx512Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1191:
+l1227:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -43478,9 +44244,9 @@ l1191:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1193
+	JL     l1229
 
-l1192:
+l1228:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -43903,9 +44669,9 @@ l1192:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1192
+	JGE             l1228
 
-l1193:
+l1229:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -43942,7 +44708,7 @@ l1193:
 	VMOVUPS Z8, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1191
+	JL      l1227
 	VZEROUPPER
 	RET
 
@@ -43959,7 +44725,7 @@ TEXT ·avx512Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1194:
+l1230:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -43988,9 +44754,9 @@ l1194:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1196
+	JL     l1232
 
-l1195:
+l1231:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -44477,9 +45243,9 @@ l1195:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1195
+	JGE             l1231
 
-l1196:
+l1232:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -44520,7 +45286,7 @@ l1196:
 	VMOVUPS Z10, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1194
+	JL      l1230
 	VZEROUPPER
 	RET
 
@@ -44537,7 +45303,7 @@ TEXT ·avx512Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1197:
+l1233:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -44568,9 +45334,9 @@ l1197:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1199
+	JL     l1235
 
-l1198:
+l1234:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -45121,9 +45887,9 @@ l1198:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1198
+	JGE             l1234
 
-l1199:
+l1235:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -45168,7 +45934,7 @@ l1199:
 	VMOVUPS Z12, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1197
+	JL      l1233
 	VZEROUPPER
 	RET
 
@@ -45188,7 +45954,7 @@ TEXT ·avx512Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1200:
+l1236:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -45220,9 +45986,9 @@ l1200:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1202
+	JL      l1238
 
-l1201:
+l1237:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -45297,13 +46063,13 @@ l1201:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1201
+	JGE          l1237
 
-l1202:
+l1238:
 	CMPQ R13, $0x01
-	JL   l1204
+	JL   l1240
 
-l1203:
+l1239:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -45324,9 +46090,9 @@ l1203:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1203
+	JGE          l1239
 
-l1204:
+l1240:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -45340,7 +46106,7 @@ l1204:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1200
+	JG      l1236
 	VZEROUPPER
 	RET
 
@@ -45360,7 +46126,7 @@ TEXT ·avx512Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1205:
+l1241:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -45396,9 +46162,9 @@ l1205:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1207
+	JL      l1243
 
-l1206:
+l1242:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -45493,13 +46259,13 @@ l1206:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1206
+	JGE          l1242
 
-l1207:
+l1243:
 	CMPQ R13, $0x01
-	JL   l1209
+	JL   l1245
 
-l1208:
+l1244:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -45525,9 +46291,9 @@ l1208:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1208
+	JGE          l1244
 
-l1209:
+l1245:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -45545,7 +46311,7 @@ l1209:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1205
+	JG      l1241
 	VZEROUPPER
 	RET
 
@@ -45565,7 +46331,7 @@ TEXT ·avx512Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1210:
+l1246:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -45605,9 +46371,9 @@ l1210:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1212
+	JL      l1248
 
-l1211:
+l1247:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -45722,13 +46488,13 @@ l1211:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1211
+	JGE          l1247
 
-l1212:
+l1248:
 	CMPQ R13, $0x01
-	JL   l1214
+	JL   l1250
 
-l1213:
+l1249:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -45759,9 +46525,9 @@ l1213:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1213
+	JGE          l1249
 
-l1214:
+l1250:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -45783,7 +46549,7 @@ l1214:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1210
+	JG      l1246
 	VZEROUPPER
 	RET
 
@@ -45803,7 +46569,7 @@ TEXT ·avx512Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1215:
+l1251:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -45847,9 +46613,9 @@ l1215:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1217
+	JL      l1253
 
-l1216:
+l1252:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -45984,13 +46750,13 @@ l1216:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1216
+	JGE          l1252
 
-l1217:
+l1253:
 	CMPQ R13, $0x01
-	JL   l1219
+	JL   l1255
 
-l1218:
+l1254:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -46026,9 +46792,9 @@ l1218:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1218
+	JGE          l1254
 
-l1219:
+l1255:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -46054,7 +46820,7 @@ l1219:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1215
+	JG      l1251
 	VZEROUPPER
 	RET
 
@@ -46074,7 +46840,7 @@ TEXT ·avx512Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1220:
+l1256:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -46122,9 +46888,9 @@ l1220:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1222
+	JL      l1258
 
-l1221:
+l1257:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -46279,13 +47045,13 @@ l1221:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1221
+	JGE          l1257
 
-l1222:
+l1258:
 	CMPQ R13, $0x01
-	JL   l1224
+	JL   l1260
 
-l1223:
+l1259:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -46326,9 +47092,9 @@ l1223:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1223
+	JGE          l1259
 
-l1224:
+l1260:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -46358,7 +47124,7 @@ l1224:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1220
+	JG      l1256
 	VZEROUPPER
 	RET
 
@@ -46378,7 +47144,7 @@ TEXT ·avx512Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1225:
+l1261:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -46430,9 +47196,9 @@ l1225:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1227
+	JL      l1263
 
-l1226:
+l1262:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -46607,13 +47373,13 @@ l1226:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1226
+	JGE          l1262
 
-l1227:
+l1263:
 	CMPQ R13, $0x01
-	JL   l1229
+	JL   l1265
 
-l1228:
+l1264:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -46659,9 +47425,9 @@ l1228:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1228
+	JGE          l1264
 
-l1229:
+l1265:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -46695,7 +47461,7 @@ l1229:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1225
+	JG      l1261
 	VZEROUPPER
 	RET
 
@@ -46715,7 +47481,7 @@ TEXT ·avx512Float32Multiply1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1230:
+l1266:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46747,9 +47513,9 @@ l1230:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1232
+	JL         l1268
 
-l1231:
+l1267:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -46810,13 +47576,13 @@ l1231:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1231
+	JGE          l1267
 
-l1232:
+l1268:
 	CMPQ R11, $0x01
-	JL   l1234
+	JL   l1270
 
-l1233:
+l1269:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -46838,9 +47604,9 @@ l1233:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1233
+	JGE          l1269
 
-l1234:
+l1270:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -46864,7 +47630,7 @@ l1234:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1230
+	JG      l1266
 	VZEROUPPER
 	RET
 
@@ -46884,7 +47650,7 @@ TEXT ·avx512Float32Multiply2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1235:
+l1271:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -46924,9 +47690,9 @@ l1235:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1237
+	JL         l1273
 
-l1236:
+l1272:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -47007,13 +47773,13 @@ l1236:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1236
+	JGE          l1272
 
-l1237:
+l1273:
 	CMPQ R11, $0x01
-	JL   l1239
+	JL   l1275
 
-l1238:
+l1274:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -47040,9 +47806,9 @@ l1238:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1238
+	JGE          l1274
 
-l1239:
+l1275:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47074,7 +47840,7 @@ l1239:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1235
+	JG      l1271
 	VZEROUPPER
 	RET
 
@@ -47094,7 +47860,7 @@ TEXT ·avx512Float32Multiply3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1240:
+l1276:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47142,9 +47908,9 @@ l1240:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1242
+	JL         l1278
 
-l1241:
+l1277:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -47245,13 +48011,13 @@ l1241:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1241
+	JGE          l1277
 
-l1242:
+l1278:
 	CMPQ R11, $0x01
-	JL   l1244
+	JL   l1280
 
-l1243:
+l1279:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -47283,9 +48049,9 @@ l1243:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1243
+	JGE          l1279
 
-l1244:
+l1280:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47325,7 +48091,7 @@ l1244:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1240
+	JG      l1276
 	VZEROUPPER
 	RET
 
@@ -47345,7 +48111,7 @@ TEXT ·avx512Float32Multiply4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1245:
+l1281:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47401,9 +48167,9 @@ l1245:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1247
+	JL         l1283
 
-l1246:
+l1282:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -47524,13 +48290,13 @@ l1246:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1246
+	JGE          l1282
 
-l1247:
+l1283:
 	CMPQ R11, $0x01
-	JL   l1249
+	JL   l1285
 
-l1248:
+l1284:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -47567,9 +48333,9 @@ l1248:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1248
+	JGE          l1284
 
-l1249:
+l1285:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47617,7 +48383,7 @@ l1249:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1245
+	JG      l1281
 	VZEROUPPER
 	RET
 
@@ -47637,7 +48403,7 @@ TEXT ·avx512Float32Multiply5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1250:
+l1286:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -47701,9 +48467,9 @@ l1250:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1252
+	JL         l1288
 
-l1251:
+l1287:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -47844,13 +48610,13 @@ l1251:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1251
+	JGE          l1287
 
-l1252:
+l1288:
 	CMPQ R11, $0x01
-	JL   l1254
+	JL   l1290
 
-l1253:
+l1289:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -47892,9 +48658,9 @@ l1253:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1253
+	JGE          l1289
 
-l1254:
+l1290:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -47950,7 +48716,7 @@ l1254:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1250
+	JG      l1286
 	VZEROUPPER
 	RET
 
@@ -47970,7 +48736,7 @@ TEXT ·avx512Float32Multiply6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1255:
+l1291:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48042,9 +48808,9 @@ l1255:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l1257
+	JL         l1293
 
-l1256:
+l1292:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -48205,13 +48971,13 @@ l1256:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1256
+	JGE          l1292
 
-l1257:
+l1293:
 	CMPQ R11, $0x01
-	JL   l1259
+	JL   l1295
 
-l1258:
+l1294:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -48258,9 +49024,9 @@ l1258:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1258
+	JGE          l1294
 
-l1259:
+l1295:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48324,7 +49090,7 @@ l1259:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1255
+	JG      l1291
 	VZEROUPPER
 	RET
 
@@ -48344,7 +49110,7 @@ TEXT ·avx512Float32MultiplyPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1260:
+l1296:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48376,9 +49142,9 @@ l1260:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1262
+	JL         l1298
 
-l1261:
+l1297:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -48435,13 +49201,13 @@ l1261:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1261
+	JGE          l1297
 
-l1262:
+l1298:
 	CMPQ R8, $0x01
-	JL   l1264
+	JL   l1300
 
-l1263:
+l1299:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -48459,9 +49225,9 @@ l1263:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1263
+	JGE          l1299
 
-l1264:
+l1300:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48485,7 +49251,7 @@ l1264:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1260
+	JG      l1296
 	VZEROUPPER
 	RET
 
@@ -48505,7 +49271,7 @@ TEXT ·avx512Float32MultiplyPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1265:
+l1301:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48545,9 +49311,9 @@ l1265:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1267
+	JL         l1303
 
-l1266:
+l1302:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -48624,13 +49390,13 @@ l1266:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1266
+	JGE          l1302
 
-l1267:
+l1303:
 	CMPQ R8, $0x01
-	JL   l1269
+	JL   l1305
 
-l1268:
+l1304:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -48653,9 +49419,9 @@ l1268:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1268
+	JGE          l1304
 
-l1269:
+l1305:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48687,7 +49453,7 @@ l1269:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1265
+	JG      l1301
 	VZEROUPPER
 	RET
 
@@ -48707,7 +49473,7 @@ TEXT ·avx512Float32MultiplyPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1270:
+l1306:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48755,9 +49521,9 @@ l1270:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1272
+	JL         l1308
 
-l1271:
+l1307:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -48854,13 +49620,13 @@ l1271:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1271
+	JGE          l1307
 
-l1272:
+l1308:
 	CMPQ R8, $0x01
-	JL   l1274
+	JL   l1310
 
-l1273:
+l1309:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -48888,9 +49654,9 @@ l1273:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1273
+	JGE          l1309
 
-l1274:
+l1310:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48930,7 +49696,7 @@ l1274:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1270
+	JG      l1306
 	VZEROUPPER
 	RET
 
@@ -48950,7 +49716,7 @@ TEXT ·avx512Float32MultiplyPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1275:
+l1311:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -49006,9 +49772,9 @@ l1275:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1277
+	JL         l1313
 
-l1276:
+l1312:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -49125,13 +49891,13 @@ l1276:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1276
+	JGE          l1312
 
-l1277:
+l1313:
 	CMPQ R8, $0x01
-	JL   l1279
+	JL   l1315
 
-l1278:
+l1314:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -49164,9 +49930,9 @@ l1278:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1278
+	JGE          l1314
 
-l1279:
+l1315:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -49214,7 +49980,7 @@ l1279:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1275
+	JG      l1311
 	VZEROUPPER
 	RET
 
@@ -49234,7 +50000,7 @@ TEXT ·avx512Float32MultiplyPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1280:
+l1316:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -49298,9 +50064,9 @@ l1280:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1282
+	JL         l1318
 
-l1281:
+l1317:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -49437,13 +50203,13 @@ l1281:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1281
+	JGE          l1317
 
-l1282:
+l1318:
 	CMPQ R8, $0x01
-	JL   l1284
+	JL   l1320
 
-l1283:
+l1319:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -49481,9 +50247,9 @@ l1283:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1283
+	JGE          l1319
 
-l1284:
+l1320:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -49539,7 +50305,7 @@ l1284:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1280
+	JG      l1316
 	VZEROUPPER
 	RET
 
@@ -49559,7 +50325,7 @@ TEXT ·avx512Float32MultiplyPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1285:
+l1321:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -49631,9 +50397,9 @@ l1285:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l1287
+	JL         l1323
 
-l1286:
+l1322:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -49790,13 +50556,13 @@ l1286:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1286
+	JGE          l1322
 
-l1287:
+l1323:
 	CMPQ R8, $0x01
-	JL   l1289
+	JL   l1325
 
-l1288:
+l1324:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -49839,9 +50605,9 @@ l1288:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1288
+	JGE          l1324
 
-l1289:
+l1325:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -49905,7 +50671,7 @@ l1289:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1285
+	JG      l1321
 	VZEROUPPER
 	RET
 
@@ -49925,7 +50691,7 @@ TEXT ·avx512Float32Narrow1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1290:
+l1326:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -49955,9 +50721,9 @@ l1290:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1292
+	JL     l1328
 
-l1291:
+l1327:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -50004,13 +50770,13 @@ l1291:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1291
+	JGE          l1327
 
-l1292:
+l1328:
 	CMPQ R12, $0x01
-	JL   l1294
+	JL   l1330
 
-l1293:
+l1329:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -50029,9 +50795,9 @@ l1293:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1293
+	JGE          l1329
 
-l1294:
+l1330:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50049,7 +50815,7 @@ l1294:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1290
+	JG      l1326
 	VZEROUPPER
 	RET
 
@@ -50069,7 +50835,7 @@ TEXT ·avx512Float32Narrow2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1295:
+l1331:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50100,9 +50866,9 @@ l1295:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1297
+	JL     l1333
 
-l1296:
+l1332:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -50165,13 +50931,13 @@ l1296:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1296
+	JGE          l1332
 
-l1297:
+l1333:
 	CMPQ R12, $0x01
-	JL   l1299
+	JL   l1335
 
-l1298:
+l1334:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -50192,9 +50958,9 @@ l1298:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1298
+	JGE          l1334
 
-l1299:
+l1335:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50214,7 +50980,7 @@ l1299:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1295
+	JG      l1331
 	VZEROUPPER
 	RET
 
@@ -50234,7 +51000,7 @@ TEXT ·avx512Float32Narrow3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1300:
+l1336:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50266,9 +51032,9 @@ l1300:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1302
+	JL     l1338
 
-l1301:
+l1337:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -50347,13 +51113,13 @@ l1301:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1301
+	JGE          l1337
 
-l1302:
+l1338:
 	CMPQ R12, $0x01
-	JL   l1304
+	JL   l1340
 
-l1303:
+l1339:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -50376,9 +51142,9 @@ l1303:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1303
+	JGE          l1339
 
-l1304:
+l1340:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50400,7 +51166,7 @@ l1304:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1300
+	JG      l1336
 	VZEROUPPER
 	RET
 
@@ -50420,7 +51186,7 @@ TEXT ·avx512Float32Narrow4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1305:
+l1341:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50453,9 +51219,9 @@ l1305:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1307
+	JL     l1343
 
-l1306:
+l1342:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -50550,13 +51316,13 @@ l1306:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1306
+	JGE          l1342
 
-l1307:
+l1343:
 	CMPQ R12, $0x01
-	JL   l1309
+	JL   l1345
 
-l1308:
+l1344:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -50581,9 +51347,9 @@ l1308:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1308
+	JGE          l1344
 
-l1309:
+l1345:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50607,7 +51373,7 @@ l1309:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1305
+	JG      l1341
 	VZEROUPPER
 	RET
 
@@ -50627,7 +51393,7 @@ TEXT ·avx512Float32Narrow5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1310:
+l1346:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50661,9 +51427,9 @@ l1310:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1312
+	JL     l1348
 
-l1311:
+l1347:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -50774,13 +51540,13 @@ l1311:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1311
+	JGE          l1347
 
-l1312:
+l1348:
 	CMPQ R12, $0x01
-	JL   l1314
+	JL   l1350
 
-l1313:
+l1349:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -50807,9 +51573,9 @@ l1313:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1313
+	JGE          l1349
 
-l1314:
+l1350:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -50835,7 +51601,7 @@ l1314:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1310
+	JG      l1346
 	VZEROUPPER
 	RET
 
@@ -50855,7 +51621,7 @@ TEXT ·avx512Float32Narrow6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1315:
+l1351:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -50890,9 +51656,9 @@ l1315:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1317
+	JL     l1353
 
-l1316:
+l1352:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -51019,13 +51785,13 @@ l1316:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1316
+	JGE          l1352
 
-l1317:
+l1353:
 	CMPQ R12, $0x01
-	JL   l1319
+	JL   l1355
 
-l1318:
+l1354:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -51054,9 +51820,9 @@ l1318:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1318
+	JGE          l1354
 
-l1319:
+l1355:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51084,7 +51850,7 @@ l1319:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1315
+	JG      l1351
 	VZEROUPPER
 	RET
 
@@ -51104,7 +51870,7 @@ TEXT ·avx512Float32NarrowPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1320:
+l1356:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -51134,9 +51900,9 @@ l1320:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1322
+	JL     l1358
 
-l1321:
+l1357:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -51172,13 +51938,13 @@ l1321:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1321
+	JGE          l1357
 
-l1322:
+l1358:
 	CMPQ R10, $0x01
-	JL   l1324
+	JL   l1360
 
-l1323:
+l1359:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -51186,9 +51952,9 @@ l1323:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1323
+	JGE          l1359
 
-l1324:
+l1360:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51206,7 +51972,7 @@ l1324:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1320
+	JG      l1356
 	VZEROUPPER
 	RET
 
@@ -51226,7 +51992,7 @@ TEXT ·avx512Float32NarrowPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1325:
+l1361:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -51257,9 +52023,9 @@ l1325:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1327
+	JL     l1363
 
-l1326:
+l1362:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -51311,13 +52077,13 @@ l1326:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1326
+	JGE          l1362
 
-l1327:
+l1363:
 	CMPQ R10, $0x01
-	JL   l1329
+	JL   l1365
 
-l1328:
+l1364:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -51327,9 +52093,9 @@ l1328:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1328
+	JGE          l1364
 
-l1329:
+l1365:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51349,7 +52115,7 @@ l1329:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1325
+	JG      l1361
 	VZEROUPPER
 	RET
 
@@ -51369,7 +52135,7 @@ TEXT ·avx512Float32NarrowPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1330:
+l1366:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -51401,9 +52167,9 @@ l1330:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1332
+	JL     l1368
 
-l1331:
+l1367:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -51471,13 +52237,13 @@ l1331:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1331
+	JGE          l1367
 
-l1332:
+l1368:
 	CMPQ R10, $0x01
-	JL   l1334
+	JL   l1370
 
-l1333:
+l1369:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -51489,9 +52255,9 @@ l1333:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1333
+	JGE          l1369
 
-l1334:
+l1370:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51513,7 +52279,7 @@ l1334:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1330
+	JG      l1366
 	VZEROUPPER
 	RET
 
@@ -51533,7 +52299,7 @@ TEXT ·avx512Float32NarrowPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1335:
+l1371:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -51566,9 +52332,9 @@ l1335:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1337
+	JL     l1373
 
-l1336:
+l1372:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -51652,13 +52418,13 @@ l1336:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1336
+	JGE          l1372
 
-l1337:
+l1373:
 	CMPQ R10, $0x01
-	JL   l1339
+	JL   l1375
 
-l1338:
+l1374:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -51672,9 +52438,9 @@ l1338:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1338
+	JGE          l1374
 
-l1339:
+l1375:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51698,7 +52464,7 @@ l1339:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1335
+	JG      l1371
 	VZEROUPPER
 	RET
 
@@ -51718,7 +52484,7 @@ TEXT ·avx512Float32NarrowPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1340:
+l1376:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -51752,9 +52518,9 @@ l1340:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1342
+	JL     l1378
 
-l1341:
+l1377:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -51854,13 +52620,13 @@ l1341:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1341
+	JGE          l1377
 
-l1342:
+l1378:
 	CMPQ R10, $0x01
-	JL   l1344
+	JL   l1380
 
-l1343:
+l1379:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -51876,9 +52642,9 @@ l1343:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1343
+	JGE          l1379
 
-l1344:
+l1380:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -51904,7 +52670,7 @@ l1344:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1340
+	JG      l1376
 	VZEROUPPER
 	RET
 
@@ -51924,7 +52690,7 @@ TEXT ·avx512Float32NarrowPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1345:
+l1381:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -51959,9 +52725,9 @@ l1345:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1347
+	JL     l1383
 
-l1346:
+l1382:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -52077,13 +52843,13 @@ l1346:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1346
+	JGE          l1382
 
-l1347:
+l1383:
 	CMPQ R10, $0x01
-	JL   l1349
+	JL   l1385
 
-l1348:
+l1384:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -52101,9 +52867,9 @@ l1348:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1348
+	JGE          l1384
 
-l1349:
+l1385:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -52131,7 +52897,7 @@ l1349:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1345
+	JG      l1381
 	VZEROUPPER
 	RET
 
@@ -52146,7 +52912,7 @@ TEXT ·avx512Float32Dots1Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1350:
+l1386:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -52167,9 +52933,9 @@ l1350:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1352
+	JL     l1388
 
-l1351:
+l1387:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -52336,9 +53102,9 @@ l1351:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1351
+	JGE             l1387
 
-l1352:
+l1388:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -52363,7 +53129,7 @@ l1352:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1350
+	JL      l1386
 	VZEROUPPER
 	RET
 
@@ -52378,7 +53144,7 @@ TEXT ·avx512Float32Dots2Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1353:
+l1389:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -52401,9 +53167,9 @@ l1353:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1355
+	JL     l1391
 
-l1354:
+l1390:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -52602,9 +53368,9 @@ l1354:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1354
+	JGE             l1390
 
-l1355:
+l1391:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -52633,7 +53399,7 @@ l1355:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1353
+	JL      l1389
 	VZEROUPPER
 	RET
 
@@ -52648,7 +53414,7 @@ TEXT ·avx512Float32Dots3Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1356:
+l1392:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -52673,9 +53439,9 @@ l1356:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1358
+	JL     l1394
 
-l1357:
+l1393:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -52906,9 +53672,9 @@ l1357:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1357
+	JGE             l1393
 
-l1358:
+l1394:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -52941,7 +53707,7 @@ l1358:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1356
+	JL      l1392
 	VZEROUPPER
 	RET
 
@@ -52956,7 +53722,7 @@ TEXT ·avx512Float32Dots4Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1359:
+l1395:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -52983,9 +53749,9 @@ l1359:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1361
+	JL     l1397
 
-l1360:
+l1396:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -53248,9 +54014,9 @@ l1360:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1360
+	JGE             l1396
 
-l1361:
+l1397:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -53287,7 +54053,7 @@ l1361:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1359
+	JL      l1395
 	VZEROUPPER
 	RET
 
@@ -53302,7 +54068,7 @@ TEXT ·avx512Float32Dots5Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1362:
+l1398:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -53331,9 +54097,9 @@ l1362:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1364
+	JL     l1400
 
-l1363:
+l1399:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -53628,9 +54394,9 @@ l1363:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1363
+	JGE             l1399
 
-l1364:
+l1400:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -53671,7 +54437,7 @@ l1364:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1362
+	JL      l1398
 	VZEROUPPER
 	RET
 
@@ -53686,7 +54452,7 @@ TEXT ·avx512Float32Dots6Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1365:
+l1401:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -53717,9 +54483,9 @@ l1365:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1367
+	JL     l1403
 
-l1366:
+l1402:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -54046,9 +54812,9 @@ l1366:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1366
+	JGE             l1402
 
-l1367:
+l1403:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -54093,7 +54859,7 @@ l1367:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1365
+	JL      l1401
 	VZEROUPPER
 	RET
 
@@ -54113,7 +54879,7 @@ TEXT ·avx512Float32Extend1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1368:
+l1404:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54145,9 +54911,9 @@ l1368:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1370
+	JL      l1406
 
-l1369:
+l1405:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -54214,13 +54980,13 @@ l1369:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1369
+	JGE          l1405
 
-l1370:
+l1406:
 	CMPQ R13, $0x01
-	JL   l1372
+	JL   l1408
 
-l1371:
+l1407:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -54239,9 +55005,9 @@ l1371:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1371
+	JGE          l1407
 
-l1372:
+l1408:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -54255,7 +55021,7 @@ l1372:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1368
+	JG      l1404
 	VZEROUPPER
 	RET
 
@@ -54275,7 +55041,7 @@ TEXT ·avx512Float32Extend2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1373:
+l1409:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54311,9 +55077,9 @@ l1373:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1375
+	JL      l1411
 
-l1374:
+l1410:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -54400,13 +55166,13 @@ l1374:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1374
+	JGE          l1410
 
-l1375:
+l1411:
 	CMPQ R13, $0x01
-	JL   l1377
+	JL   l1413
 
-l1376:
+l1412:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -54430,9 +55196,9 @@ l1376:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1376
+	JGE          l1412
 
-l1377:
+l1413:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -54450,7 +55216,7 @@ l1377:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1373
+	JG      l1409
 	VZEROUPPER
 	RET
 
@@ -54470,7 +55236,7 @@ TEXT ·avx512Float32Extend3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1378:
+l1414:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54510,9 +55276,9 @@ l1378:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1380
+	JL      l1416
 
-l1379:
+l1415:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -54619,13 +55385,13 @@ l1379:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1379
+	JGE          l1415
 
-l1380:
+l1416:
 	CMPQ R13, $0x01
-	JL   l1382
+	JL   l1418
 
-l1381:
+l1417:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -54654,9 +55420,9 @@ l1381:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1381
+	JGE          l1417
 
-l1382:
+l1418:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -54678,7 +55444,7 @@ l1382:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1378
+	JG      l1414
 	VZEROUPPER
 	RET
 
@@ -54698,7 +55464,7 @@ TEXT ·avx512Float32Extend4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1383:
+l1419:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54742,9 +55508,9 @@ l1383:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1385
+	JL      l1421
 
-l1384:
+l1420:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -54871,13 +55637,13 @@ l1384:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1384
+	JGE          l1420
 
-l1385:
+l1421:
 	CMPQ R13, $0x01
-	JL   l1387
+	JL   l1423
 
-l1386:
+l1422:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -54911,9 +55677,9 @@ l1386:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1386
+	JGE          l1422
 
-l1387:
+l1423:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -54939,7 +55705,7 @@ l1387:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1383
+	JG      l1419
 	VZEROUPPER
 	RET
 
@@ -54959,7 +55725,7 @@ TEXT ·avx512Float32Extend5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1388:
+l1424:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -55007,9 +55773,9 @@ l1388:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1390
+	JL      l1426
 
-l1389:
+l1425:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -55156,13 +55922,13 @@ l1389:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1389
+	JGE          l1425
 
-l1390:
+l1426:
 	CMPQ R13, $0x01
-	JL   l1392
+	JL   l1428
 
-l1391:
+l1427:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -55201,9 +55967,9 @@ l1391:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1391
+	JGE          l1427
 
-l1392:
+l1428:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -55233,7 +55999,7 @@ l1392:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1388
+	JG      l1424
 	VZEROUPPER
 	RET
 
@@ -55253,7 +56019,7 @@ TEXT ·avx512Float32Extend6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1393:
+l1429:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -55305,9 +56071,9 @@ l1393:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1395
+	JL      l1431
 
-l1394:
+l1430:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -55474,13 +56240,13 @@ l1394:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1394
+	JGE          l1430
 
-l1395:
+l1431:
 	CMPQ R13, $0x01
-	JL   l1397
+	JL   l1433
 
-l1396:
+l1432:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -55524,9 +56290,9 @@ l1396:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1396
+	JGE          l1432
 
-l1397:
+l1433:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -55560,7 +56326,7 @@ l1397:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1393
+	JG      l1429
 	VZEROUPPER
 	RET
 
@@ -55580,13 +56346,13 @@ TEXT ·avx512Float32Interleave(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1398:
+l1434:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R10
 
-l1399:
+l1435:
 	VPMOVZXWD  (DI), Z0
 	VPMOVZXWD  (DI)(DX*1), Z1
 	VPSLLD     $0x10, Z1, Z1
@@ -55599,11 +56365,11 @@ l1399:
 	ADDQ       $0x20, DI
 	ADDQ       $0x40, R8
 	DECQ       R10
-	JG         l1399
+	JG         l1435
 	LEAQ       (CX)(DX*2), CX
 	ADDQ       BX, AX
 	DECQ       SI
-	JG         l1398
+	JG         l1434
 	VZEROUPPER
 	RET
 
@@ -55622,14 +56388,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1400:
+l1436:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1402
+	JG   l1438
 
-l1401:
+l1437:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -55642,31 +56408,31 @@ l1401:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1401
+	JLE        l1437
 
-l1402:
+l1438:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1404
+	JG   l1440
 
-l1403:
+l1439:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1403
+	JLE        l1439
 
-l1404:
+l1440:
 	CMPQ       DI, DX
-	JE         l1405
+	JE         l1441
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1405:
+l1441:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -55677,7 +56443,7 @@ l1405:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1400
+	JG     l1436
 	VZEROUPPER
 	RET
 
@@ -55696,14 +56462,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1406:
+l1442:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1408
+	JG   l1444
 
-l1407:
+l1443:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -55716,31 +56482,31 @@ l1407:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1407
+	JLE        l1443
 
-l1408:
+l1444:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1410
+	JG   l1446
 
-l1409:
+l1445:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1409
+	JLE        l1445
 
-l1410:
+l1446:
 	CMPQ       DI, DX
-	JE         l1411
+	JE         l1447
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l1411:
+l1447:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -55751,7 +56517,7 @@ l1411:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1406
+	JG     l1442
 	VZEROUPPER
 	RET
 
@@ -55770,14 +56536,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1412:
+l1448:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1414
+	JG   l1450
 
-l1413:
+l1449:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -55794,33 +56560,33 @@ l1413:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1413
+	JLE        l1449
 
-l1414:
+l1450:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1416
+	JG   l1452
 
-l1415:
+l1451:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1415
+	JLE        l1451
 
-l1416:
+l1452:
 	CMPQ       DI, DX
-	JE         l1417
+	JE         l1453
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1417:
+l1453:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -55831,7 +56597,7 @@ l1417:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1412
+	JG     l1448
 	VZEROUPPER
 	RET
 
@@ -55850,14 +56616,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1418:
+l1454:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1420
+	JG   l1456
 
-l1419:
+l1455:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -55910,15 +56676,15 @@ l1419:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1419
+	JLE          l1455
 
-l1420:
+l1456:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1422
+	JG   l1458
 
-l1421:
+l1457:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -55934,11 +56700,11 @@ l1421:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1421
+	JLE          l1457
 
-l1422:
+l1458:
 	CMPQ         DI, DX
-	JE           l1423
+	JE           l1459
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -55954,7 +56720,7 @@ l1422:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l1423:
+l1459:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -55965,7 +56731,7 @@ l1423:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1418
+	JG     l1454
 	VZEROUPPER
 	RET
 
@@ -55984,14 +56750,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1424:
+l1460:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1426
+	JG   l1462
 
-l1425:
+l1461:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -56006,31 +56772,31 @@ l1425:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1425
+	JLE        l1461
 
-l1426:
+l1462:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1428
+	JG   l1464
 
-l1427:
+l1463:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1427
+	JLE        l1463
 
-l1428:
+l1464:
 	CMPQ       DI, DX
-	JE         l1429
+	JE         l1465
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1429:
+l1465:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -56041,7 +56807,7 @@ l1429:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1424
+	JG     l1460
 	VZEROUPPER
 	RET
 
@@ -56060,14 +56826,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1430:
+l1466:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1432
+	JG   l1468
 
-l1431:
+l1467:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -56082,31 +56848,31 @@ l1431:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1431
+	JLE        l1467
 
-l1432:
+l1468:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1434
+	JG   l1470
 
-l1433:
+l1469:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1433
+	JLE        l1469
 
-l1434:
+l1470:
 	CMPQ       DI, DX
-	JE         l1435
+	JE         l1471
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l1435:
+l1471:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -56117,7 +56883,7 @@ l1435:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1430
+	JG     l1466
 	VZEROUPPER
 	RET
 
@@ -56136,14 +56902,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1436:
+l1472:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1438
+	JG   l1474
 
-l1437:
+l1473:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -56170,15 +56936,15 @@ l1437:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1437
+	JLE          l1473
 
-l1438:
+l1474:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1440
+	JG   l1476
 
-l1439:
+l1475:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -56187,11 +56953,11 @@ l1439:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1439
+	JLE          l1475
 
-l1440:
+l1476:
 	CMPQ         DI, DX
-	JE           l1441
+	JE           l1477
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -56200,7 +56966,7 @@ l1440:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l1441:
+l1477:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -56211,7 +56977,7 @@ l1441:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1436
+	JG     l1472
 	VZEROUPPER
 	RET
 
@@ -56230,14 +56996,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1442:
+l1478:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1444
+	JG   l1480
 
-l1443:
+l1479:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -56272,15 +57038,15 @@ l1443:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l1443
+	JLE           l1479
 
-l1444:
+l1480:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1446
+	JG   l1482
 
-l1445:
+l1481:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -56291,11 +57057,11 @@ l1445:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l1445
+	JLE           l1481
 
-l1446:
+l1482:
 	CMPQ          DI, DX
-	JE            l1447
+	JE            l1483
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -56306,7 +57072,7 @@ l1446:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l1447:
+l1483:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -56317,7 +57083,7 @@ l1447:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1442
+	JG     l1478
 	VZEROUPPER
 	RET
 
@@ -56336,14 +57102,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1448:
+l1484:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1450
+	JG   l1486
 
-l1449:
+l1485:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -56359,33 +57125,33 @@ l1449:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1449
+	JLE        l1485
 
-l1450:
+l1486:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1452
+	JG   l1488
 
-l1451:
+l1487:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1451
+	JLE        l1487
 
-l1452:
+l1488:
 	CMPQ       DI, DX
-	JE         l1453
+	JE         l1489
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1453:
+l1489:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -56396,6 +57162,6 @@ l1453:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1448
+	JG     l1484
 	VZEROUPPER
 	RET

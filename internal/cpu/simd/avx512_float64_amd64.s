@@ -10711,6 +10711,768 @@ l354:
 	VZEROUPPER
 	RET
 
+// func avx512Float64ShortSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64ShortSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l355:
+	XORQ         R8, R8
+	VBROADCASTSD c0<>+0(SB), Z0
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l357
+
+l356:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	PREFETCHT1   64(BX)(R10*1)
+	PREFETCHT1   128(BX)(R10*1)
+	PREFETCHT1   192(BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R8*8), Z3
+	VSUBPD       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R8*8), Z4
+	VSUBPD       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R8*8), Z5
+	VSUBPD       Z2, Z5, Z2
+	VADDPD       Z4, Z1, Z1
+	VADDPD       Z2, Z3, Z3
+	VADDPD       Z3, Z1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x20, R8
+	CMPQ         R8, R9
+	JLE          l356
+
+l357:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l359
+
+l358:
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPS      (AX)(R8*8), Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         $0x08, R8
+	CMPQ         R8, R9
+	JLE          l358
+
+l359:
+	MOVQ         SI, R9
+	SUBQ         R8, R9
+	TESTQ        R9, R9
+	JZ           l360
+	MOVQ         $-1, R10
+	BZHIQ        R9, R10, R10
+	KMOVW        R10, K1
+	MOVQ         t+0(FP), R10
+	MOVQ         232(R10), R10
+	IMULQ        R8, R10
+	PREFETCHT1   (BX)(R10*1)
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VBROADCASTSD (CX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z1, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         R9, R8
+
+l360:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (DX), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (DX)
+	MOVQ          t+0(FP), R8
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*8), AX
+	MOVQ          t+0(FP), R9
+	MOVQ          232(R9), R9
+	IMULQ         R8, R9
+	ADDQ          R9, BX
+	ADDQ          $0x08, CX
+	ADDQ          $0x08, DX
+	DECQ          DI
+	JG            l355
+	VZEROUPPER
+	RET
+
+// func avx512Float64ShortSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64ShortSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 96(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 168(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
+
+l361:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l363
+
+l362:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	PREFETCHT1 64(BX)(R10*1)
+	PREFETCHT1 128(BX)(R10*1)
+	PREFETCHT1 192(BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (CX)(R8*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R8*8), Z1
+	VMOVUPS    64(CX)(R8*8), Z2
+	VSUBPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R8*8), Z2
+	VMOVUPS    128(CX)(R8*8), Z3
+	VSUBPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R8*8), Z3
+	VMOVUPS    192(CX)(R8*8), Z4
+	VSUBPD     Z4, Z3, Z3
+	VMOVUPS    (DX)(R8*8), Z4
+	VADDPD     Z4, Z0, Z0
+	VMOVUPS    64(DX)(R8*8), Z4
+	VADDPD     Z4, Z1, Z1
+	VMOVUPS    128(DX)(R8*8), Z4
+	VADDPD     Z4, Z2, Z2
+	VMOVUPS    192(DX)(R8*8), Z4
+	VADDPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R8*8)
+	VMOVUPS    Z1, 64(DX)(R8*8)
+	VMOVUPS    Z2, 128(DX)(R8*8)
+	VMOVUPS    Z3, 192(DX)(R8*8)
+	ADDQ       $0x20, R8
+	CMPQ       R8, R9
+	JLE        l362
+
+l363:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l365
+
+l364:
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPS    (AX)(R8*8), Z0
+	VMOVUPS    (CX)(R8*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    (DX)(R8*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R8*8)
+	ADDQ       $0x08, R8
+	CMPQ       R8, R9
+	JLE        l364
+
+l365:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l366
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	MOVQ       t+0(FP), R10
+	MOVQ       232(R10), R10
+	IMULQ      R8, R10
+	PREFETCHT1 (BX)(R10*1)
+	VMOVUPD.Z  (AX)(R8*8), K1, Z0
+	VMOVUPD.Z  (CX)(R8*8), K1, Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPD.Z  (DX)(R8*8), K1, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R8*8)
+	ADDQ       R9, R8
+
+l366:
+	MOVQ  t+0(FP), R8
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	MOVQ  t+0(FP), R9
+	MOVQ  232(R9), R9
+	IMULQ R8, R9
+	ADDQ  R9, BX
+	DECQ  DI
+	JG    l361
+	VZEROUPPER
+	RET
+
+// func avx512Float64ProductSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64ProductSumRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l367:
+	XORQ         R9, R9
+	VBROADCASTSD c0<>+0(SB), Z0
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l369
+
+l368:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z1
+	VMOVUPS    (CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    64(AX)(R9*8), Z2
+	VMOVUPS    64(CX)(R9*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    128(AX)(R9*8), Z3
+	VMOVUPS    128(CX)(R9*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    192(AX)(R9*8), Z4
+	VMOVUPS    192(CX)(R9*8), Z5
+	VMULPD     Z5, Z4, Z4
+	VMOVUPS    Z1, (DX)(R9*8)
+	VMOVUPS    Z2, 64(DX)(R9*8)
+	VMOVUPS    Z3, 128(DX)(R9*8)
+	VMOVUPS    Z4, 192(DX)(R9*8)
+	VADDPD     Z3, Z1, Z1
+	VADDPD     Z4, Z2, Z2
+	VADDPD     Z2, Z1, Z1
+	VADDPD     Z0, Z1, Z0
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l368
+
+l369:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l371
+
+l370:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z1
+	VMOVUPS    (CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    Z1, (DX)(R9*8)
+	VADDPD     Z0, Z1, Z0
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l370
+
+l371:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l372
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R9*8), K1, Z2
+	VMULPD       Z2, Z1, Z1
+	VMOVUPD      Z1, K1, (DX)(R9*8)
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z1, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         R10, R9
+
+l372:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (BX), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (BX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*8), AX
+	LEAQ          (CX)(R9*8), CX
+	LEAQ          (DX)(R9*8), DX
+	MOVQ          t+0(FP), R10
+	MOVQ          232(R10), R10
+	IMULQ         R9, R10
+	ADDQ          R10, SI
+	ADDQ          $0x08, BX
+	DECQ          R8
+	JG            l367
+	VZEROUPPER
+	RET
+
+// func avx512Float64ProductSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64ProductSumColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l373:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l375
+
+l374:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	VMOVUPS    (BX)(R9*8), Z4
+	VADDPD     Z4, Z0, Z0
+	VMOVUPS    64(BX)(R9*8), Z4
+	VADDPD     Z4, Z1, Z1
+	VMOVUPS    128(BX)(R9*8), Z4
+	VADDPD     Z4, Z2, Z2
+	VMOVUPS    192(BX)(R9*8), Z4
+	VADDPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (BX)(R9*8)
+	VMOVUPS    Z1, 64(BX)(R9*8)
+	VMOVUPS    Z2, 128(BX)(R9*8)
+	VMOVUPS    Z3, 192(BX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l374
+
+l375:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l377
+
+l376:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    (BX)(R9*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (BX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l376
+
+l377:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l378
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	VMOVUPD.Z  (BX)(R9*8), K1, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (BX)(R9*8)
+	ADDQ       R10, R9
+
+l378:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l373
+	VZEROUPPER
+	RET
+
+// func avx512Float64NormalizeRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64NormalizeRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l379:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l381
+
+l380:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	PREFETCHT1   64(R9)(R14*1)
+	PREFETCHT1   128(R9)(R14*1)
+	PREFETCHT1   192(R9)(R14*1)
+	VMOVUPS      (AX)(R12*8), Z0
+	VBROADCASTSD (SI), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R12*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R12*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R12*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	VBROADCASTSD (R8), Z4
+	VBROADCASTSD (DI), Z5
+	VFMADD213PD  Z4, Z5, Z0
+	VFMADD213PD  Z4, Z5, Z2
+	VFMADD213PD  Z4, Z5, Z3
+	VFMADD213PD  Z4, Z5, Z1
+	VMOVUPS      (DX)(R12*8), Z4
+	VMOVUPS      (CX)(R12*8), Z5
+	VFMADD213PD  Z4, Z5, Z0
+	VMOVUPS      64(DX)(R12*8), Z4
+	VMOVUPS      64(CX)(R12*8), Z5
+	VFMADD213PD  Z4, Z5, Z2
+	VMOVUPS      128(DX)(R12*8), Z4
+	VMOVUPS      128(CX)(R12*8), Z5
+	VFMADD213PD  Z4, Z5, Z3
+	VMOVUPS      192(DX)(R12*8), Z4
+	VMOVUPS      192(CX)(R12*8), Z5
+	VFMADD213PD  Z4, Z5, Z1
+	VMOVUPS      Z0, (BX)(R12*8)
+	VMOVUPS      Z2, 64(BX)(R12*8)
+	VMOVUPS      Z3, 128(BX)(R12*8)
+	VMOVUPS      Z1, 192(BX)(R12*8)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l380
+
+l381:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l383
+
+l382:
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPS      (AX)(R12*8), Z0
+	VBROADCASTSD (SI), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD (R8), Z1
+	VBROADCASTSD (DI), Z2
+	VFMADD213PD  Z1, Z2, Z0
+	VMOVUPS      (DX)(R12*8), Z1
+	VMOVUPS      (CX)(R12*8), Z2
+	VFMADD213PD  Z1, Z2, Z0
+	VMOVUPS      Z0, (BX)(R12*8)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l382
+
+l383:
+	MOVQ         R10, R13
+	SUBQ         R12, R13
+	TESTQ        R13, R13
+	JZ           l384
+	MOVQ         $-1, R14
+	BZHIQ        R13, R14, R14
+	KMOVW        R14, K1
+	MOVQ         t+0(FP), R14
+	MOVQ         232(R14), R14
+	IMULQ        R12, R14
+	PREFETCHT1   (R9)(R14*1)
+	VMOVUPD.Z    (AX)(R12*8), K1, Z0
+	VBROADCASTSD (SI), Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD (R8), Z1
+	VBROADCASTSD (DI), Z2
+	VFMADD213PD  Z1, Z2, Z0
+	VMOVUPD.Z    (DX)(R12*8), K1, Z1
+	VMOVUPD.Z    (CX)(R12*8), K1, Z2
+	VFMADD213PD  Z1, Z2, Z0
+	VMOVUPD      Z0, K1, (BX)(R12*8)
+	ADDQ         R13, R12
+
+l384:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	LEAQ  (DX)(R12*8), DX
+	LEAQ  (BX)(R12*8), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	ADDQ  $0x08, SI
+	ADDQ  $0x08, DI
+	ADDQ  $0x08, R8
+	DECQ  R11
+	JG    l379
+	VZEROUPPER
+	RET
+
+// func avx512Float64NormalizeColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64NormalizeColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l385:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l387
+
+l386:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	PREFETCHT1  64(R9)(R14*1)
+	PREFETCHT1  128(R9)(R14*1)
+	PREFETCHT1  192(R9)(R14*1)
+	VMOVUPS     (AX)(R12*8), Z0
+	VMOVUPS     (SI)(R12*8), Z1
+	VSUBPD      Z1, Z0, Z0
+	VMOVUPS     64(AX)(R12*8), Z1
+	VMOVUPS     64(SI)(R12*8), Z2
+	VSUBPD      Z2, Z1, Z1
+	VMOVUPS     128(AX)(R12*8), Z2
+	VMOVUPS     128(SI)(R12*8), Z3
+	VSUBPD      Z3, Z2, Z2
+	VMOVUPS     192(AX)(R12*8), Z3
+	VMOVUPS     192(SI)(R12*8), Z4
+	VSUBPD      Z4, Z3, Z3
+	VMOVUPS     (R8)(R12*8), Z4
+	VMOVUPS     (DI)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z0
+	VMOVUPS     64(R8)(R12*8), Z4
+	VMOVUPS     64(DI)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z1
+	VMOVUPS     128(R8)(R12*8), Z4
+	VMOVUPS     128(DI)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z2
+	VMOVUPS     192(R8)(R12*8), Z4
+	VMOVUPS     192(DI)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z3
+	VMOVUPS     (DX)(R12*8), Z4
+	VMOVUPS     (CX)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z0
+	VMOVUPS     64(DX)(R12*8), Z4
+	VMOVUPS     64(CX)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z1
+	VMOVUPS     128(DX)(R12*8), Z4
+	VMOVUPS     128(CX)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z2
+	VMOVUPS     192(DX)(R12*8), Z4
+	VMOVUPS     192(CX)(R12*8), Z5
+	VFMADD213PD Z4, Z5, Z3
+	VMOVUPS     Z0, (BX)(R12*8)
+	VMOVUPS     Z1, 64(BX)(R12*8)
+	VMOVUPS     Z2, 128(BX)(R12*8)
+	VMOVUPS     Z3, 192(BX)(R12*8)
+	ADDQ        $0x20, R12
+	CMPQ        R12, R13
+	JLE         l386
+
+l387:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l389
+
+l388:
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMOVUPS     (AX)(R12*8), Z0
+	VMOVUPS     (SI)(R12*8), Z1
+	VSUBPD      Z1, Z0, Z0
+	VMOVUPS     (R8)(R12*8), Z1
+	VMOVUPS     (DI)(R12*8), Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPS     (DX)(R12*8), Z1
+	VMOVUPS     (CX)(R12*8), Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPS     Z0, (BX)(R12*8)
+	ADDQ        $0x08, R12
+	CMPQ        R12, R13
+	JLE         l388
+
+l389:
+	MOVQ        R10, R13
+	SUBQ        R12, R13
+	TESTQ       R13, R13
+	JZ          l390
+	MOVQ        $-1, R14
+	BZHIQ       R13, R14, R14
+	KMOVW       R14, K1
+	MOVQ        t+0(FP), R14
+	MOVQ        232(R14), R14
+	IMULQ       R12, R14
+	PREFETCHT1  (R9)(R14*1)
+	VMOVUPD.Z   (AX)(R12*8), K1, Z0
+	VMOVUPD.Z   (SI)(R12*8), K1, Z1
+	VSUBPD      Z1, Z0, Z0
+	VMOVUPD.Z   (R8)(R12*8), K1, Z1
+	VMOVUPD.Z   (DI)(R12*8), K1, Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPD.Z   (DX)(R12*8), K1, Z1
+	VMOVUPD.Z   (CX)(R12*8), K1, Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPD     Z0, K1, (BX)(R12*8)
+	ADDQ        R13, R12
+
+l390:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	LEAQ  (DX)(R12*8), DX
+	LEAQ  (BX)(R12*8), BX
+	MOVQ  t+0(FP), R13
+	MOVQ  232(R13), R13
+	IMULQ R12, R13
+	ADDQ  R13, R9
+	DECQ  R11
+	JG    l385
+	VZEROUPPER
+	RET
+
 // func avx512Float64SumFromRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
 TEXT ·avx512Float64SumFromRows(SB), NOSPLIT, $0-8
@@ -10729,15 +11491,15 @@ TEXT ·avx512Float64SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l355:
+l391:
 	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l357
+	JG           l393
 
-l356:
+l392:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10770,15 +11532,15 @@ l356:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l356
+	JLE          l392
 
-l357:
+l393:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l359
+	JG   l395
 
-l358:
+l394:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10793,13 +11555,13 @@ l358:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l358
+	JLE          l394
 
-l359:
+l395:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l360
+	JZ           l396
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -10819,7 +11581,7 @@ l359:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R10, R9
 
-l360:
+l396:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -10840,7 +11602,7 @@ l360:
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
 	DECQ          R8
-	JG            l355
+	JG            l391
 	VZEROUPPER
 	RET
 
@@ -10862,14 +11624,14 @@ TEXT ·avx512Float64SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l361:
+l397:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l363
+	JG   l399
 
-l362:
+l398:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10916,15 +11678,15 @@ l362:
 	VMOVUPS      Z3, 192(BX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l362
+	JLE          l398
 
-l363:
+l399:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l365
+	JG   l401
 
-l364:
+l400:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -10941,13 +11703,13 @@ l364:
 	VMOVUPS      Z0, (BX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l364
+	JLE          l400
 
-l365:
+l401:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l366
+	JZ           l402
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -10967,7 +11729,7 @@ l365:
 	VMOVUPD      Z0, K1, (BX)(R9*8)
 	ADDQ         R10, R9
 
-l366:
+l402:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -10976,7 +11738,7 @@ l366:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l361
+	JG    l397
 	VZEROUPPER
 	RET
 
@@ -10996,15 +11758,15 @@ TEXT ·avx512Float64CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l367:
+l403:
 	XORQ         R8, R8
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         SI, R9
 	SUBQ         $0x20, R9
 	CMPQ         R8, R9
-	JG           l369
+	JG           l405
 
-l368:
+l404:
 	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -11035,15 +11797,15 @@ l368:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l368
+	JLE          l404
 
-l369:
+l405:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l371
+	JG   l407
 
-l370:
+l406:
 	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -11056,13 +11818,13 @@ l370:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l370
+	JLE          l406
 
-l371:
+l407:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l372
+	JZ           l408
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -11080,7 +11842,7 @@ l371:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R9, R8
 
-l372:
+l408:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -11097,7 +11859,7 @@ l372:
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
 	DECQ          DI
-	JG            l367
+	JG            l403
 	VZEROUPPER
 	RET
 
@@ -11117,14 +11879,14 @@ TEXT ·avx512Float64CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l373:
+l409:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l375
+	JG   l411
 
-l374:
+l410:
 	VMOVUPS      (AX)(R8*8), Z0
 	VMOVUPS      (CX)(R8*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -11169,15 +11931,15 @@ l374:
 	VMOVUPS      Z3, 192(BX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l374
+	JLE          l410
 
-l375:
+l411:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l377
+	JG   l413
 
-l376:
+l412:
 	VMOVUPS      (AX)(R8*8), Z0
 	VMOVUPS      (CX)(R8*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -11192,13 +11954,13 @@ l376:
 	VMOVUPS      Z0, (BX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l376
+	JLE          l412
 
-l377:
+l413:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l378
+	JZ           l414
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -11216,12 +11978,12 @@ l377:
 	VMOVUPD      Z0, K1, (BX)(R8*8)
 	ADDQ         R9, R8
 
-l378:
+l414:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*8), AX
 	DECQ DI
-	JG   l373
+	JG   l409
 	VZEROUPPER
 	RET
 
@@ -11243,14 +12005,14 @@ TEXT ·avx512Float64ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l379:
+l415:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l381
+	JG   l417
 
-l380:
+l416:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11283,15 +12045,15 @@ l380:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l380
+	JLE          l416
 
-l381:
+l417:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l383
+	JG   l419
 
-l382:
+l418:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11306,13 +12068,13 @@ l382:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l382
+	JLE          l418
 
-l383:
+l419:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l384
+	JZ           l420
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -11330,7 +12092,7 @@ l383:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l384:
+l420:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -11342,7 +12104,7 @@ l384:
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	DECQ  R8
-	JG    l379
+	JG    l415
 	VZEROUPPER
 	RET
 
@@ -11364,14 +12126,14 @@ TEXT ·avx512Float64ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l385:
+l421:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l387
+	JG   l423
 
-l386:
+l422:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11410,15 +12172,15 @@ l386:
 	VMOVUPS      Z3, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l386
+	JLE          l422
 
-l387:
+l423:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l389
+	JG   l425
 
-l388:
+l424:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -11433,13 +12195,13 @@ l388:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l388
+	JLE          l424
 
-l389:
+l425:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l390
+	JZ           l426
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -11457,7 +12219,7 @@ l389:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l390:
+l426:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -11467,7 +12229,7 @@ l390:
 	IMULQ R9, R10
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l385
+	JG    l421
 	VZEROUPPER
 	RET
 
@@ -11491,14 +12253,14 @@ TEXT ·avx512Float64KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l391:
+l427:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l393
+	JG   l429
 
-l392:
+l428:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11547,15 +12309,15 @@ l392:
 	VMOVUPS      Z1, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l392
+	JLE          l428
 
-l393:
+l429:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l395
+	JG   l431
 
-l394:
+l430:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11574,13 +12336,13 @@ l394:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l394
+	JLE          l430
 
-l395:
+l431:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l396
+	JZ           l432
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -11602,7 +12364,7 @@ l395:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l396:
+l432:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -11615,7 +12377,7 @@ l396:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l391
+	JG    l427
 	VZEROUPPER
 	RET
 
@@ -11639,14 +12401,14 @@ TEXT ·avx512Float64KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l397:
+l433:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l399
+	JG   l435
 
-l398:
+l434:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11698,15 +12460,15 @@ l398:
 	VMOVUPS      Z2, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l398
+	JLE          l434
 
-l399:
+l435:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l401
+	JG   l437
 
-l400:
+l436:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11725,13 +12487,13 @@ l400:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l400
+	JLE          l436
 
-l401:
+l437:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l402
+	JZ           l438
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -11753,7 +12515,7 @@ l401:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l402:
+l438:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -11765,7 +12527,7 @@ l402:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l397
+	JG    l433
 	VZEROUPPER
 	RET
 
@@ -11789,15 +12551,15 @@ TEXT ·avx512Float64KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l403:
+l439:
 	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x20, R11
 	CMPQ         R10, R11
-	JG           l405
+	JG           l441
 
-l404:
+l440:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11846,15 +12608,15 @@ l404:
 	VADDPD       Z0, Z5, Z0
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l404
+	JLE          l440
 
-l405:
+l441:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l407
+	JG   l443
 
-l406:
+l442:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -11873,13 +12635,13 @@ l406:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l406
+	JLE          l442
 
-l407:
+l443:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l408
+	JZ           l444
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -11903,7 +12665,7 @@ l407:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l408:
+l444:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -11925,7 +12687,7 @@ l408:
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
 	DECQ          R9
-	JG            l403
+	JG            l439
 	VZEROUPPER
 	RET
 
@@ -11949,14 +12711,14 @@ TEXT ·avx512Float64KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l409:
+l445:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l411
+	JG   l447
 
-l410:
+l446:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -12016,15 +12778,15 @@ l410:
 	VMOVUPS      Z2, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l410
+	JLE          l446
 
-l411:
+l447:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l413
+	JG   l449
 
-l412:
+l448:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -12045,13 +12807,13 @@ l412:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l412
+	JLE          l448
 
-l413:
+l449:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l414
+	JZ           l450
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -12075,7 +12837,7 @@ l413:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l414:
+l450:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -12086,7 +12848,7 @@ l414:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l409
+	JG    l445
 	VZEROUPPER
 	RET
 
@@ -12106,14 +12868,14 @@ TEXT ·avx512Float64GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l415:
+l451:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l417
+	JG   l453
 
-l416:
+l452:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12395,15 +13157,15 @@ l416:
 	VMOVUPS      Z4, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l416
+	JLE          l452
 
-l417:
+l453:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l419
+	JG   l455
 
-l418:
+l454:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -12511,13 +13273,13 @@ l418:
 	VMOVUPS      Z1, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l418
+	JLE          l454
 
-l419:
+l455:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l420
+	JZ           l456
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -12628,7 +13390,7 @@ l419:
 	VMOVUPD      Z1, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l420:
+l456:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -12639,7 +13401,7 @@ l420:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l415
+	JG    l451
 	VZEROUPPER
 	RET
 
@@ -12737,14 +13499,14 @@ TEXT ·avx512Float64GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l421:
+l457:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l423
+	JG   l459
 
-l422:
+l458:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13026,15 +13788,15 @@ l422:
 	VMOVUPS      Z4, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l422
+	JLE          l458
 
-l423:
+l459:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l425
+	JG   l461
 
-l424:
+l460:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -13142,13 +13904,13 @@ l424:
 	VMOVUPS      Z1, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l424
+	JLE          l460
 
-l425:
+l461:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l426
+	JZ           l462
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -13259,7 +14021,7 @@ l425:
 	VMOVUPD      Z1, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l426:
+l462:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -13270,7 +14032,7 @@ l426:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l421
+	JG    l457
 	VZEROUPPER
 	RET
 
@@ -13292,14 +14054,14 @@ TEXT ·avx512Float64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l427:
+l463:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l429
+	JG   l465
 
-l428:
+l464:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13599,15 +14361,15 @@ l428:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l428
+	JLE          l464
 
-l429:
+l465:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l431
+	JG   l467
 
-l430:
+l466:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -13721,13 +14483,13 @@ l430:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l430
+	JLE          l466
 
-l431:
+l467:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l432
+	JZ           l468
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -13844,7 +14606,7 @@ l431:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l432:
+l468:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -13856,7 +14618,7 @@ l432:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l427
+	JG    l463
 	VZEROUPPER
 	RET
 
@@ -13881,14 +14643,14 @@ TEXT ·avx512Float64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l433:
+l469:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l435
+	JG   l471
 
-l434:
+l470:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14188,15 +14950,15 @@ l434:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l434
+	JLE          l470
 
-l435:
+l471:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l437
+	JG   l473
 
-l436:
+l472:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14310,13 +15072,13 @@ l436:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l436
+	JLE          l472
 
-l437:
+l473:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l438
+	JZ           l474
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -14433,7 +15195,7 @@ l437:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l438:
+l474:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -14445,7 +15207,7 @@ l438:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l433
+	JG    l469
 	VZEROUPPER
 	RET
 
@@ -14467,14 +15229,14 @@ TEXT ·avx512Float64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l439:
+l475:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l441
+	JG   l477
 
-l440:
+l476:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14637,15 +15399,15 @@ l440:
 	VMOVUPS      Z0, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l440
+	JLE          l476
 
-l441:
+l477:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l443
+	JG   l479
 
-l442:
+l478:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14706,13 +15468,13 @@ l442:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l442
+	JLE          l478
 
-l443:
+l479:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l444
+	JZ           l480
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -14776,7 +15538,7 @@ l443:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l444:
+l480:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -14788,7 +15550,7 @@ l444:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l439
+	JG    l475
 	VZEROUPPER
 	RET
 
@@ -14810,14 +15572,14 @@ TEXT ·avx512Float64SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l445:
+l481:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l447
+	JG   l483
 
-l446:
+l482:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -14980,15 +15742,15 @@ l446:
 	VMOVUPS      Z0, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l446
+	JLE          l482
 
-l447:
+l483:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l449
+	JG   l485
 
-l448:
+l484:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -15049,13 +15811,13 @@ l448:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l448
+	JLE          l484
 
-l449:
+l485:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l450
+	JZ           l486
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -15119,7 +15881,7 @@ l449:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l450:
+l486:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -15131,7 +15893,7 @@ l450:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l445
+	JG    l481
 	VZEROUPPER
 	RET
 
@@ -15155,14 +15917,14 @@ TEXT ·avx512Float64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l451:
+l487:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l453
+	JG   l489
 
-l452:
+l488:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15347,15 +16109,15 @@ l452:
 	VMOVUPS      Z0, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l452
+	JLE          l488
 
-l453:
+l489:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l455
+	JG   l491
 
-l454:
+l490:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15423,13 +16185,13 @@ l454:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l454
+	JLE          l490
 
-l455:
+l491:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l456
+	JZ           l492
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -15500,7 +16262,7 @@ l455:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l456:
+l492:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -15513,7 +16275,7 @@ l456:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l451
+	JG    l487
 	VZEROUPPER
 	RET
 
@@ -15537,14 +16299,14 @@ TEXT ·avx512Float64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l457:
+l493:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l459
+	JG   l495
 
-l458:
+l494:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15729,15 +16491,15 @@ l458:
 	VMOVUPS      Z0, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l458
+	JLE          l494
 
-l459:
+l495:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l461
+	JG   l497
 
-l460:
+l496:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -15805,13 +16567,13 @@ l460:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l460
+	JLE          l496
 
-l461:
+l497:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l462
+	JZ           l498
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -15882,7 +16644,7 @@ l461:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l462:
+l498:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -15895,7 +16657,7 @@ l462:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l457
+	JG    l493
 	VZEROUPPER
 	RET
 
@@ -15915,14 +16677,14 @@ TEXT ·avx512Float64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l463:
+l499:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l465
+	JG   l501
 
-l464:
+l500:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15954,15 +16716,15 @@ l464:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l464
+	JLE          l500
 
-l465:
+l501:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l467
+	JG   l503
 
-l466:
+l502:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -15976,13 +16738,13 @@ l466:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l466
+	JLE          l502
 
-l467:
+l503:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l468
+	JZ           l504
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -15999,7 +16761,7 @@ l467:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l468:
+l504:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16010,7 +16772,7 @@ l468:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l463
+	JG    l499
 	VZEROUPPER
 	RET
 
@@ -16030,14 +16792,14 @@ TEXT ·avx512Float64FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l469:
+l505:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l471
+	JG   l507
 
-l470:
+l506:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16069,15 +16831,15 @@ l470:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l470
+	JLE          l506
 
-l471:
+l507:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l473
+	JG   l509
 
-l472:
+l508:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16091,13 +16853,13 @@ l472:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l472
+	JLE          l508
 
-l473:
+l509:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l474
+	JZ           l510
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16114,7 +16876,7 @@ l473:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l474:
+l510:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16125,7 +16887,7 @@ l474:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l469
+	JG    l505
 	VZEROUPPER
 	RET
 
@@ -16145,14 +16907,14 @@ TEXT ·avx512Float64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l475:
+l511:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l477
+	JG   l513
 
-l476:
+l512:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16244,15 +17006,15 @@ l476:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l476
+	JLE          l512
 
-l477:
+l513:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l479
+	JG   l515
 
-l478:
+l514:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16287,13 +17049,13 @@ l478:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l478
+	JLE          l514
 
-l479:
+l515:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l480
+	JZ           l516
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16331,7 +17093,7 @@ l479:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l480:
+l516:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16342,7 +17104,7 @@ l480:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l475
+	JG    l511
 	VZEROUPPER
 	RET
 
@@ -16362,14 +17124,14 @@ TEXT ·avx512Float64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l481:
+l517:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l483
+	JG   l519
 
-l482:
+l518:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16463,15 +17225,15 @@ l482:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l482
+	JLE          l518
 
-l483:
+l519:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l485
+	JG   l521
 
-l484:
+l520:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16505,13 +17267,13 @@ l484:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l484
+	JLE          l520
 
-l485:
+l521:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l486
+	JZ           l522
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16548,7 +17310,7 @@ l485:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l486:
+l522:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16559,7 +17321,7 @@ l486:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l481
+	JG    l517
 	VZEROUPPER
 	RET
 
@@ -16579,14 +17341,14 @@ TEXT ·avx512Float64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l487:
+l523:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l489
+	JG   l525
 
-l488:
+l524:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16613,15 +17375,15 @@ l488:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l488
+	JLE          l524
 
-l489:
+l525:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l491
+	JG   l527
 
-l490:
+l526:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -16633,13 +17395,13 @@ l490:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l490
+	JLE          l526
 
-l491:
+l527:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l492
+	JZ           l528
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -16654,7 +17416,7 @@ l491:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l492:
+l528:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16665,7 +17427,7 @@ l492:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l487
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -16685,14 +17447,14 @@ TEXT ·avx512Float64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l493:
+l529:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l495
+	JG   l531
 
-l494:
+l530:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16722,15 +17484,15 @@ l494:
 	VMOVUPS    Z3, 192(CX)(R8*8)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l494
+	JLE        l530
 
-l495:
+l531:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l497
+	JG   l533
 
-l496:
+l532:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16742,13 +17504,13 @@ l496:
 	VMOVUPS    Z0, (CX)(R8*8)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l496
+	JLE        l532
 
-l497:
+l533:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l498
+	JZ         l534
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -16763,7 +17525,7 @@ l497:
 	VMOVUPD    Z0, K1, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l498:
+l534:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16774,7 +17536,7 @@ l498:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l493
+	JG    l529
 	VZEROUPPER
 	RET
 
@@ -16794,14 +17556,14 @@ TEXT ·avx512Float64FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l499:
+l535:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l501
+	JG   l537
 
-l500:
+l536:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16839,15 +17601,15 @@ l500:
 	VMOVUPS    Z3, 192(CX)(R8*8)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l500
+	JLE        l536
 
-l501:
+l537:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l503
+	JG   l539
 
-l502:
+l538:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16861,13 +17623,13 @@ l502:
 	VMOVUPS    Z0, (CX)(R8*8)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l502
+	JLE        l538
 
-l503:
+l539:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l504
+	JZ         l540
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -16884,7 +17646,7 @@ l503:
 	VMOVUPD    Z0, K1, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l504:
+l540:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16895,7 +17657,7 @@ l504:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l499
+	JG    l535
 	VZEROUPPER
 	RET
 
@@ -16915,14 +17677,14 @@ TEXT ·avx512Float64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l505:
+l541:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l507
+	JG   l543
 
-l506:
+l542:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16948,15 +17710,15 @@ l506:
 	VMOVUPS    Z3, 192(CX)(R8*8)
 	ADDQ       $0x20, R8
 	CMPQ       R8, R9
-	JLE        l506
+	JLE        l542
 
-l507:
+l543:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l509
+	JG   l545
 
-l508:
+l544:
 	MOVQ       t+0(FP), R10
 	MOVQ       232(R10), R10
 	IMULQ      R8, R10
@@ -16967,13 +17729,13 @@ l508:
 	VMOVUPS    Z0, (CX)(R8*8)
 	ADDQ       $0x08, R8
 	CMPQ       R8, R9
-	JLE        l508
+	JLE        l544
 
-l509:
+l545:
 	MOVQ       SI, R9
 	SUBQ       R8, R9
 	TESTQ      R9, R9
-	JZ         l510
+	JZ         l546
 	MOVQ       $-1, R10
 	BZHIQ      R9, R10, R10
 	KMOVW      R10, K1
@@ -16987,7 +17749,7 @@ l509:
 	VMOVUPD    Z0, K1, (CX)(R8*8)
 	ADDQ       R9, R8
 
-l510:
+l546:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -16998,7 +17760,7 @@ l510:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l505
+	JG    l541
 	VZEROUPPER
 	RET
 
@@ -17018,14 +17780,14 @@ TEXT ·avx512Float64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l511:
+l547:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l513
+	JG   l549
 
-l512:
+l548:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17052,15 +17814,15 @@ l512:
 	VMOVUPS      Z0, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l512
+	JLE          l548
 
-l513:
+l549:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l515
+	JG   l551
 
-l514:
+l550:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17072,13 +17834,13 @@ l514:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l514
+	JLE          l550
 
-l515:
+l551:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l516
+	JZ           l552
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17093,7 +17855,7 @@ l515:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l516:
+l552:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17104,7 +17866,7 @@ l516:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l511
+	JG    l547
 	VZEROUPPER
 	RET
 
@@ -17124,14 +17886,14 @@ TEXT ·avx512Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l517:
+l553:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l519
+	JG   l555
 
-l518:
+l554:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17162,15 +17924,15 @@ l518:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l518
+	JLE          l554
 
-l519:
+l555:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l521
+	JG   l557
 
-l520:
+l556:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17183,13 +17945,13 @@ l520:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l520
+	JLE          l556
 
-l521:
+l557:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l522
+	JZ           l558
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17205,7 +17967,7 @@ l521:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l522:
+l558:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17216,7 +17978,7 @@ l522:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l517
+	JG    l553
 	VZEROUPPER
 	RET
 
@@ -17236,14 +17998,14 @@ TEXT ·avx512Float64FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l523:
+l559:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l525
+	JG   l561
 
-l524:
+l560:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17427,15 +18189,15 @@ l524:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l524
+	JLE          l560
 
-l525:
+l561:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l527
+	JG   l563
 
-l526:
+l562:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17502,13 +18264,13 @@ l526:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l526
+	JLE          l562
 
-l527:
+l563:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l528
+	JZ           l564
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17578,7 +18340,7 @@ l527:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l528:
+l564:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17589,7 +18351,7 @@ l528:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l523
+	JG    l559
 	VZEROUPPER
 	RET
 
@@ -17618,14 +18380,14 @@ TEXT ·avx512Float64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l529:
+l565:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l531
+	JG   l567
 
-l530:
+l566:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17811,15 +18573,15 @@ l530:
 	VMOVUPS      Z0, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l530
+	JLE          l566
 
-l531:
+l567:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l533
+	JG   l569
 
-l532:
+l568:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -17888,13 +18650,13 @@ l532:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l532
+	JLE          l568
 
-l533:
+l569:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l534
+	JZ           l570
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -17966,7 +18728,7 @@ l533:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l534:
+l570:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -17977,7 +18739,7 @@ l534:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l529
+	JG    l565
 	VZEROUPPER
 	RET
 
@@ -18006,14 +18768,14 @@ TEXT ·avx512Float64FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l535:
+l571:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l537
+	JG   l573
 
-l536:
+l572:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18242,15 +19004,15 @@ l536:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l536
+	JLE          l572
 
-l537:
+l573:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l539
+	JG   l575
 
-l538:
+l574:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18332,13 +19094,13 @@ l538:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l538
+	JLE          l574
 
-l539:
+l575:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l540
+	JZ           l576
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18423,7 +19185,7 @@ l539:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l540:
+l576:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -18434,7 +19196,7 @@ l540:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l535
+	JG    l571
 	VZEROUPPER
 	RET
 
@@ -18457,14 +19219,14 @@ TEXT ·avx512Float64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l541:
+l577:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l543
+	JG   l579
 
-l542:
+l578:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18693,15 +19455,15 @@ l542:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l542
+	JLE          l578
 
-l543:
+l579:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l545
+	JG   l581
 
-l544:
+l580:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -18783,13 +19545,13 @@ l544:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l544
+	JLE          l580
 
-l545:
+l581:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l546
+	JZ           l582
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -18874,7 +19636,7 @@ l545:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l546:
+l582:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -18885,7 +19647,7 @@ l546:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l541
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -18905,14 +19667,14 @@ TEXT ·avx512Float64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l547:
+l583:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l549
+	JG   l585
 
-l548:
+l584:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19165,15 +19927,15 @@ l548:
 	VMOVUPS      Z1, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l548
+	JLE          l584
 
-l549:
+l585:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l551
+	JG   l587
 
-l550:
+l586:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19264,13 +20026,13 @@ l550:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l550
+	JLE          l586
 
-l551:
+l587:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l552
+	JZ           l588
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19364,7 +20126,7 @@ l551:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l552:
+l588:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -19375,7 +20137,7 @@ l552:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l547
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -19395,14 +20157,14 @@ TEXT ·avx512Float64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l553:
+l589:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l555
+	JG   l591
 
-l554:
+l590:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19609,15 +20371,15 @@ l554:
 	VMOVUPS      Z3, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l554
+	JLE          l590
 
-l555:
+l591:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l557
+	JG   l593
 
-l556:
+l592:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -19692,13 +20454,13 @@ l556:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l556
+	JLE          l592
 
-l557:
+l593:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l558
+	JZ           l594
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -19776,7 +20538,7 @@ l557:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l558:
+l594:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -19787,7 +20549,7 @@ l558:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l553
+	JG    l589
 	VZEROUPPER
 	RET
 
@@ -19807,14 +20569,14 @@ TEXT ·avx512Float64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l559:
+l595:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l561
+	JG   l597
 
-l560:
+l596:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20106,15 +20868,15 @@ l560:
 	VMOVUPS      Z0, 192(CX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l560
+	JLE          l596
 
-l561:
+l597:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l563
+	JG   l599
 
-l562:
+l598:
 	MOVQ         t+0(FP), R10
 	MOVQ         232(R10), R10
 	IMULQ        R8, R10
@@ -20220,13 +20982,13 @@ l562:
 	VMOVUPS      Z0, (CX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l562
+	JLE          l598
 
-l563:
+l599:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l564
+	JZ           l600
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -20335,7 +21097,7 @@ l563:
 	VMOVUPD      Z0, K1, (CX)(R8*8)
 	ADDQ         R9, R8
 
-l564:
+l600:
 	MOVQ  t+0(FP), R8
 	MOVQ  208(R8), R8
 	LEAQ  (AX)(R8*8), AX
@@ -20346,7 +21108,7 @@ l564:
 	ADDQ  R9, DX
 	ADDQ  R9, BX
 	DECQ  DI
-	JG    l559
+	JG    l595
 	VZEROUPPER
 	RET
 
@@ -20386,14 +21148,14 @@ TEXT ·avx512Float64FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l565:
+l601:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l567
+	JG   l603
 
-l566:
+l602:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -20423,672 +21185,7 @@ l566:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l566
-
-l567:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l569
-
-l568:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l568
-
-l569:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l570
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l570:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l565
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionSubScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l571:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l573
-
-l572:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VSUBPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*8), Z2
-	VSUBPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VSUBPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VSUBPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z0, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l572
-
-l573:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l575
-
-l574:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l574
-
-l575:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l576
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l576:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l571
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionSubScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l577:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l579
-
-l578:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l578
-
-l579:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l581
-
-l580:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l580
-
-l581:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l582
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l582:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l577
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionDiv(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionDiv(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l583:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l585
-
-l584:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VDIVPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VDIVPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VDIVPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VDIVPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l584
-
-l585:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l587
-
-l586:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VDIVPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l586
-
-l587:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l588
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VDIVPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l588:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l583
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionDivScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ 24(AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l589:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l591
-
-l590:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VDIVPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*8), Z2
-	VDIVPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VDIVPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VDIVPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z0, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l590
-
-l591:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l593
-
-l592:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l592
-
-l593:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l594
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l594:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l589
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionDivScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l595:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l597
-
-l596:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VDIVPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VDIVPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VDIVPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l596
-
-l597:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l599
-
-l598:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l598
-
-l599:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l600
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l600:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l595
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionGreater(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionGreater(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l601:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l603
-
-l602:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
-	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z2, Z3, K1
-	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z3, Z4, K1
-	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z4, Z5, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l602
+	JLE        l602
 
 l603:
 	MOVQ DI, R10
@@ -21097,41 +21194,37 @@ l603:
 	JG   l605
 
 l604:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l604
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l604
 
 l605:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l606
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VCMPPD       $0x0e, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l606
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VSUBPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
 
 l606:
 	MOVQ  t+0(FP), R9
@@ -21149,9 +21242,9 @@ l606:
 	VZEROUPPER
 	RET
 
-// func avx512Float64FunctionGreaterScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64FunctionSubScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 24(AX), AX
 	MOVQ t+0(FP), CX
@@ -21186,24 +21279,19 @@ l608:
 	PREFETCHT1   64(SI)(R11*1)
 	PREFETCHT1   128(SI)(R11*1)
 	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z3, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z4, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z5, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*8), Z2
+	VSUBPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VSUBPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VSUBPD       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
 	JLE          l608
@@ -21220,11 +21308,9 @@ l610:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VSUBPD       Z1, Z0, Z0
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
@@ -21243,11 +21329,9 @@ l611:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
@@ -21267,9 +21351,9 @@ l612:
 	VZEROUPPER
 	RET
 
-// func avx512Float64FunctionGreaterScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64FunctionSubScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -21304,23 +21388,18 @@ l614:
 	PREFETCHT1   64(SI)(R11*1)
 	PREFETCHT1   128(SI)(R11*1)
 	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
 	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x0e, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VSUBPD       Z1, Z4, Z1
 	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
@@ -21338,11 +21417,9 @@ l616:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
@@ -21361,11 +21438,9 @@ l617:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VCMPPD       $0x0e, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
@@ -21385,9 +21460,9 @@ l618:
 	VZEROUPPER
 	RET
 
-// func avx512Float64FunctionGreaterEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+// func avx512Float64FunctionDiv(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -21411,6 +21486,693 @@ l619:
 	JG   l621
 
 l620:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VDIVPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VDIVPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VDIVPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VDIVPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l620
+
+l621:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l623
+
+l622:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VDIVPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l622
+
+l623:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l624
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VDIVPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l624:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l619
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionDivScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l625:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l627
+
+l626:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VDIVPD       Z1, Z0, Z1
+	VMOVUPS      64(AX)(R9*8), Z2
+	VDIVPD       Z2, Z0, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VDIVPD       Z3, Z0, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VDIVPD       Z4, Z0, Z0
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l626
+
+l627:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l629
+
+l628:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l628
+
+l629:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l630
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l630:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l625
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionDivScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l631:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l633
+
+l632:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VDIVPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VDIVPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VDIVPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l632
+
+l633:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l635
+
+l634:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l634
+
+l635:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l636
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VDIVPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l636:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l631
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreater(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreater(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l637:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l639
+
+l638:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l638
+
+l639:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l641
+
+l640:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l640
+
+l641:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l642
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l642:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l637
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterScalarX(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ 24(AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l643:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l645
+
+l644:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z3, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z4, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z5, Z1, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l644
+
+l645:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l647
+
+l646:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l646
+
+l647:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l648
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l648:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l643
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l649:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l651
+
+l650:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x0e, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x0e, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x0e, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x0e, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l650
+
+l651:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l653
+
+l652:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l652
+
+l653:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l654
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x0e, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l654:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l649
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionGreaterEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l655:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l657
+
+l656:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21466,15 +22228,15 @@ l620:
 	VMOVUPS      Z1, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l620
+	JLE          l656
 
-l621:
+l657:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l623
+	JG   l659
 
-l622:
+l658:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21494,13 +22256,13 @@ l622:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l622
+	JLE          l658
 
-l623:
+l659:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l624
+	JZ           l660
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21523,7 +22285,7 @@ l623:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l624:
+l660:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21535,7 +22297,7 @@ l624:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l619
+	JG    l655
 	VZEROUPPER
 	RET
 
@@ -21557,14 +22319,14 @@ TEXT ·avx512Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l625:
+l661:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l627
+	JG   l663
 
-l626:
+l662:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21614,15 +22376,15 @@ l626:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l626
+	JLE          l662
 
-l627:
+l663:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l629
+	JG   l665
 
-l628:
+l664:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21642,13 +22404,13 @@ l628:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l628
+	JLE          l664
 
-l629:
+l665:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l630
+	JZ           l666
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21671,7 +22433,7 @@ l629:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l630:
+l666:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21683,7 +22445,7 @@ l630:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l625
+	JG    l661
 	VZEROUPPER
 	RET
 
@@ -21705,14 +22467,14 @@ TEXT ·avx512Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l631:
+l667:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l633
+	JG   l669
 
-l632:
+l668:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21762,15 +22524,15 @@ l632:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l632
+	JLE          l668
 
-l633:
+l669:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l635
+	JG   l671
 
-l634:
+l670:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -21790,13 +22552,13 @@ l634:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l634
+	JLE          l670
 
-l635:
+l671:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l636
+	JZ           l672
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -21819,7 +22581,7 @@ l635:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l636:
+l672:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -21831,7 +22593,7 @@ l636:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l631
+	JG    l667
 	VZEROUPPER
 	RET
 
@@ -21853,14 +22615,14 @@ TEXT ·avx512Float64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l637:
+l673:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l639
+	JG   l675
 
-l638:
+l674:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -21890,693 +22652,7 @@ l638:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l638
-
-l639:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l641
-
-l640:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l640
-
-l641:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l642
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l642:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l637
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionAddScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l643:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l645
-
-l644:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VADDPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VADDPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VADDPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VADDPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l644
-
-l645:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l647
-
-l646:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VADDPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l646
-
-l647:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l648
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VADDPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l648:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l643
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionMul(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionMul(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l649:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l651
-
-l650:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l650
-
-l651:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l653
-
-l652:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l652
-
-l653:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l654
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l654:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l649
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionMulScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l655:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l657
-
-l656:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l656
-
-l657:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l659
-
-l658:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l658
-
-l659:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l660
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l660:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l655
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l661:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l663
-
-l662:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x00, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
-	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x00, Z2, Z3, K1
-	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x00, Z3, Z4, K1
-	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x00, Z4, Z5, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l662
-
-l663:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l665
-
-l664:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x00, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l664
-
-l665:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l666
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VCMPPD       $0x00, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
-
-l666:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l661
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 120(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l667:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l669
-
-l668:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x00, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x00, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x00, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x00, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l668
-
-l669:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l671
-
-l670:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x00, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l670
-
-l671:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l672
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VCMPPD       $0x00, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l672:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l667
-	VZEROUPPER
-	RET
-
-// func avx512Float64FunctionNotEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionNotEqual(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 224(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l673:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l675
-
-l674:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x04, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
-	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x04, Z2, Z3, K1
-	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x04, Z3, Z4, K1
-	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l674
+	JLE        l674
 
 l675:
 	MOVQ DI, R10
@@ -22585,41 +22661,37 @@ l675:
 	JG   l677
 
 l676:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x04, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l676
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l676
 
 l677:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l678
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VCMPPD       $0x04, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l678
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VADDPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
 
 l678:
 	MOVQ  t+0(FP), R9
@@ -22637,9 +22709,9 @@ l678:
 	VZEROUPPER
 	RET
 
-// func avx512Float64FunctionNotEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64FunctionAddScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -22674,23 +22746,18 @@ l680:
 	PREFETCHT1   64(SI)(R11*1)
 	PREFETCHT1   128(SI)(R11*1)
 	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
 	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x04, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x04, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x04, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x04, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
+	VBROADCASTSD (DX), Z1
+	VADDPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VADDPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VADDPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VADDPD       Z1, Z4, Z1
 	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
@@ -22708,11 +22775,9 @@ l682:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VCMPPD       $0x04, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VADDPD       Z1, Z0, Z0
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
@@ -22731,11 +22796,9 @@ l683:
 	IMULQ        R9, R11
 	PREFETCHT1   (BX)(R11*1)
 	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VCMPPD       $0x04, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VADDPD       Z1, Z0, Z0
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
@@ -22755,9 +22818,9 @@ l684:
 	VZEROUPPER
 	RET
 
-// func avx512Float64FunctionMaximum(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64FunctionMaximum(SB), NOSPLIT, $0-8
+// func avx512Float64FunctionMul(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -22781,6 +22844,705 @@ l685:
 	JG   l687
 
 l686:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 64(SI)(R11*1)
+	PREFETCHT1 128(SI)(R11*1)
+	PREFETCHT1 192(SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    64(AX)(R9*8), Z1
+	VMOVUPS    64(CX)(R9*8), Z2
+	VMULPD     Z2, Z1, Z1
+	VMOVUPS    128(AX)(R9*8), Z2
+	VMOVUPS    128(CX)(R9*8), Z3
+	VMULPD     Z3, Z2, Z2
+	VMOVUPS    192(AX)(R9*8), Z3
+	VMOVUPS    192(CX)(R9*8), Z4
+	VMULPD     Z4, Z3, Z3
+	VMOVUPS    Z0, (DX)(R9*8)
+	VMOVUPS    Z1, 64(DX)(R9*8)
+	VMOVUPS    Z2, 128(DX)(R9*8)
+	VMOVUPS    Z3, 192(DX)(R9*8)
+	ADDQ       $0x20, R9
+	CMPQ       R9, R10
+	JLE        l686
+
+l687:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l689
+
+l688:
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPS    (AX)(R9*8), Z0
+	VMOVUPS    (CX)(R9*8), Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPS    Z0, (DX)(R9*8)
+	ADDQ       $0x08, R9
+	CMPQ       R9, R10
+	JLE        l688
+
+l689:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l690
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	MOVQ       t+0(FP), R11
+	MOVQ       232(R11), R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 (SI)(R11*1)
+	VMOVUPD.Z  (AX)(R9*8), K1, Z0
+	VMOVUPD.Z  (CX)(R9*8), K1, Z1
+	VMULPD     Z1, Z0, Z0
+	VMOVUPD    Z0, K1, (DX)(R9*8)
+	ADDQ       R10, R9
+
+l690:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l685
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMulScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l691:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l693
+
+l692:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R9*8), Z2
+	VMULPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R9*8), Z3
+	VMULPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R9*8), Z4
+	VMULPD       Z1, Z4, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l692
+
+l693:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l695
+
+l694:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (AX)(R9*8), Z0
+	VBROADCASTSD (DX), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l694
+
+l695:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l696
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l696:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l691
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l697:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l699
+
+l698:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x00, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x00, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x00, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l698
+
+l699:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l701
+
+l700:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l700
+
+l701:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l702
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x00, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l702:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l697
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l703:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l705
+
+l704:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x00, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x00, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x00, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x00, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l704
+
+l705:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l707
+
+l706:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l706
+
+l707:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l708
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x00, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l708:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l703
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionNotEqual(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionNotEqual(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l709:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l711
+
+l710:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z0
+	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x04, Z2, Z3, K1
+	VMOVAPD.Z    Z1, K1, Z2
+	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x04, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z2, 64(DX)(R9*8)
+	VMOVUPS      Z3, 128(DX)(R9*8)
+	VMOVUPS      Z1, 192(DX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l710
+
+l711:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l713
+
+l712:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPS      (CX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (DX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l712
+
+l713:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l714
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VMOVUPD.Z    (CX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (DX)(R9*8)
+	ADDQ         R10, R9
+
+l714:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	LEAQ  (DX)(R9*8), DX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	DECQ  R8
+	JG    l709
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionNotEqualScalarY(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 120(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l715:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l717
+
+l716:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   64(BX)(R11*1)
+	PREFETCHT1   128(BX)(R11*1)
+	PREFETCHT1   192(BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	PREFETCHT1   64(SI)(R11*1)
+	PREFETCHT1   128(SI)(R11*1)
+	PREFETCHT1   192(SI)(R11*1)
+	VBROADCASTSD (DX), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VCMPPD       $0x04, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z0
+	VMOVUPS      64(AX)(R9*8), Z3
+	VCMPPD       $0x04, Z1, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R9*8), Z4
+	VCMPPD       $0x04, Z1, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R9*8), Z5
+	VCMPPD       $0x04, Z1, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z3, 64(CX)(R9*8)
+	VMOVUPS      Z4, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l716
+
+l717:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l719
+
+l718:
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPS      (AX)(R9*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K1, Z0
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l718
+
+l719:
+	MOVQ         DI, R10
+	SUBQ         R9, R10
+	TESTQ        R10, R10
+	JZ           l720
+	MOVQ         $-1, R11
+	BZHIQ        R10, R11, R11
+	KMOVW        R11, K1
+	MOVQ         t+0(FP), R11
+	MOVQ         232(R11), R11
+	IMULQ        R9, R11
+	PREFETCHT1   (BX)(R11*1)
+	PREFETCHT1   (SI)(R11*1)
+	VBROADCASTSD (DX), Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VCMPPD       $0x04, Z0, Z1, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
+
+l720:
+	MOVQ  t+0(FP), R9
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  t+0(FP), R10
+	MOVQ  232(R10), R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	ADDQ  R10, SI
+	ADDQ  $0x08, DX
+	DECQ  R8
+	JG    l715
+	VZEROUPPER
+	RET
+
+// func avx512Float64FunctionMaximum(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512DQ, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 72(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 216(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 224(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
+
+l721:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l723
+
+l722:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22839,15 +23601,15 @@ l686:
 	VMOVUPS      Z3, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l686
+	JLE          l722
 
-l687:
+l723:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l689
+	JG   l725
 
-l688:
+l724:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22867,13 +23629,13 @@ l688:
 	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l688
+	JLE          l724
 
-l689:
+l725:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l690
+	JZ           l726
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -22896,7 +23658,7 @@ l689:
 	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l690:
+l726:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -22908,7 +23670,7 @@ l690:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l685
+	JG    l721
 	VZEROUPPER
 	RET
 
@@ -22930,14 +23692,14 @@ TEXT ·avx512Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l691:
+l727:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l693
+	JG   l729
 
-l692:
+l728:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -22990,15 +23752,15 @@ l692:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l692
+	JLE          l728
 
-l693:
+l729:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l695
+	JG   l731
 
-l694:
+l730:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23018,13 +23780,13 @@ l694:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l694
+	JLE          l730
 
-l695:
+l731:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l696
+	JZ           l732
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23047,7 +23809,7 @@ l695:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l696:
+l732:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -23059,7 +23821,7 @@ l696:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l691
+	JG    l727
 	VZEROUPPER
 	RET
 
@@ -23081,14 +23843,14 @@ TEXT ·avx512Float64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l697:
+l733:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l699
+	JG   l735
 
-l698:
+l734:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23134,15 +23896,15 @@ l698:
 	VMOVUPS    Z3, 192(DX)(R9*8)
 	ADDQ       $0x20, R9
 	CMPQ       R9, R10
-	JLE        l698
+	JLE        l734
 
-l699:
+l735:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l701
+	JG   l737
 
-l700:
+l736:
 	MOVQ       t+0(FP), R11
 	MOVQ       232(R11), R11
 	IMULQ      R9, R11
@@ -23158,13 +23920,13 @@ l700:
 	VMOVUPS    Z0, (DX)(R9*8)
 	ADDQ       $0x08, R9
 	CMPQ       R9, R10
-	JLE        l700
+	JLE        l736
 
-l701:
+l737:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l702
+	JZ         l738
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
@@ -23183,7 +23945,7 @@ l701:
 	VMOVUPD    Z0, K1, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l702:
+l738:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -23195,7 +23957,7 @@ l702:
 	ADDQ  R10, BX
 	ADDQ  R10, SI
 	DECQ  R8
-	JG    l697
+	JG    l733
 	VZEROUPPER
 	RET
 
@@ -23217,14 +23979,14 @@ TEXT ·avx512Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l703:
+l739:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l705
+	JG   l741
 
-l704:
+l740:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23264,15 +24026,15 @@ l704:
 	VMOVUPS      Z1, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l704
+	JLE          l740
 
-l705:
+l741:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l707
+	JG   l743
 
-l706:
+l742:
 	MOVQ         t+0(FP), R11
 	MOVQ         232(R11), R11
 	IMULQ        R9, R11
@@ -23288,13 +24050,13 @@ l706:
 	VMOVUPS      Z0, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l706
+	JLE          l742
 
-l707:
+l743:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l708
+	JZ           l744
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -23313,7 +24075,7 @@ l707:
 	VMOVUPD      Z0, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l708:
+l744:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
@@ -23325,7 +24087,7 @@ l708:
 	ADDQ  R10, SI
 	ADDQ  $0x08, DX
 	DECQ  R8
-	JG    l703
+	JG    l739
 	VZEROUPPER
 	RET
 
@@ -23349,14 +24111,14 @@ TEXT ·avx512Float64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l709:
+l745:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l711
+	JG   l747
 
-l710:
+l746:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23412,15 +24174,15 @@ l710:
 	VMOVUPS      Z1, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l710
+	JLE          l746
 
-l711:
+l747:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l713
+	JG   l749
 
-l712:
+l748:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23440,13 +24202,13 @@ l712:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l712
+	JLE          l748
 
-l713:
+l749:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l714
+	JZ           l750
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23469,7 +24231,7 @@ l713:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l714:
+l750:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -23482,7 +24244,7 @@ l714:
 	ADDQ  R11, SI
 	ADDQ  R11, DI
 	DECQ  R9
-	JG    l709
+	JG    l745
 	VZEROUPPER
 	RET
 
@@ -23506,14 +24268,14 @@ TEXT ·avx512Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l715:
+l751:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l717
+	JG   l753
 
-l716:
+l752:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23566,15 +24328,15 @@ l716:
 	VMOVUPS      Z1, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l716
+	JLE          l752
 
-l717:
+l753:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l719
+	JG   l755
 
-l718:
+l754:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23594,13 +24356,13 @@ l718:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l718
+	JLE          l754
 
-l719:
+l755:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l720
+	JZ           l756
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23623,7 +24385,7 @@ l719:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l720:
+l756:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -23636,7 +24398,7 @@ l720:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l715
+	JG    l751
 	VZEROUPPER
 	RET
 
@@ -23660,14 +24422,14 @@ TEXT ·avx512Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l721:
+l757:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l723
+	JG   l759
 
-l722:
+l758:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23720,15 +24482,15 @@ l722:
 	VMOVUPS      Z1, 192(DX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l722
+	JLE          l758
 
-l723:
+l759:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l725
+	JG   l761
 
-l724:
+l760:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23748,13 +24510,13 @@ l724:
 	VMOVUPS      Z0, (DX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l724
+	JLE          l760
 
-l725:
+l761:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l726
+	JZ           l762
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23777,7 +24539,7 @@ l725:
 	VMOVUPD      Z0, K1, (DX)(R10*8)
 	ADDQ         R11, R10
 
-l726:
+l762:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -23790,7 +24552,7 @@ l726:
 	ADDQ  R11, DI
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l721
+	JG    l757
 	VZEROUPPER
 	RET
 
@@ -23814,14 +24576,14 @@ TEXT ·avx512Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l727:
+l763:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l729
+	JG   l765
 
-l728:
+l764:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23871,15 +24633,15 @@ l728:
 	VMOVUPS      Z1, 192(CX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l728
+	JLE          l764
 
-l729:
+l765:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l731
+	JG   l767
 
-l730:
+l766:
 	MOVQ         t+0(FP), R12
 	MOVQ         232(R12), R12
 	IMULQ        R10, R12
@@ -23899,13 +24661,13 @@ l730:
 	VMOVUPS      Z0, (CX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l730
+	JLE          l766
 
-l731:
+l767:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l732
+	JZ           l768
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -23928,7 +24690,7 @@ l731:
 	VMOVUPD      Z0, K1, (CX)(R10*8)
 	ADDQ         R11, R10
 
-l732:
+l768:
 	MOVQ  t+0(FP), R10
 	MOVQ  208(R10), R10
 	LEAQ  (AX)(R10*8), AX
@@ -23941,7 +24703,7 @@ l732:
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	DECQ  R9
-	JG    l727
+	JG    l763
 	VZEROUPPER
 	RET
 
@@ -23957,14 +24719,14 @@ TEXT ·avx512Float64FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l733:
+l769:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l735
+	JG   l771
 
-l734:
+l770:
 	VBROADCASTSD (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*8)
 	VMOVUPS      Z0, 64(AX)(SI*8)
@@ -23972,26 +24734,26 @@ l734:
 	VMOVUPS      Z0, 192(AX)(SI*8)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l734
+	JLE          l770
 
-l735:
+l771:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l737
+	JG   l773
 
-l736:
+l772:
 	VBROADCASTSD (CX), Z0
 	VMOVUPS      Z0, (AX)(SI*8)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l736
+	JLE          l772
 
-l737:
+l773:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l738
+	JZ           l774
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -23999,13 +24761,13 @@ l737:
 	VMOVUPD      Z0, K1, (AX)(SI*8)
 	ADDQ         DI, SI
 
-l738:
+l774:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	ADDQ $0x08, CX
 	DECQ BX
-	JG   l733
+	JG   l769
 	VZEROUPPER
 	RET
 
@@ -24020,7 +24782,7 @@ TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l739:
+l775:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -24028,7 +24790,7 @@ l739:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l739
+	JG      l775
 	VZEROUPPER
 	RET
 
@@ -24051,13 +24813,13 @@ TEXT ·avx512Float64PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l740:
+l776:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l741:
+l777:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -24073,11 +24835,11 @@ l741:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l741
+	JG         l777
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l740
+	JG         l776
 	VZEROUPPER
 	RET
 
@@ -24098,9 +24860,9 @@ TEXT ·avx512Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ 72(DI), DI
 	SHLQ $0x03, DI
 	CMPQ SI, $0x08
-	JL   l743
+	JL   l779
 
-l742:
+l778:
 	IMUL3Q          $0x00000008, AX, R8
 	ADDQ            BX, R8
 	PREFETCHT1      63(R8)
@@ -24181,13 +24943,13 @@ l742:
 	ADDQ            $0x20, BX
 	SUBQ            $0x08, SI
 	CMPQ            SI, $0x08
-	JGE             l742
+	JGE             l778
 
-l743:
+l779:
 	CMPQ SI, $0x04
-	JL   l745
+	JL   l781
 
-l744:
+l780:
 	MOVQ            BX, R8
 	MOVQ            R8, R9
 	LEAQ            (R9)(AX*4), R8
@@ -24220,9 +24982,9 @@ l744:
 	ADDQ            $0x20, BX
 	SUBQ            $0x04, SI
 	CMPQ            SI, $0x04
-	JGE             l744
+	JGE             l780
 
-l745:
+l781:
 	VZEROUPPER
 	RET
 
@@ -24242,13 +25004,13 @@ TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l746:
+l782:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l747:
+l783:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -24259,11 +25021,11 @@ l747:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l747
+	JG         l783
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l746
+	JG         l782
 	VZEROUPPER
 	RET
 
@@ -24280,10 +25042,10 @@ TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l748:
+l784:
 	MOVQ $0x00000010, SI
 
-l749:
+l785:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -24292,9 +25054,9 @@ l749:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l750:
+l786:
 	CMPQ       R10, $0x02
-	JL         l751
+	JL         l787
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -24307,12 +25069,12 @@ l750:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000200, DI
 	SUBQ       $0x02, R10
-	JMP        l750
+	JMP        l786
 
-l751:
-l752:
+l787:
+l788:
 	CMPQ   R10, $0x01
-	JL     l753
+	JL     l789
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -24321,16 +25083,16 @@ l752:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l752
+	JMP    l788
 
-l753:
+l789:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l749
+	JG   l785
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l748
+	JG   l784
 	VZEROUPPER
 	RET
 
@@ -24350,7 +25112,7 @@ TEXT ·avx512Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l754:
+l790:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24382,9 +25144,9 @@ l754:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l756
+	JL         l792
 
-l755:
+l791:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24445,13 +25207,13 @@ l755:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l755
+	JGE          l791
 
-l756:
+l792:
 	CMPQ R11, $0x01
-	JL   l758
+	JL   l794
 
-l757:
+l793:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -24473,9 +25235,9 @@ l757:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l757
+	JGE          l793
 
-l758:
+l794:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24499,7 +25261,7 @@ l758:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l754
+	JG      l790
 	VZEROUPPER
 	RET
 
@@ -24519,7 +25281,7 @@ TEXT ·avx512Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l759:
+l795:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24559,9 +25321,9 @@ l759:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l761
+	JL         l797
 
-l760:
+l796:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24642,13 +25404,13 @@ l760:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l760
+	JGE          l796
 
-l761:
+l797:
 	CMPQ R11, $0x01
-	JL   l763
+	JL   l799
 
-l762:
+l798:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -24675,9 +25437,9 @@ l762:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l762
+	JGE          l798
 
-l763:
+l799:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24709,7 +25471,7 @@ l763:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l759
+	JG      l795
 	VZEROUPPER
 	RET
 
@@ -24729,7 +25491,7 @@ TEXT ·avx512Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l764:
+l800:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24777,9 +25539,9 @@ l764:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l766
+	JL         l802
 
-l765:
+l801:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -24880,13 +25642,13 @@ l765:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l765
+	JGE          l801
 
-l766:
+l802:
 	CMPQ R11, $0x01
-	JL   l768
+	JL   l804
 
-l767:
+l803:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -24918,9 +25680,9 @@ l767:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l767
+	JGE          l803
 
-l768:
+l804:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24960,7 +25722,7 @@ l768:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l764
+	JG      l800
 	VZEROUPPER
 	RET
 
@@ -24980,7 +25742,7 @@ TEXT ·avx512Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l769:
+l805:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25036,9 +25798,9 @@ l769:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l771
+	JL         l807
 
-l770:
+l806:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -25159,13 +25921,13 @@ l770:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l770
+	JGE          l806
 
-l771:
+l807:
 	CMPQ R11, $0x01
-	JL   l773
+	JL   l809
 
-l772:
+l808:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -25202,9 +25964,9 @@ l772:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l772
+	JGE          l808
 
-l773:
+l809:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25252,7 +26014,7 @@ l773:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l769
+	JG      l805
 	VZEROUPPER
 	RET
 
@@ -25272,7 +26034,7 @@ TEXT ·avx512Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l774:
+l810:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25336,9 +26098,9 @@ l774:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l776
+	JL         l812
 
-l775:
+l811:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25479,13 +26241,13 @@ l775:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l775
+	JGE          l811
 
-l776:
+l812:
 	CMPQ R11, $0x01
-	JL   l778
+	JL   l814
 
-l777:
+l813:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -25527,9 +26289,9 @@ l777:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l777
+	JGE          l813
 
-l778:
+l814:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25585,7 +26347,7 @@ l778:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l774
+	JG      l810
 	VZEROUPPER
 	RET
 
@@ -25605,7 +26367,7 @@ TEXT ·avx512Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l779:
+l815:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25677,9 +26439,9 @@ l779:
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
 	CMPQ       R11, $0x04
-	JL         l781
+	JL         l817
 
-l780:
+l816:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -25840,13 +26602,13 @@ l780:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l780
+	JGE          l816
 
-l781:
+l817:
 	CMPQ R11, $0x01
-	JL   l783
+	JL   l819
 
-l782:
+l818:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -25893,9 +26655,9 @@ l782:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l782
+	JGE          l818
 
-l783:
+l819:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25959,7 +26721,7 @@ l783:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l779
+	JG      l815
 	VZEROUPPER
 	RET
 
@@ -25979,7 +26741,7 @@ TEXT ·avx512Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l784:
+l820:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26011,9 +26773,9 @@ l784:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l786
+	JL         l822
 
-l785:
+l821:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -26070,13 +26832,13 @@ l785:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l785
+	JGE          l821
 
-l786:
+l822:
 	CMPQ R8, $0x01
-	JL   l788
+	JL   l824
 
-l787:
+l823:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -26094,9 +26856,9 @@ l787:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l787
+	JGE          l823
 
-l788:
+l824:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26120,7 +26882,7 @@ l788:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l784
+	JG      l820
 	VZEROUPPER
 	RET
 
@@ -26140,7 +26902,7 @@ TEXT ·avx512Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l789:
+l825:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26180,9 +26942,9 @@ l789:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l791
+	JL         l827
 
-l790:
+l826:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -26259,13 +27021,13 @@ l790:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l790
+	JGE          l826
 
-l791:
+l827:
 	CMPQ R8, $0x01
-	JL   l793
+	JL   l829
 
-l792:
+l828:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -26288,9 +27050,9 @@ l792:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l792
+	JGE          l828
 
-l793:
+l829:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26322,7 +27084,7 @@ l793:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l789
+	JG      l825
 	VZEROUPPER
 	RET
 
@@ -26342,7 +27104,7 @@ TEXT ·avx512Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l794:
+l830:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26390,9 +27152,9 @@ l794:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l796
+	JL         l832
 
-l795:
+l831:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26489,13 +27251,13 @@ l795:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l795
+	JGE          l831
 
-l796:
+l832:
 	CMPQ R8, $0x01
-	JL   l798
+	JL   l834
 
-l797:
+l833:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -26523,9 +27285,9 @@ l797:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l797
+	JGE          l833
 
-l798:
+l834:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26565,7 +27327,7 @@ l798:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l794
+	JG      l830
 	VZEROUPPER
 	RET
 
@@ -26585,7 +27347,7 @@ TEXT ·avx512Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l799:
+l835:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26641,9 +27403,9 @@ l799:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l801
+	JL         l837
 
-l800:
+l836:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26760,13 +27522,13 @@ l800:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l800
+	JGE          l836
 
-l801:
+l837:
 	CMPQ R8, $0x01
-	JL   l803
+	JL   l839
 
-l802:
+l838:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26799,9 +27561,9 @@ l802:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l802
+	JGE          l838
 
-l803:
+l839:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26849,7 +27611,7 @@ l803:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l799
+	JG      l835
 	VZEROUPPER
 	RET
 
@@ -26869,7 +27631,7 @@ TEXT ·avx512Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l804:
+l840:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26933,9 +27695,9 @@ l804:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l806
+	JL         l842
 
-l805:
+l841:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -27072,13 +27834,13 @@ l805:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l805
+	JGE          l841
 
-l806:
+l842:
 	CMPQ R8, $0x01
-	JL   l808
+	JL   l844
 
-l807:
+l843:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -27116,9 +27878,9 @@ l807:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l807
+	JGE          l843
 
-l808:
+l844:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -27174,7 +27936,7 @@ l808:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l804
+	JG      l840
 	VZEROUPPER
 	RET
 
@@ -27194,7 +27956,7 @@ TEXT ·avx512Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l809:
+l845:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -27266,9 +28028,9 @@ l809:
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
 	CMPQ       R8, $0x04
-	JL         l811
+	JL         l847
 
-l810:
+l846:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27425,13 +28187,13 @@ l810:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l810
+	JGE          l846
 
-l811:
+l847:
 	CMPQ R8, $0x01
-	JL   l813
+	JL   l849
 
-l812:
+l848:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27474,9 +28236,9 @@ l812:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l812
+	JGE          l848
 
-l813:
+l849:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -27540,7 +28302,7 @@ l813:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l809
+	JG      l845
 	VZEROUPPER
 	RET
 
@@ -27560,7 +28322,7 @@ TEXT ·avx512Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l814:
+l850:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27590,9 +28352,9 @@ l814:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l816
+	JL     l852
 
-l815:
+l851:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z2
@@ -27639,13 +28401,13 @@ l815:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l815
+	JGE          l851
 
-l816:
+l852:
 	CMPQ R12, $0x01
-	JL   l818
+	JL   l854
 
-l817:
+l853:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z2
@@ -27664,9 +28426,9 @@ l817:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l817
+	JGE          l853
 
-l818:
+l854:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27684,7 +28446,7 @@ l818:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l814
+	JG      l850
 	VZEROUPPER
 	RET
 
@@ -27704,7 +28466,7 @@ TEXT ·avx512Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l819:
+l855:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27735,9 +28497,9 @@ l819:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l821
+	JL     l857
 
-l820:
+l856:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z3
@@ -27800,13 +28562,13 @@ l820:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l820
+	JGE          l856
 
-l821:
+l857:
 	CMPQ R12, $0x01
-	JL   l823
+	JL   l859
 
-l822:
+l858:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z3
@@ -27827,9 +28589,9 @@ l822:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l822
+	JGE          l858
 
-l823:
+l859:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27849,7 +28611,7 @@ l823:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l819
+	JG      l855
 	VZEROUPPER
 	RET
 
@@ -27869,7 +28631,7 @@ TEXT ·avx512Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l824:
+l860:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27901,9 +28663,9 @@ l824:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l826
+	JL     l862
 
-l825:
+l861:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z4
@@ -27982,13 +28744,13 @@ l825:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l825
+	JGE          l861
 
-l826:
+l862:
 	CMPQ R12, $0x01
-	JL   l828
+	JL   l864
 
-l827:
+l863:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z4
@@ -28011,9 +28773,9 @@ l827:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l827
+	JGE          l863
 
-l828:
+l864:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28035,7 +28797,7 @@ l828:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l824
+	JG      l860
 	VZEROUPPER
 	RET
 
@@ -28055,7 +28817,7 @@ TEXT ·avx512Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l829:
+l865:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28088,9 +28850,9 @@ l829:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l831
+	JL     l867
 
-l830:
+l866:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z5
@@ -28185,13 +28947,13 @@ l830:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l830
+	JGE          l866
 
-l831:
+l867:
 	CMPQ R12, $0x01
-	JL   l833
+	JL   l869
 
-l832:
+l868:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z5
@@ -28216,9 +28978,9 @@ l832:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l832
+	JGE          l868
 
-l833:
+l869:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28242,7 +29004,7 @@ l833:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l829
+	JG      l865
 	VZEROUPPER
 	RET
 
@@ -28262,7 +29024,7 @@ TEXT ·avx512Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l834:
+l870:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28296,9 +29058,9 @@ l834:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l836
+	JL     l872
 
-l835:
+l871:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z6
@@ -28409,13 +29171,13 @@ l835:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l835
+	JGE          l871
 
-l836:
+l872:
 	CMPQ R12, $0x01
-	JL   l838
+	JL   l874
 
-l837:
+l873:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z6
@@ -28442,9 +29204,9 @@ l837:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l837
+	JGE          l873
 
-l838:
+l874:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28470,7 +29232,7 @@ l838:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l834
+	JG      l870
 	VZEROUPPER
 	RET
 
@@ -28490,7 +29252,7 @@ TEXT ·avx512Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l839:
+l875:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28525,9 +29287,9 @@ l839:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l841
+	JL     l877
 
-l840:
+l876:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z7
@@ -28654,13 +29416,13 @@ l840:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l840
+	JGE          l876
 
-l841:
+l877:
 	CMPQ R12, $0x01
-	JL   l843
+	JL   l879
 
-l842:
+l878:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z7
@@ -28689,9 +29451,9 @@ l842:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l842
+	JGE          l878
 
-l843:
+l879:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28719,7 +29481,7 @@ l843:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l839
+	JG      l875
 	VZEROUPPER
 	RET
 
@@ -28739,7 +29501,7 @@ TEXT ·avx512Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l844:
+l880:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28769,9 +29531,9 @@ l844:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l846
+	JL     l882
 
-l845:
+l881:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z2
@@ -28807,13 +29569,13 @@ l845:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l845
+	JGE          l881
 
-l846:
+l882:
 	CMPQ R10, $0x01
-	JL   l848
+	JL   l884
 
-l847:
+l883:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z2
@@ -28821,9 +29583,9 @@ l847:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l847
+	JGE          l883
 
-l848:
+l884:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28841,7 +29603,7 @@ l848:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l844
+	JG      l880
 	VZEROUPPER
 	RET
 
@@ -28861,7 +29623,7 @@ TEXT ·avx512Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l849:
+l885:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28892,9 +29654,9 @@ l849:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l851
+	JL     l887
 
-l850:
+l886:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z3
@@ -28946,13 +29708,13 @@ l850:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l850
+	JGE          l886
 
-l851:
+l887:
 	CMPQ R10, $0x01
-	JL   l853
+	JL   l889
 
-l852:
+l888:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z3
@@ -28962,9 +29724,9 @@ l852:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l852
+	JGE          l888
 
-l853:
+l889:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28984,7 +29746,7 @@ l853:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l849
+	JG      l885
 	VZEROUPPER
 	RET
 
@@ -29004,7 +29766,7 @@ TEXT ·avx512Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l854:
+l890:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29036,9 +29798,9 @@ l854:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l856
+	JL     l892
 
-l855:
+l891:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z4
@@ -29106,13 +29868,13 @@ l855:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l855
+	JGE          l891
 
-l856:
+l892:
 	CMPQ R10, $0x01
-	JL   l858
+	JL   l894
 
-l857:
+l893:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z4
@@ -29124,9 +29886,9 @@ l857:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l857
+	JGE          l893
 
-l858:
+l894:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29148,7 +29910,7 @@ l858:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l854
+	JG      l890
 	VZEROUPPER
 	RET
 
@@ -29168,7 +29930,7 @@ TEXT ·avx512Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l859:
+l895:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29201,9 +29963,9 @@ l859:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l861
+	JL     l897
 
-l860:
+l896:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z5
@@ -29287,13 +30049,13 @@ l860:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l860
+	JGE          l896
 
-l861:
+l897:
 	CMPQ R10, $0x01
-	JL   l863
+	JL   l899
 
-l862:
+l898:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z5
@@ -29307,9 +30069,9 @@ l862:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l862
+	JGE          l898
 
-l863:
+l899:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29333,7 +30095,7 @@ l863:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l859
+	JG      l895
 	VZEROUPPER
 	RET
 
@@ -29353,7 +30115,7 @@ TEXT ·avx512Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l864:
+l900:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29387,9 +30149,9 @@ l864:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l866
+	JL     l902
 
-l865:
+l901:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z6
@@ -29489,13 +30251,13 @@ l865:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l865
+	JGE          l901
 
-l866:
+l902:
 	CMPQ R10, $0x01
-	JL   l868
+	JL   l904
 
-l867:
+l903:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z6
@@ -29511,9 +30273,9 @@ l867:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l867
+	JGE          l903
 
-l868:
+l904:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29539,7 +30301,7 @@ l868:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l864
+	JG      l900
 	VZEROUPPER
 	RET
 
@@ -29559,7 +30321,7 @@ TEXT ·avx512Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l869:
+l905:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29594,9 +30356,9 @@ l869:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l871
+	JL     l907
 
-l870:
+l906:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z7
@@ -29712,13 +30474,13 @@ l870:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l870
+	JGE          l906
 
-l871:
+l907:
 	CMPQ R10, $0x01
-	JL   l873
+	JL   l909
 
-l872:
+l908:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z7
@@ -29736,9 +30498,9 @@ l872:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l872
+	JGE          l908
 
-l873:
+l909:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29766,7 +30528,7 @@ l873:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l869
+	JG      l905
 	VZEROUPPER
 	RET
 
@@ -29786,7 +30548,7 @@ TEXT ·avx512Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l874:
+l910:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29820,9 +30582,9 @@ l874:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l876
+	JL     l912
 
-l875:
+l911:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -29883,13 +30645,13 @@ l875:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l875
+	JGE          l911
 
-l876:
+l912:
 	CMPQ R12, $0x01
-	JL   l878
+	JL   l914
 
-l877:
+l913:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -29908,9 +30670,9 @@ l877:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l877
+	JGE          l913
 
-l878:
+l914:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29934,7 +30696,7 @@ l878:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l874
+	JG      l910
 	VZEROUPPER
 	RET
 
@@ -29954,7 +30716,7 @@ TEXT ·avx512Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l879:
+l915:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29992,9 +30754,9 @@ l879:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l881
+	JL     l917
 
-l880:
+l916:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -30075,13 +30837,13 @@ l880:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l880
+	JGE          l916
 
-l881:
+l917:
 	CMPQ R12, $0x01
-	JL   l883
+	JL   l919
 
-l882:
+l918:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -30105,9 +30867,9 @@ l882:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l882
+	JGE          l918
 
-l883:
+l919:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30139,7 +30901,7 @@ l883:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l879
+	JG      l915
 	VZEROUPPER
 	RET
 
@@ -30159,7 +30921,7 @@ TEXT ·avx512Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l884:
+l920:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30201,9 +30963,9 @@ l884:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l886
+	JL     l922
 
-l885:
+l921:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -30304,13 +31066,13 @@ l885:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l885
+	JGE          l921
 
-l886:
+l922:
 	CMPQ R12, $0x01
-	JL   l888
+	JL   l924
 
-l887:
+l923:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -30339,9 +31101,9 @@ l887:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l887
+	JGE          l923
 
-l888:
+l924:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30381,7 +31143,7 @@ l888:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l884
+	JG      l920
 	VZEROUPPER
 	RET
 
@@ -30401,7 +31163,7 @@ TEXT ·avx512Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l889:
+l925:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30447,9 +31209,9 @@ l889:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l891
+	JL     l927
 
-l890:
+l926:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -30570,13 +31332,13 @@ l890:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l890
+	JGE          l926
 
-l891:
+l927:
 	CMPQ R12, $0x01
-	JL   l893
+	JL   l929
 
-l892:
+l928:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -30610,9 +31372,9 @@ l892:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l892
+	JGE          l928
 
-l893:
+l929:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30660,7 +31422,7 @@ l893:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l889
+	JG      l925
 	VZEROUPPER
 	RET
 
@@ -30680,7 +31442,7 @@ TEXT ·avx512Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l894:
+l930:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30730,9 +31492,9 @@ l894:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l896
+	JL     l932
 
-l895:
+l931:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -30873,13 +31635,13 @@ l895:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l895
+	JGE          l931
 
-l896:
+l932:
 	CMPQ R12, $0x01
-	JL   l898
+	JL   l934
 
-l897:
+l933:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -30918,9 +31680,9 @@ l897:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l897
+	JGE          l933
 
-l898:
+l934:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30976,7 +31738,7 @@ l898:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l894
+	JG      l930
 	VZEROUPPER
 	RET
 
@@ -30996,7 +31758,7 @@ TEXT ·avx512Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l899:
+l935:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -31050,9 +31812,9 @@ l899:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l901
+	JL     l937
 
-l900:
+l936:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -31213,13 +31975,13 @@ l900:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l900
+	JGE          l936
 
-l901:
+l937:
 	CMPQ R12, $0x01
-	JL   l903
+	JL   l939
 
-l902:
+l938:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -31263,9 +32025,9 @@ l902:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l902
+	JGE          l938
 
-l903:
+l939:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31329,7 +32091,7 @@ l903:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l899
+	JG      l935
 	VZEROUPPER
 	RET
 
@@ -31344,7 +32106,7 @@ TEXT ·avx512Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l904:
+l940:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -31365,9 +32127,9 @@ l904:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l906
+	JL     l942
 
-l905:
+l941:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -31446,9 +32208,9 @@ l905:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R10
 	CMPQ            R10, $0x04
-	JGE             l905
+	JGE             l941
 
-l906:
+l942:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31473,7 +32235,7 @@ l906:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l904
+	JL      l940
 	VZEROUPPER
 	RET
 
@@ -31488,7 +32250,7 @@ TEXT ·avx512Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l907:
+l943:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -31511,9 +32273,9 @@ l907:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l909
+	JL     l945
 
-l908:
+l944:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -31608,9 +32370,9 @@ l908:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l908
+	JGE             l944
 
-l909:
+l945:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31639,7 +32401,7 @@ l909:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l907
+	JL      l943
 	VZEROUPPER
 	RET
 
@@ -31654,7 +32416,7 @@ TEXT ·avx512Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l910:
+l946:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -31679,9 +32441,9 @@ l910:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l912
+	JL     l948
 
-l911:
+l947:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -31792,9 +32554,9 @@ l911:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l911
+	JGE             l947
 
-l912:
+l948:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -31827,7 +32589,7 @@ l912:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l910
+	JL      l946
 	VZEROUPPER
 	RET
 
@@ -31842,7 +32604,7 @@ TEXT ·avx512Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l913:
+l949:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -31869,9 +32631,9 @@ l913:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l915
+	JL     l951
 
-l914:
+l950:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -31998,9 +32760,9 @@ l914:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l914
+	JGE             l950
 
-l915:
+l951:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32037,7 +32799,7 @@ l915:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l913
+	JL      l949
 	VZEROUPPER
 	RET
 
@@ -32052,7 +32814,7 @@ TEXT ·avx512Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l916:
+l952:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -32081,9 +32843,9 @@ l916:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l918
+	JL     l954
 
-l917:
+l953:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -32226,9 +32988,9 @@ l917:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l917
+	JGE             l953
 
-l918:
+l954:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32269,7 +33031,7 @@ l918:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l916
+	JL      l952
 	VZEROUPPER
 	RET
 
@@ -32284,7 +33046,7 @@ TEXT ·avx512Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l919:
+l955:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -32315,9 +33077,9 @@ l919:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l921
+	JL     l957
 
-l920:
+l956:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -32476,9 +33238,9 @@ l920:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l920
+	JGE             l956
 
-l921:
+l957:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -32523,7 +33285,7 @@ l921:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l919
+	JL      l955
 	VZEROUPPER
 	RET
 
@@ -32543,7 +33305,7 @@ TEXT ·avx512Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l922:
+l958:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32575,9 +33337,9 @@ l922:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l924
+	JL      l960
 
-l923:
+l959:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -32644,13 +33406,13 @@ l923:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l923
+	JGE          l959
 
-l924:
+l960:
 	CMPQ R13, $0x01
-	JL   l926
+	JL   l962
 
-l925:
+l961:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -32669,9 +33431,9 @@ l925:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l925
+	JGE          l961
 
-l926:
+l962:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -32685,7 +33447,7 @@ l926:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l922
+	JG      l958
 	VZEROUPPER
 	RET
 
@@ -32705,7 +33467,7 @@ TEXT ·avx512Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l927:
+l963:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32741,9 +33503,9 @@ l927:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l929
+	JL      l965
 
-l928:
+l964:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -32830,13 +33592,13 @@ l928:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l928
+	JGE          l964
 
-l929:
+l965:
 	CMPQ R13, $0x01
-	JL   l931
+	JL   l967
 
-l930:
+l966:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -32860,9 +33622,9 @@ l930:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l930
+	JGE          l966
 
-l931:
+l967:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -32880,7 +33642,7 @@ l931:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l927
+	JG      l963
 	VZEROUPPER
 	RET
 
@@ -32900,7 +33662,7 @@ TEXT ·avx512Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l932:
+l968:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32940,9 +33702,9 @@ l932:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l934
+	JL      l970
 
-l933:
+l969:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -33049,13 +33811,13 @@ l933:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l933
+	JGE          l969
 
-l934:
+l970:
 	CMPQ R13, $0x01
-	JL   l936
+	JL   l972
 
-l935:
+l971:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -33084,9 +33846,9 @@ l935:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l935
+	JGE          l971
 
-l936:
+l972:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -33108,7 +33870,7 @@ l936:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l932
+	JG      l968
 	VZEROUPPER
 	RET
 
@@ -33128,7 +33890,7 @@ TEXT ·avx512Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l937:
+l973:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -33172,9 +33934,9 @@ l937:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l939
+	JL      l975
 
-l938:
+l974:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -33301,13 +34063,13 @@ l938:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l938
+	JGE          l974
 
-l939:
+l975:
 	CMPQ R13, $0x01
-	JL   l941
+	JL   l977
 
-l940:
+l976:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -33341,9 +34103,9 @@ l940:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l940
+	JGE          l976
 
-l941:
+l977:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -33369,7 +34131,7 @@ l941:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l937
+	JG      l973
 	VZEROUPPER
 	RET
 
@@ -33389,7 +34151,7 @@ TEXT ·avx512Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l942:
+l978:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -33437,9 +34199,9 @@ l942:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l944
+	JL      l980
 
-l943:
+l979:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -33586,13 +34348,13 @@ l943:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l943
+	JGE          l979
 
-l944:
+l980:
 	CMPQ R13, $0x01
-	JL   l946
+	JL   l982
 
-l945:
+l981:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -33631,9 +34393,9 @@ l945:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l945
+	JGE          l981
 
-l946:
+l982:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -33663,7 +34425,7 @@ l946:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l942
+	JG      l978
 	VZEROUPPER
 	RET
 
@@ -33683,7 +34445,7 @@ TEXT ·avx512Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l947:
+l983:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -33735,9 +34497,9 @@ l947:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l949
+	JL      l985
 
-l948:
+l984:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -33904,13 +34666,13 @@ l948:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l948
+	JGE          l984
 
-l949:
+l985:
 	CMPQ R13, $0x01
-	JL   l951
+	JL   l987
 
-l950:
+l986:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -33954,9 +34716,9 @@ l950:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l950
+	JGE          l986
 
-l951:
+l987:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -33990,6 +34752,6 @@ l951:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l947
+	JG      l983
 	VZEROUPPER
 	RET

@@ -263,6 +263,24 @@ func avx2Float32MixtureLogRows(t *Tile[float32])
 func avx2Float32MixtureLogColumns(t *Tile[float32])
 
 //go:noescape
+func avx2Float32ShortSumRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ShortSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ProductSumRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32ProductSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32NormalizeRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32NormalizeColumns(t *Tile[float32])
+
+//go:noescape
 func avx2Float32SumFromRows(t *Tile[float32])
 
 //go:noescape
@@ -777,6 +795,9 @@ var avx2Float32 = Set[float32]{
 	Gap:        Kernel[float32]{Rows: avx2Float32GapRows, Columns: avx2Float32GapColumns},
 	GapSum:     Kernel[float32]{Rows: avx2Float32GapSumRows, Columns: avx2Float32GapSumColumns},
 	MixtureLog: Kernel[float32]{Rows: avx2Float32MixtureLogRows, Columns: avx2Float32MixtureLogColumns},
+	ShortSum:   Kernel[float32]{Rows: avx2Float32ShortSumRows, Columns: avx2Float32ShortSumColumns},
+	ProductSum: Kernel[float32]{Rows: avx2Float32ProductSumRows, Columns: avx2Float32ProductSumColumns},
+	Normalize:  Kernel[float32]{Rows: avx2Float32NormalizeRows, Columns: avx2Float32NormalizeColumns},
 	SumFrom:    Kernel[float32]{Rows: avx2Float32SumFromRows, Columns: avx2Float32SumFromColumns},
 	CountFrom:  Kernel[float32]{Rows: avx2Float32CountFromRows, Columns: avx2Float32CountFromColumns},
 	Excess:     Kernel[float32]{Rows: avx2Float32ExcessRows, Columns: avx2Float32ExcessColumns},
@@ -1122,6 +1143,24 @@ func avx2Float64MixtureLogRows(t *Tile[float64])
 
 //go:noescape
 func avx2Float64MixtureLogColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64ShortSumRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64ShortSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64ProductSumRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64ProductSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64NormalizeRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64NormalizeColumns(t *Tile[float64])
 
 //go:noescape
 func avx2Float64SumFromRows(t *Tile[float64])
@@ -1483,6 +1522,9 @@ var avx2Float64 = Set[float64]{
 	Gap:          Kernel[float64]{Rows: avx2Float64GapRows, Columns: avx2Float64GapColumns},
 	GapSum:       Kernel[float64]{Rows: avx2Float64GapSumRows, Columns: avx2Float64GapSumColumns},
 	MixtureLog:   Kernel[float64]{Rows: avx2Float64MixtureLogRows, Columns: avx2Float64MixtureLogColumns},
+	ShortSum:     Kernel[float64]{Rows: avx2Float64ShortSumRows, Columns: avx2Float64ShortSumColumns},
+	ProductSum:   Kernel[float64]{Rows: avx2Float64ProductSumRows, Columns: avx2Float64ProductSumColumns},
+	Normalize:    Kernel[float64]{Rows: avx2Float64NormalizeRows, Columns: avx2Float64NormalizeColumns},
 	SumFrom:      Kernel[float64]{Rows: avx2Float64SumFromRows, Columns: avx2Float64SumFromColumns},
 	CountFrom:    Kernel[float64]{Rows: avx2Float64CountFromRows, Columns: avx2Float64CountFromColumns},
 	Excess:       Kernel[float64]{Rows: avx2Float64ExcessRows, Columns: avx2Float64ExcessColumns},
@@ -1855,6 +1897,24 @@ func avx512Float32MixtureLogRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32MixtureLogColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ShortSumRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ShortSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ProductSumRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32ProductSumColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32NormalizeRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32NormalizeColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32SumFromRows(t *Tile[float32])
@@ -2548,6 +2608,9 @@ var avx512Float32 = Set[float32]{
 	Gap:        Kernel[float32]{Rows: avx512Float32GapRows, Columns: avx512Float32GapColumns},
 	GapSum:     Kernel[float32]{Rows: avx512Float32GapSumRows, Columns: avx512Float32GapSumColumns},
 	MixtureLog: Kernel[float32]{Rows: avx512Float32MixtureLogRows, Columns: avx512Float32MixtureLogColumns},
+	ShortSum:   Kernel[float32]{Rows: avx512Float32ShortSumRows, Columns: avx512Float32ShortSumColumns},
+	ProductSum: Kernel[float32]{Rows: avx512Float32ProductSumRows, Columns: avx512Float32ProductSumColumns},
+	Normalize:  Kernel[float32]{Rows: avx512Float32NormalizeRows, Columns: avx512Float32NormalizeColumns},
 	SumFrom:    Kernel[float32]{Rows: avx512Float32SumFromRows, Columns: avx512Float32SumFromColumns},
 	CountFrom:  Kernel[float32]{Rows: avx512Float32CountFromRows, Columns: avx512Float32CountFromColumns},
 	Excess:     Kernel[float32]{Rows: avx512Float32ExcessRows, Columns: avx512Float32ExcessColumns},
@@ -2893,6 +2956,24 @@ func avx512Float64MixtureLogRows(t *Tile[float64])
 
 //go:noescape
 func avx512Float64MixtureLogColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64ShortSumRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64ShortSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64ProductSumRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64ProductSumColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64NormalizeRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64NormalizeColumns(t *Tile[float64])
 
 //go:noescape
 func avx512Float64SumFromRows(t *Tile[float64])
@@ -3254,6 +3335,9 @@ var avx512Float64 = Set[float64]{
 	Gap:          Kernel[float64]{Rows: avx512Float64GapRows, Columns: avx512Float64GapColumns},
 	GapSum:       Kernel[float64]{Rows: avx512Float64GapSumRows, Columns: avx512Float64GapSumColumns},
 	MixtureLog:   Kernel[float64]{Rows: avx512Float64MixtureLogRows, Columns: avx512Float64MixtureLogColumns},
+	ShortSum:     Kernel[float64]{Rows: avx512Float64ShortSumRows, Columns: avx512Float64ShortSumColumns},
+	ProductSum:   Kernel[float64]{Rows: avx512Float64ProductSumRows, Columns: avx512Float64ProductSumColumns},
+	Normalize:    Kernel[float64]{Rows: avx512Float64NormalizeRows, Columns: avx512Float64NormalizeColumns},
 	SumFrom:      Kernel[float64]{Rows: avx512Float64SumFromRows, Columns: avx512Float64SumFromColumns},
 	CountFrom:    Kernel[float64]{Rows: avx512Float64CountFromRows, Columns: avx512Float64CountFromColumns},
 	Excess:       Kernel[float64]{Rows: avx512Float64ExcessRows, Columns: avx512Float64ExcessColumns},

@@ -245,6 +245,24 @@ func neonFloat32MixtureLogRows(t *Tile[float32])
 func neonFloat32MixtureLogColumns(t *Tile[float32])
 
 //go:noescape
+func neonFloat32ShortSumRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32ShortSumColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32ProductSumRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32ProductSumColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32NormalizeRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32NormalizeColumns(t *Tile[float32])
+
+//go:noescape
 func neonFloat32SumFromRows(t *Tile[float32])
 
 //go:noescape
@@ -759,6 +777,9 @@ var neonFloat32 = Set[float32]{
 	Gap:        Kernel[float32]{Rows: neonFloat32GapRows, Columns: neonFloat32GapColumns},
 	GapSum:     Kernel[float32]{Rows: neonFloat32GapSumRows, Columns: neonFloat32GapSumColumns},
 	MixtureLog: Kernel[float32]{Rows: neonFloat32MixtureLogRows, Columns: neonFloat32MixtureLogColumns},
+	ShortSum:   Kernel[float32]{Rows: neonFloat32ShortSumRows, Columns: neonFloat32ShortSumColumns},
+	ProductSum: Kernel[float32]{Rows: neonFloat32ProductSumRows, Columns: neonFloat32ProductSumColumns},
+	Normalize:  Kernel[float32]{Rows: neonFloat32NormalizeRows, Columns: neonFloat32NormalizeColumns},
 	SumFrom:    Kernel[float32]{Rows: neonFloat32SumFromRows, Columns: neonFloat32SumFromColumns},
 	CountFrom:  Kernel[float32]{Rows: neonFloat32CountFromRows, Columns: neonFloat32CountFromColumns},
 	Excess:     Kernel[float32]{Rows: neonFloat32ExcessRows, Columns: neonFloat32ExcessColumns},
@@ -1086,6 +1107,24 @@ func neonFloat64MixtureLogRows(t *Tile[float64])
 
 //go:noescape
 func neonFloat64MixtureLogColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64ShortSumRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64ShortSumColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64ProductSumRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64ProductSumColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64NormalizeRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64NormalizeColumns(t *Tile[float64])
 
 //go:noescape
 func neonFloat64SumFromRows(t *Tile[float64])
@@ -1447,6 +1486,9 @@ var neonFloat64 = Set[float64]{
 	Gap:          Kernel[float64]{Rows: neonFloat64GapRows, Columns: neonFloat64GapColumns},
 	GapSum:       Kernel[float64]{Rows: neonFloat64GapSumRows, Columns: neonFloat64GapSumColumns},
 	MixtureLog:   Kernel[float64]{Rows: neonFloat64MixtureLogRows, Columns: neonFloat64MixtureLogColumns},
+	ShortSum:     Kernel[float64]{Rows: neonFloat64ShortSumRows, Columns: neonFloat64ShortSumColumns},
+	ProductSum:   Kernel[float64]{Rows: neonFloat64ProductSumRows, Columns: neonFloat64ProductSumColumns},
+	Normalize:    Kernel[float64]{Rows: neonFloat64NormalizeRows, Columns: neonFloat64NormalizeColumns},
 	SumFrom:      Kernel[float64]{Rows: neonFloat64SumFromRows, Columns: neonFloat64SumFromColumns},
 	CountFrom:    Kernel[float64]{Rows: neonFloat64CountFromRows, Columns: neonFloat64CountFromColumns},
 	Excess:       Kernel[float64]{Rows: neonFloat64ExcessRows, Columns: neonFloat64ExcessColumns},

@@ -10484,6 +10484,627 @@ l528:
 l522:
 	RET
 
+TEXT ·neonFloat32ShortSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 168(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l530
+l529:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R9
+	BLT l532
+l531:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R5), [V5.S4]
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea5d463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l531
+l532:
+	CMP $4, R9
+	BLT l534
+l533:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R5), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l533
+l534:
+	CMP $1, R9
+	BLT l536
+l535:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R5), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l535
+l536:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R6), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R6)
+	ADD R7<<2, R4, R4
+	ADD $4, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l529
+l530:
+	RET
+
+TEXT ·neonFloat32ShortSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 168(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l538
+l537:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l540
+l539:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l539
+l540:
+	CMP $4, R9
+	BLT l542
+l541:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l541
+l542:
+	CMP $1, R9
+	BLT l544
+l543:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l543
+l544:
+	ADD R7<<2, R4, R4
+	SUB $1, R8
+	CMP $1, R8
+	BGE l537
+l538:
+	RET
+
+TEXT ·neonFloat32ProductSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l546
+l545:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R10
+	BLT l548
+l547:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F4, 48(R1)
+	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l547
+l548:
+	CMP $4, R10
+	BLT l550
+l549:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F1, 0(R1)
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l549
+l550:
+	CMP $1, R10
+	BLT l552
+l551:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R6, R1
+	FMOVS F1, 0(R1)
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l551
+l552:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R7), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R7)
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	ADD $4, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l545
+l546:
+	RET
+
+TEXT ·neonFloat32ProductSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l554
+l553:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $16, R10
+	BLT l556
+l555:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R10
+	CMP $16, R10
+	BGE l555
+l556:
+	CMP $4, R10
+	BLT l558
+l557:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R10
+	CMP $4, R10
+	BGE l557
+l558:
+	CMP $1, R10
+	BLT l560
+l559:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l559
+l560:
+	ADD R8<<2, R4, R4
+	ADD R8<<2, R5, R5
+	ADD R8<<2, R6, R6
+	SUB $1, R9
+	CMP $1, R9
+	BGE l553
+l554:
+	RET
+
+TEXT ·neonFloat32NormalizeRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l562
+l561:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $16, R13
+	BLT l564
+l563:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R8), [V4.S4]
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4ea4d442 // fsub v2.4s, v2.4s, v4.4s
+	WORD $0x4ea4d463 // fsub v3.4s, v3.4s, v4.4s
+	VLD1R (R9), [V4.S4]
+	VLD1R (R10), [V5.S4]
+	VMOV V5.B16, V6.B16
+	WORD $0x4e24cc06 // fmla v6.4s, v0.4s, v4.4s
+	VMOV V5.B16, V0.B16
+	WORD $0x4e24cc20 // fmla v0.4s, v1.4s, v4.4s
+	VMOV V5.B16, V1.B16
+	WORD $0x4e24cc41 // fmla v1.4s, v2.4s, v4.4s
+	WORD $0x4e24cc65 // fmla v5.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F4
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e22ccc8 // fmla v8.4s, v6.4s, v2.4s
+	WORD $0x4e23cc09 // fmla v9.4s, v0.4s, v3.4s
+	WORD $0x4e24cc2a // fmla v10.4s, v1.4s, v4.4s
+	WORD $0x4e27ccab // fmla v11.4s, v5.4s, v7.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F8, 0(R1)
+	FMOVQ F9, 16(R1)
+	FMOVQ F10, 32(R1)
+	FMOVQ F11, 48(R1)
+	ADD $16, R3
+	SUB $16, R13
+	CMP $16, R13
+	BGE l563
+l564:
+	CMP $4, R13
+	BLT l566
+l565:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R8), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	VLD1R (R9), [V1.S4]
+	VLD1R (R10), [V2.S4]
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e20cc41 // fmla v1.4s, v2.4s, v0.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F1, 0(R1)
+	ADD $4, R3
+	SUB $4, R13
+	CMP $4, R13
+	BGE l565
+l566:
+	CMP $1, R13
+	BLT l568
+l567:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R8), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	VLD1R (R9), [V1.S4]
+	VLD1R (R10), [V2.S4]
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e20cc41 // fmla v1.4s, v2.4s, v0.4s
+	ADD R3<<2, R7, R1
+	FMOVS F1, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l567
+l568:
+	ADD R11<<2, R4, R4
+	ADD R11<<2, R5, R5
+	ADD R11<<2, R6, R6
+	ADD R11<<2, R7, R7
+	ADD $4, R8
+	ADD $4, R9
+	ADD $4, R10
+	SUB $1, R12
+	CMP $1, R12
+	BGE l561
+l562:
+	RET
+
+TEXT ·neonFloat32NormalizeColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l570
+l569:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $16, R13
+	BLT l572
+l571:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R10, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e24cc08 // fmla v8.4s, v0.4s, v4.4s
+	WORD $0x4e25cc29 // fmla v9.4s, v1.4s, v5.4s
+	WORD $0x4e26cc4a // fmla v10.4s, v2.4s, v6.4s
+	WORD $0x4e27cc6b // fmla v11.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e20cd04 // fmla v4.4s, v8.4s, v0.4s
+	WORD $0x4e21cd25 // fmla v5.4s, v9.4s, v1.4s
+	WORD $0x4e22cd46 // fmla v6.4s, v10.4s, v2.4s
+	WORD $0x4e23cd67 // fmla v7.4s, v11.4s, v3.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F4, 0(R1)
+	FMOVQ F5, 16(R1)
+	FMOVQ F6, 32(R1)
+	FMOVQ F7, 48(R1)
+	ADD $16, R3
+	SUB $16, R13
+	CMP $16, R13
+	BGE l571
+l572:
+	CMP $4, R13
+	BLT l574
+l573:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R10, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e20cc41 // fmla v1.4s, v2.4s, v0.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F1, 0(R1)
+	ADD $4, R3
+	SUB $4, R13
+	CMP $4, R13
+	BGE l573
+l574:
+	CMP $1, R13
+	BLT l576
+l575:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R8, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R9, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R10, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e20cc41 // fmla v1.4s, v2.4s, v0.4s
+	ADD R3<<2, R7, R1
+	FMOVS F1, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l575
+l576:
+	ADD R11<<2, R4, R4
+	ADD R11<<2, R5, R5
+	ADD R11<<2, R6, R6
+	ADD R11<<2, R7, R7
+	SUB $1, R12
+	CMP $1, R12
+	BGE l569
+l570:
+	RET
+
 TEXT ·neonFloat32SumFromRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -10494,14 +11115,14 @@ TEXT ·neonFloat32SumFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l530
-l529:
+	BLT l578
+l577:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $16, R10
-	BLT l532
-l531:
+	BLT l580
+l579:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -10529,11 +11150,11 @@ l531:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l531
-l532:
+	BGE l579
+l580:
 	CMP $4, R10
-	BLT l534
-l533:
+	BLT l582
+l581:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
 	VLD1R (R5), [V2.S4]
@@ -10546,11 +11167,11 @@ l533:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l533
-l534:
+	BGE l581
+l582:
 	CMP $1, R10
-	BLT l536
-l535:
+	BLT l584
+l583:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
 	VLD1R (R5), [V2.S4]
@@ -10565,8 +11186,8 @@ l535:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l535
-l536:
+	BGE l583
+l584:
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	FMOVS 0(R7), F1
@@ -10578,8 +11199,8 @@ l536:
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l529
-l530:
+	BGE l577
+l578:
 	RET
 
 TEXT ·neonFloat32SumFromColumns(SB), NOSPLIT, $0-8
@@ -10592,13 +11213,13 @@ TEXT ·neonFloat32SumFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l538
-l537:
+	BLT l586
+l585:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l540
-l539:
+	BLT l588
+l587:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10644,11 +11265,11 @@ l539:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l539
-l540:
+	BGE l587
+l588:
 	CMP $4, R10
-	BLT l542
-l541:
+	BLT l590
+l589:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -10667,11 +11288,11 @@ l541:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l541
-l542:
+	BGE l589
+l590:
 	CMP $1, R10
-	BLT l544
-l543:
+	BLT l592
+l591:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -10690,13 +11311,13 @@ l543:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l543
-l544:
+	BGE l591
+l592:
 	ADD R8<<2, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l537
-l538:
+	BGE l585
+l586:
 	RET
 
 TEXT ·neonFloat32CountFromRows(SB), NOSPLIT, $0-8
@@ -10709,14 +11330,14 @@ TEXT ·neonFloat32CountFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l546
-l545:
+	BLT l594
+l593:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $16, R10
-	BLT l548
-l547:
+	BLT l596
+l595:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.S4]
 	ADD R3<<2, R4, R1
@@ -10749,11 +11370,11 @@ l547:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l547
-l548:
+	BGE l595
+l596:
 	CMP $4, R10
-	BLT l550
-l549:
+	BLT l598
+l597:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.S4]
 	ADD R3<<2, R4, R1
@@ -10768,11 +11389,11 @@ l549:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l549
-l550:
+	BGE l597
+l598:
 	CMP $1, R10
-	BLT l552
-l551:
+	BLT l600
+l599:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.S4]
 	ADD R3<<2, R4, R1
@@ -10789,8 +11410,8 @@ l551:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l551
-l552:
+	BGE l599
+l600:
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	FMOVS 0(R7), F1
@@ -10802,8 +11423,8 @@ l552:
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l545
-l546:
+	BGE l593
+l594:
 	RET
 
 TEXT ·neonFloat32CountFromColumns(SB), NOSPLIT, $0-8
@@ -10816,13 +11437,13 @@ TEXT ·neonFloat32CountFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l554
-l553:
+	BLT l602
+l601:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l556
-l555:
+	BLT l604
+l603:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F1
@@ -10873,11 +11494,11 @@ l555:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l555
-l556:
+	BGE l603
+l604:
 	CMP $4, R10
-	BLT l558
-l557:
+	BLT l606
+l605:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F1
@@ -10898,11 +11519,11 @@ l557:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l557
-l558:
+	BGE l605
+l606:
 	CMP $1, R10
-	BLT l560
-l559:
+	BLT l608
+l607:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R6, R1
 	VLD1R (R1), [V1.S4]
@@ -10923,13 +11544,13 @@ l559:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l559
-l560:
+	BGE l607
+l608:
 	ADD R8<<2, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l553
-l554:
+	BGE l601
+l602:
 	RET
 
 TEXT ·neonFloat32ExcessRows(SB), NOSPLIT, $0-8
@@ -10942,13 +11563,13 @@ TEXT ·neonFloat32ExcessRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l562
-l561:
+	BLT l610
+l609:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l564
-l563:
+	BLT l612
+l611:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -10977,11 +11598,11 @@ l563:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l563
-l564:
+	BGE l611
+l612:
 	CMP $4, R10
-	BLT l566
-l565:
+	BLT l614
+l613:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -10995,11 +11616,11 @@ l565:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l565
-l566:
+	BGE l613
+l614:
 	CMP $1, R10
-	BLT l568
-l567:
+	BLT l616
+l615:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -11013,16 +11634,16 @@ l567:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l567
-l568:
+	BGE l615
+l616:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD $4, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l561
-l562:
+	BGE l609
+l610:
 	RET
 
 TEXT ·neonFloat32ExcessColumns(SB), NOSPLIT, $0-8
@@ -11035,13 +11656,13 @@ TEXT ·neonFloat32ExcessColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l570
-l569:
+	BLT l618
+l617:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l572
-l571:
+	BLT l620
+l619:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -11078,11 +11699,11 @@ l571:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l571
-l572:
+	BGE l619
+l620:
 	CMP $4, R10
-	BLT l574
-l573:
+	BLT l622
+l621:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -11098,11 +11719,11 @@ l573:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l573
-l574:
+	BGE l621
+l622:
 	CMP $1, R10
-	BLT l576
-l575:
+	BLT l624
+l623:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -11118,14 +11739,14 @@ l575:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l575
-l576:
+	BGE l623
+l624:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l569
-l570:
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat32KeptRows(SB), NOSPLIT, $0-8
@@ -11138,13 +11759,13 @@ TEXT ·neonFloat32KeptRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l578
-l577:
+	BLT l626
+l625:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l580
-l579:
+	BLT l628
+l627:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11187,11 +11808,11 @@ l579:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l579
-l580:
+	BGE l627
+l628:
 	CMP $4, R10
-	BLT l582
-l581:
+	BLT l630
+l629:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11210,11 +11831,11 @@ l581:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l581
-l582:
+	BGE l629
+l630:
 	CMP $1, R10
-	BLT l584
-l583:
+	BLT l632
+l631:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11233,16 +11854,16 @@ l583:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l583
-l584:
+	BGE l631
+l632:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l577
-l578:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat32KeptColumns(SB), NOSPLIT, $0-8
@@ -11255,13 +11876,13 @@ TEXT ·neonFloat32KeptColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l586
-l585:
+	BLT l634
+l633:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l588
-l587:
+	BLT l636
+l635:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11308,11 +11929,11 @@ l587:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l587
-l588:
+	BGE l635
+l636:
 	CMP $4, R10
-	BLT l590
-l589:
+	BLT l638
+l637:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11332,11 +11953,11 @@ l589:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l589
-l590:
+	BGE l637
+l638:
 	CMP $1, R10
-	BLT l592
-l591:
+	BLT l640
+l639:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11356,15 +11977,15 @@ l591:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l591
-l592:
+	BGE l639
+l640:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	SUB $1, R9
 	CMP $1, R9
-	BGE l585
-l586:
+	BGE l633
+l634:
 	RET
 
 TEXT ·neonFloat32KeptSumRows(SB), NOSPLIT, $0-8
@@ -11377,14 +11998,14 @@ TEXT ·neonFloat32KeptSumRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l594
-l593:
+	BLT l642
+l641:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $16, R10
-	BLT l596
-l595:
+	BLT l644
+l643:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -11426,11 +12047,11 @@ l595:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l595
-l596:
+	BGE l643
+l644:
 	CMP $4, R10
-	BLT l598
-l597:
+	BLT l646
+l645:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -11448,11 +12069,11 @@ l597:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l597
-l598:
+	BGE l645
+l646:
 	CMP $1, R10
-	BLT l600
-l599:
+	BLT l648
+l647:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V1.S4]
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -11472,8 +12093,8 @@ l599:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l599
-l600:
+	BGE l647
+l648:
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	FMOVS 0(R7), F1
@@ -11485,8 +12106,8 @@ l600:
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l593
-l594:
+	BGE l641
+l642:
 	RET
 
 TEXT ·neonFloat32KeptSumColumns(SB), NOSPLIT, $0-8
@@ -11499,13 +12120,13 @@ TEXT ·neonFloat32KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l602
-l601:
+	BLT l650
+l649:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l604
-l603:
+	BLT l652
+l651:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11561,11 +12182,11 @@ l603:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l603
-l604:
+	BGE l651
+l652:
 	CMP $4, R10
-	BLT l606
-l605:
+	BLT l654
+l653:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11588,11 +12209,11 @@ l605:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l605
-l606:
+	BGE l653
+l654:
 	CMP $1, R10
-	BLT l608
-l607:
+	BLT l656
+l655:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11615,14 +12236,14 @@ l607:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l607
-l608:
+	BGE l655
+l656:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l601
-l602:
+	BGE l649
+l650:
 	RET
 
 TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
@@ -11633,13 +12254,13 @@ TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l610
-l609:
+	BLT l658
+l657:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l612
-l611:
+	BLT l660
+l659:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11849,11 +12470,11 @@ l611:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l611
-l612:
+	BGE l659
+l660:
 	CMP $4, R8
-	BLT l614
-l613:
+	BLT l662
+l661:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -11919,11 +12540,11 @@ l613:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l613
-l614:
+	BGE l661
+l662:
 	CMP $1, R8
-	BLT l616
-l615:
+	BLT l664
+l663:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -11989,14 +12610,14 @@ l615:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l615
-l616:
+	BGE l663
+l664:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l609
-l610:
+	BGE l657
+l658:
 	RET
 
 TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
@@ -12007,13 +12628,13 @@ TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l618
-l617:
+	BLT l666
+l665:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l620
-l619:
+	BLT l668
+l667:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12223,11 +12844,11 @@ l619:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l619
-l620:
+	BGE l667
+l668:
 	CMP $4, R8
-	BLT l622
-l621:
+	BLT l670
+l669:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -12293,11 +12914,11 @@ l621:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l621
-l622:
+	BGE l669
+l670:
 	CMP $1, R8
-	BLT l624
-l623:
+	BLT l672
+l671:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -12363,14 +12984,14 @@ l623:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l623
-l624:
+	BGE l671
+l672:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l617
-l618:
+	BGE l665
+l666:
 	RET
 
 TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
@@ -12381,13 +13002,13 @@ TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l626
-l625:
+	BLT l674
+l673:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l628
-l627:
+	BLT l676
+l675:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -12609,14 +13230,14 @@ l627:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l627
-l628:
+	BGE l675
+l676:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l625
-l626:
+	BGE l673
+l674:
 	RET
 
 TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
@@ -12627,13 +13248,13 @@ TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l630
-l629:
+	BLT l678
+l677:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l632
-l631:
+	BLT l680
+l679:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -12895,14 +13516,14 @@ l631:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l631
-l632:
+	BGE l679
+l680:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l629
-l630:
+	BGE l677
+l678:
 	RET
 
 TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
@@ -12914,13 +13535,13 @@ TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l634
-l633:
+	BLT l682
+l681:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l636
-l635:
+	BLT l684
+l683:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13149,11 +13770,11 @@ l635:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l635
-l636:
+	BGE l683
+l684:
 	CMP $4, R9
-	BLT l638
-l637:
+	BLT l686
+l685:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13226,11 +13847,11 @@ l637:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l637
-l638:
+	BGE l685
+l686:
 	CMP $1, R9
-	BLT l640
-l639:
+	BLT l688
+l687:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13303,15 +13924,15 @@ l639:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l639
-l640:
+	BGE l687
+l688:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l633
-l634:
+	BGE l681
+l682:
 	RET
 
 TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
@@ -13323,13 +13944,13 @@ TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l642
-l641:
+	BLT l690
+l689:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l644
-l643:
+	BLT l692
+l691:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13558,11 +14179,11 @@ l643:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l643
-l644:
+	BGE l691
+l692:
 	CMP $4, R9
-	BLT l646
-l645:
+	BLT l694
+l693:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -13635,11 +14256,11 @@ l645:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l645
-l646:
+	BGE l693
+l694:
 	CMP $1, R9
-	BLT l648
-l647:
+	BLT l696
+l695:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -13712,15 +14333,15 @@ l647:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l647
-l648:
+	BGE l695
+l696:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l641
-l642:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
@@ -13732,13 +14353,13 @@ TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l650
-l649:
+	BLT l698
+l697:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l652
-l651:
+	BLT l700
+l699:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -13983,15 +14604,15 @@ l651:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l651
-l652:
+	BGE l699
+l700:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l649
-l650:
+	BGE l697
+l698:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -14003,13 +14624,13 @@ TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l654
-l653:
+	BLT l702
+l701:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l656
-l655:
+	BLT l704
+l703:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -14294,15 +14915,15 @@ l655:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l655
-l656:
+	BGE l703
+l704:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l653
-l654:
+	BGE l701
+l702:
 	RET
 
 TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
@@ -14314,13 +14935,13 @@ TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l658
-l657:
+	BLT l706
+l705:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l660
-l659:
+	BLT l708
+l707:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14453,11 +15074,11 @@ l659:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l659
-l660:
+	BGE l707
+l708:
 	CMP $4, R9
-	BLT l662
-l661:
+	BLT l710
+l709:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14503,11 +15124,11 @@ l661:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l661
-l662:
+	BGE l709
+l710:
 	CMP $1, R9
-	BLT l664
-l663:
+	BLT l712
+l711:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -14553,15 +15174,15 @@ l663:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l663
-l664:
+	BGE l711
+l712:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l657
-l658:
+	BGE l705
+l706:
 	RET
 
 TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
@@ -14573,13 +15194,13 @@ TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l666
-l665:
+	BLT l714
+l713:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l668
-l667:
+	BLT l716
+l715:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14712,11 +15333,11 @@ l667:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l667
-l668:
+	BGE l715
+l716:
 	CMP $4, R9
-	BLT l670
-l669:
+	BLT l718
+l717:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -14762,11 +15383,11 @@ l669:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l669
-l670:
+	BGE l717
+l718:
 	CMP $1, R9
-	BLT l672
-l671:
+	BLT l720
+l719:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -14812,15 +15433,15 @@ l671:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l671
-l672:
+	BGE l719
+l720:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l665
-l666:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
@@ -14832,13 +15453,13 @@ TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l674
-l673:
+	BLT l722
+l721:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l676
-l675:
+	BLT l724
+l723:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -14987,15 +15608,15 @@ l675:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l675
-l676:
+	BGE l723
+l724:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l673
-l674:
+	BGE l721
+l722:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -15007,13 +15628,13 @@ TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l678
-l677:
+	BLT l726
+l725:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l680
-l679:
+	BLT l728
+l727:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -15202,15 +15823,15 @@ l679:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l679
-l680:
+	BGE l727
+l728:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l677
-l678:
+	BGE l725
+l726:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
@@ -15223,13 +15844,13 @@ TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l682
-l681:
+	BLT l730
+l729:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l684
-l683:
+	BLT l732
+l731:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15388,11 +16009,11 @@ l683:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l683
-l684:
+	BGE l731
+l732:
 	CMP $4, R10
-	BLT l686
-l685:
+	BLT l734
+l733:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -15446,11 +16067,11 @@ l685:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l685
-l686:
+	BGE l733
+l734:
 	CMP $1, R10
-	BLT l688
-l687:
+	BLT l736
+l735:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -15504,16 +16125,16 @@ l687:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l687
-l688:
+	BGE l735
+l736:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l681
-l682:
+	BGE l729
+l730:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
@@ -15526,13 +16147,13 @@ TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l690
-l689:
+	BLT l738
+l737:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l692
-l691:
+	BLT l740
+l739:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15691,11 +16312,11 @@ l691:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l691
-l692:
+	BGE l739
+l740:
 	CMP $4, R10
-	BLT l694
-l693:
+	BLT l742
+l741:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -15749,11 +16370,11 @@ l693:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l693
-l694:
+	BGE l741
+l742:
 	CMP $1, R10
-	BLT l696
-l695:
+	BLT l744
+l743:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -15807,16 +16428,16 @@ l695:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l695
-l696:
+	BGE l743
+l744:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l689
-l690:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
@@ -15827,13 +16448,13 @@ TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l698
-l697:
+	BLT l746
+l745:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l700
-l699:
+	BLT l748
+l747:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15857,11 +16478,11 @@ l699:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l699
-l700:
+	BGE l747
+l748:
 	CMP $4, R8
-	BLT l702
-l701:
+	BLT l750
+l749:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -15873,11 +16494,11 @@ l701:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l701
-l702:
+	BGE l749
+l750:
 	CMP $1, R8
-	BLT l704
-l703:
+	BLT l752
+l751:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -15889,14 +16510,14 @@ l703:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l703
-l704:
+	BGE l751
+l752:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l697
-l698:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
@@ -15907,13 +16528,13 @@ TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l706
-l705:
+	BLT l754
+l753:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l708
-l707:
+	BLT l756
+l755:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15937,11 +16558,11 @@ l707:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l707
-l708:
+	BGE l755
+l756:
 	CMP $4, R8
-	BLT l710
-l709:
+	BLT l758
+l757:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -15953,11 +16574,11 @@ l709:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l709
-l710:
+	BGE l757
+l758:
 	CMP $1, R8
-	BLT l712
-l711:
+	BLT l760
+l759:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -15969,14 +16590,14 @@ l711:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l711
-l712:
+	BGE l759
+l760:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l705
-l706:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
@@ -15987,13 +16608,13 @@ TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l714
-l713:
+	BLT l762
+l761:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l716
-l715:
+	BLT l764
+l763:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16077,11 +16698,11 @@ l715:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l715
-l716:
+	BGE l763
+l764:
 	CMP $4, R8
-	BLT l718
-l717:
+	BLT l766
+l765:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -16114,11 +16735,11 @@ l717:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l717
-l718:
+	BGE l765
+l766:
 	CMP $1, R8
-	BLT l720
-l719:
+	BLT l768
+l767:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -16151,14 +16772,14 @@ l719:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l719
-l720:
+	BGE l767
+l768:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l713
-l714:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
@@ -16169,13 +16790,13 @@ TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l722
-l721:
+	BLT l770
+l769:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l724
-l723:
+	BLT l772
+l771:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16249,11 +16870,11 @@ l723:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l723
-l724:
+	BGE l771
+l772:
 	CMP $4, R8
-	BLT l726
-l725:
+	BLT l774
+l773:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 400(R2), F1
@@ -16282,11 +16903,11 @@ l725:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l725
-l726:
+	BGE l773
+l774:
 	CMP $1, R8
-	BLT l728
-l727:
+	BLT l776
+l775:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 400(R2), F1
@@ -16315,14 +16936,14 @@ l727:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l727
-l728:
+	BGE l775
+l776:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l721
-l722:
+	BGE l769
+l770:
 	RET
 
 TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
@@ -16333,13 +16954,13 @@ TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l730
-l729:
+	BLT l778
+l777:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l732
-l731:
+	BLT l780
+l779:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16358,11 +16979,11 @@ l731:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l731
-l732:
+	BGE l779
+l780:
 	CMP $4, R8
-	BLT l734
-l733:
+	BLT l782
+l781:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -16372,11 +16993,11 @@ l733:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l733
-l734:
+	BGE l781
+l782:
 	CMP $1, R8
-	BLT l736
-l735:
+	BLT l784
+l783:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -16386,14 +17007,14 @@ l735:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l735
-l736:
+	BGE l783
+l784:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l729
-l730:
+	BGE l777
+l778:
 	RET
 
 TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
@@ -16404,13 +17025,13 @@ TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l738
-l737:
+	BLT l786
+l785:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l740
-l739:
+	BLT l788
+l787:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16433,11 +17054,11 @@ l739:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l739
-l740:
+	BGE l787
+l788:
 	CMP $4, R8
-	BLT l742
-l741:
+	BLT l790
+l789:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R4, R1
@@ -16448,11 +17069,11 @@ l741:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l741
-l742:
+	BGE l789
+l790:
 	CMP $1, R8
-	BLT l744
-l743:
+	BLT l792
+l791:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R4, R1
@@ -16463,14 +17084,14 @@ l743:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l743
-l744:
+	BGE l791
+l792:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l737
-l738:
+	BGE l785
+l786:
 	RET
 
 TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
@@ -16481,13 +17102,13 @@ TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l746
-l745:
+	BLT l794
+l793:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l748
-l747:
+	BLT l796
+l795:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16519,11 +17140,11 @@ l747:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l747
-l748:
+	BGE l795
+l796:
 	CMP $4, R8
-	BLT l750
-l749:
+	BLT l798
+l797:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R4, R1
@@ -16537,11 +17158,11 @@ l749:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l749
-l750:
+	BGE l797
+l798:
 	CMP $1, R8
-	BLT l752
-l751:
+	BLT l800
+l799:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R4, R1
@@ -16555,14 +17176,14 @@ l751:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l751
-l752:
+	BGE l799
+l800:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l745
-l746:
+	BGE l793
+l794:
 	RET
 
 TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
@@ -16573,13 +17194,13 @@ TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l754
-l753:
+	BLT l802
+l801:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l756
-l755:
+	BLT l804
+l803:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16597,11 +17218,11 @@ l755:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l755
-l756:
+	BGE l803
+l804:
 	CMP $4, R8
-	BLT l758
-l757:
+	BLT l806
+l805:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
@@ -16610,11 +17231,11 @@ l757:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l757
-l758:
+	BGE l805
+l806:
 	CMP $1, R8
-	BLT l760
-l759:
+	BLT l808
+l807:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
@@ -16623,14 +17244,14 @@ l759:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l759
-l760:
+	BGE l807
+l808:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l753
-l754:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
@@ -16641,13 +17262,13 @@ TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l762
-l761:
+	BLT l810
+l809:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l764
-l763:
+	BLT l812
+l811:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16666,11 +17287,11 @@ l763:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l763
-l764:
+	BGE l811
+l812:
 	CMP $4, R8
-	BLT l766
-l765:
+	BLT l814
+l813:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16680,11 +17301,11 @@ l765:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l765
-l766:
+	BGE l813
+l814:
 	CMP $1, R8
-	BLT l768
-l767:
+	BLT l816
+l815:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -16694,14 +17315,14 @@ l767:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l767
-l768:
+	BGE l815
+l816:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l761
-l762:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -16712,13 +17333,13 @@ TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l770
-l769:
+	BLT l818
+l817:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l772
-l771:
+	BLT l820
+l819:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16741,11 +17362,11 @@ l771:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l771
-l772:
+	BGE l819
+l820:
 	CMP $4, R8
-	BLT l774
-l773:
+	BLT l822
+l821:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -16756,11 +17377,11 @@ l773:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l773
-l774:
+	BGE l821
+l822:
 	CMP $1, R8
-	BLT l776
-l775:
+	BLT l824
+l823:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -16771,14 +17392,14 @@ l775:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l775
-l776:
+	BGE l823
+l824:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l769
-l770:
+	BGE l817
+l818:
 	RET
 
 TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
@@ -16789,13 +17410,13 @@ TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l778
-l777:
+	BLT l826
+l825:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l780
-l779:
+	BLT l828
+l827:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16956,11 +17577,11 @@ l779:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l779
-l780:
+	BGE l827
+l828:
 	CMP $4, R8
-	BLT l782
-l781:
+	BLT l830
+l829:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 784(R2), F1
@@ -17013,11 +17634,11 @@ l781:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l781
-l782:
+	BGE l829
+l830:
 	CMP $1, R8
-	BLT l784
-l783:
+	BLT l832
+l831:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 784(R2), F1
@@ -17070,14 +17691,14 @@ l783:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l783
-l784:
+	BGE l831
+l832:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l777
-l778:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
@@ -17088,13 +17709,13 @@ TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l786
-l785:
+	BLT l834
+l833:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l788
-l787:
+	BLT l836
+l835:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17251,11 +17872,11 @@ l787:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l787
-l788:
+	BGE l835
+l836:
 	CMP $4, R8
-	BLT l790
-l789:
+	BLT l838
+l837:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17310,11 +17931,11 @@ l789:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l789
-l790:
+	BGE l837
+l838:
 	CMP $1, R8
-	BLT l792
-l791:
+	BLT l840
+l839:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -17369,14 +17990,14 @@ l791:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l791
-l792:
+	BGE l839
+l840:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l785
-l786:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
@@ -17387,13 +18008,13 @@ TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l794
-l793:
+	BLT l842
+l841:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l796
-l795:
+	BLT l844
+l843:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17586,11 +18207,11 @@ l795:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l795
-l796:
+	BGE l843
+l844:
 	CMP $4, R8
-	BLT l798
-l797:
+	BLT l846
+l845:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 368(R2), F1
@@ -17657,11 +18278,11 @@ l797:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l797
-l798:
+	BGE l845
+l846:
 	CMP $1, R8
-	BLT l800
-l799:
+	BLT l848
+l847:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 368(R2), F1
@@ -17728,14 +18349,14 @@ l799:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l799
-l800:
+	BGE l847
+l848:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l793
-l794:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
@@ -17746,13 +18367,13 @@ TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l802
-l801:
+	BLT l850
+l849:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l804
-l803:
+	BLT l852
+l851:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17945,11 +18566,11 @@ l803:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l803
-l804:
+	BGE l851
+l852:
 	CMP $4, R8
-	BLT l806
-l805:
+	BLT l854
+l853:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 368(R2), F1
@@ -18016,11 +18637,11 @@ l805:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l805
-l806:
+	BGE l853
+l854:
 	CMP $1, R8
-	BLT l808
-l807:
+	BLT l856
+l855:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 368(R2), F1
@@ -18087,14 +18708,14 @@ l807:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l807
-l808:
+	BGE l855
+l856:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l801
-l802:
+	BGE l849
+l850:
 	RET
 
 TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
@@ -18105,13 +18726,13 @@ TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l810
-l809:
+	BLT l858
+l857:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l812
-l811:
+	BLT l860
+l859:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18350,11 +18971,11 @@ l811:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l811
-l812:
+	BGE l859
+l860:
 	CMP $4, R8
-	BLT l814
-l813:
+	BLT l862
+l861:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
@@ -18437,11 +19058,11 @@ l813:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l813
-l814:
+	BGE l861
+l862:
 	CMP $1, R8
-	BLT l816
-l815:
+	BLT l864
+l863:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 32(R2), F1
@@ -18524,14 +19145,14 @@ l815:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l815
-l816:
+	BGE l863
+l864:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l809
-l810:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -18542,13 +19163,13 @@ TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l818
-l817:
+	BLT l866
+l865:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l820
-l819:
+	BLT l868
+l867:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18733,11 +19354,11 @@ l819:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l819
-l820:
+	BGE l867
+l868:
 	CMP $4, R8
-	BLT l822
-l821:
+	BLT l870
+l869:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -18799,11 +19420,11 @@ l821:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l821
-l822:
+	BGE l869
+l870:
 	CMP $1, R8
-	BLT l824
-l823:
+	BLT l872
+l871:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -18865,14 +19486,14 @@ l823:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l823
-l824:
+	BGE l871
+l872:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l817
-l818:
+	BGE l865
+l866:
 	RET
 
 TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -18883,13 +19504,13 @@ TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l826
-l825:
+	BLT l874
+l873:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l828
-l827:
+	BLT l876
+l875:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19130,11 +19751,11 @@ l827:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l827
-l828:
+	BGE l875
+l876:
 	CMP $4, R8
-	BLT l830
-l829:
+	BLT l878
+l877:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -19210,11 +19831,11 @@ l829:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l829
-l830:
+	BGE l877
+l878:
 	CMP $1, R8
-	BLT l832
-l831:
+	BLT l880
+l879:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -19290,14 +19911,14 @@ l831:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l831
-l832:
+	BGE l879
+l880:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l825
-l826:
+	BGE l873
+l874:
 	RET
 
 TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
@@ -19309,13 +19930,13 @@ TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l834
-l833:
+	BLT l882
+l881:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l836
-l835:
+	BLT l884
+l883:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19338,11 +19959,11 @@ l835:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l835
-l836:
+	BGE l883
+l884:
 	CMP $4, R9
-	BLT l838
-l837:
+	BLT l886
+l885:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19353,11 +19974,11 @@ l837:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l837
-l838:
+	BGE l885
+l886:
 	CMP $1, R9
-	BLT l840
-l839:
+	BLT l888
+l887:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19368,15 +19989,15 @@ l839:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l839
-l840:
+	BGE l887
+l888:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l833
-l834:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -19388,13 +20009,13 @@ TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l842
-l841:
+	BLT l890
+l889:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l844
-l843:
+	BLT l892
+l891:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19413,11 +20034,11 @@ l843:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l843
-l844:
+	BGE l891
+l892:
 	CMP $4, R9
-	BLT l846
-l845:
+	BLT l894
+l893:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19427,11 +20048,11 @@ l845:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l845
-l846:
+	BGE l893
+l894:
 	CMP $1, R9
-	BLT l848
-l847:
+	BLT l896
+l895:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -19441,15 +20062,15 @@ l847:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l847
-l848:
+	BGE l895
+l896:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l841
-l842:
+	BGE l889
+l890:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -19461,13 +20082,13 @@ TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l850
-l849:
+	BLT l898
+l897:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l852
-l851:
+	BLT l900
+l899:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19486,11 +20107,11 @@ l851:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l851
-l852:
+	BGE l899
+l900:
 	CMP $4, R9
-	BLT l854
-l853:
+	BLT l902
+l901:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19500,11 +20121,11 @@ l853:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l853
-l854:
+	BGE l901
+l902:
 	CMP $1, R9
-	BLT l856
-l855:
+	BLT l904
+l903:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19514,15 +20135,15 @@ l855:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l855
-l856:
+	BGE l903
+l904:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l849
-l850:
+	BGE l897
+l898:
 	RET
 
 TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
@@ -19534,13 +20155,13 @@ TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l858
-l857:
+	BLT l906
+l905:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l860
-l859:
+	BLT l908
+l907:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19563,11 +20184,11 @@ l859:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l859
-l860:
+	BGE l907
+l908:
 	CMP $4, R9
-	BLT l862
-l861:
+	BLT l910
+l909:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19578,11 +20199,11 @@ l861:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l861
-l862:
+	BGE l909
+l910:
 	CMP $1, R9
-	BLT l864
-l863:
+	BLT l912
+l911:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19593,15 +20214,15 @@ l863:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l863
-l864:
+	BGE l911
+l912:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l857
-l858:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -19613,13 +20234,13 @@ TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l866
-l865:
+	BLT l914
+l913:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l868
-l867:
+	BLT l916
+l915:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19638,11 +20259,11 @@ l867:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l867
-l868:
+	BGE l915
+l916:
 	CMP $4, R9
-	BLT l870
-l869:
+	BLT l918
+l917:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19652,11 +20273,11 @@ l869:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l869
-l870:
+	BGE l917
+l918:
 	CMP $1, R9
-	BLT l872
-l871:
+	BLT l920
+l919:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -19666,15 +20287,15 @@ l871:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l871
-l872:
+	BGE l919
+l920:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l865
-l866:
+	BGE l913
+l914:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -19686,13 +20307,13 @@ TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l874
-l873:
+	BLT l922
+l921:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l876
-l875:
+	BLT l924
+l923:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19711,11 +20332,11 @@ l875:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l875
-l876:
+	BGE l923
+l924:
 	CMP $4, R9
-	BLT l878
-l877:
+	BLT l926
+l925:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19725,11 +20346,11 @@ l877:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l877
-l878:
+	BGE l925
+l926:
 	CMP $1, R9
-	BLT l880
-l879:
+	BLT l928
+l927:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19739,15 +20360,15 @@ l879:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l879
-l880:
+	BGE l927
+l928:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l873
-l874:
+	BGE l921
+l922:
 	RET
 
 TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
@@ -19759,13 +20380,13 @@ TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l882
-l881:
+	BLT l930
+l929:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l884
-l883:
+	BLT l932
+l931:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19793,11 +20414,11 @@ l883:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l883
-l884:
+	BGE l931
+l932:
 	CMP $4, R9
-	BLT l886
-l885:
+	BLT l934
+l933:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19810,11 +20431,11 @@ l885:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l885
-l886:
+	BGE l933
+l934:
 	CMP $1, R9
-	BLT l888
-l887:
+	BLT l936
+l935:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19827,15 +20448,15 @@ l887:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l887
-l888:
+	BGE l935
+l936:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l881
-l882:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -19847,13 +20468,13 @@ TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l890
-l889:
+	BLT l938
+l937:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l892
-l891:
+	BLT l940
+l939:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19877,11 +20498,11 @@ l891:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l891
-l892:
+	BGE l939
+l940:
 	CMP $4, R9
-	BLT l894
-l893:
+	BLT l942
+l941:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -19893,11 +20514,11 @@ l893:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l893
-l894:
+	BGE l941
+l942:
 	CMP $1, R9
-	BLT l896
-l895:
+	BLT l944
+l943:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -19909,15 +20530,15 @@ l895:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l895
-l896:
+	BGE l943
+l944:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l889
-l890:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -19929,13 +20550,13 @@ TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l898
-l897:
+	BLT l946
+l945:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l900
-l899:
+	BLT l948
+l947:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19959,11 +20580,11 @@ l899:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l899
-l900:
+	BGE l947
+l948:
 	CMP $4, R9
-	BLT l902
-l901:
+	BLT l950
+l949:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -19975,11 +20596,11 @@ l901:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l901
-l902:
+	BGE l949
+l950:
 	CMP $1, R9
-	BLT l904
-l903:
+	BLT l952
+l951:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -19991,15 +20612,15 @@ l903:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l903
-l904:
+	BGE l951
+l952:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l897
-l898:
+	BGE l945
+l946:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -20011,13 +20632,13 @@ TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l906
-l905:
+	BLT l954
+l953:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l908
-l907:
+	BLT l956
+l955:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20068,11 +20689,11 @@ l907:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l907
-l908:
+	BGE l955
+l956:
 	CMP $4, R9
-	BLT l910
-l909:
+	BLT l958
+l957:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20093,11 +20714,11 @@ l909:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l909
-l910:
+	BGE l957
+l958:
 	CMP $1, R9
-	BLT l912
-l911:
+	BLT l960
+l959:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20118,15 +20739,15 @@ l911:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l911
-l912:
+	BGE l959
+l960:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l905
-l906:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -20138,13 +20759,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l914
-l913:
+	BLT l962
+l961:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l916
-l915:
+	BLT l964
+l963:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20187,11 +20808,11 @@ l915:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l915
-l916:
+	BGE l963
+l964:
 	CMP $4, R9
-	BLT l918
-l917:
+	BLT l966
+l965:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20210,11 +20831,11 @@ l917:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l917
-l918:
+	BGE l965
+l966:
 	CMP $1, R9
-	BLT l920
-l919:
+	BLT l968
+l967:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -20233,15 +20854,15 @@ l919:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l919
-l920:
+	BGE l967
+l968:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l913
-l914:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -20253,13 +20874,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l922
-l921:
+	BLT l970
+l969:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l924
-l923:
+	BLT l972
+l971:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20302,11 +20923,11 @@ l923:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l923
-l924:
+	BGE l971
+l972:
 	CMP $4, R9
-	BLT l926
-l925:
+	BLT l974
+l973:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20325,11 +20946,11 @@ l925:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l925
-l926:
+	BGE l973
+l974:
 	CMP $1, R9
-	BLT l928
-l927:
+	BLT l976
+l975:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20348,15 +20969,15 @@ l927:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l927
-l928:
+	BGE l975
+l976:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l921
-l922:
+	BGE l969
+l970:
 	RET
 
 TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
@@ -20368,13 +20989,13 @@ TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l930
-l929:
+	BLT l978
+l977:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l932
-l931:
+	BLT l980
+l979:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20397,11 +21018,11 @@ l931:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l931
-l932:
+	BGE l979
+l980:
 	CMP $4, R9
-	BLT l934
-l933:
+	BLT l982
+l981:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20412,11 +21033,11 @@ l933:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l933
-l934:
+	BGE l981
+l982:
 	CMP $1, R9
-	BLT l936
-l935:
+	BLT l984
+l983:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20427,15 +21048,15 @@ l935:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l935
-l936:
+	BGE l983
+l984:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l929
-l930:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
@@ -20447,13 +21068,13 @@ TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l938
-l937:
+	BLT l986
+l985:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l940
-l939:
+	BLT l988
+l987:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20472,11 +21093,11 @@ l939:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l939
-l940:
+	BGE l987
+l988:
 	CMP $4, R9
-	BLT l942
-l941:
+	BLT l990
+l989:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20486,11 +21107,11 @@ l941:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l941
-l942:
+	BGE l989
+l990:
 	CMP $1, R9
-	BLT l944
-l943:
+	BLT l992
+l991:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20500,15 +21121,15 @@ l943:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l943
-l944:
+	BGE l991
+l992:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l937
-l938:
+	BGE l985
+l986:
 	RET
 
 TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
@@ -20520,13 +21141,13 @@ TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l946
-l945:
+	BLT l994
+l993:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l948
-l947:
+	BLT l996
+l995:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20549,11 +21170,11 @@ l947:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l947
-l948:
+	BGE l995
+l996:
 	CMP $4, R9
-	BLT l950
-l949:
+	BLT l998
+l997:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20564,11 +21185,11 @@ l949:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l949
-l950:
+	BGE l997
+l998:
 	CMP $1, R9
-	BLT l952
-l951:
+	BLT l1000
+l999:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20579,15 +21200,15 @@ l951:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l951
-l952:
+	BGE l999
+l1000:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l945
-l946:
+	BGE l993
+l994:
 	RET
 
 TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
@@ -20599,13 +21220,13 @@ TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l954
-l953:
+	BLT l1002
+l1001:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l956
-l955:
+	BLT l1004
+l1003:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20624,11 +21245,11 @@ l955:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l955
-l956:
+	BGE l1003
+l1004:
 	CMP $4, R9
-	BLT l958
-l957:
+	BLT l1006
+l1005:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20638,11 +21259,11 @@ l957:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l957
-l958:
+	BGE l1005
+l1006:
 	CMP $1, R9
-	BLT l960
-l959:
+	BLT l1008
+l1007:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20652,15 +21273,15 @@ l959:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l959
-l960:
+	BGE l1007
+l1008:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l953
-l954:
+	BGE l1001
+l1002:
 	RET
 
 TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
@@ -20672,13 +21293,13 @@ TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l962
-l961:
+	BLT l1010
+l1009:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l964
-l963:
+	BLT l1012
+l1011:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20706,11 +21327,11 @@ l963:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l963
-l964:
+	BGE l1011
+l1012:
 	CMP $4, R9
-	BLT l966
-l965:
+	BLT l1014
+l1013:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20723,11 +21344,11 @@ l965:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l965
-l966:
+	BGE l1013
+l1014:
 	CMP $1, R9
-	BLT l968
-l967:
+	BLT l1016
+l1015:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20740,15 +21361,15 @@ l967:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l967
-l968:
+	BGE l1015
+l1016:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l961
-l962:
+	BGE l1009
+l1010:
 	RET
 
 TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
@@ -20760,13 +21381,13 @@ TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l970
-l969:
+	BLT l1018
+l1017:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l972
-l971:
+	BLT l1020
+l1019:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20790,11 +21411,11 @@ l971:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l971
-l972:
+	BGE l1019
+l1020:
 	CMP $4, R9
-	BLT l974
-l973:
+	BLT l1022
+l1021:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20806,11 +21427,11 @@ l973:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l973
-l974:
+	BGE l1021
+l1022:
 	CMP $1, R9
-	BLT l976
-l975:
+	BLT l1024
+l1023:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20822,15 +21443,15 @@ l975:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l975
-l976:
+	BGE l1023
+l1024:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l969
-l970:
+	BGE l1017
+l1018:
 	RET
 
 TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
@@ -20842,13 +21463,13 @@ TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l978
-l977:
+	BLT l1026
+l1025:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l980
-l979:
+	BLT l1028
+l1027:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20876,11 +21497,11 @@ l979:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l979
-l980:
+	BGE l1027
+l1028:
 	CMP $4, R9
-	BLT l982
-l981:
+	BLT l1030
+l1029:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20893,11 +21514,11 @@ l981:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l981
-l982:
+	BGE l1029
+l1030:
 	CMP $1, R9
-	BLT l984
-l983:
+	BLT l1032
+l1031:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20910,15 +21531,15 @@ l983:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l983
-l984:
+	BGE l1031
+l1032:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l977
-l978:
+	BGE l1025
+l1026:
 	RET
 
 TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
@@ -20930,13 +21551,13 @@ TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l986
-l985:
+	BLT l1034
+l1033:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l988
-l987:
+	BLT l1036
+l1035:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20960,11 +21581,11 @@ l987:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l987
-l988:
+	BGE l1035
+l1036:
 	CMP $4, R9
-	BLT l990
-l989:
+	BLT l1038
+l1037:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20976,11 +21597,11 @@ l989:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l989
-l990:
+	BGE l1037
+l1038:
 	CMP $1, R9
-	BLT l992
-l991:
+	BLT l1040
+l1039:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20992,15 +21613,15 @@ l991:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l991
-l992:
+	BGE l1039
+l1040:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l985
-l986:
+	BGE l1033
+l1034:
 	RET
 
 TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
@@ -21012,13 +21633,13 @@ TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l994
-l993:
+	BLT l1042
+l1041:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l996
-l995:
+	BLT l1044
+l1043:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21072,11 +21693,11 @@ l995:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l995
-l996:
+	BGE l1043
+l1044:
 	CMP $4, R9
-	BLT l998
-l997:
+	BLT l1046
+l1045:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -21097,11 +21718,11 @@ l997:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l997
-l998:
+	BGE l1045
+l1046:
 	CMP $1, R9
-	BLT l1000
-l999:
+	BLT l1048
+l1047:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -21122,15 +21743,15 @@ l999:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l999
-l1000:
+	BGE l1047
+l1048:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l993
-l994:
+	BGE l1041
+l1042:
 	RET
 
 TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -21142,13 +21763,13 @@ TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l1002
-l1001:
+	BLT l1050
+l1049:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l1004
-l1003:
+	BLT l1052
+l1051:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21194,11 +21815,11 @@ l1003:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1003
-l1004:
+	BGE l1051
+l1052:
 	CMP $4, R9
-	BLT l1006
-l1005:
+	BLT l1054
+l1053:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -21217,11 +21838,11 @@ l1005:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1005
-l1006:
+	BGE l1053
+l1054:
 	CMP $1, R9
-	BLT l1008
-l1007:
+	BLT l1056
+l1055:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -21240,15 +21861,15 @@ l1007:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1007
-l1008:
+	BGE l1055
+l1056:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1001
-l1002:
+	BGE l1049
+l1050:
 	RET
 
 TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
@@ -21260,13 +21881,13 @@ TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l1010
-l1009:
+	BLT l1058
+l1057:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l1012
-l1011:
+	BLT l1060
+l1059:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21307,11 +21928,11 @@ l1011:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1011
-l1012:
+	BGE l1059
+l1060:
 	CMP $4, R9
-	BLT l1014
-l1013:
+	BLT l1062
+l1061:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -21328,11 +21949,11 @@ l1013:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1013
-l1014:
+	BGE l1061
+l1062:
 	CMP $1, R9
-	BLT l1016
-l1015:
+	BLT l1064
+l1063:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -21349,15 +21970,15 @@ l1015:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1015
-l1016:
+	BGE l1063
+l1064:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1009
-l1010:
+	BGE l1057
+l1058:
 	RET
 
 TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -21369,13 +21990,13 @@ TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l1018
-l1017:
+	BLT l1066
+l1065:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l1020
-l1019:
+	BLT l1068
+l1067:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21408,11 +22029,11 @@ l1019:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1019
-l1020:
+	BGE l1067
+l1068:
 	CMP $4, R9
-	BLT l1022
-l1021:
+	BLT l1070
+l1069:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -21427,11 +22048,11 @@ l1021:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1021
-l1022:
+	BGE l1069
+l1070:
 	CMP $1, R9
-	BLT l1024
-l1023:
+	BLT l1072
+l1071:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -21446,15 +22067,15 @@ l1023:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1023
-l1024:
+	BGE l1071
+l1072:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1017
-l1018:
+	BGE l1065
+l1066:
 	RET
 
 TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
@@ -21467,13 +22088,13 @@ TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1026
-l1025:
+	BLT l1074
+l1073:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1028
-l1027:
+	BLT l1076
+l1075:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21524,11 +22145,11 @@ l1027:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1027
-l1028:
+	BGE l1075
+l1076:
 	CMP $4, R10
-	BLT l1030
-l1029:
+	BLT l1078
+l1077:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21549,11 +22170,11 @@ l1029:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1029
-l1030:
+	BGE l1077
+l1078:
 	CMP $1, R10
-	BLT l1032
-l1031:
+	BLT l1080
+l1079:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21574,16 +22195,16 @@ l1031:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1031
-l1032:
+	BGE l1079
+l1080:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1025
-l1026:
+	BGE l1073
+l1074:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -21596,13 +22217,13 @@ TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1034
-l1033:
+	BLT l1082
+l1081:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1036
-l1035:
+	BLT l1084
+l1083:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21649,11 +22270,11 @@ l1035:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1035
-l1036:
+	BGE l1083
+l1084:
 	CMP $4, R10
-	BLT l1038
-l1037:
+	BLT l1086
+l1085:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21673,11 +22294,11 @@ l1037:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1037
-l1038:
+	BGE l1085
+l1086:
 	CMP $1, R10
-	BLT l1040
-l1039:
+	BLT l1088
+l1087:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21697,16 +22318,16 @@ l1039:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1039
-l1040:
+	BGE l1087
+l1088:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1033
-l1034:
+	BGE l1081
+l1082:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -21719,13 +22340,13 @@ TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1042
-l1041:
+	BLT l1090
+l1089:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1044
-l1043:
+	BLT l1092
+l1091:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21772,11 +22393,11 @@ l1043:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1043
-l1044:
+	BGE l1091
+l1092:
 	CMP $4, R10
-	BLT l1046
-l1045:
+	BLT l1094
+l1093:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21796,11 +22417,11 @@ l1045:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1045
-l1046:
+	BGE l1093
+l1094:
 	CMP $1, R10
-	BLT l1048
-l1047:
+	BLT l1096
+l1095:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21820,16 +22441,16 @@ l1047:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1047
-l1048:
+	BGE l1095
+l1096:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1041
-l1042:
+	BGE l1089
+l1090:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -21842,13 +22463,13 @@ TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1050
-l1049:
+	BLT l1098
+l1097:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1052
-l1051:
+	BLT l1100
+l1099:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21891,11 +22512,11 @@ l1051:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1051
-l1052:
+	BGE l1099
+l1100:
 	CMP $4, R10
-	BLT l1054
-l1053:
+	BLT l1102
+l1101:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21914,11 +22535,11 @@ l1053:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1053
-l1054:
+	BGE l1101
+l1102:
 	CMP $1, R10
-	BLT l1056
-l1055:
+	BLT l1104
+l1103:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21937,16 +22558,16 @@ l1055:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1055
-l1056:
+	BGE l1103
+l1104:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD $4, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1049
-l1050:
+	BGE l1097
+l1098:
 	RET
 
 TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
@@ -21957,13 +22578,13 @@ TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l1058
-l1057:
+	BLT l1106
+l1105:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l1060
-l1059:
+	BLT l1108
+l1107:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
@@ -21973,36 +22594,36 @@ l1059:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l1059
-l1060:
+	BGE l1107
+l1108:
 	CMP $4, R8
-	BLT l1062
-l1061:
+	BLT l1110
+l1109:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1061
-l1062:
+	BGE l1109
+l1110:
 	CMP $1, R8
-	BLT l1064
-l1063:
+	BLT l1112
+l1111:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1063
-l1064:
+	BGE l1111
+l1112:
 	ADD R6<<2, R4, R4
 	ADD $4, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1057
-l1058:
+	BGE l1105
+l1106:
 	RET
 
 TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
@@ -22013,8 +22634,8 @@ TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l1066
-l1065:
+	BLT l1114
+l1113:
 	FMOVD 0(R4), F0
 	WORD $0x0e617800 // fcvtl v0.2d, v0.2s
 	FMOVQ 0(R3), F1
@@ -22033,8 +22654,8 @@ l1065:
 	ADD $16, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l1065
-l1066:
+	BGE l1113
+l1114:
 	RET
 
 TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
@@ -22048,14 +22669,14 @@ TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1068
-l1067:
+	BLT l1116
+l1115:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1070
-l1069:
+	BLT l1118
+l1117:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -22068,14 +22689,14 @@ l1069:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1069
-l1070:
+	BGE l1117
+l1118:
 	ADD R5<<2, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1067
-l1068:
+	BGE l1115
+l1116:
 	RET
 
 TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
@@ -22087,8 +22708,8 @@ TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1072
-l1071:
+	BLT l1120
+l1119:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -22194,8 +22815,8 @@ l1071:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1071
-l1072:
+	BGE l1119
+l1120:
 	RET
 
 TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
@@ -22210,14 +22831,14 @@ TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l1074
-l1073:
+	BLT l1122
+l1121:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l1076
-l1075:
+	BLT l1124
+l1123:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVD 16(R9), F0
@@ -22226,14 +22847,14 @@ l1075:
 	ADD R7<<2, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1075
-l1076:
+	BGE l1123
+l1124:
 	ADD R5<<2, R4, R4
 	ADD $24, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1073
-l1074:
+	BGE l1121
+l1122:
 	RET
 
 TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
@@ -22247,12 +22868,12 @@ TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l1078
-l1077:
+	BLT l1126
+l1125:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l1080
-l1079:
+	BLT l1128
+l1127:
 	MOVD R4, R9
 	ADD R5<<2, R9, R10
 	ADD R5<<2, R10, R11
@@ -22260,8 +22881,8 @@ l1079:
 	MOVD R3, R13
 	MOVD 48(R0), R14
 	CMP $4, R14
-	BLT l1082
-l1081:
+	BLT l1130
+l1129:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -22285,11 +22906,11 @@ l1081:
 	ADD $256, R13
 	SUB $4, R14
 	CMP $4, R14
-	BGE l1081
-l1082:
+	BGE l1129
+l1130:
 	CMP $1, R14
-	BLT l1084
-l1083:
+	BLT l1132
+l1131:
 	FMOVS 0(R9), F0
 	ADD $4, R9
 	FMOVS 0(R10), F1
@@ -22305,20 +22926,20 @@ l1083:
 	ADD $64, R13
 	SUB $1, R14
 	CMP $1, R14
-	BGE l1083
-l1084:
+	BGE l1131
+l1132:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1079
-l1080:
+	BGE l1127
+l1128:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1077
-l1078:
+	BGE l1125
+l1126:
 	RET
 
 TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
@@ -22333,8 +22954,8 @@ TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1086
-l1085:
+	BLT l1134
+l1133:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22343,8 +22964,8 @@ l1085:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1088
-l1087:
+	BLT l1136
+l1135:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -22388,11 +23009,11 @@ l1087:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1087
-l1088:
+	BGE l1135
+l1136:
 	CMP $1, R11
-	BLT l1090
-l1089:
+	BLT l1138
+l1137:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -22406,8 +23027,8 @@ l1089:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1089
-l1090:
+	BGE l1137
+l1138:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -22428,8 +23049,8 @@ l1090:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1085
-l1086:
+	BGE l1133
+l1134:
 	RET
 
 TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
@@ -22444,8 +23065,8 @@ TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1092
-l1091:
+	BLT l1140
+l1139:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22459,8 +23080,8 @@ l1091:
 	MOVD R12, R13
 	ADD R6<<2, R13, R14
 	CMP $4, R11
-	BLT l1094
-l1093:
+	BLT l1142
+l1141:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22525,11 +23146,11 @@ l1093:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1093
-l1094:
+	BGE l1141
+l1142:
 	CMP $1, R11
-	BLT l1096
-l1095:
+	BLT l1144
+l1143:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22549,8 +23170,8 @@ l1095:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1095
-l1096:
+	BGE l1143
+l1144:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -22585,8 +23206,8 @@ l1096:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1091
-l1092:
+	BGE l1139
+l1140:
 	RET
 
 TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
@@ -22601,8 +23222,8 @@ TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1098
-l1097:
+	BLT l1146
+l1145:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22621,8 +23242,8 @@ l1097:
 	ADD R6<<2, R13, R14
 	ADD R6<<2, R14, R15
 	CMP $4, R11
-	BLT l1100
-l1099:
+	BLT l1148
+l1147:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -22708,11 +23329,11 @@ l1099:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1099
-l1100:
+	BGE l1147
+l1148:
 	CMP $1, R11
-	BLT l1102
-l1101:
+	BLT l1150
+l1149:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -22738,8 +23359,8 @@ l1101:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1101
-l1102:
+	BGE l1149
+l1150:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -22788,8 +23409,8 @@ l1102:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1097
-l1098:
+	BGE l1145
+l1146:
 	RET
 
 TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
@@ -22804,8 +23425,8 @@ TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1104
-l1103:
+	BLT l1152
+l1151:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22829,8 +23450,8 @@ l1103:
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
 	CMP $4, R11
-	BLT l1106
-l1105:
+	BLT l1154
+l1153:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -22937,11 +23558,11 @@ l1105:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1105
-l1106:
+	BGE l1153
+l1154:
 	CMP $1, R11
-	BLT l1108
-l1107:
+	BLT l1156
+l1155:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -22973,8 +23594,8 @@ l1107:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1107
-l1108:
+	BGE l1155
+l1156:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -23037,8 +23658,8 @@ l1108:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1103
-l1104:
+	BGE l1151
+l1152:
 	RET
 
 TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
@@ -23053,8 +23674,8 @@ TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1110
-l1109:
+	BLT l1158
+l1157:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23083,8 +23704,8 @@ l1109:
 	ADD R6<<2, R15, R16
 	ADD R6<<2, R16, R17
 	CMP $4, R11
-	BLT l1112
-l1111:
+	BLT l1160
+l1159:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23212,11 +23833,11 @@ l1111:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1111
-l1112:
+	BGE l1159
+l1160:
 	CMP $1, R11
-	BLT l1114
-l1113:
+	BLT l1162
+l1161:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23254,8 +23875,8 @@ l1113:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1113
-l1114:
+	BGE l1161
+l1162:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -23332,8 +23953,8 @@ l1114:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1109
-l1110:
+	BGE l1157
+l1158:
 	RET
 
 TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
@@ -23348,8 +23969,8 @@ TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1116
-l1115:
+	BLT l1164
+l1163:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23383,8 +24004,8 @@ l1115:
 	ADD R6<<2, R16, R17
 	ADD R6<<2, R17, R19
 	CMP $4, R11
-	BLT l1118
-l1117:
+	BLT l1166
+l1165:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23533,11 +24154,11 @@ l1117:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1117
-l1118:
+	BGE l1165
+l1166:
 	CMP $1, R11
-	BLT l1120
-l1119:
+	BLT l1168
+l1167:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23581,8 +24202,8 @@ l1119:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1119
-l1120:
+	BGE l1167
+l1168:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -23673,8 +24294,8 @@ l1120:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1115
-l1116:
+	BGE l1163
+l1164:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -23689,8 +24310,8 @@ TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1122
-l1121:
+	BLT l1170
+l1169:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23699,8 +24320,8 @@ l1121:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1124
-l1123:
+	BLT l1172
+l1171:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -23744,11 +24365,11 @@ l1123:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1123
-l1124:
+	BGE l1171
+l1172:
 	CMP $1, R11
-	BLT l1126
-l1125:
+	BLT l1174
+l1173:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -23762,8 +24383,8 @@ l1125:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1125
-l1126:
+	BGE l1173
+l1174:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -23784,8 +24405,8 @@ l1126:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1121
-l1122:
+	BGE l1169
+l1170:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -23800,8 +24421,8 @@ TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1128
-l1127:
+	BLT l1176
+l1175:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23814,8 +24435,8 @@ l1127:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1130
-l1129:
+	BLT l1178
+l1177:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -23879,11 +24500,11 @@ l1129:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1129
-l1130:
+	BGE l1177
+l1178:
 	CMP $1, R11
-	BLT l1132
-l1131:
+	BLT l1180
+l1179:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -23902,8 +24523,8 @@ l1131:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1131
-l1132:
+	BGE l1179
+l1180:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -23938,8 +24559,8 @@ l1132:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1127
-l1128:
+	BGE l1175
+l1176:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -23954,8 +24575,8 @@ TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1134
-l1133:
+	BLT l1182
+l1181:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23972,8 +24593,8 @@ l1133:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1136
-l1135:
+	BLT l1184
+l1183:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -24057,11 +24678,11 @@ l1135:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1135
-l1136:
+	BGE l1183
+l1184:
 	CMP $1, R11
-	BLT l1138
-l1137:
+	BLT l1186
+l1185:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -24085,8 +24706,8 @@ l1137:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1137
-l1138:
+	BGE l1185
+l1186:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -24135,8 +24756,8 @@ l1138:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1133
-l1134:
+	BGE l1181
+l1182:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -24151,8 +24772,8 @@ TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1140
-l1139:
+	BLT l1188
+l1187:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24173,8 +24794,8 @@ l1139:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1142
-l1141:
+	BLT l1190
+l1189:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -24278,11 +24899,11 @@ l1141:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1141
-l1142:
+	BGE l1189
+l1190:
 	CMP $1, R11
-	BLT l1144
-l1143:
+	BLT l1192
+l1191:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -24311,8 +24932,8 @@ l1143:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1143
-l1144:
+	BGE l1191
+l1192:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -24375,8 +24996,8 @@ l1144:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1139
-l1140:
+	BGE l1187
+l1188:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -24391,8 +25012,8 @@ TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1146
-l1145:
+	BLT l1194
+l1193:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24417,8 +25038,8 @@ l1145:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1148
-l1147:
+	BLT l1196
+l1195:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -24542,11 +25163,11 @@ l1147:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1147
-l1148:
+	BGE l1195
+l1196:
 	CMP $1, R11
-	BLT l1150
-l1149:
+	BLT l1198
+l1197:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -24580,8 +25201,8 @@ l1149:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1149
-l1150:
+	BGE l1197
+l1198:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -24658,8 +25279,8 @@ l1150:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1145
-l1146:
+	BGE l1193
+l1194:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -24674,8 +25295,8 @@ TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1152
-l1151:
+	BLT l1200
+l1199:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24704,8 +25325,8 @@ l1151:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1154
-l1153:
+	BLT l1202
+l1201:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -24849,11 +25470,11 @@ l1153:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1153
-l1154:
+	BGE l1201
+l1202:
 	CMP $1, R11
-	BLT l1156
-l1155:
+	BLT l1204
+l1203:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -24892,8 +25513,8 @@ l1155:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1155
-l1156:
+	BGE l1203
+l1204:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -24984,8 +25605,8 @@ l1156:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1151
-l1152:
+	BGE l1199
+l1200:
 	RET
 
 TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
@@ -25000,8 +25621,8 @@ TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1158
-l1157:
+	BLT l1206
+l1205:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -25009,8 +25630,8 @@ l1157:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1160
-l1159:
+	BLT l1208
+l1207:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -25030,11 +25651,11 @@ l1159:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1159
-l1160:
+	BGE l1207
+l1208:
 	CMP $1, R11
-	BLT l1162
-l1161:
+	BLT l1210
+l1209:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -25042,8 +25663,8 @@ l1161:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1161
-l1162:
+	BGE l1209
+l1210:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -25055,8 +25676,8 @@ l1162:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1157
-l1158:
+	BGE l1205
+l1206:
 	RET
 
 TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
@@ -25071,8 +25692,8 @@ TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1164
-l1163:
+	BLT l1212
+l1211:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -25082,8 +25703,8 @@ l1163:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1166
-l1165:
+	BLT l1214
+l1213:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -25112,11 +25733,11 @@ l1165:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1165
-l1166:
+	BGE l1213
+l1214:
 	CMP $1, R11
-	BLT l1168
-l1167:
+	BLT l1216
+l1215:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -25127,8 +25748,8 @@ l1167:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1167
-l1168:
+	BGE l1215
+l1216:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -25145,8 +25766,8 @@ l1168:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1163
-l1164:
+	BGE l1211
+l1212:
 	RET
 
 TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
@@ -25161,8 +25782,8 @@ TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1170
-l1169:
+	BLT l1218
+l1217:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25174,8 +25795,8 @@ l1169:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1172
-l1171:
+	BLT l1220
+l1219:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -25213,11 +25834,11 @@ l1171:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1171
-l1172:
+	BGE l1219
+l1220:
 	CMP $1, R11
-	BLT l1174
-l1173:
+	BLT l1222
+l1221:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -25231,8 +25852,8 @@ l1173:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1173
-l1174:
+	BGE l1221
+l1222:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -25254,8 +25875,8 @@ l1174:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1169
-l1170:
+	BGE l1217
+l1218:
 	RET
 
 TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
@@ -25270,8 +25891,8 @@ TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1176
-l1175:
+	BLT l1224
+l1223:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25285,8 +25906,8 @@ l1175:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1178
-l1177:
+	BLT l1226
+l1225:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -25333,11 +25954,11 @@ l1177:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1177
-l1178:
+	BGE l1225
+l1226:
 	CMP $1, R11
-	BLT l1180
-l1179:
+	BLT l1228
+l1227:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -25354,8 +25975,8 @@ l1179:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1179
-l1180:
+	BGE l1227
+l1228:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -25382,8 +26003,8 @@ l1180:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1175
-l1176:
+	BGE l1223
+l1224:
 	RET
 
 TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
@@ -25398,8 +26019,8 @@ TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1182
-l1181:
+	BLT l1230
+l1229:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25415,8 +26036,8 @@ l1181:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1184
-l1183:
+	BLT l1232
+l1231:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -25472,11 +26093,11 @@ l1183:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1183
-l1184:
+	BGE l1231
+l1232:
 	CMP $1, R11
-	BLT l1186
-l1185:
+	BLT l1234
+l1233:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -25496,8 +26117,8 @@ l1185:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1185
-l1186:
+	BGE l1233
+l1234:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -25529,8 +26150,8 @@ l1186:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1181
-l1182:
+	BGE l1229
+l1230:
 	RET
 
 TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
@@ -25545,8 +26166,8 @@ TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1188
-l1187:
+	BLT l1236
+l1235:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25564,8 +26185,8 @@ l1187:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1190
-l1189:
+	BLT l1238
+l1237:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -25630,11 +26251,11 @@ l1189:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1189
-l1190:
+	BGE l1237
+l1238:
 	CMP $1, R11
-	BLT l1192
-l1191:
+	BLT l1240
+l1239:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -25657,8 +26278,8 @@ l1191:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1191
-l1192:
+	BGE l1239
+l1240:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -25695,8 +26316,8 @@ l1192:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1187
-l1188:
+	BGE l1235
+l1236:
 	RET
 
 TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -25711,8 +26332,8 @@ TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1194
-l1193:
+	BLT l1242
+l1241:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -25720,8 +26341,8 @@ l1193:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1196
-l1195:
+	BLT l1244
+l1243:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -25741,11 +26362,11 @@ l1195:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1195
-l1196:
+	BGE l1243
+l1244:
 	CMP $1, R11
-	BLT l1198
-l1197:
+	BLT l1246
+l1245:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -25753,8 +26374,8 @@ l1197:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1197
-l1198:
+	BGE l1245
+l1246:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -25766,8 +26387,8 @@ l1198:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1193
-l1194:
+	BGE l1241
+l1242:
 	RET
 
 TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -25782,8 +26403,8 @@ TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1200
-l1199:
+	BLT l1248
+l1247:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -25792,8 +26413,8 @@ l1199:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1202
-l1201:
+	BLT l1250
+l1249:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -25821,11 +26442,11 @@ l1201:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1201
-l1202:
+	BGE l1249
+l1250:
 	CMP $1, R11
-	BLT l1204
-l1203:
+	BLT l1252
+l1251:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -25835,8 +26456,8 @@ l1203:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1203
-l1204:
+	BGE l1251
+l1252:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -25853,8 +26474,8 @@ l1204:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1199
-l1200:
+	BGE l1247
+l1248:
 	RET
 
 TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -25869,8 +26490,8 @@ TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1206
-l1205:
+	BLT l1254
+l1253:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25880,8 +26501,8 @@ l1205:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1208
-l1207:
+	BLT l1256
+l1255:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -25917,11 +26538,11 @@ l1207:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1207
-l1208:
+	BGE l1255
+l1256:
 	CMP $1, R11
-	BLT l1210
-l1209:
+	BLT l1258
+l1257:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -25933,8 +26554,8 @@ l1209:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1209
-l1210:
+	BGE l1257
+l1258:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -25956,8 +26577,8 @@ l1210:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1205
-l1206:
+	BGE l1253
+l1254:
 	RET
 
 TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -25972,8 +26593,8 @@ TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1212
-l1211:
+	BLT l1260
+l1259:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25984,8 +26605,8 @@ l1211:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1214
-l1213:
+	BLT l1262
+l1261:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -26029,11 +26650,11 @@ l1213:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1213
-l1214:
+	BGE l1261
+l1262:
 	CMP $1, R11
-	BLT l1216
-l1215:
+	BLT l1264
+l1263:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -26047,8 +26668,8 @@ l1215:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1215
-l1216:
+	BGE l1263
+l1264:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -26075,8 +26696,8 @@ l1216:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1211
-l1212:
+	BGE l1259
+l1260:
 	RET
 
 TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -26091,8 +26712,8 @@ TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1218
-l1217:
+	BLT l1266
+l1265:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26104,8 +26725,8 @@ l1217:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1220
-l1219:
+	BLT l1268
+l1267:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -26157,11 +26778,11 @@ l1219:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1219
-l1220:
+	BGE l1267
+l1268:
 	CMP $1, R11
-	BLT l1222
-l1221:
+	BLT l1270
+l1269:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -26177,8 +26798,8 @@ l1221:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1221
-l1222:
+	BGE l1269
+l1270:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -26210,8 +26831,8 @@ l1222:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1217
-l1218:
+	BGE l1265
+l1266:
 	RET
 
 TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -26226,8 +26847,8 @@ TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1224
-l1223:
+	BLT l1272
+l1271:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26240,8 +26861,8 @@ l1223:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1226
-l1225:
+	BLT l1274
+l1273:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -26301,11 +26922,11 @@ l1225:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1225
-l1226:
+	BGE l1273
+l1274:
 	CMP $1, R11
-	BLT l1228
-l1227:
+	BLT l1276
+l1275:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -26323,8 +26944,8 @@ l1227:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1227
-l1228:
+	BGE l1275
+l1276:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -26361,8 +26982,8 @@ l1228:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1223
-l1224:
+	BGE l1271
+l1272:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -26377,8 +26998,8 @@ TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1230
-l1229:
+	BLT l1278
+l1277:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26389,8 +27010,8 @@ l1229:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1232
-l1231:
+	BLT l1280
+l1279:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -26434,11 +27055,11 @@ l1231:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1231
-l1232:
+	BGE l1279
+l1280:
 	CMP $1, R11
-	BLT l1234
-l1233:
+	BLT l1282
+l1281:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -26452,8 +27073,8 @@ l1233:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1233
-l1234:
+	BGE l1281
+l1282:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -26474,8 +27095,8 @@ l1234:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1229
-l1230:
+	BGE l1277
+l1278:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -26490,8 +27111,8 @@ TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1236
-l1235:
+	BLT l1284
+l1283:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26507,8 +27128,8 @@ l1235:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1238
-l1237:
+	BLT l1286
+l1285:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -26573,11 +27194,11 @@ l1237:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1237
-l1238:
+	BGE l1285
+l1286:
 	CMP $1, R11
-	BLT l1240
-l1239:
+	BLT l1288
+l1287:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -26597,8 +27218,8 @@ l1239:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1239
-l1240:
+	BGE l1287
+l1288:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -26633,8 +27254,8 @@ l1240:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1235
-l1236:
+	BGE l1283
+l1284:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -26649,8 +27270,8 @@ TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1242
-l1241:
+	BLT l1290
+l1289:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26671,8 +27292,8 @@ l1241:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1244
-l1243:
+	BLT l1292
+l1291:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -26758,11 +27379,11 @@ l1243:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1243
-l1244:
+	BGE l1291
+l1292:
 	CMP $1, R11
-	BLT l1246
-l1245:
+	BLT l1294
+l1293:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -26788,8 +27409,8 @@ l1245:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1245
-l1246:
+	BGE l1293
+l1294:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -26838,8 +27459,8 @@ l1246:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1241
-l1242:
+	BGE l1289
+l1290:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -26854,8 +27475,8 @@ TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1248
-l1247:
+	BLT l1296
+l1295:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26881,8 +27502,8 @@ l1247:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1250
-l1249:
+	BLT l1298
+l1297:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -26989,11 +27610,11 @@ l1249:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1249
-l1250:
+	BGE l1297
+l1298:
 	CMP $1, R11
-	BLT l1252
-l1251:
+	BLT l1300
+l1299:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -27025,8 +27646,8 @@ l1251:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1251
-l1252:
+	BGE l1299
+l1300:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -27089,8 +27710,8 @@ l1252:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1247
-l1248:
+	BGE l1295
+l1296:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -27105,8 +27726,8 @@ TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1254
-l1253:
+	BLT l1302
+l1301:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27137,8 +27758,8 @@ l1253:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1256
-l1255:
+	BLT l1304
+l1303:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -27266,11 +27887,11 @@ l1255:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1255
-l1256:
+	BGE l1303
+l1304:
 	CMP $1, R11
-	BLT l1258
-l1257:
+	BLT l1306
+l1305:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -27308,8 +27929,8 @@ l1257:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1257
-l1258:
+	BGE l1305
+l1306:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -27386,8 +28007,8 @@ l1258:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1253
-l1254:
+	BGE l1301
+l1302:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -27402,8 +28023,8 @@ TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1260
-l1259:
+	BLT l1308
+l1307:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27439,8 +28060,8 @@ l1259:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1262
-l1261:
+	BLT l1310
+l1309:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -27589,11 +28210,11 @@ l1261:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1261
-l1262:
+	BGE l1309
+l1310:
 	CMP $1, R11
-	BLT l1264
-l1263:
+	BLT l1312
+l1311:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -27637,8 +28258,8 @@ l1263:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1263
-l1264:
+	BGE l1311
+l1312:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -27729,8 +28350,8 @@ l1264:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1259
-l1260:
+	BGE l1307
+l1308:
 	RET
 
 TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
@@ -27745,8 +28366,8 @@ TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1266
-l1265:
+	BLT l1314
+l1313:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27760,8 +28381,8 @@ l1265:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1268
-l1267:
+	BLT l1316
+l1315:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -27928,8 +28549,8 @@ l1267:
 	ADD $16, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1267
-l1268:
+	BGE l1315
+l1316:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -27970,8 +28591,8 @@ l1268:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1265
-l1266:
+	BGE l1313
+l1314:
 	RET
 
 TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
@@ -27986,8 +28607,8 @@ TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1270
-l1269:
+	BLT l1318
+l1317:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28002,8 +28623,8 @@ l1269:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1272
-l1271:
+	BLT l1320
+l1319:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -28108,8 +28729,8 @@ l1271:
 	ADD $16, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1271
-l1272:
+	BGE l1319
+l1320:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -28148,8 +28769,8 @@ l1272:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1269
-l1270:
+	BGE l1317
+l1318:
 	RET
 
 TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
@@ -28164,8 +28785,8 @@ TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1274
-l1273:
+	BLT l1322
+l1321:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28185,8 +28806,8 @@ l1273:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1276
-l1275:
+	BLT l1324
+l1323:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -28309,8 +28930,8 @@ l1275:
 	ADD $16, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1275
-l1276:
+	BGE l1323
+l1324:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -28363,8 +28984,8 @@ l1276:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1273
-l1274:
+	BGE l1321
+l1322:
 	RET
 
 TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
@@ -28379,8 +29000,8 @@ TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1278
-l1277:
+	BLT l1326
+l1325:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28397,8 +29018,8 @@ l1277:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1280
-l1279:
+	BLT l1328
+l1327:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -28475,8 +29096,8 @@ l1279:
 	ADD $16, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1279
-l1280:
+	BGE l1327
+l1328:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -28517,8 +29138,8 @@ l1280:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1277
-l1278:
+	BGE l1325
+l1326:
 	RET
 
 TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
@@ -28533,8 +29154,8 @@ TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1282
-l1281:
+	BLT l1330
+l1329:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28554,8 +29175,8 @@ l1281:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1284
-l1283:
+	BLT l1332
+l1331:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -28642,8 +29263,8 @@ l1283:
 	ADD $16, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1283
-l1284:
+	BGE l1331
+l1332:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -28692,8 +29313,8 @@ l1284:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1281
-l1282:
+	BGE l1329
+l1330:
 	RET
 
 TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
@@ -28708,8 +29329,8 @@ TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1286
-l1285:
+	BLT l1334
+l1333:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28732,8 +29353,8 @@ l1285:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1288
-l1287:
+	BLT l1336
+l1335:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -28830,8 +29451,8 @@ l1287:
 	ADD $16, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1287
-l1288:
+	BGE l1335
+l1336:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -28888,8 +29509,8 @@ l1288:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1285
-l1286:
+	BGE l1333
+l1334:
 	RET
 
 TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
@@ -28904,8 +29525,8 @@ TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1290
-l1289:
+	BLT l1338
+l1337:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28919,8 +29540,8 @@ l1289:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1292
-l1291:
+	BLT l1340
+l1339:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -28967,11 +29588,11 @@ l1291:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1291
-l1292:
+	BGE l1339
+l1340:
 	CMP $1, R12
-	BLT l1294
-l1293:
+	BLT l1342
+l1341:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -28985,8 +29606,8 @@ l1293:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1293
-l1294:
+	BGE l1341
+l1342:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -28997,8 +29618,8 @@ l1294:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1289
-l1290:
+	BGE l1337
+l1338:
 	RET
 
 TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
@@ -29013,8 +29634,8 @@ TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1296
-l1295:
+	BLT l1344
+l1343:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29034,8 +29655,8 @@ l1295:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1298
-l1297:
+	BLT l1346
+l1345:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -29106,11 +29727,11 @@ l1297:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1297
-l1298:
+	BGE l1345
+l1346:
 	CMP $1, R12
-	BLT l1300
-l1299:
+	BLT l1348
+l1347:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -29130,8 +29751,8 @@ l1299:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1299
-l1300:
+	BGE l1347
+l1348:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -29147,8 +29768,8 @@ l1300:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1295
-l1296:
+	BGE l1343
+l1344:
 	RET
 
 TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
@@ -29163,8 +29784,8 @@ TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1302
-l1301:
+	BLT l1350
+l1349:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29190,8 +29811,8 @@ l1301:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1304
-l1303:
+	BLT l1352
+l1351:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -29286,11 +29907,11 @@ l1303:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1303
-l1304:
+	BGE l1351
+l1352:
 	CMP $1, R12
-	BLT l1306
-l1305:
+	BLT l1354
+l1353:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -29316,8 +29937,8 @@ l1305:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1305
-l1306:
+	BGE l1353
+l1354:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -29338,8 +29959,8 @@ l1306:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1301
-l1302:
+	BGE l1349
+l1350:
 	RET
 
 TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
@@ -29354,8 +29975,8 @@ TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1308
-l1307:
+	BLT l1356
+l1355:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29387,8 +30008,8 @@ l1307:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1310
-l1309:
+	BLT l1358
+l1357:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -29507,11 +30128,11 @@ l1309:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1309
-l1310:
+	BGE l1357
+l1358:
 	CMP $1, R12
-	BLT l1312
-l1311:
+	BLT l1360
+l1359:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -29543,8 +30164,8 @@ l1311:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1311
-l1312:
+	BGE l1359
+l1360:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -29570,8 +30191,8 @@ l1312:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1307
-l1308:
+	BGE l1355
+l1356:
 	RET
 
 TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
@@ -29586,8 +30207,8 @@ TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1314
-l1313:
+	BLT l1362
+l1361:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29625,8 +30246,8 @@ l1313:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1316
-l1315:
+	BLT l1364
+l1363:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -29769,11 +30390,11 @@ l1315:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1315
-l1316:
+	BGE l1363
+l1364:
 	CMP $1, R12
-	BLT l1318
-l1317:
+	BLT l1366
+l1365:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -29811,8 +30432,8 @@ l1317:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1317
-l1318:
+	BGE l1365
+l1366:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -29843,2052 +30464,11 @@ l1318:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1313
-l1314:
-	RET
-
-TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD 104(R0), R10
-	CMP $1, R10
-	BLT l1320
-l1319:
-	MOVD R5, R11
-	FMOVQ 0(R11), F0
-	FMOVQ 16(R11), F1
-	FMOVQ 32(R11), F2
-	FMOVQ 48(R11), F3
-	ADD R9<<2, R11, R11
-	FMOVQ 0(R11), F4
-	FMOVQ 16(R11), F5
-	FMOVQ 32(R11), F6
-	FMOVQ 48(R11), F7
-	ADD R9<<2, R11, R11
-	FMOVQ 0(R11), F8
-	FMOVQ 16(R11), F9
-	FMOVQ 32(R11), F10
-	FMOVQ 48(R11), F11
-	ADD R9<<2, R11, R11
-	FMOVQ 0(R11), F12
-	FMOVQ 16(R11), F13
-	FMOVQ 32(R11), F14
-	FMOVQ 48(R11), F15
-	ADD R9<<2, R11, R11
-	FMOVQ 0(R11), F16
-	FMOVQ 16(R11), F17
-	FMOVQ 32(R11), F18
-	FMOVQ 48(R11), F19
-	ADD R9<<2, R11, R11
-	FMOVQ 0(R11), F20
-	FMOVQ 16(R11), F21
-	FMOVQ 32(R11), F22
-	FMOVQ 48(R11), F23
-	ADD R9<<2, R11, R11
-	MOVD 96(R0), R12
-	MOVD 144(R0), R13
-	MOVD 0(R0), R14
-	MOVD R14, R15
-	ADD R6<<2, R15, R16
-	ADD R6<<2, R16, R17
-	ADD R6<<2, R17, R19
-	ADD R6<<2, R19, R20
-	ADD R6<<2, R20, R21
-	MOVD R3, R22
-	ADD $64, R3
-	CMP $4, R12
-	BLT l1322
-l1321:
-	FMOVQ 0(R22), F24
-	FMOVQ 16(R22), F25
-	FMOVQ 32(R22), F26
-	FMOVQ 48(R22), F27
-	FMOVS 0(R15), F28
-	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
-	FMOVS 0(R16), F28
-	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
-	FMOVS 0(R17), F28
-	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
-	FMOVS 0(R19), F28
-	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
-	FMOVS 0(R20), F28
-	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
-	FMOVS 0(R21), F28
-	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
-	ADD R7<<2, R22, R22
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	ADD R13<<2, R17, R17
-	ADD R13<<2, R19, R19
-	ADD R13<<2, R20, R20
-	ADD R13<<2, R21, R21
-	FMOVQ 0(R22), F24
-	FMOVQ 16(R22), F25
-	FMOVQ 32(R22), F26
-	FMOVQ 48(R22), F27
-	FMOVS 0(R15), F28
-	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
-	FMOVS 0(R16), F28
-	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
-	FMOVS 0(R17), F28
-	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
-	FMOVS 0(R19), F28
-	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
-	FMOVS 0(R20), F28
-	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
-	FMOVS 0(R21), F28
-	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
-	ADD R7<<2, R22, R22
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	ADD R13<<2, R17, R17
-	ADD R13<<2, R19, R19
-	ADD R13<<2, R20, R20
-	ADD R13<<2, R21, R21
-	FMOVQ 0(R22), F24
-	FMOVQ 16(R22), F25
-	FMOVQ 32(R22), F26
-	FMOVQ 48(R22), F27
-	FMOVS 0(R15), F28
-	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
-	FMOVS 0(R16), F28
-	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
-	FMOVS 0(R17), F28
-	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
-	FMOVS 0(R19), F28
-	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
-	FMOVS 0(R20), F28
-	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
-	FMOVS 0(R21), F28
-	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
-	ADD R7<<2, R22, R22
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	ADD R13<<2, R17, R17
-	ADD R13<<2, R19, R19
-	ADD R13<<2, R20, R20
-	ADD R13<<2, R21, R21
-	FMOVQ 0(R22), F24
-	FMOVQ 16(R22), F25
-	FMOVQ 32(R22), F26
-	FMOVQ 48(R22), F27
-	FMOVS 0(R15), F28
-	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
-	FMOVS 0(R16), F28
-	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
-	FMOVS 0(R17), F28
-	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
-	FMOVS 0(R19), F28
-	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
-	FMOVS 0(R20), F28
-	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
-	FMOVS 0(R21), F28
-	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
-	ADD R7<<2, R22, R22
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	ADD R13<<2, R17, R17
-	ADD R13<<2, R19, R19
-	ADD R13<<2, R20, R20
-	ADD R13<<2, R21, R21
-	SUB $4, R12
-	CMP $4, R12
-	BGE l1321
-l1322:
-	CMP $1, R12
-	BLT l1324
-l1323:
-	FMOVQ 0(R22), F24
-	FMOVQ 16(R22), F25
-	FMOVQ 32(R22), F26
-	FMOVQ 48(R22), F27
-	FMOVS 0(R15), F28
-	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
-	FMOVS 0(R16), F28
-	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
-	FMOVS 0(R17), F28
-	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
-	FMOVS 0(R19), F28
-	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
-	FMOVS 0(R20), F28
-	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
-	FMOVS 0(R21), F28
-	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
-	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
-	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
-	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
-	ADD R7<<2, R22, R22
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	ADD R13<<2, R17, R17
-	ADD R13<<2, R19, R19
-	ADD R13<<2, R20, R20
-	ADD R13<<2, R21, R21
-	SUB $1, R12
-	CMP $1, R12
-	BGE l1323
-l1324:
-	MOVD R4, R23
-	FMOVQ F0, 0(R23)
-	FMOVQ F1, 16(R23)
-	FMOVQ F2, 32(R23)
-	FMOVQ F3, 48(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F4, 0(R23)
-	FMOVQ F5, 16(R23)
-	FMOVQ F6, 32(R23)
-	FMOVQ F7, 48(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F8, 0(R23)
-	FMOVQ F9, 16(R23)
-	FMOVQ F10, 32(R23)
-	FMOVQ F11, 48(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F12, 0(R23)
-	FMOVQ F13, 16(R23)
-	FMOVQ F14, 32(R23)
-	FMOVQ F15, 48(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F16, 0(R23)
-	FMOVQ F17, 16(R23)
-	FMOVQ F18, 32(R23)
-	FMOVQ F19, 48(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F20, 0(R23)
-	FMOVQ F21, 16(R23)
-	FMOVQ F22, 32(R23)
-	FMOVQ F23, 48(R23)
-	ADD R8<<2, R23, R23
-	ADD $64, R4
-	ADD $64, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1319
-l1320:
-	RET
-
-TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R3
-	MOVD 24(R0), R4
-	MOVD 64(R0), R5
-	MOVD 48(R0), R6
-	MOVD $64, R1
-	MUL R1, R6
-	MOVD 48(R0), R7
-	CMP $1, R7
-	BLT l1326
-l1325:
-	MOVD R4, R8
-	MOVD R3, R9
-	MOVD 56(R0), R10
-	CMP $1, R10
-	BLT l1328
-l1327:
-	FMOVD 0(R8), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	FMOVQ F0, 0(R9)
-	FMOVD 8(R8), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	FMOVQ F0, 16(R9)
-	FMOVD 16(R8), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	FMOVQ F0, 32(R9)
-	FMOVD 24(R8), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	FMOVQ F0, 48(R9)
-	ADD $32, R8
-	ADD R6<<0, R9, R9
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1327
-l1328:
-	ADD R5<<1, R4, R4
-	ADD $64, R3
-	SUB $1, R7
-	CMP $1, R7
-	BGE l1325
-l1326:
-	RET
-
-TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R3
-	MOVD 24(R0), R4
-	MOVD 64(R0), R5
-	MOVD 72(R0), R6
-	MOVD 48(R0), R8
-	CMP $4, R8
-	BLT l1330
-l1329:
-	MOVD R4, R9
-	MOVD R3, R7
-	FMOVD 0(R9), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F1
-	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F2
-	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F3
-	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	ADD R5<<1, R9, R9
-	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
-	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
-	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
-	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
-	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
-	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
-	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
-	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
-	FMOVQ F3, 0(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F4, 0(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F1, 0(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F0, 0(R7)
-	ADD R6<<2, R7, R7
-	MOVD R3, R7
-	FMOVD 0(R9), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F1
-	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F2
-	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F3
-	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	ADD R5<<1, R9, R9
-	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
-	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
-	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
-	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
-	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
-	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
-	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
-	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
-	FMOVQ F3, 16(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F4, 16(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F1, 16(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F0, 16(R7)
-	ADD R6<<2, R7, R7
-	MOVD R3, R7
-	FMOVD 0(R9), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F1
-	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F2
-	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F3
-	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	ADD R5<<1, R9, R9
-	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
-	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
-	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
-	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
-	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
-	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
-	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
-	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
-	FMOVQ F3, 32(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F4, 32(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F1, 32(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F0, 32(R7)
-	ADD R6<<2, R7, R7
-	MOVD R3, R7
-	FMOVD 0(R9), F0
-	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F1
-	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F2
-	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
-	ADD R5<<1, R9, R9
-	FMOVD 0(R9), F3
-	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
-	ADD R5<<1, R9, R9
-	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
-	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
-	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
-	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
-	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
-	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
-	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
-	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
-	FMOVQ F3, 48(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F4, 48(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F1, 48(R7)
-	ADD R6<<2, R7, R7
-	FMOVQ F0, 48(R7)
-	ADD R6<<2, R7, R7
-	ADD $8, R4
-	MOVD R7, R3
-	SUB $4, R8
-	CMP $4, R8
-	BGE l1329
-l1330:
-	RET
-
-TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD $1, R10
-	CMP $1, R10
-	BLT l1332
-l1331:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6f00e404 // movi v4.2d, #0x0
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6f00e406 // movi v6.2d, #0x0
-	WORD $0x6f00e407 // movi v7.2d, #0x0
-	MOVD 0(R0), R13
-	MOVD R13, R14
-	MOVD R3, R11
-	MOVD 96(R0), R15
-	CMP $4, R15
-	BLT l1334
-l1333:
-	FMOVQ 0(R14), F8
-	ADD $16, R14
-	MOVD R11, R12
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881180 // fmla v0.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a0 // fmla v0.4s, v13.4s, v8.s[1]
-	WORD $0x4f881940 // fmla v0.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81920 // fmla v0.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881181 // fmla v1.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a1 // fmla v1.4s, v13.4s, v8.s[1]
-	WORD $0x4f881941 // fmla v1.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81921 // fmla v1.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881182 // fmla v2.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a2 // fmla v2.4s, v13.4s, v8.s[1]
-	WORD $0x4f881942 // fmla v2.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81922 // fmla v2.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881183 // fmla v3.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a3 // fmla v3.4s, v13.4s, v8.s[1]
-	WORD $0x4f881943 // fmla v3.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81923 // fmla v3.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881184 // fmla v4.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a4 // fmla v4.4s, v13.4s, v8.s[1]
-	WORD $0x4f881944 // fmla v4.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81924 // fmla v4.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881185 // fmla v5.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a5 // fmla v5.4s, v13.4s, v8.s[1]
-	WORD $0x4f881945 // fmla v5.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81925 // fmla v5.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881186 // fmla v6.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a6 // fmla v6.4s, v13.4s, v8.s[1]
-	WORD $0x4f881946 // fmla v6.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81926 // fmla v6.4s, v9.4s, v8.s[3]
-	FMOVD 0(R12), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
-	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
-	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
-	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
-	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
-	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
-	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
-	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
-	WORD $0x4f881187 // fmla v7.4s, v12.4s, v8.s[0]
-	WORD $0x4fa811a7 // fmla v7.4s, v13.4s, v8.s[1]
-	WORD $0x4f881947 // fmla v7.4s, v10.4s, v8.s[2]
-	WORD $0x4fa81927 // fmla v7.4s, v9.4s, v8.s[3]
-	ADD $8, R11
-	SUB $4, R15
-	CMP $4, R15
-	BGE l1333
-l1334:
-	MOVD R5, R16
-	FMOVQ 0(R16), F8
-	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
-	FMOVQ 16(R16), F8
-	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
-	FMOVQ 32(R16), F8
-	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
-	FMOVQ 48(R16), F8
-	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
-	FMOVQ 64(R16), F8
-	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
-	FMOVQ 80(R16), F8
-	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
-	FMOVQ 96(R16), F8
-	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
-	FMOVQ 112(R16), F8
-	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
-	ADD R9<<2, R16, R16
-	MOVD R4, R17
-	FMOVQ F0, 0(R17)
-	FMOVQ F1, 16(R17)
-	FMOVQ F2, 32(R17)
-	FMOVQ F3, 48(R17)
-	FMOVQ F4, 64(R17)
-	FMOVQ F5, 80(R17)
-	FMOVQ F6, 96(R17)
-	FMOVQ F7, 112(R17)
-	ADD R8<<2, R17, R17
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD $128, R4
-	ADD $128, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1331
-l1332:
-	RET
-
-TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD $2, R10
-	CMP $1, R10
-	BLT l1336
-l1335:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6f00e404 // movi v4.2d, #0x0
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6f00e406 // movi v6.2d, #0x0
-	WORD $0x6f00e407 // movi v7.2d, #0x0
-	MOVD 0(R0), R13
-	MOVD R13, R14
-	ADD R6<<2, R14, R15
-	MOVD R3, R11
-	MOVD 96(R0), R16
-	CMP $4, R16
-	BLT l1338
-l1337:
-	FMOVQ 0(R14), F8
-	ADD $16, R14
-	FMOVQ 0(R15), F9
-	ADD $16, R15
-	MOVD R11, R12
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F13
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
-	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
-	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
-	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
-	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
-	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
-	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
-	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
-	WORD $0x4f8811a0 // fmla v0.4s, v13.4s, v8.s[0]
-	WORD $0x4f8911a4 // fmla v4.4s, v13.4s, v9.s[0]
-	WORD $0x4fa811c0 // fmla v0.4s, v14.4s, v8.s[1]
-	WORD $0x4fa911c4 // fmla v4.4s, v14.4s, v9.s[1]
-	WORD $0x4f881960 // fmla v0.4s, v11.4s, v8.s[2]
-	WORD $0x4f891964 // fmla v4.4s, v11.4s, v9.s[2]
-	WORD $0x4fa81940 // fmla v0.4s, v10.4s, v8.s[3]
-	WORD $0x4fa91944 // fmla v4.4s, v10.4s, v9.s[3]
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F13
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
-	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
-	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
-	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
-	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
-	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
-	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
-	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
-	WORD $0x4f8811a1 // fmla v1.4s, v13.4s, v8.s[0]
-	WORD $0x4f8911a5 // fmla v5.4s, v13.4s, v9.s[0]
-	WORD $0x4fa811c1 // fmla v1.4s, v14.4s, v8.s[1]
-	WORD $0x4fa911c5 // fmla v5.4s, v14.4s, v9.s[1]
-	WORD $0x4f881961 // fmla v1.4s, v11.4s, v8.s[2]
-	WORD $0x4f891965 // fmla v5.4s, v11.4s, v9.s[2]
-	WORD $0x4fa81941 // fmla v1.4s, v10.4s, v8.s[3]
-	WORD $0x4fa91945 // fmla v5.4s, v10.4s, v9.s[3]
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F13
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
-	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
-	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
-	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
-	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
-	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
-	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
-	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
-	WORD $0x4f8811a2 // fmla v2.4s, v13.4s, v8.s[0]
-	WORD $0x4f8911a6 // fmla v6.4s, v13.4s, v9.s[0]
-	WORD $0x4fa811c2 // fmla v2.4s, v14.4s, v8.s[1]
-	WORD $0x4fa911c6 // fmla v6.4s, v14.4s, v9.s[1]
-	WORD $0x4f881962 // fmla v2.4s, v11.4s, v8.s[2]
-	WORD $0x4f891966 // fmla v6.4s, v11.4s, v9.s[2]
-	WORD $0x4fa81942 // fmla v2.4s, v10.4s, v8.s[3]
-	WORD $0x4fa91946 // fmla v6.4s, v10.4s, v9.s[3]
-	FMOVD 0(R12), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F13
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
-	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
-	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
-	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
-	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
-	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
-	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
-	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
-	WORD $0x4f8811a3 // fmla v3.4s, v13.4s, v8.s[0]
-	WORD $0x4f8911a7 // fmla v7.4s, v13.4s, v9.s[0]
-	WORD $0x4fa811c3 // fmla v3.4s, v14.4s, v8.s[1]
-	WORD $0x4fa911c7 // fmla v7.4s, v14.4s, v9.s[1]
-	WORD $0x4f881963 // fmla v3.4s, v11.4s, v8.s[2]
-	WORD $0x4f891967 // fmla v7.4s, v11.4s, v9.s[2]
-	WORD $0x4fa81943 // fmla v3.4s, v10.4s, v8.s[3]
-	WORD $0x4fa91947 // fmla v7.4s, v10.4s, v9.s[3]
-	ADD $8, R11
-	SUB $4, R16
-	CMP $4, R16
-	BGE l1337
-l1338:
-	MOVD R5, R17
-	FMOVQ 0(R17), F8
-	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
-	FMOVQ 16(R17), F8
-	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
-	FMOVQ 32(R17), F8
-	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
-	FMOVQ 48(R17), F8
-	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
-	ADD R9<<2, R17, R17
-	FMOVQ 0(R17), F8
-	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
-	FMOVQ 16(R17), F8
-	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
-	FMOVQ 32(R17), F8
-	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
-	FMOVQ 48(R17), F8
-	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
-	ADD R9<<2, R17, R17
-	MOVD R4, R19
-	FMOVQ F0, 0(R19)
-	FMOVQ F1, 16(R19)
-	FMOVQ F2, 32(R19)
-	FMOVQ F3, 48(R19)
-	ADD R8<<2, R19, R19
-	FMOVQ F4, 0(R19)
-	FMOVQ F5, 16(R19)
-	FMOVQ F6, 32(R19)
-	FMOVQ F7, 48(R19)
-	ADD R8<<2, R19, R19
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD $64, R4
-	ADD $64, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1335
-l1336:
-	RET
-
-TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD $2, R10
-	CMP $1, R10
-	BLT l1340
-l1339:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6f00e404 // movi v4.2d, #0x0
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6f00e406 // movi v6.2d, #0x0
-	WORD $0x6f00e407 // movi v7.2d, #0x0
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	WORD $0x6f00e409 // movi v9.2d, #0x0
-	WORD $0x6f00e40a // movi v10.2d, #0x0
-	WORD $0x6f00e40b // movi v11.2d, #0x0
-	MOVD 0(R0), R13
-	MOVD R13, R14
-	ADD R6<<2, R14, R15
-	ADD R6<<2, R15, R16
-	MOVD R3, R11
-	MOVD 96(R0), R17
-	CMP $4, R17
-	BLT l1342
-l1341:
-	FMOVQ 0(R14), F12
-	ADD $16, R14
-	FMOVQ 0(R15), F13
-	ADD $16, R15
-	FMOVQ 0(R16), F14
-	ADD $16, R16
-	MOVD R11, R12
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F16
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F17
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
-	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
-	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
-	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
-	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
-	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
-	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
-	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
-	WORD $0x4f8c1240 // fmla v0.4s, v18.4s, v12.s[0]
-	WORD $0x4f8d1244 // fmla v4.4s, v18.4s, v13.s[0]
-	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
-	WORD $0x4fac1260 // fmla v0.4s, v19.4s, v12.s[1]
-	WORD $0x4fad1264 // fmla v4.4s, v19.4s, v13.s[1]
-	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
-	WORD $0x4f8c1a00 // fmla v0.4s, v16.4s, v12.s[2]
-	WORD $0x4f8d1a04 // fmla v4.4s, v16.4s, v13.s[2]
-	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
-	WORD $0x4fac19e0 // fmla v0.4s, v15.4s, v12.s[3]
-	WORD $0x4fad19e4 // fmla v4.4s, v15.4s, v13.s[3]
-	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F16
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F17
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
-	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
-	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
-	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
-	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
-	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
-	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
-	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
-	WORD $0x4f8c1241 // fmla v1.4s, v18.4s, v12.s[0]
-	WORD $0x4f8d1245 // fmla v5.4s, v18.4s, v13.s[0]
-	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
-	WORD $0x4fac1261 // fmla v1.4s, v19.4s, v12.s[1]
-	WORD $0x4fad1265 // fmla v5.4s, v19.4s, v13.s[1]
-	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
-	WORD $0x4f8c1a01 // fmla v1.4s, v16.4s, v12.s[2]
-	WORD $0x4f8d1a05 // fmla v5.4s, v16.4s, v13.s[2]
-	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
-	WORD $0x4fac19e1 // fmla v1.4s, v15.4s, v12.s[3]
-	WORD $0x4fad19e5 // fmla v5.4s, v15.4s, v13.s[3]
-	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F16
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F17
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
-	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
-	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
-	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
-	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
-	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
-	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
-	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
-	WORD $0x4f8c1242 // fmla v2.4s, v18.4s, v12.s[0]
-	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
-	WORD $0x4f8e124a // fmla v10.4s, v18.4s, v14.s[0]
-	WORD $0x4fac1262 // fmla v2.4s, v19.4s, v12.s[1]
-	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
-	WORD $0x4fae126a // fmla v10.4s, v19.4s, v14.s[1]
-	WORD $0x4f8c1a02 // fmla v2.4s, v16.4s, v12.s[2]
-	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
-	WORD $0x4f8e1a0a // fmla v10.4s, v16.4s, v14.s[2]
-	WORD $0x4fac19e2 // fmla v2.4s, v15.4s, v12.s[3]
-	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
-	WORD $0x4fae19ea // fmla v10.4s, v15.4s, v14.s[3]
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F16
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F17
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
-	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
-	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
-	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
-	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
-	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
-	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
-	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
-	WORD $0x4f8c1243 // fmla v3.4s, v18.4s, v12.s[0]
-	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
-	WORD $0x4f8e124b // fmla v11.4s, v18.4s, v14.s[0]
-	WORD $0x4fac1263 // fmla v3.4s, v19.4s, v12.s[1]
-	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
-	WORD $0x4fae126b // fmla v11.4s, v19.4s, v14.s[1]
-	WORD $0x4f8c1a03 // fmla v3.4s, v16.4s, v12.s[2]
-	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
-	WORD $0x4f8e1a0b // fmla v11.4s, v16.4s, v14.s[2]
-	WORD $0x4fac19e3 // fmla v3.4s, v15.4s, v12.s[3]
-	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
-	WORD $0x4fae19eb // fmla v11.4s, v15.4s, v14.s[3]
-	ADD $8, R11
-	SUB $4, R17
-	CMP $4, R17
-	BGE l1341
-l1342:
-	MOVD R5, R19
-	FMOVQ 0(R19), F12
-	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
-	FMOVQ 16(R19), F12
-	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
-	FMOVQ 32(R19), F12
-	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
-	FMOVQ 48(R19), F12
-	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
-	ADD R9<<2, R19, R19
-	FMOVQ 0(R19), F12
-	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
-	FMOVQ 16(R19), F12
-	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
-	FMOVQ 32(R19), F12
-	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
-	FMOVQ 48(R19), F12
-	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
-	ADD R9<<2, R19, R19
-	FMOVQ 0(R19), F12
-	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
-	FMOVQ 16(R19), F12
-	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
-	FMOVQ 32(R19), F12
-	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
-	FMOVQ 48(R19), F12
-	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
-	ADD R9<<2, R19, R19
-	MOVD R4, R20
-	FMOVQ F0, 0(R20)
-	FMOVQ F1, 16(R20)
-	FMOVQ F2, 32(R20)
-	FMOVQ F3, 48(R20)
-	ADD R8<<2, R20, R20
-	FMOVQ F4, 0(R20)
-	FMOVQ F5, 16(R20)
-	FMOVQ F6, 32(R20)
-	FMOVQ F7, 48(R20)
-	ADD R8<<2, R20, R20
-	FMOVQ F8, 0(R20)
-	FMOVQ F9, 16(R20)
-	FMOVQ F10, 32(R20)
-	FMOVQ F11, 48(R20)
-	ADD R8<<2, R20, R20
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD $64, R4
-	ADD $64, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1339
-l1340:
-	RET
-
-TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD $4, R10
-	CMP $1, R10
-	BLT l1344
-l1343:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6f00e404 // movi v4.2d, #0x0
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6f00e406 // movi v6.2d, #0x0
-	WORD $0x6f00e407 // movi v7.2d, #0x0
-	MOVD 0(R0), R13
-	MOVD R13, R14
-	ADD R6<<2, R14, R15
-	ADD R6<<2, R15, R16
-	ADD R6<<2, R16, R17
-	MOVD R3, R11
-	MOVD 96(R0), R19
-	CMP $4, R19
-	BLT l1346
-l1345:
-	FMOVQ 0(R14), F8
-	ADD $16, R14
-	FMOVQ 0(R15), F9
-	ADD $16, R15
-	FMOVQ 0(R16), F10
-	ADD $16, R16
-	FMOVQ 0(R17), F11
-	ADD $16, R17
-	MOVD R11, R12
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F13
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F14
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
-	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
-	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
-	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
-	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
-	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
-	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
-	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
-	WORD $0x4f8811e0 // fmla v0.4s, v15.4s, v8.s[0]
-	WORD $0x4f8911e2 // fmla v2.4s, v15.4s, v9.s[0]
-	WORD $0x4f8a11e4 // fmla v4.4s, v15.4s, v10.s[0]
-	WORD $0x4f8b11e6 // fmla v6.4s, v15.4s, v11.s[0]
-	WORD $0x4fa81200 // fmla v0.4s, v16.4s, v8.s[1]
-	WORD $0x4fa91202 // fmla v2.4s, v16.4s, v9.s[1]
-	WORD $0x4faa1204 // fmla v4.4s, v16.4s, v10.s[1]
-	WORD $0x4fab1206 // fmla v6.4s, v16.4s, v11.s[1]
-	WORD $0x4f8819a0 // fmla v0.4s, v13.4s, v8.s[2]
-	WORD $0x4f8919a2 // fmla v2.4s, v13.4s, v9.s[2]
-	WORD $0x4f8a19a4 // fmla v4.4s, v13.4s, v10.s[2]
-	WORD $0x4f8b19a6 // fmla v6.4s, v13.4s, v11.s[2]
-	WORD $0x4fa81980 // fmla v0.4s, v12.4s, v8.s[3]
-	WORD $0x4fa91982 // fmla v2.4s, v12.4s, v9.s[3]
-	WORD $0x4faa1984 // fmla v4.4s, v12.4s, v10.s[3]
-	WORD $0x4fab1986 // fmla v6.4s, v12.4s, v11.s[3]
-	FMOVD 0(R12), F12
-	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F13
-	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F14
-	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
-	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
-	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
-	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
-	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
-	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
-	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
-	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
-	WORD $0x4f8811e1 // fmla v1.4s, v15.4s, v8.s[0]
-	WORD $0x4f8911e3 // fmla v3.4s, v15.4s, v9.s[0]
-	WORD $0x4f8a11e5 // fmla v5.4s, v15.4s, v10.s[0]
-	WORD $0x4f8b11e7 // fmla v7.4s, v15.4s, v11.s[0]
-	WORD $0x4fa81201 // fmla v1.4s, v16.4s, v8.s[1]
-	WORD $0x4fa91203 // fmla v3.4s, v16.4s, v9.s[1]
-	WORD $0x4faa1205 // fmla v5.4s, v16.4s, v10.s[1]
-	WORD $0x4fab1207 // fmla v7.4s, v16.4s, v11.s[1]
-	WORD $0x4f8819a1 // fmla v1.4s, v13.4s, v8.s[2]
-	WORD $0x4f8919a3 // fmla v3.4s, v13.4s, v9.s[2]
-	WORD $0x4f8a19a5 // fmla v5.4s, v13.4s, v10.s[2]
-	WORD $0x4f8b19a7 // fmla v7.4s, v13.4s, v11.s[2]
-	WORD $0x4fa81981 // fmla v1.4s, v12.4s, v8.s[3]
-	WORD $0x4fa91983 // fmla v3.4s, v12.4s, v9.s[3]
-	WORD $0x4faa1985 // fmla v5.4s, v12.4s, v10.s[3]
-	WORD $0x4fab1987 // fmla v7.4s, v12.4s, v11.s[3]
-	ADD $8, R11
-	SUB $4, R19
-	CMP $4, R19
-	BGE l1345
-l1346:
-	MOVD R5, R20
-	FMOVQ 0(R20), F8
-	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
-	FMOVQ 16(R20), F8
-	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
-	ADD R9<<2, R20, R20
-	FMOVQ 0(R20), F8
-	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
-	FMOVQ 16(R20), F8
-	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
-	ADD R9<<2, R20, R20
-	FMOVQ 0(R20), F8
-	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
-	FMOVQ 16(R20), F8
-	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
-	ADD R9<<2, R20, R20
-	FMOVQ 0(R20), F8
-	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
-	FMOVQ 16(R20), F8
-	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
-	ADD R9<<2, R20, R20
-	MOVD R4, R21
-	FMOVQ F0, 0(R21)
-	FMOVQ F1, 16(R21)
-	ADD R8<<2, R21, R21
-	FMOVQ F2, 0(R21)
-	FMOVQ F3, 16(R21)
-	ADD R8<<2, R21, R21
-	FMOVQ F4, 0(R21)
-	FMOVQ F5, 16(R21)
-	ADD R8<<2, R21, R21
-	FMOVQ F6, 0(R21)
-	FMOVQ F7, 16(R21)
-	ADD R8<<2, R21, R21
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD $32, R4
-	ADD $32, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1343
-l1344:
-	RET
-
-TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD $4, R10
-	CMP $1, R10
-	BLT l1348
-l1347:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6f00e404 // movi v4.2d, #0x0
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6f00e406 // movi v6.2d, #0x0
-	WORD $0x6f00e407 // movi v7.2d, #0x0
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	WORD $0x6f00e409 // movi v9.2d, #0x0
-	MOVD 0(R0), R13
-	MOVD R13, R14
-	ADD R6<<2, R14, R15
-	ADD R6<<2, R15, R16
-	ADD R6<<2, R16, R17
-	ADD R6<<2, R17, R19
-	MOVD R3, R11
-	MOVD 96(R0), R20
-	CMP $4, R20
-	BLT l1350
-l1349:
-	FMOVQ 0(R14), F10
-	ADD $16, R14
-	FMOVQ 0(R15), F11
-	ADD $16, R15
-	FMOVQ 0(R16), F12
-	ADD $16, R16
-	FMOVQ 0(R17), F13
-	ADD $16, R17
-	FMOVQ 0(R19), F14
-	ADD $16, R19
-	MOVD R11, R12
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F16
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F17
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
-	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
-	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
-	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
-	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
-	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
-	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
-	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
-	WORD $0x4f8a1240 // fmla v0.4s, v18.4s, v10.s[0]
-	WORD $0x4f8b1242 // fmla v2.4s, v18.4s, v11.s[0]
-	WORD $0x4f8c1244 // fmla v4.4s, v18.4s, v12.s[0]
-	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
-	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
-	WORD $0x4faa1260 // fmla v0.4s, v19.4s, v10.s[1]
-	WORD $0x4fab1262 // fmla v2.4s, v19.4s, v11.s[1]
-	WORD $0x4fac1264 // fmla v4.4s, v19.4s, v12.s[1]
-	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
-	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
-	WORD $0x4f8a1a00 // fmla v0.4s, v16.4s, v10.s[2]
-	WORD $0x4f8b1a02 // fmla v2.4s, v16.4s, v11.s[2]
-	WORD $0x4f8c1a04 // fmla v4.4s, v16.4s, v12.s[2]
-	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
-	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
-	WORD $0x4faa19e0 // fmla v0.4s, v15.4s, v10.s[3]
-	WORD $0x4fab19e2 // fmla v2.4s, v15.4s, v11.s[3]
-	WORD $0x4fac19e4 // fmla v4.4s, v15.4s, v12.s[3]
-	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
-	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
-	FMOVD 0(R12), F15
-	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F16
-	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F17
-	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
-	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
-	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
-	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
-	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
-	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
-	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
-	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
-	WORD $0x4f8a1241 // fmla v1.4s, v18.4s, v10.s[0]
-	WORD $0x4f8b1243 // fmla v3.4s, v18.4s, v11.s[0]
-	WORD $0x4f8c1245 // fmla v5.4s, v18.4s, v12.s[0]
-	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
-	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
-	WORD $0x4faa1261 // fmla v1.4s, v19.4s, v10.s[1]
-	WORD $0x4fab1263 // fmla v3.4s, v19.4s, v11.s[1]
-	WORD $0x4fac1265 // fmla v5.4s, v19.4s, v12.s[1]
-	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
-	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
-	WORD $0x4f8a1a01 // fmla v1.4s, v16.4s, v10.s[2]
-	WORD $0x4f8b1a03 // fmla v3.4s, v16.4s, v11.s[2]
-	WORD $0x4f8c1a05 // fmla v5.4s, v16.4s, v12.s[2]
-	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
-	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
-	WORD $0x4faa19e1 // fmla v1.4s, v15.4s, v10.s[3]
-	WORD $0x4fab19e3 // fmla v3.4s, v15.4s, v11.s[3]
-	WORD $0x4fac19e5 // fmla v5.4s, v15.4s, v12.s[3]
-	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
-	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
-	ADD $8, R11
-	SUB $4, R20
-	CMP $4, R20
-	BGE l1349
-l1350:
-	MOVD R5, R21
-	FMOVQ 0(R21), F10
-	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
-	FMOVQ 16(R21), F10
-	WORD $0x4e2ad421 // fadd v1.4s, v1.4s, v10.4s
-	ADD R9<<2, R21, R21
-	FMOVQ 0(R21), F10
-	WORD $0x4e2ad442 // fadd v2.4s, v2.4s, v10.4s
-	FMOVQ 16(R21), F10
-	WORD $0x4e2ad463 // fadd v3.4s, v3.4s, v10.4s
-	ADD R9<<2, R21, R21
-	FMOVQ 0(R21), F10
-	WORD $0x4e2ad484 // fadd v4.4s, v4.4s, v10.4s
-	FMOVQ 16(R21), F10
-	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
-	ADD R9<<2, R21, R21
-	FMOVQ 0(R21), F10
-	WORD $0x4e2ad4c6 // fadd v6.4s, v6.4s, v10.4s
-	FMOVQ 16(R21), F10
-	WORD $0x4e2ad4e7 // fadd v7.4s, v7.4s, v10.4s
-	ADD R9<<2, R21, R21
-	FMOVQ 0(R21), F10
-	WORD $0x4e2ad508 // fadd v8.4s, v8.4s, v10.4s
-	FMOVQ 16(R21), F10
-	WORD $0x4e2ad529 // fadd v9.4s, v9.4s, v10.4s
-	ADD R9<<2, R21, R21
-	MOVD R4, R22
-	FMOVQ F0, 0(R22)
-	FMOVQ F1, 16(R22)
-	ADD R8<<2, R22, R22
-	FMOVQ F2, 0(R22)
-	FMOVQ F3, 16(R22)
-	ADD R8<<2, R22, R22
-	FMOVQ F4, 0(R22)
-	FMOVQ F5, 16(R22)
-	ADD R8<<2, R22, R22
-	FMOVQ F6, 0(R22)
-	FMOVQ F7, 16(R22)
-	ADD R8<<2, R22, R22
-	FMOVQ F8, 0(R22)
-	FMOVQ F9, 16(R22)
-	ADD R8<<2, R22, R22
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD $32, R4
-	ADD $32, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1347
-l1348:
-	RET
-
-TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD $4, R10
-	CMP $1, R10
-	BLT l1352
-l1351:
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	WORD $0x6f00e401 // movi v1.2d, #0x0
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6f00e403 // movi v3.2d, #0x0
-	WORD $0x6f00e404 // movi v4.2d, #0x0
-	WORD $0x6f00e405 // movi v5.2d, #0x0
-	WORD $0x6f00e406 // movi v6.2d, #0x0
-	WORD $0x6f00e407 // movi v7.2d, #0x0
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	WORD $0x6f00e409 // movi v9.2d, #0x0
-	WORD $0x6f00e40a // movi v10.2d, #0x0
-	WORD $0x6f00e40b // movi v11.2d, #0x0
-	MOVD 0(R0), R13
-	MOVD R13, R14
-	ADD R6<<2, R14, R15
-	ADD R6<<2, R15, R16
-	ADD R6<<2, R16, R17
-	ADD R6<<2, R17, R19
-	ADD R6<<2, R19, R20
-	MOVD R3, R11
-	MOVD 96(R0), R21
-	CMP $4, R21
-	BLT l1354
-l1353:
-	FMOVQ 0(R14), F12
-	ADD $16, R14
-	FMOVQ 0(R15), F13
-	ADD $16, R15
-	FMOVQ 0(R16), F14
-	ADD $16, R16
-	FMOVQ 0(R17), F15
-	ADD $16, R17
-	FMOVQ 0(R19), F16
-	ADD $16, R19
-	FMOVQ 0(R20), F17
-	ADD $16, R20
-	MOVD R11, R12
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F19
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F20
-	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F21
-	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
-	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
-	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
-	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
-	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
-	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
-	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
-	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
-	WORD $0x4f8c12a0 // fmla v0.4s, v21.4s, v12.s[0]
-	WORD $0x4f8d12a2 // fmla v2.4s, v21.4s, v13.s[0]
-	WORD $0x4f8e12a4 // fmla v4.4s, v21.4s, v14.s[0]
-	WORD $0x4f8f12a6 // fmla v6.4s, v21.4s, v15.s[0]
-	WORD $0x4f9012a8 // fmla v8.4s, v21.4s, v16.s[0]
-	WORD $0x4f9112aa // fmla v10.4s, v21.4s, v17.s[0]
-	WORD $0x4fac12c0 // fmla v0.4s, v22.4s, v12.s[1]
-	WORD $0x4fad12c2 // fmla v2.4s, v22.4s, v13.s[1]
-	WORD $0x4fae12c4 // fmla v4.4s, v22.4s, v14.s[1]
-	WORD $0x4faf12c6 // fmla v6.4s, v22.4s, v15.s[1]
-	WORD $0x4fb012c8 // fmla v8.4s, v22.4s, v16.s[1]
-	WORD $0x4fb112ca // fmla v10.4s, v22.4s, v17.s[1]
-	WORD $0x4f8c1a60 // fmla v0.4s, v19.4s, v12.s[2]
-	WORD $0x4f8d1a62 // fmla v2.4s, v19.4s, v13.s[2]
-	WORD $0x4f8e1a64 // fmla v4.4s, v19.4s, v14.s[2]
-	WORD $0x4f8f1a66 // fmla v6.4s, v19.4s, v15.s[2]
-	WORD $0x4f901a68 // fmla v8.4s, v19.4s, v16.s[2]
-	WORD $0x4f911a6a // fmla v10.4s, v19.4s, v17.s[2]
-	WORD $0x4fac1a40 // fmla v0.4s, v18.4s, v12.s[3]
-	WORD $0x4fad1a42 // fmla v2.4s, v18.4s, v13.s[3]
-	WORD $0x4fae1a44 // fmla v4.4s, v18.4s, v14.s[3]
-	WORD $0x4faf1a46 // fmla v6.4s, v18.4s, v15.s[3]
-	WORD $0x4fb01a48 // fmla v8.4s, v18.4s, v16.s[3]
-	WORD $0x4fb11a4a // fmla v10.4s, v18.4s, v17.s[3]
-	FMOVD 0(R12), F18
-	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F19
-	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F20
-	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
-	ADD R7<<1, R12, R12
-	FMOVD 0(R12), F21
-	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
-	ADD R7<<1, R12, R12
-	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
-	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
-	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
-	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
-	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
-	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
-	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
-	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
-	WORD $0x4f8c12a1 // fmla v1.4s, v21.4s, v12.s[0]
-	WORD $0x4f8d12a3 // fmla v3.4s, v21.4s, v13.s[0]
-	WORD $0x4f8e12a5 // fmla v5.4s, v21.4s, v14.s[0]
-	WORD $0x4f8f12a7 // fmla v7.4s, v21.4s, v15.s[0]
-	WORD $0x4f9012a9 // fmla v9.4s, v21.4s, v16.s[0]
-	WORD $0x4f9112ab // fmla v11.4s, v21.4s, v17.s[0]
-	WORD $0x4fac12c1 // fmla v1.4s, v22.4s, v12.s[1]
-	WORD $0x4fad12c3 // fmla v3.4s, v22.4s, v13.s[1]
-	WORD $0x4fae12c5 // fmla v5.4s, v22.4s, v14.s[1]
-	WORD $0x4faf12c7 // fmla v7.4s, v22.4s, v15.s[1]
-	WORD $0x4fb012c9 // fmla v9.4s, v22.4s, v16.s[1]
-	WORD $0x4fb112cb // fmla v11.4s, v22.4s, v17.s[1]
-	WORD $0x4f8c1a61 // fmla v1.4s, v19.4s, v12.s[2]
-	WORD $0x4f8d1a63 // fmla v3.4s, v19.4s, v13.s[2]
-	WORD $0x4f8e1a65 // fmla v5.4s, v19.4s, v14.s[2]
-	WORD $0x4f8f1a67 // fmla v7.4s, v19.4s, v15.s[2]
-	WORD $0x4f901a69 // fmla v9.4s, v19.4s, v16.s[2]
-	WORD $0x4f911a6b // fmla v11.4s, v19.4s, v17.s[2]
-	WORD $0x4fac1a41 // fmla v1.4s, v18.4s, v12.s[3]
-	WORD $0x4fad1a43 // fmla v3.4s, v18.4s, v13.s[3]
-	WORD $0x4fae1a45 // fmla v5.4s, v18.4s, v14.s[3]
-	WORD $0x4faf1a47 // fmla v7.4s, v18.4s, v15.s[3]
-	WORD $0x4fb01a49 // fmla v9.4s, v18.4s, v16.s[3]
-	WORD $0x4fb11a4b // fmla v11.4s, v18.4s, v17.s[3]
-	ADD $8, R11
-	SUB $4, R21
-	CMP $4, R21
-	BGE l1353
-l1354:
-	MOVD R5, R22
-	FMOVQ 0(R22), F12
-	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
-	FMOVQ 16(R22), F12
-	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
-	ADD R9<<2, R22, R22
-	FMOVQ 0(R22), F12
-	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
-	FMOVQ 16(R22), F12
-	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
-	ADD R9<<2, R22, R22
-	FMOVQ 0(R22), F12
-	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
-	FMOVQ 16(R22), F12
-	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
-	ADD R9<<2, R22, R22
-	FMOVQ 0(R22), F12
-	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
-	FMOVQ 16(R22), F12
-	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
-	ADD R9<<2, R22, R22
-	FMOVQ 0(R22), F12
-	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
-	FMOVQ 16(R22), F12
-	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
-	ADD R9<<2, R22, R22
-	FMOVQ 0(R22), F12
-	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
-	FMOVQ 16(R22), F12
-	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
-	ADD R9<<2, R22, R22
-	MOVD R4, R23
-	FMOVQ F0, 0(R23)
-	FMOVQ F1, 16(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F2, 0(R23)
-	FMOVQ F3, 16(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F4, 0(R23)
-	FMOVQ F5, 16(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F6, 0(R23)
-	FMOVQ F7, 16(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F8, 0(R23)
-	FMOVQ F9, 16(R23)
-	ADD R8<<2, R23, R23
-	FMOVQ F10, 0(R23)
-	FMOVQ F11, 16(R23)
-	ADD R8<<2, R23, R23
-	ADD R7<<3, R3, R3
-	ADD R7<<3, R3, R3
-	ADD $32, R4
-	ADD $32, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1351
-l1352:
-	RET
-
-TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD 104(R0), R10
-	CMP $1, R10
-	BLT l1356
-l1355:
-	MOVD R5, R11
-	FMOVQ 0(R11), F0
-	FMOVQ 16(R11), F1
-	FMOVQ 32(R11), F2
-	FMOVQ 48(R11), F3
-	ADD R9<<2, R11, R11
-	MOVD 96(R0), R12
-	MOVD 144(R0), R13
-	MOVD 0(R0), R14
-	MOVD R14, R15
-	MOVD R3, R16
-	ADD $32, R3
-	CMP $4, R12
-	BLT l1358
-l1357:
-	FMOVD 0(R16), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R16), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R16), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R16), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	FMOVS 0(R15), F8
-	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
-	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
-	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
-	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
-	ADD R7<<1, R16, R16
-	ADD R13<<2, R15, R15
-	FMOVD 0(R16), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R16), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R16), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R16), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	FMOVS 0(R15), F8
-	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
-	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
-	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
-	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
-	ADD R7<<1, R16, R16
-	ADD R13<<2, R15, R15
-	FMOVD 0(R16), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R16), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R16), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R16), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	FMOVS 0(R15), F8
-	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
-	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
-	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
-	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
-	ADD R7<<1, R16, R16
-	ADD R13<<2, R15, R15
-	FMOVD 0(R16), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R16), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R16), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R16), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	FMOVS 0(R15), F8
-	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
-	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
-	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
-	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
-	ADD R7<<1, R16, R16
-	ADD R13<<2, R15, R15
-	SUB $4, R12
-	CMP $4, R12
-	BGE l1357
-l1358:
-	CMP $1, R12
-	BLT l1360
-l1359:
-	FMOVD 0(R16), F4
-	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
-	FMOVD 8(R16), F5
-	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
-	FMOVD 16(R16), F6
-	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
-	FMOVD 24(R16), F7
-	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
-	FMOVS 0(R15), F8
-	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
-	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
-	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
-	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
-	ADD R7<<1, R16, R16
-	ADD R13<<2, R15, R15
-	SUB $1, R12
-	CMP $1, R12
-	BGE l1359
-l1360:
-	MOVD R4, R17
-	FMOVQ F0, 0(R17)
-	FMOVQ F1, 16(R17)
-	FMOVQ F2, 32(R17)
-	FMOVQ F3, 48(R17)
-	ADD R8<<2, R17, R17
-	ADD $64, R4
-	ADD $64, R5
-	SUB $1, R10
-	CMP $1, R10
-	BGE l1355
-l1356:
-	RET
-
-TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 24(R0), R3
-	MOVD 48(R0), R4
-	MOVD 72(R0), R5
-	MOVD 112(R0), R6
-	MOVD 120(R0), R7
-	MOVD 128(R0), R8
-	MOVD 136(R0), R9
-	MOVD 104(R0), R10
-	CMP $1, R10
-	BLT l1362
-l1361:
-	MOVD R5, R11
-	FMOVQ 0(R11), F0
-	FMOVQ 16(R11), F1
-	FMOVQ 32(R11), F2
-	FMOVQ 48(R11), F3
-	ADD R9<<2, R11, R11
-	FMOVQ 0(R11), F4
-	FMOVQ 16(R11), F5
-	FMOVQ 32(R11), F6
-	FMOVQ 48(R11), F7
-	ADD R9<<2, R11, R11
-	MOVD 96(R0), R12
-	MOVD 144(R0), R13
-	MOVD 0(R0), R14
-	MOVD R14, R15
-	ADD R6<<2, R15, R16
-	MOVD R3, R17
-	ADD $32, R3
-	CMP $4, R12
-	BLT l1364
-l1363:
-	FMOVD 0(R17), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R17), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R17), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R17), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	FMOVS 0(R15), F12
-	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
-	FMOVS 0(R16), F12
-	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
-	ADD R7<<1, R17, R17
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	FMOVD 0(R17), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R17), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R17), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R17), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	FMOVS 0(R15), F12
-	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
-	FMOVS 0(R16), F12
-	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
-	ADD R7<<1, R17, R17
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	FMOVD 0(R17), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R17), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R17), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R17), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	FMOVS 0(R15), F12
-	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
-	FMOVS 0(R16), F12
-	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
-	ADD R7<<1, R17, R17
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	FMOVD 0(R17), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R17), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R17), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R17), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	FMOVS 0(R15), F12
-	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
-	FMOVS 0(R16), F12
-	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
-	ADD R7<<1, R17, R17
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	SUB $4, R12
-	CMP $4, R12
-	BGE l1363
-l1364:
-	CMP $1, R12
-	BLT l1366
-l1365:
-	FMOVD 0(R17), F8
-	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
-	FMOVD 8(R17), F9
-	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
-	FMOVD 16(R17), F10
-	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
-	FMOVD 24(R17), F11
-	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
-	FMOVS 0(R15), F12
-	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
-	FMOVS 0(R16), F12
-	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
-	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
-	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
-	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
-	ADD R7<<1, R17, R17
-	ADD R13<<2, R15, R15
-	ADD R13<<2, R16, R16
-	SUB $1, R12
-	CMP $1, R12
-	BGE l1365
-l1366:
-	MOVD R4, R19
-	FMOVQ F0, 0(R19)
-	FMOVQ F1, 16(R19)
-	FMOVQ F2, 32(R19)
-	FMOVQ F3, 48(R19)
-	ADD R8<<2, R19, R19
-	FMOVQ F4, 0(R19)
-	FMOVQ F5, 16(R19)
-	FMOVQ F6, 32(R19)
-	FMOVQ F7, 48(R19)
-	ADD R8<<2, R19, R19
-	ADD $64, R4
-	ADD $64, R5
-	SUB $1, R10
-	CMP $1, R10
 	BGE l1361
 l1362:
 	RET
 
-TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 24(R0), R3
@@ -31918,6 +30498,2047 @@ l1367:
 	FMOVQ 32(R11), F10
 	FMOVQ 48(R11), F11
 	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F12
+	FMOVQ 16(R11), F13
+	FMOVQ 32(R11), F14
+	FMOVQ 48(R11), F15
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F16
+	FMOVQ 16(R11), F17
+	FMOVQ 32(R11), F18
+	FMOVQ 48(R11), F19
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F20
+	FMOVQ 16(R11), F21
+	FMOVQ 32(R11), F22
+	FMOVQ 48(R11), F23
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	ADD R6<<2, R20, R21
+	MOVD R3, R22
+	ADD $64, R3
+	CMP $4, R12
+	BLT l1370
+l1369:
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1369
+l1370:
+	CMP $1, R12
+	BLT l1372
+l1371:
+	FMOVQ 0(R22), F24
+	FMOVQ 16(R22), F25
+	FMOVQ 32(R22), F26
+	FMOVQ 48(R22), F27
+	FMOVS 0(R15), F28
+	WORD $0x4f9c1300 // fmla v0.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1321 // fmla v1.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1342 // fmla v2.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1363 // fmla v3.4s, v27.4s, v28.s[0]
+	FMOVS 0(R16), F28
+	WORD $0x4f9c1304 // fmla v4.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1325 // fmla v5.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1346 // fmla v6.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1367 // fmla v7.4s, v27.4s, v28.s[0]
+	FMOVS 0(R17), F28
+	WORD $0x4f9c1308 // fmla v8.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1329 // fmla v9.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134a // fmla v10.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136b // fmla v11.4s, v27.4s, v28.s[0]
+	FMOVS 0(R19), F28
+	WORD $0x4f9c130c // fmla v12.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c132d // fmla v13.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c134e // fmla v14.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c136f // fmla v15.4s, v27.4s, v28.s[0]
+	FMOVS 0(R20), F28
+	WORD $0x4f9c1310 // fmla v16.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1331 // fmla v17.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1352 // fmla v18.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1373 // fmla v19.4s, v27.4s, v28.s[0]
+	FMOVS 0(R21), F28
+	WORD $0x4f9c1314 // fmla v20.4s, v24.4s, v28.s[0]
+	WORD $0x4f9c1335 // fmla v21.4s, v25.4s, v28.s[0]
+	WORD $0x4f9c1356 // fmla v22.4s, v26.4s, v28.s[0]
+	WORD $0x4f9c1377 // fmla v23.4s, v27.4s, v28.s[0]
+	ADD R7<<2, R22, R22
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	ADD R13<<2, R17, R17
+	ADD R13<<2, R19, R19
+	ADD R13<<2, R20, R20
+	ADD R13<<2, R21, R21
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1371
+l1372:
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	FMOVQ F2, 32(R23)
+	FMOVQ F3, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	FMOVQ F6, 32(R23)
+	FMOVQ F7, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	FMOVQ F10, 32(R23)
+	FMOVQ F11, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F12, 0(R23)
+	FMOVQ F13, 16(R23)
+	FMOVQ F14, 32(R23)
+	FMOVQ F15, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F16, 0(R23)
+	FMOVQ F17, 16(R23)
+	FMOVQ F18, 32(R23)
+	FMOVQ F19, 48(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F20, 0(R23)
+	FMOVQ F21, 16(R23)
+	FMOVQ F22, 32(R23)
+	FMOVQ F23, 48(R23)
+	ADD R8<<2, R23, R23
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1367
+l1368:
+	RET
+
+TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 48(R0), R6
+	MOVD $64, R1
+	MUL R1, R6
+	MOVD 48(R0), R7
+	CMP $1, R7
+	BLT l1374
+l1373:
+	MOVD R4, R8
+	MOVD R3, R9
+	MOVD 56(R0), R10
+	CMP $1, R10
+	BLT l1376
+l1375:
+	FMOVD 0(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	FMOVQ F0, 0(R9)
+	FMOVD 8(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	FMOVQ F0, 16(R9)
+	FMOVD 16(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	FMOVQ F0, 32(R9)
+	FMOVD 24(R8), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	FMOVQ F0, 48(R9)
+	ADD $32, R8
+	ADD R6<<0, R9, R9
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1375
+l1376:
+	ADD R5<<1, R4, R4
+	ADD $64, R3
+	SUB $1, R7
+	CMP $1, R7
+	BGE l1373
+l1374:
+	RET
+
+TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R3
+	MOVD 24(R0), R4
+	MOVD 64(R0), R5
+	MOVD 72(R0), R6
+	MOVD 48(R0), R8
+	CMP $4, R8
+	BLT l1378
+l1377:
+	MOVD R4, R9
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 0(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 0(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 16(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 16(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 32(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 32(R7)
+	ADD R6<<2, R7, R7
+	MOVD R3, R7
+	FMOVD 0(R9), F0
+	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F1
+	WORD $0x0e217821 // fcvtl v1.4s, v1.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F2
+	WORD $0x0e217842 // fcvtl v2.4s, v2.4h
+	ADD R5<<1, R9, R9
+	FMOVD 0(R9), F3
+	WORD $0x0e217863 // fcvtl v3.4s, v3.4h
+	ADD R5<<1, R9, R9
+	WORD $0x4e812804 // trn1 v4.4s, v0.4s, v1.4s
+	WORD $0x4e816800 // trn2 v0.4s, v0.4s, v1.4s
+	WORD $0x4e832841 // trn1 v1.4s, v2.4s, v3.4s
+	WORD $0x4e836842 // trn2 v2.4s, v2.4s, v3.4s
+	WORD $0x4ec12883 // trn1 v3.2d, v4.2d, v1.2d
+	WORD $0x4ec16881 // trn2 v1.2d, v4.2d, v1.2d
+	WORD $0x4ec22804 // trn1 v4.2d, v0.2d, v2.2d
+	WORD $0x4ec26800 // trn2 v0.2d, v0.2d, v2.2d
+	FMOVQ F3, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F4, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F1, 48(R7)
+	ADD R6<<2, R7, R7
+	FMOVQ F0, 48(R7)
+	ADD R6<<2, R7, R7
+	ADD $8, R4
+	MOVD R7, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l1377
+l1378:
+	RET
+
+TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $1, R10
+	CMP $1, R10
+	BLT l1380
+l1379:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	MOVD R3, R11
+	MOVD 96(R0), R15
+	CMP $4, R15
+	BLT l1382
+l1381:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	MOVD R11, R12
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881180 // fmla v0.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a0 // fmla v0.4s, v13.4s, v8.s[1]
+	WORD $0x4f881940 // fmla v0.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81920 // fmla v0.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881181 // fmla v1.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a1 // fmla v1.4s, v13.4s, v8.s[1]
+	WORD $0x4f881941 // fmla v1.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81921 // fmla v1.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881182 // fmla v2.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a2 // fmla v2.4s, v13.4s, v8.s[1]
+	WORD $0x4f881942 // fmla v2.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81922 // fmla v2.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881183 // fmla v3.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a3 // fmla v3.4s, v13.4s, v8.s[1]
+	WORD $0x4f881943 // fmla v3.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81923 // fmla v3.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881184 // fmla v4.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a4 // fmla v4.4s, v13.4s, v8.s[1]
+	WORD $0x4f881944 // fmla v4.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81924 // fmla v4.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881185 // fmla v5.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a5 // fmla v5.4s, v13.4s, v8.s[1]
+	WORD $0x4f881945 // fmla v5.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81925 // fmla v5.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881186 // fmla v6.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a6 // fmla v6.4s, v13.4s, v8.s[1]
+	WORD $0x4f881946 // fmla v6.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81926 // fmla v6.4s, v9.4s, v8.s[3]
+	FMOVD 0(R12), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8a292d // trn1 v13.4s, v9.4s, v10.4s
+	WORD $0x4e8a6929 // trn2 v9.4s, v9.4s, v10.4s
+	WORD $0x4e8c296a // trn1 v10.4s, v11.4s, v12.4s
+	WORD $0x4e8c696b // trn2 v11.4s, v11.4s, v12.4s
+	WORD $0x4eca29ac // trn1 v12.2d, v13.2d, v10.2d
+	WORD $0x4eca69aa // trn2 v10.2d, v13.2d, v10.2d
+	WORD $0x4ecb292d // trn1 v13.2d, v9.2d, v11.2d
+	WORD $0x4ecb6929 // trn2 v9.2d, v9.2d, v11.2d
+	WORD $0x4f881187 // fmla v7.4s, v12.4s, v8.s[0]
+	WORD $0x4fa811a7 // fmla v7.4s, v13.4s, v8.s[1]
+	WORD $0x4f881947 // fmla v7.4s, v10.4s, v8.s[2]
+	WORD $0x4fa81927 // fmla v7.4s, v9.4s, v8.s[3]
+	ADD $8, R11
+	SUB $4, R15
+	CMP $4, R15
+	BGE l1381
+l1382:
+	MOVD R5, R16
+	FMOVQ 0(R16), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R16), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R16), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R16), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	FMOVQ 64(R16), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 80(R16), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 96(R16), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 112(R16), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R16, R16
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	FMOVQ F4, 64(R17)
+	FMOVQ F5, 80(R17)
+	FMOVQ F6, 96(R17)
+	FMOVQ F7, 112(R17)
+	ADD R8<<2, R17, R17
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $128, R4
+	ADD $128, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1379
+l1380:
+	RET
+
+TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1384
+l1383:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	MOVD R3, R11
+	MOVD 96(R0), R16
+	CMP $4, R16
+	BLT l1386
+l1385:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	MOVD R11, R12
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a0 // fmla v0.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a4 // fmla v4.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c0 // fmla v0.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c4 // fmla v4.4s, v14.4s, v9.s[1]
+	WORD $0x4f881960 // fmla v0.4s, v11.4s, v8.s[2]
+	WORD $0x4f891964 // fmla v4.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81940 // fmla v0.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91944 // fmla v4.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a1 // fmla v1.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a5 // fmla v5.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c1 // fmla v1.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c5 // fmla v5.4s, v14.4s, v9.s[1]
+	WORD $0x4f881961 // fmla v1.4s, v11.4s, v8.s[2]
+	WORD $0x4f891965 // fmla v5.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81941 // fmla v1.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91945 // fmla v5.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a2 // fmla v2.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a6 // fmla v6.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c2 // fmla v2.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c6 // fmla v6.4s, v14.4s, v9.s[1]
+	WORD $0x4f881962 // fmla v2.4s, v11.4s, v8.s[2]
+	WORD $0x4f891966 // fmla v6.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81942 // fmla v2.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91946 // fmla v6.4s, v10.4s, v9.s[3]
+	FMOVD 0(R12), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8b294e // trn1 v14.4s, v10.4s, v11.4s
+	WORD $0x4e8b694a // trn2 v10.4s, v10.4s, v11.4s
+	WORD $0x4e8d298b // trn1 v11.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4ecb29cd // trn1 v13.2d, v14.2d, v11.2d
+	WORD $0x4ecb69cb // trn2 v11.2d, v14.2d, v11.2d
+	WORD $0x4ecc294e // trn1 v14.2d, v10.2d, v12.2d
+	WORD $0x4ecc694a // trn2 v10.2d, v10.2d, v12.2d
+	WORD $0x4f8811a3 // fmla v3.4s, v13.4s, v8.s[0]
+	WORD $0x4f8911a7 // fmla v7.4s, v13.4s, v9.s[0]
+	WORD $0x4fa811c3 // fmla v3.4s, v14.4s, v8.s[1]
+	WORD $0x4fa911c7 // fmla v7.4s, v14.4s, v9.s[1]
+	WORD $0x4f881963 // fmla v3.4s, v11.4s, v8.s[2]
+	WORD $0x4f891967 // fmla v7.4s, v11.4s, v9.s[2]
+	WORD $0x4fa81943 // fmla v3.4s, v10.4s, v8.s[3]
+	WORD $0x4fa91947 // fmla v7.4s, v10.4s, v9.s[3]
+	ADD $8, R11
+	SUB $4, R16
+	CMP $4, R16
+	BGE l1385
+l1386:
+	MOVD R5, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R17, R17
+	FMOVQ 0(R17), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R17), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	FMOVQ 32(R17), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 48(R17), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R17, R17
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1383
+l1384:
+	RET
+
+TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $2, R10
+	CMP $1, R10
+	BLT l1388
+l1387:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R11
+	MOVD 96(R0), R17
+	CMP $4, R17
+	BLT l1390
+l1389:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	MOVD R11, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1240 // fmla v0.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1244 // fmla v4.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1260 // fmla v0.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1264 // fmla v4.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a00 // fmla v0.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a04 // fmla v4.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e0 // fmla v0.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e4 // fmla v4.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1241 // fmla v1.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1245 // fmla v5.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1261 // fmla v1.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1265 // fmla v5.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a01 // fmla v1.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a05 // fmla v5.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e1 // fmla v1.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e5 // fmla v5.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1242 // fmla v2.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124a // fmla v10.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1262 // fmla v2.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126a // fmla v10.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a02 // fmla v2.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0a // fmla v10.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e2 // fmla v2.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19ea // fmla v10.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8c1243 // fmla v3.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e124b // fmla v11.4s, v18.4s, v14.s[0]
+	WORD $0x4fac1263 // fmla v3.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae126b // fmla v11.4s, v19.4s, v14.s[1]
+	WORD $0x4f8c1a03 // fmla v3.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a0b // fmla v11.4s, v16.4s, v14.s[2]
+	WORD $0x4fac19e3 // fmla v3.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19eb // fmla v11.4s, v15.4s, v14.s[3]
+	ADD $8, R11
+	SUB $4, R17
+	CMP $4, R17
+	BGE l1389
+l1390:
+	MOVD R5, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R19, R19
+	FMOVQ 0(R19), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R19), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	FMOVQ 32(R19), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 48(R19), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R19, R19
+	MOVD R4, R20
+	FMOVQ F0, 0(R20)
+	FMOVQ F1, 16(R20)
+	FMOVQ F2, 32(R20)
+	FMOVQ F3, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F4, 0(R20)
+	FMOVQ F5, 16(R20)
+	FMOVQ F6, 32(R20)
+	FMOVQ F7, 48(R20)
+	ADD R8<<2, R20, R20
+	FMOVQ F8, 0(R20)
+	FMOVQ F9, 16(R20)
+	FMOVQ F10, 32(R20)
+	FMOVQ F11, 48(R20)
+	ADD R8<<2, R20, R20
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1387
+l1388:
+	RET
+
+TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1392
+l1391:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	MOVD R3, R11
+	MOVD 96(R0), R19
+	CMP $4, R19
+	BLT l1394
+l1393:
+	FMOVQ 0(R14), F8
+	ADD $16, R14
+	FMOVQ 0(R15), F9
+	ADD $16, R15
+	FMOVQ 0(R16), F10
+	ADD $16, R16
+	FMOVQ 0(R17), F11
+	ADD $16, R17
+	MOVD R11, R12
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e0 // fmla v0.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e2 // fmla v2.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e4 // fmla v4.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e6 // fmla v6.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81200 // fmla v0.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91202 // fmla v2.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1204 // fmla v4.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1206 // fmla v6.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a0 // fmla v0.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a2 // fmla v2.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a4 // fmla v4.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a6 // fmla v6.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81980 // fmla v0.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91982 // fmla v2.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1984 // fmla v4.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1986 // fmla v6.4s, v12.4s, v11.s[3]
+	FMOVD 0(R12), F12
+	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F13
+	WORD $0x0e2179ad // fcvtl v13.4s, v13.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F14
+	WORD $0x0e2179ce // fcvtl v14.4s, v14.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e8d2990 // trn1 v16.4s, v12.4s, v13.4s
+	WORD $0x4e8d698c // trn2 v12.4s, v12.4s, v13.4s
+	WORD $0x4e8f29cd // trn1 v13.4s, v14.4s, v15.4s
+	WORD $0x4e8f69ce // trn2 v14.4s, v14.4s, v15.4s
+	WORD $0x4ecd2a0f // trn1 v15.2d, v16.2d, v13.2d
+	WORD $0x4ecd6a0d // trn2 v13.2d, v16.2d, v13.2d
+	WORD $0x4ece2990 // trn1 v16.2d, v12.2d, v14.2d
+	WORD $0x4ece698c // trn2 v12.2d, v12.2d, v14.2d
+	WORD $0x4f8811e1 // fmla v1.4s, v15.4s, v8.s[0]
+	WORD $0x4f8911e3 // fmla v3.4s, v15.4s, v9.s[0]
+	WORD $0x4f8a11e5 // fmla v5.4s, v15.4s, v10.s[0]
+	WORD $0x4f8b11e7 // fmla v7.4s, v15.4s, v11.s[0]
+	WORD $0x4fa81201 // fmla v1.4s, v16.4s, v8.s[1]
+	WORD $0x4fa91203 // fmla v3.4s, v16.4s, v9.s[1]
+	WORD $0x4faa1205 // fmla v5.4s, v16.4s, v10.s[1]
+	WORD $0x4fab1207 // fmla v7.4s, v16.4s, v11.s[1]
+	WORD $0x4f8819a1 // fmla v1.4s, v13.4s, v8.s[2]
+	WORD $0x4f8919a3 // fmla v3.4s, v13.4s, v9.s[2]
+	WORD $0x4f8a19a5 // fmla v5.4s, v13.4s, v10.s[2]
+	WORD $0x4f8b19a7 // fmla v7.4s, v13.4s, v11.s[2]
+	WORD $0x4fa81981 // fmla v1.4s, v12.4s, v8.s[3]
+	WORD $0x4fa91983 // fmla v3.4s, v12.4s, v9.s[3]
+	WORD $0x4faa1985 // fmla v5.4s, v12.4s, v10.s[3]
+	WORD $0x4fab1987 // fmla v7.4s, v12.4s, v11.s[3]
+	ADD $8, R11
+	SUB $4, R19
+	CMP $4, R19
+	BGE l1393
+l1394:
+	MOVD R5, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d421 // fadd v1.4s, v1.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d442 // fadd v2.4s, v2.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d463 // fadd v3.4s, v3.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d484 // fadd v4.4s, v4.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4a5 // fadd v5.4s, v5.4s, v8.4s
+	ADD R9<<2, R20, R20
+	FMOVQ 0(R20), F8
+	WORD $0x4e28d4c6 // fadd v6.4s, v6.4s, v8.4s
+	FMOVQ 16(R20), F8
+	WORD $0x4e28d4e7 // fadd v7.4s, v7.4s, v8.4s
+	ADD R9<<2, R20, R20
+	MOVD R4, R21
+	FMOVQ F0, 0(R21)
+	FMOVQ F1, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F2, 0(R21)
+	FMOVQ F3, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F4, 0(R21)
+	FMOVQ F5, 16(R21)
+	ADD R8<<2, R21, R21
+	FMOVQ F6, 0(R21)
+	FMOVQ F7, 16(R21)
+	ADD R8<<2, R21, R21
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1391
+l1392:
+	RET
+
+TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1396
+l1395:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	MOVD R3, R11
+	MOVD 96(R0), R20
+	CMP $4, R20
+	BLT l1398
+l1397:
+	FMOVQ 0(R14), F10
+	ADD $16, R14
+	FMOVQ 0(R15), F11
+	ADD $16, R15
+	FMOVQ 0(R16), F12
+	ADD $16, R16
+	FMOVQ 0(R17), F13
+	ADD $16, R17
+	FMOVQ 0(R19), F14
+	ADD $16, R19
+	MOVD R11, R12
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1240 // fmla v0.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1242 // fmla v2.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1244 // fmla v4.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1246 // fmla v6.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1248 // fmla v8.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1260 // fmla v0.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1262 // fmla v2.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1264 // fmla v4.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1266 // fmla v6.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1268 // fmla v8.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a00 // fmla v0.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a02 // fmla v2.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a04 // fmla v4.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a06 // fmla v6.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a08 // fmla v8.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e0 // fmla v0.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e2 // fmla v2.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e4 // fmla v4.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e6 // fmla v6.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e8 // fmla v8.4s, v15.4s, v14.s[3]
+	FMOVD 0(R12), F15
+	WORD $0x0e2179ef // fcvtl v15.4s, v15.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F16
+	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F17
+	WORD $0x0e217a31 // fcvtl v17.4s, v17.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e9029f3 // trn1 v19.4s, v15.4s, v16.4s
+	WORD $0x4e9069ef // trn2 v15.4s, v15.4s, v16.4s
+	WORD $0x4e922a30 // trn1 v16.4s, v17.4s, v18.4s
+	WORD $0x4e926a31 // trn2 v17.4s, v17.4s, v18.4s
+	WORD $0x4ed02a72 // trn1 v18.2d, v19.2d, v16.2d
+	WORD $0x4ed06a70 // trn2 v16.2d, v19.2d, v16.2d
+	WORD $0x4ed129f3 // trn1 v19.2d, v15.2d, v17.2d
+	WORD $0x4ed169ef // trn2 v15.2d, v15.2d, v17.2d
+	WORD $0x4f8a1241 // fmla v1.4s, v18.4s, v10.s[0]
+	WORD $0x4f8b1243 // fmla v3.4s, v18.4s, v11.s[0]
+	WORD $0x4f8c1245 // fmla v5.4s, v18.4s, v12.s[0]
+	WORD $0x4f8d1247 // fmla v7.4s, v18.4s, v13.s[0]
+	WORD $0x4f8e1249 // fmla v9.4s, v18.4s, v14.s[0]
+	WORD $0x4faa1261 // fmla v1.4s, v19.4s, v10.s[1]
+	WORD $0x4fab1263 // fmla v3.4s, v19.4s, v11.s[1]
+	WORD $0x4fac1265 // fmla v5.4s, v19.4s, v12.s[1]
+	WORD $0x4fad1267 // fmla v7.4s, v19.4s, v13.s[1]
+	WORD $0x4fae1269 // fmla v9.4s, v19.4s, v14.s[1]
+	WORD $0x4f8a1a01 // fmla v1.4s, v16.4s, v10.s[2]
+	WORD $0x4f8b1a03 // fmla v3.4s, v16.4s, v11.s[2]
+	WORD $0x4f8c1a05 // fmla v5.4s, v16.4s, v12.s[2]
+	WORD $0x4f8d1a07 // fmla v7.4s, v16.4s, v13.s[2]
+	WORD $0x4f8e1a09 // fmla v9.4s, v16.4s, v14.s[2]
+	WORD $0x4faa19e1 // fmla v1.4s, v15.4s, v10.s[3]
+	WORD $0x4fab19e3 // fmla v3.4s, v15.4s, v11.s[3]
+	WORD $0x4fac19e5 // fmla v5.4s, v15.4s, v12.s[3]
+	WORD $0x4fad19e7 // fmla v7.4s, v15.4s, v13.s[3]
+	WORD $0x4fae19e9 // fmla v9.4s, v15.4s, v14.s[3]
+	ADD $8, R11
+	SUB $4, R20
+	CMP $4, R20
+	BGE l1397
+l1398:
+	MOVD R5, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad421 // fadd v1.4s, v1.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad442 // fadd v2.4s, v2.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad463 // fadd v3.4s, v3.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad484 // fadd v4.4s, v4.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4a5 // fadd v5.4s, v5.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad4c6 // fadd v6.4s, v6.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad4e7 // fadd v7.4s, v7.4s, v10.4s
+	ADD R9<<2, R21, R21
+	FMOVQ 0(R21), F10
+	WORD $0x4e2ad508 // fadd v8.4s, v8.4s, v10.4s
+	FMOVQ 16(R21), F10
+	WORD $0x4e2ad529 // fadd v9.4s, v9.4s, v10.4s
+	ADD R9<<2, R21, R21
+	MOVD R4, R22
+	FMOVQ F0, 0(R22)
+	FMOVQ F1, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F2, 0(R22)
+	FMOVQ F3, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F4, 0(R22)
+	FMOVQ F5, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F6, 0(R22)
+	FMOVQ F7, 16(R22)
+	ADD R8<<2, R22, R22
+	FMOVQ F8, 0(R22)
+	FMOVQ F9, 16(R22)
+	ADD R8<<2, R22, R22
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1395
+l1396:
+	RET
+
+TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD $4, R10
+	CMP $1, R10
+	BLT l1400
+l1399:
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	WORD $0x6f00e401 // movi v1.2d, #0x0
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6f00e403 // movi v3.2d, #0x0
+	WORD $0x6f00e404 // movi v4.2d, #0x0
+	WORD $0x6f00e405 // movi v5.2d, #0x0
+	WORD $0x6f00e406 // movi v6.2d, #0x0
+	WORD $0x6f00e407 // movi v7.2d, #0x0
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x6f00e409 // movi v9.2d, #0x0
+	WORD $0x6f00e40a // movi v10.2d, #0x0
+	WORD $0x6f00e40b // movi v11.2d, #0x0
+	MOVD 0(R0), R13
+	MOVD R13, R14
+	ADD R6<<2, R14, R15
+	ADD R6<<2, R15, R16
+	ADD R6<<2, R16, R17
+	ADD R6<<2, R17, R19
+	ADD R6<<2, R19, R20
+	MOVD R3, R11
+	MOVD 96(R0), R21
+	CMP $4, R21
+	BLT l1402
+l1401:
+	FMOVQ 0(R14), F12
+	ADD $16, R14
+	FMOVQ 0(R15), F13
+	ADD $16, R15
+	FMOVQ 0(R16), F14
+	ADD $16, R16
+	FMOVQ 0(R17), F15
+	ADD $16, R17
+	FMOVQ 0(R19), F16
+	ADD $16, R19
+	FMOVQ 0(R20), F17
+	ADD $16, R20
+	MOVD R11, R12
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a0 // fmla v0.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a2 // fmla v2.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a4 // fmla v4.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a6 // fmla v6.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a8 // fmla v8.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112aa // fmla v10.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c0 // fmla v0.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c2 // fmla v2.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c4 // fmla v4.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c6 // fmla v6.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c8 // fmla v8.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112ca // fmla v10.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a60 // fmla v0.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a62 // fmla v2.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a64 // fmla v4.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a66 // fmla v6.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a68 // fmla v8.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6a // fmla v10.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a40 // fmla v0.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a42 // fmla v2.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a44 // fmla v4.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a46 // fmla v6.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a48 // fmla v8.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4a // fmla v10.4s, v18.4s, v17.s[3]
+	FMOVD 0(R12), F18
+	WORD $0x0e217a52 // fcvtl v18.4s, v18.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F19
+	WORD $0x0e217a73 // fcvtl v19.4s, v19.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F20
+	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
+	ADD R7<<1, R12, R12
+	FMOVD 0(R12), F21
+	WORD $0x0e217ab5 // fcvtl v21.4s, v21.4h
+	ADD R7<<1, R12, R12
+	WORD $0x4e932a56 // trn1 v22.4s, v18.4s, v19.4s
+	WORD $0x4e936a52 // trn2 v18.4s, v18.4s, v19.4s
+	WORD $0x4e952a93 // trn1 v19.4s, v20.4s, v21.4s
+	WORD $0x4e956a94 // trn2 v20.4s, v20.4s, v21.4s
+	WORD $0x4ed32ad5 // trn1 v21.2d, v22.2d, v19.2d
+	WORD $0x4ed36ad3 // trn2 v19.2d, v22.2d, v19.2d
+	WORD $0x4ed42a56 // trn1 v22.2d, v18.2d, v20.2d
+	WORD $0x4ed46a52 // trn2 v18.2d, v18.2d, v20.2d
+	WORD $0x4f8c12a1 // fmla v1.4s, v21.4s, v12.s[0]
+	WORD $0x4f8d12a3 // fmla v3.4s, v21.4s, v13.s[0]
+	WORD $0x4f8e12a5 // fmla v5.4s, v21.4s, v14.s[0]
+	WORD $0x4f8f12a7 // fmla v7.4s, v21.4s, v15.s[0]
+	WORD $0x4f9012a9 // fmla v9.4s, v21.4s, v16.s[0]
+	WORD $0x4f9112ab // fmla v11.4s, v21.4s, v17.s[0]
+	WORD $0x4fac12c1 // fmla v1.4s, v22.4s, v12.s[1]
+	WORD $0x4fad12c3 // fmla v3.4s, v22.4s, v13.s[1]
+	WORD $0x4fae12c5 // fmla v5.4s, v22.4s, v14.s[1]
+	WORD $0x4faf12c7 // fmla v7.4s, v22.4s, v15.s[1]
+	WORD $0x4fb012c9 // fmla v9.4s, v22.4s, v16.s[1]
+	WORD $0x4fb112cb // fmla v11.4s, v22.4s, v17.s[1]
+	WORD $0x4f8c1a61 // fmla v1.4s, v19.4s, v12.s[2]
+	WORD $0x4f8d1a63 // fmla v3.4s, v19.4s, v13.s[2]
+	WORD $0x4f8e1a65 // fmla v5.4s, v19.4s, v14.s[2]
+	WORD $0x4f8f1a67 // fmla v7.4s, v19.4s, v15.s[2]
+	WORD $0x4f901a69 // fmla v9.4s, v19.4s, v16.s[2]
+	WORD $0x4f911a6b // fmla v11.4s, v19.4s, v17.s[2]
+	WORD $0x4fac1a41 // fmla v1.4s, v18.4s, v12.s[3]
+	WORD $0x4fad1a43 // fmla v3.4s, v18.4s, v13.s[3]
+	WORD $0x4fae1a45 // fmla v5.4s, v18.4s, v14.s[3]
+	WORD $0x4faf1a47 // fmla v7.4s, v18.4s, v15.s[3]
+	WORD $0x4fb01a49 // fmla v9.4s, v18.4s, v16.s[3]
+	WORD $0x4fb11a4b // fmla v11.4s, v18.4s, v17.s[3]
+	ADD $8, R11
+	SUB $4, R21
+	CMP $4, R21
+	BGE l1401
+l1402:
+	MOVD R5, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd421 // fadd v1.4s, v1.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd442 // fadd v2.4s, v2.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd463 // fadd v3.4s, v3.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd484 // fadd v4.4s, v4.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4a5 // fadd v5.4s, v5.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd4c6 // fadd v6.4s, v6.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd4e7 // fadd v7.4s, v7.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd508 // fadd v8.4s, v8.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd529 // fadd v9.4s, v9.4s, v12.4s
+	ADD R9<<2, R22, R22
+	FMOVQ 0(R22), F12
+	WORD $0x4e2cd54a // fadd v10.4s, v10.4s, v12.4s
+	FMOVQ 16(R22), F12
+	WORD $0x4e2cd56b // fadd v11.4s, v11.4s, v12.4s
+	ADD R9<<2, R22, R22
+	MOVD R4, R23
+	FMOVQ F0, 0(R23)
+	FMOVQ F1, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F2, 0(R23)
+	FMOVQ F3, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F4, 0(R23)
+	FMOVQ F5, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F6, 0(R23)
+	FMOVQ F7, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F8, 0(R23)
+	FMOVQ F9, 16(R23)
+	ADD R8<<2, R23, R23
+	FMOVQ F10, 0(R23)
+	FMOVQ F11, 16(R23)
+	ADD R8<<2, R23, R23
+	ADD R7<<3, R3, R3
+	ADD R7<<3, R3, R3
+	ADD $32, R4
+	ADD $32, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1399
+l1400:
+	RET
+
+TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1404
+l1403:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	MOVD R3, R16
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1406
+l1405:
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1405
+l1406:
+	CMP $1, R12
+	BLT l1408
+l1407:
+	FMOVD 0(R16), F4
+	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
+	FMOVD 8(R16), F5
+	WORD $0x0e2178a5 // fcvtl v5.4s, v5.4h
+	FMOVD 16(R16), F6
+	WORD $0x0e2178c6 // fcvtl v6.4s, v6.4h
+	FMOVD 24(R16), F7
+	WORD $0x0e2178e7 // fcvtl v7.4s, v7.4h
+	FMOVS 0(R15), F8
+	WORD $0x4f881080 // fmla v0.4s, v4.4s, v8.s[0]
+	WORD $0x4f8810a1 // fmla v1.4s, v5.4s, v8.s[0]
+	WORD $0x4f8810c2 // fmla v2.4s, v6.4s, v8.s[0]
+	WORD $0x4f8810e3 // fmla v3.4s, v7.4s, v8.s[0]
+	ADD R7<<1, R16, R16
+	ADD R13<<2, R15, R15
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1407
+l1408:
+	MOVD R4, R17
+	FMOVQ F0, 0(R17)
+	FMOVQ F1, 16(R17)
+	FMOVQ F2, 32(R17)
+	FMOVQ F3, 48(R17)
+	ADD R8<<2, R17, R17
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1403
+l1404:
+	RET
+
+TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1410
+l1409:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	MOVD 96(R0), R12
+	MOVD 144(R0), R13
+	MOVD 0(R0), R14
+	MOVD R14, R15
+	ADD R6<<2, R15, R16
+	MOVD R3, R17
+	ADD $32, R3
+	CMP $4, R12
+	BLT l1412
+l1411:
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $4, R12
+	CMP $4, R12
+	BGE l1411
+l1412:
+	CMP $1, R12
+	BLT l1414
+l1413:
+	FMOVD 0(R17), F8
+	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
+	FMOVD 8(R17), F9
+	WORD $0x0e217929 // fcvtl v9.4s, v9.4h
+	FMOVD 16(R17), F10
+	WORD $0x0e21794a // fcvtl v10.4s, v10.4h
+	FMOVD 24(R17), F11
+	WORD $0x0e21796b // fcvtl v11.4s, v11.4h
+	FMOVS 0(R15), F12
+	WORD $0x4f8c1100 // fmla v0.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1121 // fmla v1.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1142 // fmla v2.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1163 // fmla v3.4s, v11.4s, v12.s[0]
+	FMOVS 0(R16), F12
+	WORD $0x4f8c1104 // fmla v4.4s, v8.4s, v12.s[0]
+	WORD $0x4f8c1125 // fmla v5.4s, v9.4s, v12.s[0]
+	WORD $0x4f8c1146 // fmla v6.4s, v10.4s, v12.s[0]
+	WORD $0x4f8c1167 // fmla v7.4s, v11.4s, v12.s[0]
+	ADD R7<<1, R17, R17
+	ADD R13<<2, R15, R15
+	ADD R13<<2, R16, R16
+	SUB $1, R12
+	CMP $1, R12
+	BGE l1413
+l1414:
+	MOVD R4, R19
+	FMOVQ F0, 0(R19)
+	FMOVQ F1, 16(R19)
+	FMOVQ F2, 32(R19)
+	FMOVQ F3, 48(R19)
+	ADD R8<<2, R19, R19
+	FMOVQ F4, 0(R19)
+	FMOVQ F5, 16(R19)
+	FMOVQ F6, 32(R19)
+	FMOVQ F7, 48(R19)
+	ADD R8<<2, R19, R19
+	ADD $64, R4
+	ADD $64, R5
+	SUB $1, R10
+	CMP $1, R10
+	BGE l1409
+l1410:
+	RET
+
+TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 24(R0), R3
+	MOVD 48(R0), R4
+	MOVD 72(R0), R5
+	MOVD 112(R0), R6
+	MOVD 120(R0), R7
+	MOVD 128(R0), R8
+	MOVD 136(R0), R9
+	MOVD 104(R0), R10
+	CMP $1, R10
+	BLT l1416
+l1415:
+	MOVD R5, R11
+	FMOVQ 0(R11), F0
+	FMOVQ 16(R11), F1
+	FMOVQ 32(R11), F2
+	FMOVQ 48(R11), F3
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F4
+	FMOVQ 16(R11), F5
+	FMOVQ 32(R11), F6
+	FMOVQ 48(R11), F7
+	ADD R9<<2, R11, R11
+	FMOVQ 0(R11), F8
+	FMOVQ 16(R11), F9
+	FMOVQ 32(R11), F10
+	FMOVQ 48(R11), F11
+	ADD R9<<2, R11, R11
 	MOVD 96(R0), R12
 	MOVD 144(R0), R13
 	MOVD 0(R0), R14
@@ -31927,8 +32548,8 @@ l1367:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1370
-l1369:
+	BLT l1418
+l1417:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -32039,11 +32660,11 @@ l1369:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1369
-l1370:
+	BGE l1417
+l1418:
 	CMP $1, R12
-	BLT l1372
-l1371:
+	BLT l1420
+l1419:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -32073,8 +32694,8 @@ l1371:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1371
-l1372:
+	BGE l1419
+l1420:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -32095,8 +32716,8 @@ l1372:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1367
-l1368:
+	BGE l1415
+l1416:
 	RET
 
 TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
@@ -32111,8 +32732,8 @@ TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1374
-l1373:
+	BLT l1422
+l1421:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32144,8 +32765,8 @@ l1373:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1376
-l1375:
+	BLT l1424
+l1423:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -32280,11 +32901,11 @@ l1375:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1375
-l1376:
+	BGE l1423
+l1424:
 	CMP $1, R12
-	BLT l1378
-l1377:
+	BLT l1426
+l1425:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -32320,8 +32941,8 @@ l1377:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1377
-l1378:
+	BGE l1425
+l1426:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -32347,8 +32968,8 @@ l1378:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1373
-l1374:
+	BGE l1421
+l1422:
 	RET
 
 TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
@@ -32363,8 +32984,8 @@ TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1380
-l1379:
+	BLT l1428
+l1427:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32402,8 +33023,8 @@ l1379:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1382
-l1381:
+	BLT l1430
+l1429:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -32562,11 +33183,11 @@ l1381:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1381
-l1382:
+	BGE l1429
+l1430:
 	CMP $1, R12
-	BLT l1384
-l1383:
+	BLT l1432
+l1431:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -32608,8 +33229,8 @@ l1383:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1383
-l1384:
+	BGE l1431
+l1432:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -32640,8 +33261,8 @@ l1384:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1379
-l1380:
+	BGE l1427
+l1428:
 	RET
 
 TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
@@ -32656,8 +33277,8 @@ TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1386
-l1385:
+	BLT l1434
+l1433:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32701,8 +33322,8 @@ l1385:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1388
-l1387:
+	BLT l1436
+l1435:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -32885,11 +33506,11 @@ l1387:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1387
-l1388:
+	BGE l1435
+l1436:
 	CMP $1, R12
-	BLT l1390
-l1389:
+	BLT l1438
+l1437:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -32937,8 +33558,8 @@ l1389:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1389
-l1390:
+	BGE l1437
+l1438:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -32974,8 +33595,8 @@ l1390:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1385
-l1386:
+	BGE l1433
+l1434:
 	RET
 
 TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
@@ -32989,14 +33610,14 @@ TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1392
-l1391:
+	BLT l1440
+l1439:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1394
-l1393:
+	BLT l1442
+l1441:
 	FMOVD 0(R8), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R9)
@@ -33013,14 +33634,14 @@ l1393:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1393
-l1394:
+	BGE l1441
+l1442:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1391
-l1392:
+	BGE l1439
+l1440:
 	RET
 
 TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
@@ -33032,8 +33653,8 @@ TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1396
-l1395:
+	BLT l1444
+l1443:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -33155,8 +33776,8 @@ l1395:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1395
-l1396:
+	BGE l1443
+l1444:
 	RET
 
 TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
@@ -33171,8 +33792,8 @@ TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1398
-l1397:
+	BLT l1446
+l1445:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -33186,8 +33807,8 @@ l1397:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1400
-l1399:
+	BLT l1448
+l1447:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -33386,8 +34007,8 @@ l1399:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1399
-l1400:
+	BGE l1447
+l1448:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -33428,8 +34049,8 @@ l1400:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1397
-l1398:
+	BGE l1445
+l1446:
 	RET
 
 TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
@@ -33444,8 +34065,8 @@ TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1402
-l1401:
+	BLT l1450
+l1449:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -33460,8 +34081,8 @@ l1401:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1404
-l1403:
+	BLT l1452
+l1451:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -33582,8 +34203,8 @@ l1403:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1403
-l1404:
+	BGE l1451
+l1452:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -33622,8 +34243,8 @@ l1404:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1401
-l1402:
+	BGE l1449
+l1450:
 	RET
 
 TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
@@ -33638,8 +34259,8 @@ TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1406
-l1405:
+	BLT l1454
+l1453:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -33659,8 +34280,8 @@ l1405:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1408
-l1407:
+	BLT l1456
+l1455:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -33799,8 +34420,8 @@ l1407:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1407
-l1408:
+	BGE l1455
+l1456:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -33853,8 +34474,8 @@ l1408:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1405
-l1406:
+	BGE l1453
+l1454:
 	RET
 
 TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
@@ -33869,8 +34490,8 @@ TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1410
-l1409:
+	BLT l1458
+l1457:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -33887,8 +34508,8 @@ l1409:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1412
-l1411:
+	BLT l1460
+l1459:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -33973,8 +34594,8 @@ l1411:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1411
-l1412:
+	BGE l1459
+l1460:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -34015,8 +34636,8 @@ l1412:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1409
-l1410:
+	BGE l1457
+l1458:
 	RET
 
 TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
@@ -34031,8 +34652,8 @@ TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1414
-l1413:
+	BLT l1462
+l1461:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34052,8 +34673,8 @@ l1413:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1416
-l1415:
+	BLT l1464
+l1463:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -34148,8 +34769,8 @@ l1415:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1415
-l1416:
+	BGE l1463
+l1464:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -34198,8 +34819,8 @@ l1416:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1413
-l1414:
+	BGE l1461
+l1462:
 	RET
 
 TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
@@ -34214,8 +34835,8 @@ TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1418
-l1417:
+	BLT l1466
+l1465:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34238,8 +34859,8 @@ l1417:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1420
-l1419:
+	BLT l1468
+l1467:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -34344,8 +34965,8 @@ l1419:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1419
-l1420:
+	BGE l1467
+l1468:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -34402,8 +35023,8 @@ l1420:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1417
-l1418:
+	BGE l1465
+l1466:
 	RET
 
 TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
@@ -34418,8 +35039,8 @@ TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1422
-l1421:
+	BLT l1470
+l1469:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -34433,8 +35054,8 @@ l1421:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1424
-l1423:
+	BLT l1472
+l1471:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -34497,11 +35118,11 @@ l1423:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1423
-l1424:
+	BGE l1471
+l1472:
 	CMP $1, R12
-	BLT l1426
-l1425:
+	BLT l1474
+l1473:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -34519,8 +35140,8 @@ l1425:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1425
-l1426:
+	BGE l1473
+l1474:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -34531,8 +35152,8 @@ l1426:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1421
-l1422:
+	BGE l1469
+l1470:
 	RET
 
 TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
@@ -34547,8 +35168,8 @@ TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1428
-l1427:
+	BLT l1476
+l1475:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -34568,8 +35189,8 @@ l1427:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1430
-l1429:
+	BLT l1478
+l1477:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -34656,11 +35277,11 @@ l1429:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1429
-l1430:
+	BGE l1477
+l1478:
 	CMP $1, R12
-	BLT l1432
-l1431:
+	BLT l1480
+l1479:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -34684,8 +35305,8 @@ l1431:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1431
-l1432:
+	BGE l1479
+l1480:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -34701,8 +35322,8 @@ l1432:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1427
-l1428:
+	BGE l1475
+l1476:
 	RET
 
 TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
@@ -34717,8 +35338,8 @@ TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1434
-l1433:
+	BLT l1482
+l1481:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -34744,8 +35365,8 @@ l1433:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1436
-l1435:
+	BLT l1484
+l1483:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -34856,11 +35477,11 @@ l1435:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1435
-l1436:
+	BGE l1483
+l1484:
 	CMP $1, R12
-	BLT l1438
-l1437:
+	BLT l1486
+l1485:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -34890,8 +35511,8 @@ l1437:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1437
-l1438:
+	BGE l1485
+l1486:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -34912,8 +35533,8 @@ l1438:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1433
-l1434:
+	BGE l1481
+l1482:
 	RET
 
 TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
@@ -34928,8 +35549,8 @@ TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1440
-l1439:
+	BLT l1488
+l1487:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -34961,8 +35582,8 @@ l1439:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1442
-l1441:
+	BLT l1490
+l1489:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -35097,11 +35718,11 @@ l1441:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1441
-l1442:
+	BGE l1489
+l1490:
 	CMP $1, R12
-	BLT l1444
-l1443:
+	BLT l1492
+l1491:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -35137,8 +35758,8 @@ l1443:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1443
-l1444:
+	BGE l1491
+l1492:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -35164,8 +35785,8 @@ l1444:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1439
-l1440:
+	BGE l1487
+l1488:
 	RET
 
 TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
@@ -35180,8 +35801,8 @@ TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1446
-l1445:
+	BLT l1494
+l1493:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35219,8 +35840,8 @@ l1445:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1448
-l1447:
+	BLT l1496
+l1495:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -35379,11 +36000,11 @@ l1447:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1447
-l1448:
+	BGE l1495
+l1496:
 	CMP $1, R12
-	BLT l1450
-l1449:
+	BLT l1498
+l1497:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -35425,8 +36046,8 @@ l1449:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1449
-l1450:
+	BGE l1497
+l1498:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -35457,8 +36078,8 @@ l1450:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1445
-l1446:
+	BGE l1493
+l1494:
 	RET
 
 TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
@@ -35473,8 +36094,8 @@ TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1452
-l1451:
+	BLT l1500
+l1499:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35518,8 +36139,8 @@ l1451:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1454
-l1453:
+	BLT l1502
+l1501:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -35702,11 +36323,11 @@ l1453:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1453
-l1454:
+	BGE l1501
+l1502:
 	CMP $1, R12
-	BLT l1456
-l1455:
+	BLT l1504
+l1503:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -35754,8 +36375,8 @@ l1455:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1455
-l1456:
+	BGE l1503
+l1504:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -35791,8 +36412,8 @@ l1456:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1451
-l1452:
+	BGE l1499
+l1500:
 	RET
 
 TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
@@ -35804,14 +36425,14 @@ TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1458
-l1457:
+	BLT l1506
+l1505:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1460
-l1459:
+	BLT l1508
+l1507:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -35828,11 +36449,11 @@ l1459:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1459
-l1460:
+	BGE l1507
+l1508:
 	CMP $4, R10
-	BLT l1462
-l1461:
+	BLT l1510
+l1509:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -35840,9 +36461,9 @@ l1461:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1461
-l1462:
-	CBZ R10, l1463
+	BGE l1509
+l1510:
+	CBZ R10, l1511
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -35851,13 +36472,13 @@ l1462:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1463:
+l1511:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1457
-l1458:
+	BGE l1505
+l1506:
 	RET
 
 TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
@@ -35869,14 +36490,14 @@ TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1465
-l1464:
+	BLT l1513
+l1512:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1467
-l1466:
+	BLT l1515
+l1514:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -35893,11 +36514,11 @@ l1466:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1466
-l1467:
+	BGE l1514
+l1515:
 	CMP $4, R10
-	BLT l1469
-l1468:
+	BLT l1517
+l1516:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -35905,9 +36526,9 @@ l1468:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1468
-l1469:
-	CBZ R10, l1470
+	BGE l1516
+l1517:
+	CBZ R10, l1518
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -35916,13 +36537,13 @@ l1469:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1470:
+l1518:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1464
-l1465:
+	BGE l1512
+l1513:
 	RET
 
 TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
@@ -35934,14 +36555,14 @@ TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1472
-l1471:
+	BLT l1520
+l1519:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1474
-l1473:
+	BLT l1522
+l1521:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -35958,11 +36579,11 @@ l1473:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1473
-l1474:
+	BGE l1521
+l1522:
 	CMP $4, R10
-	BLT l1476
-l1475:
+	BLT l1524
+l1523:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -35970,9 +36591,9 @@ l1475:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1475
-l1476:
-	CBZ R10, l1477
+	BGE l1523
+l1524:
+	CBZ R10, l1525
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -35981,13 +36602,13 @@ l1476:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1477:
+l1525:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1471
-l1472:
+	BGE l1519
+l1520:
 	RET
 
 TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
@@ -35999,14 +36620,14 @@ TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1479
-l1478:
+	BLT l1527
+l1526:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1481
-l1480:
+	BLT l1529
+l1528:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -36063,11 +36684,11 @@ l1480:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1480
-l1481:
+	BGE l1528
+l1529:
 	CMP $4, R10
-	BLT l1483
-l1482:
+	BLT l1531
+l1530:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -36085,9 +36706,9 @@ l1482:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1482
-l1483:
-	CBZ R10, l1484
+	BGE l1530
+l1531:
+	CBZ R10, l1532
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -36106,13 +36727,13 @@ l1483:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1484:
+l1532:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1478
-l1479:
+	BGE l1526
+l1527:
 	RET
 
 TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
@@ -36124,14 +36745,14 @@ TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1486
-l1485:
+	BLT l1534
+l1533:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1488
-l1487:
+	BLT l1536
+l1535:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	FMOVQ 16(R9), F0
@@ -36144,20 +36765,20 @@ l1487:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1487
-l1488:
+	BGE l1535
+l1536:
 	CMP $4, R10
-	BLT l1490
-l1489:
+	BLT l1538
+l1537:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1489
-l1490:
-	CBZ R10, l1491
+	BGE l1537
+l1538:
+	CBZ R10, l1539
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -36165,13 +36786,13 @@ l1490:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
-l1491:
+l1539:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1485
-l1486:
+	BGE l1533
+l1534:
 	RET
 
 TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
@@ -36183,14 +36804,14 @@ TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1493
-l1492:
+	BLT l1541
+l1540:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1495
-l1494:
+	BLT l1543
+l1542:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -36203,20 +36824,20 @@ l1494:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1494
-l1495:
+	BGE l1542
+l1543:
 	CMP $4, R10
-	BLT l1497
-l1496:
+	BLT l1545
+l1544:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1496
-l1497:
-	CBZ R10, l1498
+	BGE l1544
+l1545:
+	CBZ R10, l1546
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -36224,13 +36845,13 @@ l1497:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
-l1498:
+l1546:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1492
-l1493:
+	BGE l1540
+l1541:
 	RET
 
 TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
@@ -36242,14 +36863,14 @@ TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1500
-l1499:
+	BLT l1548
+l1547:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1502
-l1501:
+	BLT l1550
+l1549:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -36274,11 +36895,11 @@ l1501:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1501
-l1502:
+	BGE l1549
+l1550:
 	CMP $4, R10
-	BLT l1504
-l1503:
+	BLT l1552
+l1551:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -36288,9 +36909,9 @@ l1503:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1503
-l1504:
-	CBZ R10, l1505
+	BGE l1551
+l1552:
+	CBZ R10, l1553
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -36301,13 +36922,13 @@ l1504:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $32, R9
-l1505:
+l1553:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1499
-l1500:
+	BGE l1547
+l1548:
 	RET
 
 TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
@@ -36319,14 +36940,14 @@ TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1507
-l1506:
+	BLT l1555
+l1554:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1509
-l1508:
+	BLT l1557
+l1556:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -36351,11 +36972,11 @@ l1508:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1508
-l1509:
+	BGE l1556
+l1557:
 	CMP $4, R10
-	BLT l1511
-l1510:
+	BLT l1559
+l1558:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -36365,9 +36986,9 @@ l1510:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1510
-l1511:
-	CBZ R10, l1512
+	BGE l1558
+l1559:
+	CBZ R10, l1560
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -36378,13 +36999,13 @@ l1511:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $32, R9
-l1512:
+l1560:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1506
-l1507:
+	BGE l1554
+l1555:
 	RET
 
 TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
@@ -36396,14 +37017,14 @@ TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1514
-l1513:
+	BLT l1562
+l1561:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1516
-l1515:
+	BLT l1564
+l1563:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -36428,11 +37049,11 @@ l1515:
 	ADD $16, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1515
-l1516:
+	BGE l1563
+l1564:
 	CMP $4, R10
-	BLT l1518
-l1517:
+	BLT l1566
+l1565:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -36442,9 +37063,9 @@ l1517:
 	ADD $4, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1517
-l1518:
-	CBZ R10, l1519
+	BGE l1565
+l1566:
+	CBZ R10, l1567
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<0, R9, R9
@@ -36455,11 +37076,11 @@ l1518:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $4, R9
-l1519:
+l1567:
 	ADD R5<<2, R3, R3
 	ADD R6<<0, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1513
-l1514:
+	BGE l1561
+l1562:
 	RET

@@ -8997,6 +8997,625 @@ l416:
 l410:
 	RET
 
+TEXT ·neonFloat64ShortSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 168(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l418
+l417:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $8, R9
+	BLT l420
+l419:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R5), [V5.D2]
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee5d442 // fsub v2.2d, v2.2d, v5.2d
+	WORD $0x4ee5d463 // fsub v3.2d, v3.2d, v5.2d
+	WORD $0x4ee5d484 // fsub v4.2d, v4.2d, v5.2d
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l419
+l420:
+	CMP $2, R9
+	BLT l422
+l421:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R5), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l421
+l422:
+	CMP $1, R9
+	BLT l424
+l423:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R5), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e080422 // mov v2.d[0], v1.d[0]
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l423
+l424:
+	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
+	FMOVD 0(R6), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVD F0, 0(R6)
+	ADD R7<<3, R4, R4
+	ADD $8, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l417
+l418:
+	RET
+
+TEXT ·neonFloat64ShortSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 96(R0), R5
+	MOVD 168(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l426
+l425:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l428
+l427:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l427
+l428:
+	CMP $2, R9
+	BLT l430
+l429:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l429
+l430:
+	CMP $1, R9
+	BLT l432
+l431:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l431
+l432:
+	ADD R7<<3, R4, R4
+	SUB $1, R8
+	CMP $1, R8
+	BGE l425
+l426:
+	RET
+
+TEXT ·neonFloat64ProductSumRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l434
+l433:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $8, R10
+	BLT l436
+l435:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F5
+	FMOVQ 16(R1), F6
+	FMOVQ 32(R1), F7
+	FMOVQ 48(R1), F8
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F1, 0(R1)
+	FMOVQ F2, 16(R1)
+	FMOVQ F3, 32(R1)
+	FMOVQ F4, 48(R1)
+	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l435
+l436:
+	CMP $2, R10
+	BLT l438
+l437:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F1, 0(R1)
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l437
+l438:
+	CMP $1, R10
+	BLT l440
+l439:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R6, R1
+	FMOVD F1, 0(R1)
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e080422 // mov v2.d[0], v1.d[0]
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l439
+l440:
+	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
+	FMOVD 0(R7), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVD F0, 0(R7)
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD $8, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l433
+l434:
+	RET
+
+TEXT ·neonFloat64ProductSumColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 168(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l442
+l441:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l444
+l443:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l443
+l444:
+	CMP $2, R10
+	BLT l446
+l445:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l445
+l446:
+	CMP $1, R10
+	BLT l448
+l447:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD R3<<3, R7, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l447
+l448:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	SUB $1, R9
+	CMP $1, R9
+	BGE l441
+l442:
+	RET
+
+TEXT ·neonFloat64NormalizeRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l450
+l449:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $8, R13
+	BLT l452
+l451:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R8), [V4.D2]
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4ee4d442 // fsub v2.2d, v2.2d, v4.2d
+	WORD $0x4ee4d463 // fsub v3.2d, v3.2d, v4.2d
+	VLD1R (R9), [V4.D2]
+	VLD1R (R10), [V5.D2]
+	VMOV V5.B16, V6.B16
+	WORD $0x4e64cc06 // fmla v6.2d, v0.2d, v4.2d
+	VMOV V5.B16, V0.B16
+	WORD $0x4e64cc20 // fmla v0.2d, v1.2d, v4.2d
+	VMOV V5.B16, V1.B16
+	WORD $0x4e64cc41 // fmla v1.2d, v2.2d, v4.2d
+	WORD $0x4e64cc65 // fmla v5.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F2
+	FMOVQ 16(R1), F3
+	FMOVQ 32(R1), F4
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e62ccc8 // fmla v8.2d, v6.2d, v2.2d
+	WORD $0x4e63cc09 // fmla v9.2d, v0.2d, v3.2d
+	WORD $0x4e64cc2a // fmla v10.2d, v1.2d, v4.2d
+	WORD $0x4e67ccab // fmla v11.2d, v5.2d, v7.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F8, 0(R1)
+	FMOVQ F9, 16(R1)
+	FMOVQ F10, 32(R1)
+	FMOVQ F11, 48(R1)
+	ADD $8, R3
+	SUB $8, R13
+	CMP $8, R13
+	BGE l451
+l452:
+	CMP $2, R13
+	BLT l454
+l453:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R8), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	VLD1R (R9), [V1.D2]
+	VLD1R (R10), [V2.D2]
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e60cc41 // fmla v1.2d, v2.2d, v0.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F1, 0(R1)
+	ADD $2, R3
+	SUB $2, R13
+	CMP $2, R13
+	BGE l453
+l454:
+	CMP $1, R13
+	BLT l456
+l455:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R8), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	VLD1R (R9), [V1.D2]
+	VLD1R (R10), [V2.D2]
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e60cc41 // fmla v1.2d, v2.2d, v0.2d
+	ADD R3<<3, R7, R1
+	FMOVD F1, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l455
+l456:
+	ADD R11<<3, R4, R4
+	ADD R11<<3, R5, R5
+	ADD R11<<3, R6, R6
+	ADD R11<<3, R7, R7
+	ADD $8, R8
+	ADD $8, R9
+	ADD $8, R10
+	SUB $1, R12
+	CMP $1, R12
+	BGE l449
+l450:
+	RET
+
+TEXT ·neonFloat64NormalizeColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l458
+l457:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $8, R13
+	BLT l460
+l459:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R10, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e64cc08 // fmla v8.2d, v0.2d, v4.2d
+	WORD $0x4e65cc29 // fmla v9.2d, v1.2d, v5.2d
+	WORD $0x4e66cc4a // fmla v10.2d, v2.2d, v6.2d
+	WORD $0x4e67cc6b // fmla v11.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e60cd04 // fmla v4.2d, v8.2d, v0.2d
+	WORD $0x4e61cd25 // fmla v5.2d, v9.2d, v1.2d
+	WORD $0x4e62cd46 // fmla v6.2d, v10.2d, v2.2d
+	WORD $0x4e63cd67 // fmla v7.2d, v11.2d, v3.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F4, 0(R1)
+	FMOVQ F5, 16(R1)
+	FMOVQ F6, 32(R1)
+	FMOVQ F7, 48(R1)
+	ADD $8, R3
+	SUB $8, R13
+	CMP $8, R13
+	BGE l459
+l460:
+	CMP $2, R13
+	BLT l462
+l461:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R10, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e60cc41 // fmla v1.2d, v2.2d, v0.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F1, 0(R1)
+	ADD $2, R3
+	SUB $2, R13
+	CMP $2, R13
+	BGE l461
+l462:
+	CMP $1, R13
+	BLT l464
+l463:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R8, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R9, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R10, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e60cc41 // fmla v1.2d, v2.2d, v0.2d
+	ADD R3<<3, R7, R1
+	FMOVD F1, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l463
+l464:
+	ADD R11<<3, R4, R4
+	ADD R11<<3, R5, R5
+	ADD R11<<3, R6, R6
+	ADD R11<<3, R7, R7
+	SUB $1, R12
+	CMP $1, R12
+	BGE l457
+l458:
+	RET
+
 TEXT ·neonFloat64SumFromRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -9007,14 +9626,14 @@ TEXT ·neonFloat64SumFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l418
-l417:
+	BLT l466
+l465:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $8, R10
-	BLT l420
-l419:
+	BLT l468
+l467:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -9042,11 +9661,11 @@ l419:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l419
-l420:
+	BGE l467
+l468:
 	CMP $2, R10
-	BLT l422
-l421:
+	BLT l470
+l469:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
 	VLD1R (R5), [V2.D2]
@@ -9059,11 +9678,11 @@ l421:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l421
-l422:
+	BGE l469
+l470:
 	CMP $1, R10
-	BLT l424
-l423:
+	BLT l472
+l471:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
 	VLD1R (R5), [V2.D2]
@@ -9078,8 +9697,8 @@ l423:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l423
-l424:
+	BGE l471
+l472:
 	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
 	FMOVD 0(R7), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -9090,8 +9709,8 @@ l424:
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l417
-l418:
+	BGE l465
+l466:
 	RET
 
 TEXT ·neonFloat64SumFromColumns(SB), NOSPLIT, $0-8
@@ -9104,13 +9723,13 @@ TEXT ·neonFloat64SumFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l426
-l425:
+	BLT l474
+l473:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l428
-l427:
+	BLT l476
+l475:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9156,11 +9775,11 @@ l427:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l427
-l428:
+	BGE l475
+l476:
 	CMP $2, R10
-	BLT l430
-l429:
+	BLT l478
+l477:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -9179,11 +9798,11 @@ l429:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l429
-l430:
+	BGE l477
+l478:
 	CMP $1, R10
-	BLT l432
-l431:
+	BLT l480
+l479:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -9202,13 +9821,13 @@ l431:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l431
-l432:
+	BGE l479
+l480:
 	ADD R8<<3, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l425
-l426:
+	BGE l473
+l474:
 	RET
 
 TEXT ·neonFloat64CountFromRows(SB), NOSPLIT, $0-8
@@ -9221,14 +9840,14 @@ TEXT ·neonFloat64CountFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l434
-l433:
+	BLT l482
+l481:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $8, R10
-	BLT l436
-l435:
+	BLT l484
+l483:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.D2]
 	ADD R3<<3, R4, R1
@@ -9261,11 +9880,11 @@ l435:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l435
-l436:
+	BGE l483
+l484:
 	CMP $2, R10
-	BLT l438
-l437:
+	BLT l486
+l485:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.D2]
 	ADD R3<<3, R4, R1
@@ -9280,11 +9899,11 @@ l437:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l437
-l438:
+	BGE l485
+l486:
 	CMP $1, R10
-	BLT l440
-l439:
+	BLT l488
+l487:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.D2]
 	ADD R3<<3, R4, R1
@@ -9301,8 +9920,8 @@ l439:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l439
-l440:
+	BGE l487
+l488:
 	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
 	FMOVD 0(R7), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -9313,8 +9932,8 @@ l440:
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l433
-l434:
+	BGE l481
+l482:
 	RET
 
 TEXT ·neonFloat64CountFromColumns(SB), NOSPLIT, $0-8
@@ -9327,13 +9946,13 @@ TEXT ·neonFloat64CountFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l442
-l441:
+	BLT l490
+l489:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l444
-l443:
+	BLT l492
+l491:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F1
@@ -9384,11 +10003,11 @@ l443:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l443
-l444:
+	BGE l491
+l492:
 	CMP $2, R10
-	BLT l446
-l445:
+	BLT l494
+l493:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F1
@@ -9409,11 +10028,11 @@ l445:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l445
-l446:
+	BGE l493
+l494:
 	CMP $1, R10
-	BLT l448
-l447:
+	BLT l496
+l495:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R6, R1
 	VLD1R (R1), [V1.D2]
@@ -9434,13 +10053,13 @@ l447:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l447
-l448:
+	BGE l495
+l496:
 	ADD R8<<3, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l441
-l442:
+	BGE l489
+l490:
 	RET
 
 TEXT ·neonFloat64ExcessRows(SB), NOSPLIT, $0-8
@@ -9453,13 +10072,13 @@ TEXT ·neonFloat64ExcessRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l450
-l449:
+	BLT l498
+l497:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l452
-l451:
+	BLT l500
+l499:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -9488,11 +10107,11 @@ l451:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l451
-l452:
+	BGE l499
+l500:
 	CMP $2, R10
-	BLT l454
-l453:
+	BLT l502
+l501:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -9506,11 +10125,11 @@ l453:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l453
-l454:
+	BGE l501
+l502:
 	CMP $1, R10
-	BLT l456
-l455:
+	BLT l504
+l503:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -9524,16 +10143,16 @@ l455:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l455
-l456:
+	BGE l503
+l504:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD $8, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l449
-l450:
+	BGE l497
+l498:
 	RET
 
 TEXT ·neonFloat64ExcessColumns(SB), NOSPLIT, $0-8
@@ -9546,13 +10165,13 @@ TEXT ·neonFloat64ExcessColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l458
-l457:
+	BLT l506
+l505:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l460
-l459:
+	BLT l508
+l507:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -9589,11 +10208,11 @@ l459:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l459
-l460:
+	BGE l507
+l508:
 	CMP $2, R10
-	BLT l462
-l461:
+	BLT l510
+l509:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -9609,11 +10228,11 @@ l461:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l461
-l462:
+	BGE l509
+l510:
 	CMP $1, R10
-	BLT l464
-l463:
+	BLT l512
+l511:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -9629,14 +10248,14 @@ l463:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l463
-l464:
+	BGE l511
+l512:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l457
-l458:
+	BGE l505
+l506:
 	RET
 
 TEXT ·neonFloat64KeptRows(SB), NOSPLIT, $0-8
@@ -9649,13 +10268,13 @@ TEXT ·neonFloat64KeptRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l466
-l465:
+	BLT l514
+l513:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l468
-l467:
+	BLT l516
+l515:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9698,11 +10317,11 @@ l467:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l467
-l468:
+	BGE l515
+l516:
 	CMP $2, R10
-	BLT l470
-l469:
+	BLT l518
+l517:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -9721,11 +10340,11 @@ l469:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l469
-l470:
+	BGE l517
+l518:
 	CMP $1, R10
-	BLT l472
-l471:
+	BLT l520
+l519:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -9744,16 +10363,16 @@ l471:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l471
-l472:
+	BGE l519
+l520:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l465
-l466:
+	BGE l513
+l514:
 	RET
 
 TEXT ·neonFloat64KeptColumns(SB), NOSPLIT, $0-8
@@ -9766,13 +10385,13 @@ TEXT ·neonFloat64KeptColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l474
-l473:
+	BLT l522
+l521:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l476
-l475:
+	BLT l524
+l523:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9819,11 +10438,11 @@ l475:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l475
-l476:
+	BGE l523
+l524:
 	CMP $2, R10
-	BLT l478
-l477:
+	BLT l526
+l525:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -9843,11 +10462,11 @@ l477:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l477
-l478:
+	BGE l525
+l526:
 	CMP $1, R10
-	BLT l480
-l479:
+	BLT l528
+l527:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -9867,15 +10486,15 @@ l479:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l479
-l480:
+	BGE l527
+l528:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	SUB $1, R9
 	CMP $1, R9
-	BGE l473
-l474:
+	BGE l521
+l522:
 	RET
 
 TEXT ·neonFloat64KeptSumRows(SB), NOSPLIT, $0-8
@@ -9888,14 +10507,14 @@ TEXT ·neonFloat64KeptSumRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l482
-l481:
+	BLT l530
+l529:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $8, R10
-	BLT l484
-l483:
+	BLT l532
+l531:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -9937,11 +10556,11 @@ l483:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l483
-l484:
+	BGE l531
+l532:
 	CMP $2, R10
-	BLT l486
-l485:
+	BLT l534
+l533:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -9959,11 +10578,11 @@ l485:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l485
-l486:
+	BGE l533
+l534:
 	CMP $1, R10
-	BLT l488
-l487:
+	BLT l536
+l535:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V1.D2]
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -9983,8 +10602,8 @@ l487:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l487
-l488:
+	BGE l535
+l536:
 	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
 	FMOVD 0(R7), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -9995,8 +10614,8 @@ l488:
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l481
-l482:
+	BGE l529
+l530:
 	RET
 
 TEXT ·neonFloat64KeptSumColumns(SB), NOSPLIT, $0-8
@@ -10009,13 +10628,13 @@ TEXT ·neonFloat64KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l490
-l489:
+	BLT l538
+l537:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l492
-l491:
+	BLT l540
+l539:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10071,11 +10690,11 @@ l491:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l491
-l492:
+	BGE l539
+l540:
 	CMP $2, R10
-	BLT l494
-l493:
+	BLT l542
+l541:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10098,11 +10717,11 @@ l493:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l493
-l494:
+	BGE l541
+l542:
 	CMP $1, R10
-	BLT l496
-l495:
+	BLT l544
+l543:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10125,14 +10744,14 @@ l495:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l495
-l496:
+	BGE l543
+l544:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l489
-l490:
+	BGE l537
+l538:
 	RET
 
 TEXT ·neonFloat64GELURows(SB), NOSPLIT, $0-8
@@ -10143,3297 +10762,11 @@ TEXT ·neonFloat64GELURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l498
-l497:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l500
-l499:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 640(R2), F4
-	FMOVQ 640(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 448(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 656(R2), F12
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 752(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 768(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 784(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 800(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 816(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 832(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 848(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 864(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 880(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 896(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 912(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 928(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 944(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 960(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 976(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 992(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 1008(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 1024(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
-	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
-	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
-	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l499
-l500:
-	CMP $2, R8
-	BLT l502
-l501:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l501
-l502:
-	CMP $1, R8
-	BLT l504
-l503:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVD F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l503
-l504:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l497
-l498:
-	RET
-
-TEXT ·neonFloat64GELUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l506
-l505:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l508
-l507:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 640(R2), F4
-	FMOVQ 640(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 448(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 656(R2), F12
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 752(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 768(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 784(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 800(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 816(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 832(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 848(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 864(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 880(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 896(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 912(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 928(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 944(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 960(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 976(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 992(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 1008(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 1024(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
-	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
-	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
-	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l507
-l508:
-	CMP $2, R8
-	BLT l510
-l509:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l509
-l510:
-	CMP $1, R8
-	BLT l512
-l511:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVD F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l511
-l512:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l505
-l506:
-	RET
-
-TEXT ·neonFloat64GELUGradRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l514
-l513:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l516
-l515:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 640(R2), F4
-	FMOVQ 640(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 448(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 656(R2), F12
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 752(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 768(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 784(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 800(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 816(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 832(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 848(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 864(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 880(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 896(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 912(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 928(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 944(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 960(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 976(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 992(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 1008(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 1024(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	FMOVQ 1040(R2), F12
-	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
-	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
-	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
-	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
-	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
-	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l515
-l516:
-	CMP $2, R9
-	BLT l518
-l517:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 1040(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l517
-l518:
-	CMP $1, R9
-	BLT l520
-l519:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 1040(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l519
-l520:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l513
-l514:
-	RET
-
-TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l522
-l521:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l524
-l523:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 640(R2), F4
-	FMOVQ 640(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 448(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 656(R2), F12
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 752(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 768(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 784(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 800(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 816(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 832(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 848(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 864(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 880(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 896(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 912(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 928(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 944(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 960(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 976(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 992(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 1008(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 1024(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	FMOVQ 1040(R2), F12
-	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
-	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
-	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
-	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
-	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
-	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l523
-l524:
-	CMP $2, R9
-	BLT l526
-l525:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 1040(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l525
-l526:
-	CMP $1, R9
-	BLT l528
-l527:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 1040(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l527
-l528:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l521
-l522:
-	RET
-
-TEXT ·neonFloat64SwiGLURows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l530
-l529:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l532
-l531:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
-	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
-	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
-	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
-	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l531
-l532:
-	CMP $2, R9
-	BLT l534
-l533:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l533
-l534:
-	CMP $1, R9
-	BLT l536
-l535:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l535
-l536:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l529
-l530:
-	RET
-
-TEXT ·neonFloat64SwiGLUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l538
-l537:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l540
-l539:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
-	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
-	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
-	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
-	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l539
-l540:
-	CMP $2, R9
-	BLT l542
-l541:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l541
-l542:
-	CMP $1, R9
-	BLT l544
-l543:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l543
-l544:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l537
-l538:
-	RET
-
-TEXT ·neonFloat64SwiGLUGradRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 48(R0), R6
-	MOVD 72(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
 	BLT l546
 l545:
-	MOVD 200(R0), R10
+	MOVD 200(R0), R8
 	MOVD $0, R3
-	CMP $8, R10
+	CMP $8, R8
 	BLT l548
 l547:
 	ADD R3<<3, R4, R1
@@ -13447,6 +10780,2581 @@ l547:
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
 	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l547
+l548:
+	CMP $2, R8
+	BLT l550
+l549:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F2, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l549
+l550:
+	CMP $1, R8
+	BLT l552
+l551:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F2, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l551
+l552:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l545
+l546:
+	RET
+
+TEXT ·neonFloat64GELUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l554
+l553:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l556
+l555:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l555
+l556:
+	CMP $2, R8
+	BLT l558
+l557:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F2, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l557
+l558:
+	CMP $1, R8
+	BLT l560
+l559:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F2, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l559
+l560:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l553
+l554:
+	RET
+
+TEXT ·neonFloat64GELUGradRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l562
+l561:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l564
+l563:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 1040(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l563
+l564:
+	CMP $2, R9
+	BLT l566
+l565:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l565
+l566:
+	CMP $1, R9
+	BLT l568
+l567:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l567
+l568:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l561
+l562:
+	RET
+
+TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l570
+l569:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l572
+l571:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 1040(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l571
+l572:
+	CMP $2, R9
+	BLT l574
+l573:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l573
+l574:
+	CMP $1, R9
+	BLT l576
+l575:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l575
+l576:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l569
+l570:
+	RET
+
+TEXT ·neonFloat64SwiGLURows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l578
+l577:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l580
+l579:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
 	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
 	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
 	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
@@ -13601,68 +13509,42 @@ l547:
 	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
 	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
 	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	FMOVQ 32(R2), F9
-	VMOV V9.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V9.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V9.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
-	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
-	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
-	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
 	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
-	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
-	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
-	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
 	ADD R3<<3, R6, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R7, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	FMOVQ F2, 32(R1)
 	FMOVQ F3, 48(R1)
 	ADD $8, R3
-	SUB $8, R10
-	CMP $8, R10
-	BGE l547
-l548:
-	CMP $2, R10
-	BLT l550
-l549:
+	SUB $8, R9
+	CMP $8, R9
+	BGE l579
+l580:
+	CMP $2, R9
+	BLT l582
+l581:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -13711,32 +13593,24 @@ l549:
 	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
 	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
 	ADD R3<<3, R6, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
-	SUB $2, R10
-	CMP $2, R10
-	BGE l549
-l550:
-	CMP $1, R10
-	BLT l552
-l551:
+	SUB $2, R9
+	CMP $2, R9
+	BGE l581
+l582:
+	CMP $1, R9
+	BLT l584
+l583:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -13785,40 +13659,386 @@ l551:
 	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
 	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
 	ADD R3<<3, R6, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
-	BGE l551
-l552:
-	ADD R8<<3, R4, R4
-	ADD R8<<3, R5, R5
-	ADD R8<<3, R6, R6
-	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l545
-l546:
+	BGE l583
+l584:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l577
+l578:
 	RET
 
-TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64SwiGLUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l586
+l585:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l588
+l587:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l587
+l588:
+	CMP $2, R9
+	BLT l590
+l589:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l589
+l590:
+	CMP $1, R9
+	BLT l592
+l591:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l591
+l592:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l585
+l586:
+	RET
+
+TEXT ·neonFloat64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -13828,13 +14048,13 @@ TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l554
-l553:
+	BLT l594
+l593:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l556
-l555:
+	BLT l596
+l595:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14057,11 +14277,11 @@ l555:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l555
-l556:
+	BGE l595
+l596:
 	CMP $2, R10
-	BLT l558
-l557:
+	BLT l598
+l597:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14131,11 +14351,11 @@ l557:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l557
-l558:
+	BGE l597
+l598:
 	CMP $1, R10
-	BLT l560
-l559:
+	BLT l600
+l599:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14205,16 +14425,415 @@ l559:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l559
-l560:
+	BGE l599
+l600:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l553
-l554:
+	BGE l593
+l594:
+	RET
+
+TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l602
+l601:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l604
+l603:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
+	VMOV V9.B16, V5.B16
+	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
+	VMOV V9.B16, V6.B16
+	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
+	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
+	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
+	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
+	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
+	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
+	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l603
+l604:
+	CMP $2, R10
+	BLT l606
+l605:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l605
+l606:
+	CMP $1, R10
+	BLT l608
+l607:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l607
+l608:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD R8<<3, R7, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l601
+l602:
 	RET
 
 TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
@@ -14225,13 +14844,13 @@ TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l562
-l561:
+	BLT l610
+l609:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l564
-l563:
+	BLT l612
+l611:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14255,11 +14874,11 @@ l563:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l563
-l564:
+	BGE l611
+l612:
 	CMP $2, R8
-	BLT l566
-l565:
+	BLT l614
+l613:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14271,11 +14890,11 @@ l565:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l565
-l566:
+	BGE l613
+l614:
 	CMP $1, R8
-	BLT l568
-l567:
+	BLT l616
+l615:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14287,14 +14906,14 @@ l567:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l567
-l568:
+	BGE l615
+l616:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l561
-l562:
+	BGE l609
+l610:
 	RET
 
 TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
@@ -14305,13 +14924,13 @@ TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l570
-l569:
+	BLT l618
+l617:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l572
-l571:
+	BLT l620
+l619:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14335,11 +14954,11 @@ l571:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l571
-l572:
+	BGE l619
+l620:
 	CMP $2, R8
-	BLT l574
-l573:
+	BLT l622
+l621:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14351,11 +14970,11 @@ l573:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l573
-l574:
+	BGE l621
+l622:
 	CMP $1, R8
-	BLT l576
-l575:
+	BLT l624
+l623:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14367,14 +14986,14 @@ l575:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l575
-l576:
+	BGE l623
+l624:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l569
-l570:
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
@@ -14385,13 +15004,13 @@ TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l578
-l577:
+	BLT l626
+l625:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l580
-l579:
+	BLT l628
+l627:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14475,11 +15094,11 @@ l579:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l579
-l580:
+	BGE l627
+l628:
 	CMP $2, R8
-	BLT l582
-l581:
+	BLT l630
+l629:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14512,11 +15131,11 @@ l581:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l581
-l582:
+	BGE l629
+l630:
 	CMP $1, R8
-	BLT l584
-l583:
+	BLT l632
+l631:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14549,14 +15168,14 @@ l583:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l583
-l584:
+	BGE l631
+l632:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l577
-l578:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
@@ -14567,13 +15186,13 @@ TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l586
-l585:
+	BLT l634
+l633:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l588
-l587:
+	BLT l636
+l635:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14647,11 +15266,11 @@ l587:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l587
-l588:
+	BGE l635
+l636:
 	CMP $2, R8
-	BLT l590
-l589:
+	BLT l638
+l637:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 384(R2), F1
@@ -14680,11 +15299,11 @@ l589:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l589
-l590:
+	BGE l637
+l638:
 	CMP $1, R8
-	BLT l592
-l591:
+	BLT l640
+l639:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 384(R2), F1
@@ -14713,14 +15332,14 @@ l591:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l591
-l592:
+	BGE l639
+l640:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l585
-l586:
+	BGE l633
+l634:
 	RET
 
 TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
@@ -14731,13 +15350,13 @@ TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l594
-l593:
+	BLT l642
+l641:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l596
-l595:
+	BLT l644
+l643:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14756,11 +15375,11 @@ l595:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l595
-l596:
+	BGE l643
+l644:
 	CMP $2, R8
-	BLT l598
-l597:
+	BLT l646
+l645:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14770,11 +15389,11 @@ l597:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l597
-l598:
+	BGE l645
+l646:
 	CMP $1, R8
-	BLT l600
-l599:
+	BLT l648
+l647:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14784,14 +15403,14 @@ l599:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l599
-l600:
+	BGE l647
+l648:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l593
-l594:
+	BGE l641
+l642:
 	RET
 
 TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
@@ -14802,13 +15421,13 @@ TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l602
-l601:
+	BLT l650
+l649:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l604
-l603:
+	BLT l652
+l651:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14831,11 +15450,11 @@ l603:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l603
-l604:
+	BGE l651
+l652:
 	CMP $2, R8
-	BLT l606
-l605:
+	BLT l654
+l653:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R4, R1
@@ -14846,11 +15465,11 @@ l605:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l605
-l606:
+	BGE l653
+l654:
 	CMP $1, R8
-	BLT l608
-l607:
+	BLT l656
+l655:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R4, R1
@@ -14861,14 +15480,14 @@ l607:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l607
-l608:
+	BGE l655
+l656:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l601
-l602:
+	BGE l649
+l650:
 	RET
 
 TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
@@ -14879,13 +15498,13 @@ TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l610
-l609:
+	BLT l658
+l657:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l612
-l611:
+	BLT l660
+l659:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14917,11 +15536,11 @@ l611:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l611
-l612:
+	BGE l659
+l660:
 	CMP $2, R8
-	BLT l614
-l613:
+	BLT l662
+l661:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R4, R1
@@ -14935,11 +15554,11 @@ l613:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l613
-l614:
+	BGE l661
+l662:
 	CMP $1, R8
-	BLT l616
-l615:
+	BLT l664
+l663:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R4, R1
@@ -14953,14 +15572,14 @@ l615:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l615
-l616:
+	BGE l663
+l664:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l609
-l610:
+	BGE l657
+l658:
 	RET
 
 TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
@@ -14971,13 +15590,13 @@ TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l618
-l617:
+	BLT l666
+l665:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l620
-l619:
+	BLT l668
+l667:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14995,11 +15614,11 @@ l619:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l619
-l620:
+	BGE l667
+l668:
 	CMP $2, R8
-	BLT l622
-l621:
+	BLT l670
+l669:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
@@ -15008,11 +15627,11 @@ l621:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l621
-l622:
+	BGE l669
+l670:
 	CMP $1, R8
-	BLT l624
-l623:
+	BLT l672
+l671:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
@@ -15021,14 +15640,14 @@ l623:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l623
-l624:
+	BGE l671
+l672:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l617
-l618:
+	BGE l665
+l666:
 	RET
 
 TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
@@ -15039,13 +15658,13 @@ TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l626
-l625:
+	BLT l674
+l673:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l628
-l627:
+	BLT l676
+l675:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15064,11 +15683,11 @@ l627:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l627
-l628:
+	BGE l675
+l676:
 	CMP $2, R8
-	BLT l630
-l629:
+	BLT l678
+l677:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15078,11 +15697,11 @@ l629:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l629
-l630:
+	BGE l677
+l678:
 	CMP $1, R8
-	BLT l632
-l631:
+	BLT l680
+l679:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15092,14 +15711,14 @@ l631:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l631
-l632:
+	BGE l679
+l680:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l625
-l626:
+	BGE l673
+l674:
 	RET
 
 TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -15110,13 +15729,13 @@ TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l634
-l633:
+	BLT l682
+l681:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l636
-l635:
+	BLT l684
+l683:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15139,11 +15758,11 @@ l635:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l635
-l636:
+	BGE l683
+l684:
 	CMP $2, R8
-	BLT l638
-l637:
+	BLT l686
+l685:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15154,11 +15773,11 @@ l637:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l637
-l638:
+	BGE l685
+l686:
 	CMP $1, R8
-	BLT l640
-l639:
+	BLT l688
+l687:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15169,14 +15788,14 @@ l639:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l639
-l640:
+	BGE l687
+l688:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l633
-l634:
+	BGE l681
+l682:
 	RET
 
 TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
@@ -15187,13 +15806,13 @@ TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l642
-l641:
+	BLT l690
+l689:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l644
-l643:
+	BLT l692
+l691:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -15410,11 +16029,11 @@ l643:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l643
-l644:
+	BGE l691
+l692:
 	CMP $2, R8
-	BLT l646
-l645:
+	BLT l694
+l693:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 1056(R2), F1
@@ -15481,11 +16100,11 @@ l645:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l645
-l646:
+	BGE l693
+l694:
 	CMP $1, R8
-	BLT l648
-l647:
+	BLT l696
+l695:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 1056(R2), F1
@@ -15552,14 +16171,14 @@ l647:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l647
-l648:
+	BGE l695
+l696:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l641
-l642:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
@@ -15570,13 +16189,13 @@ TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l650
-l649:
+	BLT l698
+l697:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l652
-l651:
+	BLT l700
+l699:
 	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15789,11 +16408,11 @@ l651:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l651
-l652:
+	BGE l699
+l700:
 	CMP $2, R8
-	BLT l654
-l653:
+	BLT l702
+l701:
 	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15862,11 +16481,11 @@ l653:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l653
-l654:
+	BGE l701
+l702:
 	CMP $1, R8
-	BLT l656
-l655:
+	BLT l704
+l703:
 	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15935,14 +16554,14 @@ l655:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l655
-l656:
+	BGE l703
+l704:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l649
-l650:
+	BGE l697
+l698:
 	RET
 
 TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
@@ -15953,13 +16572,13 @@ TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l658
-l657:
+	BLT l706
+l705:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l660
-l659:
+	BLT l708
+l707:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16192,11 +16811,11 @@ l659:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l659
-l660:
+	BGE l707
+l708:
 	CMP $2, R8
-	BLT l662
-l661:
+	BLT l710
+l709:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 352(R2), F1
@@ -16273,11 +16892,11 @@ l661:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l661
-l662:
+	BGE l709
+l710:
 	CMP $1, R8
-	BLT l664
-l663:
+	BLT l712
+l711:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 352(R2), F1
@@ -16354,14 +16973,14 @@ l663:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l663
-l664:
+	BGE l711
+l712:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l657
-l658:
+	BGE l705
+l706:
 	RET
 
 TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
@@ -16372,13 +16991,13 @@ TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l666
-l665:
+	BLT l714
+l713:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l668
-l667:
+	BLT l716
+l715:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16611,11 +17230,11 @@ l667:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l667
-l668:
+	BGE l715
+l716:
 	CMP $2, R8
-	BLT l670
-l669:
+	BLT l718
+l717:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 352(R2), F1
@@ -16692,11 +17311,11 @@ l669:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l669
-l670:
+	BGE l717
+l718:
 	CMP $1, R8
-	BLT l672
-l671:
+	BLT l720
+l719:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 352(R2), F1
@@ -16773,14 +17392,14 @@ l671:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l671
-l672:
+	BGE l719
+l720:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l665
-l666:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
@@ -16791,13 +17410,13 @@ TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l674
-l673:
+	BLT l722
+l721:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l676
-l675:
+	BLT l724
+l723:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17076,11 +17695,11 @@ l675:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l675
-l676:
+	BGE l723
+l724:
 	CMP $2, R8
-	BLT l678
-l677:
+	BLT l726
+l725:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
@@ -17173,11 +17792,11 @@ l677:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l677
-l678:
+	BGE l725
+l726:
 	CMP $1, R8
-	BLT l680
-l679:
+	BLT l728
+l727:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 32(R2), F1
@@ -17270,14 +17889,14 @@ l679:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l679
-l680:
+	BGE l727
+l728:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l673
-l674:
+	BGE l721
+l722:
 	RET
 
 TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -17288,13 +17907,13 @@ TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l682
-l681:
+	BLT l730
+l729:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l684
-l683:
+	BLT l732
+l731:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17535,11 +18154,11 @@ l683:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l683
-l684:
+	BGE l731
+l732:
 	CMP $2, R8
-	BLT l686
-l685:
+	BLT l734
+l733:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -17615,11 +18234,11 @@ l685:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l685
-l686:
+	BGE l733
+l734:
 	CMP $1, R8
-	BLT l688
-l687:
+	BLT l736
+l735:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -17695,14 +18314,14 @@ l687:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l687
-l688:
+	BGE l735
+l736:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l681
-l682:
+	BGE l729
+l730:
 	RET
 
 TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -17713,13 +18332,13 @@ TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l690
-l689:
+	BLT l738
+l737:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l692
-l691:
+	BLT l740
+l739:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18088,11 +18707,11 @@ l691:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l691
-l692:
+	BGE l739
+l740:
 	CMP $2, R8
-	BLT l694
-l693:
+	BLT l742
+l741:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -18200,11 +18819,11 @@ l693:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l693
-l694:
+	BGE l741
+l742:
 	CMP $1, R8
-	BLT l696
-l695:
+	BLT l744
+l743:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -18312,14 +18931,14 @@ l695:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l695
-l696:
+	BGE l743
+l744:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l689
-l690:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
@@ -18331,13 +18950,13 @@ TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l698
-l697:
+	BLT l746
+l745:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l700
-l699:
+	BLT l748
+l747:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18360,11 +18979,11 @@ l699:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l699
-l700:
+	BGE l747
+l748:
 	CMP $2, R9
-	BLT l702
-l701:
+	BLT l750
+l749:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -18375,11 +18994,11 @@ l701:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l701
-l702:
+	BGE l749
+l750:
 	CMP $1, R9
-	BLT l704
-l703:
+	BLT l752
+l751:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -18390,15 +19009,15 @@ l703:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l703
-l704:
+	BGE l751
+l752:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l697
-l698:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -18410,13 +19029,13 @@ TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l706
-l705:
+	BLT l754
+l753:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l708
-l707:
+	BLT l756
+l755:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -18435,11 +19054,11 @@ l707:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l707
-l708:
+	BGE l755
+l756:
 	CMP $2, R9
-	BLT l710
-l709:
+	BLT l758
+l757:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -18449,11 +19068,11 @@ l709:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l709
-l710:
+	BGE l757
+l758:
 	CMP $1, R9
-	BLT l712
-l711:
+	BLT l760
+l759:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -18463,15 +19082,15 @@ l711:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l711
-l712:
+	BGE l759
+l760:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l705
-l706:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -18483,13 +19102,13 @@ TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l714
-l713:
+	BLT l762
+l761:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l716
-l715:
+	BLT l764
+l763:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18508,11 +19127,11 @@ l715:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l715
-l716:
+	BGE l763
+l764:
 	CMP $2, R9
-	BLT l718
-l717:
+	BLT l766
+l765:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -18522,11 +19141,11 @@ l717:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l717
-l718:
+	BGE l765
+l766:
 	CMP $1, R9
-	BLT l720
-l719:
+	BLT l768
+l767:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -18536,15 +19155,15 @@ l719:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l719
-l720:
+	BGE l767
+l768:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l713
-l714:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
@@ -18556,13 +19175,13 @@ TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l722
-l721:
+	BLT l770
+l769:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l724
-l723:
+	BLT l772
+l771:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18585,11 +19204,11 @@ l723:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l723
-l724:
+	BGE l771
+l772:
 	CMP $2, R9
-	BLT l726
-l725:
+	BLT l774
+l773:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -18600,11 +19219,11 @@ l725:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l725
-l726:
+	BGE l773
+l774:
 	CMP $1, R9
-	BLT l728
-l727:
+	BLT l776
+l775:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -18615,15 +19234,15 @@ l727:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l727
-l728:
+	BGE l775
+l776:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l721
-l722:
+	BGE l769
+l770:
 	RET
 
 TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -18635,13 +19254,13 @@ TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l730
-l729:
+	BLT l778
+l777:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l732
-l731:
+	BLT l780
+l779:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -18660,11 +19279,11 @@ l731:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l731
-l732:
+	BGE l779
+l780:
 	CMP $2, R9
-	BLT l734
-l733:
+	BLT l782
+l781:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -18674,11 +19293,11 @@ l733:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l733
-l734:
+	BGE l781
+l782:
 	CMP $1, R9
-	BLT l736
-l735:
+	BLT l784
+l783:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -18688,15 +19307,15 @@ l735:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l735
-l736:
+	BGE l783
+l784:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l729
-l730:
+	BGE l777
+l778:
 	RET
 
 TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -18708,13 +19327,13 @@ TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l738
-l737:
+	BLT l786
+l785:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l740
-l739:
+	BLT l788
+l787:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18733,11 +19352,11 @@ l739:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l739
-l740:
+	BGE l787
+l788:
 	CMP $2, R9
-	BLT l742
-l741:
+	BLT l790
+l789:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -18747,11 +19366,11 @@ l741:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l741
-l742:
+	BGE l789
+l790:
 	CMP $1, R9
-	BLT l744
-l743:
+	BLT l792
+l791:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -18761,15 +19380,15 @@ l743:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l743
-l744:
+	BGE l791
+l792:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l737
-l738:
+	BGE l785
+l786:
 	RET
 
 TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
@@ -18781,13 +19400,13 @@ TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l746
-l745:
+	BLT l794
+l793:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l748
-l747:
+	BLT l796
+l795:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18815,11 +19434,11 @@ l747:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l747
-l748:
+	BGE l795
+l796:
 	CMP $2, R9
-	BLT l750
-l749:
+	BLT l798
+l797:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -18832,11 +19451,11 @@ l749:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l749
-l750:
+	BGE l797
+l798:
 	CMP $1, R9
-	BLT l752
-l751:
+	BLT l800
+l799:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -18849,15 +19468,15 @@ l751:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l751
-l752:
+	BGE l799
+l800:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l745
-l746:
+	BGE l793
+l794:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -18869,13 +19488,13 @@ TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l754
-l753:
+	BLT l802
+l801:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l756
-l755:
+	BLT l804
+l803:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -18899,11 +19518,11 @@ l755:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l755
-l756:
+	BGE l803
+l804:
 	CMP $2, R9
-	BLT l758
-l757:
+	BLT l806
+l805:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -18915,11 +19534,11 @@ l757:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l757
-l758:
+	BGE l805
+l806:
 	CMP $1, R9
-	BLT l760
-l759:
+	BLT l808
+l807:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -18931,15 +19550,15 @@ l759:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l759
-l760:
+	BGE l807
+l808:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l753
-l754:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -18951,13 +19570,13 @@ TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l762
-l761:
+	BLT l810
+l809:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l764
-l763:
+	BLT l812
+l811:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18981,11 +19600,11 @@ l763:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l763
-l764:
+	BGE l811
+l812:
 	CMP $2, R9
-	BLT l766
-l765:
+	BLT l814
+l813:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -18997,11 +19616,11 @@ l765:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l765
-l766:
+	BGE l813
+l814:
 	CMP $1, R9
-	BLT l768
-l767:
+	BLT l816
+l815:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19013,15 +19632,15 @@ l767:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l767
-l768:
+	BGE l815
+l816:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l761
-l762:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -19033,13 +19652,13 @@ TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l770
-l769:
+	BLT l818
+l817:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l772
-l771:
+	BLT l820
+l819:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19090,11 +19709,11 @@ l771:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l771
-l772:
+	BGE l819
+l820:
 	CMP $2, R9
-	BLT l774
-l773:
+	BLT l822
+l821:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19115,11 +19734,11 @@ l773:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l773
-l774:
+	BGE l821
+l822:
 	CMP $1, R9
-	BLT l776
-l775:
+	BLT l824
+l823:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19140,15 +19759,15 @@ l775:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l775
-l776:
+	BGE l823
+l824:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l769
-l770:
+	BGE l817
+l818:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -19160,13 +19779,13 @@ TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l778
-l777:
+	BLT l826
+l825:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l780
-l779:
+	BLT l828
+l827:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19209,11 +19828,11 @@ l779:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l779
-l780:
+	BGE l827
+l828:
 	CMP $2, R9
-	BLT l782
-l781:
+	BLT l830
+l829:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19232,11 +19851,11 @@ l781:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l781
-l782:
+	BGE l829
+l830:
 	CMP $1, R9
-	BLT l784
-l783:
+	BLT l832
+l831:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -19255,15 +19874,15 @@ l783:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l783
-l784:
+	BGE l831
+l832:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l777
-l778:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -19275,13 +19894,13 @@ TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l786
-l785:
+	BLT l834
+l833:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l788
-l787:
+	BLT l836
+l835:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19324,11 +19943,11 @@ l787:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l787
-l788:
+	BGE l835
+l836:
 	CMP $2, R9
-	BLT l790
-l789:
+	BLT l838
+l837:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19347,11 +19966,11 @@ l789:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l789
-l790:
+	BGE l837
+l838:
 	CMP $1, R9
-	BLT l792
-l791:
+	BLT l840
+l839:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19370,15 +19989,15 @@ l791:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l791
-l792:
+	BGE l839
+l840:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l785
-l786:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
@@ -19390,13 +20009,13 @@ TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l794
-l793:
+	BLT l842
+l841:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l796
-l795:
+	BLT l844
+l843:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19419,11 +20038,11 @@ l795:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l795
-l796:
+	BGE l843
+l844:
 	CMP $2, R9
-	BLT l798
-l797:
+	BLT l846
+l845:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19434,11 +20053,11 @@ l797:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l797
-l798:
+	BGE l845
+l846:
 	CMP $1, R9
-	BLT l800
-l799:
+	BLT l848
+l847:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19449,15 +20068,15 @@ l799:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l799
-l800:
+	BGE l847
+l848:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l793
-l794:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
@@ -19469,13 +20088,13 @@ TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l802
-l801:
+	BLT l850
+l849:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l804
-l803:
+	BLT l852
+l851:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19494,11 +20113,11 @@ l803:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l803
-l804:
+	BGE l851
+l852:
 	CMP $2, R9
-	BLT l806
-l805:
+	BLT l854
+l853:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19508,11 +20127,11 @@ l805:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l805
-l806:
+	BGE l853
+l854:
 	CMP $1, R9
-	BLT l808
-l807:
+	BLT l856
+l855:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19522,15 +20141,15 @@ l807:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l807
-l808:
+	BGE l855
+l856:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l801
-l802:
+	BGE l849
+l850:
 	RET
 
 TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
@@ -19542,13 +20161,13 @@ TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l810
-l809:
+	BLT l858
+l857:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l812
-l811:
+	BLT l860
+l859:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19571,11 +20190,11 @@ l811:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l811
-l812:
+	BGE l859
+l860:
 	CMP $2, R9
-	BLT l814
-l813:
+	BLT l862
+l861:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19586,11 +20205,11 @@ l813:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l813
-l814:
+	BGE l861
+l862:
 	CMP $1, R9
-	BLT l816
-l815:
+	BLT l864
+l863:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19601,15 +20220,15 @@ l815:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l815
-l816:
+	BGE l863
+l864:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l809
-l810:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
@@ -19621,13 +20240,13 @@ TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l818
-l817:
+	BLT l866
+l865:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l820
-l819:
+	BLT l868
+l867:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19646,11 +20265,11 @@ l819:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l819
-l820:
+	BGE l867
+l868:
 	CMP $2, R9
-	BLT l822
-l821:
+	BLT l870
+l869:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19660,11 +20279,11 @@ l821:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l821
-l822:
+	BGE l869
+l870:
 	CMP $1, R9
-	BLT l824
-l823:
+	BLT l872
+l871:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19674,15 +20293,15 @@ l823:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l823
-l824:
+	BGE l871
+l872:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l817
-l818:
+	BGE l865
+l866:
 	RET
 
 TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
@@ -19694,13 +20313,13 @@ TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l826
-l825:
+	BLT l874
+l873:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l828
-l827:
+	BLT l876
+l875:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19728,11 +20347,11 @@ l827:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l827
-l828:
+	BGE l875
+l876:
 	CMP $2, R9
-	BLT l830
-l829:
+	BLT l878
+l877:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19745,11 +20364,11 @@ l829:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l829
-l830:
+	BGE l877
+l878:
 	CMP $1, R9
-	BLT l832
-l831:
+	BLT l880
+l879:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19762,15 +20381,15 @@ l831:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l831
-l832:
+	BGE l879
+l880:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l825
-l826:
+	BGE l873
+l874:
 	RET
 
 TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
@@ -19782,13 +20401,13 @@ TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l834
-l833:
+	BLT l882
+l881:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l836
-l835:
+	BLT l884
+l883:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19812,11 +20431,11 @@ l835:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l835
-l836:
+	BGE l883
+l884:
 	CMP $2, R9
-	BLT l838
-l837:
+	BLT l886
+l885:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19828,11 +20447,11 @@ l837:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l837
-l838:
+	BGE l885
+l886:
 	CMP $1, R9
-	BLT l840
-l839:
+	BLT l888
+l887:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19844,15 +20463,15 @@ l839:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l839
-l840:
+	BGE l887
+l888:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l833
-l834:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
@@ -19864,13 +20483,13 @@ TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l842
-l841:
+	BLT l890
+l889:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l844
-l843:
+	BLT l892
+l891:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19898,11 +20517,11 @@ l843:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l843
-l844:
+	BGE l891
+l892:
 	CMP $2, R9
-	BLT l846
-l845:
+	BLT l894
+l893:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19915,11 +20534,11 @@ l845:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l845
-l846:
+	BGE l893
+l894:
 	CMP $1, R9
-	BLT l848
-l847:
+	BLT l896
+l895:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19932,15 +20551,15 @@ l847:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l847
-l848:
+	BGE l895
+l896:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l841
-l842:
+	BGE l889
+l890:
 	RET
 
 TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
@@ -19952,13 +20571,13 @@ TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l850
-l849:
+	BLT l898
+l897:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l852
-l851:
+	BLT l900
+l899:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19982,11 +20601,11 @@ l851:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l851
-l852:
+	BGE l899
+l900:
 	CMP $2, R9
-	BLT l854
-l853:
+	BLT l902
+l901:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19998,11 +20617,11 @@ l853:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l853
-l854:
+	BGE l901
+l902:
 	CMP $1, R9
-	BLT l856
-l855:
+	BLT l904
+l903:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -20014,15 +20633,15 @@ l855:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l855
-l856:
+	BGE l903
+l904:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l849
-l850:
+	BGE l897
+l898:
 	RET
 
 TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
@@ -20034,13 +20653,13 @@ TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l858
-l857:
+	BLT l906
+l905:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l860
-l859:
+	BLT l908
+l907:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20094,11 +20713,11 @@ l859:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l859
-l860:
+	BGE l907
+l908:
 	CMP $2, R9
-	BLT l862
-l861:
+	BLT l910
+l909:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -20119,11 +20738,11 @@ l861:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l861
-l862:
+	BGE l909
+l910:
 	CMP $1, R9
-	BLT l864
-l863:
+	BLT l912
+l911:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -20144,15 +20763,15 @@ l863:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l863
-l864:
+	BGE l911
+l912:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l857
-l858:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -20164,13 +20783,13 @@ TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l866
-l865:
+	BLT l914
+l913:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l868
-l867:
+	BLT l916
+l915:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20216,11 +20835,11 @@ l867:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l867
-l868:
+	BGE l915
+l916:
 	CMP $2, R9
-	BLT l870
-l869:
+	BLT l918
+l917:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -20239,11 +20858,11 @@ l869:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l869
-l870:
+	BGE l917
+l918:
 	CMP $1, R9
-	BLT l872
-l871:
+	BLT l920
+l919:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -20262,15 +20881,15 @@ l871:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l871
-l872:
+	BGE l919
+l920:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l865
-l866:
+	BGE l913
+l914:
 	RET
 
 TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
@@ -20282,13 +20901,13 @@ TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l874
-l873:
+	BLT l922
+l921:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l876
-l875:
+	BLT l924
+l923:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20329,11 +20948,11 @@ l875:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l875
-l876:
+	BGE l923
+l924:
 	CMP $2, R9
-	BLT l878
-l877:
+	BLT l926
+l925:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -20350,11 +20969,11 @@ l877:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l877
-l878:
+	BGE l925
+l926:
 	CMP $1, R9
-	BLT l880
-l879:
+	BLT l928
+l927:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -20371,15 +20990,15 @@ l879:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l879
-l880:
+	BGE l927
+l928:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l873
-l874:
+	BGE l921
+l922:
 	RET
 
 TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -20391,13 +21010,13 @@ TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l882
-l881:
+	BLT l930
+l929:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l884
-l883:
+	BLT l932
+l931:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20430,11 +21049,11 @@ l883:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l883
-l884:
+	BGE l931
+l932:
 	CMP $2, R9
-	BLT l886
-l885:
+	BLT l934
+l933:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -20449,11 +21068,11 @@ l885:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l885
-l886:
+	BGE l933
+l934:
 	CMP $1, R9
-	BLT l888
-l887:
+	BLT l936
+l935:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -20468,15 +21087,15 @@ l887:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l887
-l888:
+	BGE l935
+l936:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l881
-l882:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
@@ -20489,13 +21108,13 @@ TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l890
-l889:
+	BLT l938
+l937:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l892
-l891:
+	BLT l940
+l939:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20546,11 +21165,11 @@ l891:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l891
-l892:
+	BGE l939
+l940:
 	CMP $2, R10
-	BLT l894
-l893:
+	BLT l942
+l941:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20571,11 +21190,11 @@ l893:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l893
-l894:
+	BGE l941
+l942:
 	CMP $1, R10
-	BLT l896
-l895:
+	BLT l944
+l943:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20596,16 +21215,16 @@ l895:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l895
-l896:
+	BGE l943
+l944:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l889
-l890:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -20618,13 +21237,13 @@ TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l898
-l897:
+	BLT l946
+l945:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l900
-l899:
+	BLT l948
+l947:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20671,11 +21290,11 @@ l899:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l899
-l900:
+	BGE l947
+l948:
 	CMP $2, R10
-	BLT l902
-l901:
+	BLT l950
+l949:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20695,11 +21314,11 @@ l901:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l901
-l902:
+	BGE l949
+l950:
 	CMP $1, R10
-	BLT l904
-l903:
+	BLT l952
+l951:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20719,16 +21338,16 @@ l903:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l903
-l904:
+	BGE l951
+l952:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l897
-l898:
+	BGE l945
+l946:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -20741,13 +21360,13 @@ TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l906
-l905:
+	BLT l954
+l953:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l908
-l907:
+	BLT l956
+l955:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20794,11 +21413,11 @@ l907:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l907
-l908:
+	BGE l955
+l956:
 	CMP $2, R10
-	BLT l910
-l909:
+	BLT l958
+l957:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20818,11 +21437,11 @@ l909:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l909
-l910:
+	BGE l957
+l958:
 	CMP $1, R10
-	BLT l912
-l911:
+	BLT l960
+l959:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20842,16 +21461,16 @@ l911:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l911
-l912:
+	BGE l959
+l960:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l905
-l906:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -20864,13 +21483,13 @@ TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l914
-l913:
+	BLT l962
+l961:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l916
-l915:
+	BLT l964
+l963:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20913,11 +21532,11 @@ l915:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l915
-l916:
+	BGE l963
+l964:
 	CMP $2, R10
-	BLT l918
-l917:
+	BLT l966
+l965:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20936,11 +21555,11 @@ l917:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l917
-l918:
+	BGE l965
+l966:
 	CMP $1, R10
-	BLT l920
-l919:
+	BLT l968
+l967:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -20959,16 +21578,16 @@ l919:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l919
-l920:
+	BGE l967
+l968:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD $8, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l913
-l914:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
@@ -20979,13 +21598,13 @@ TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l922
-l921:
+	BLT l970
+l969:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l924
-l923:
+	BLT l972
+l971:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ F0, 0(R1)
@@ -20995,36 +21614,36 @@ l923:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l923
-l924:
+	BGE l971
+l972:
 	CMP $2, R8
-	BLT l926
-l925:
+	BLT l974
+l973:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l925
-l926:
+	BGE l973
+l974:
 	CMP $1, R8
-	BLT l928
-l927:
+	BLT l976
+l975:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l927
-l928:
+	BGE l975
+l976:
 	ADD R6<<3, R4, R4
 	ADD $8, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l921
-l922:
+	BGE l969
+l970:
 	RET
 
 TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
@@ -21035,8 +21654,8 @@ TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l930
-l929:
+	BLT l978
+l977:
 	FMOVQ 0(R4), F0
 	FMOVQ 0(R3), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -21053,8 +21672,8 @@ l929:
 	ADD $32, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l929
-l930:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
@@ -21068,14 +21687,14 @@ TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l932
-l931:
+	BLT l980
+l979:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l934
-l933:
+	BLT l982
+l981:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -21088,14 +21707,14 @@ l933:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l933
-l934:
+	BGE l981
+l982:
 	ADD R5<<3, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l931
-l932:
+	BGE l979
+l980:
 	RET
 
 TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
@@ -21107,8 +21726,8 @@ TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $2, R8
-	BLT l936
-l935:
+	BLT l984
+l983:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -21158,8 +21777,8 @@ l935:
 	MOVD R7, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l935
-l936:
+	BGE l983
+l984:
 	RET
 
 TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
@@ -21174,14 +21793,14 @@ TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l938
-l937:
+	BLT l986
+l985:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l940
-l939:
+	BLT l988
+l987:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVQ 16(R9), F0
@@ -21192,14 +21811,14 @@ l939:
 	ADD R7<<3, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l939
-l940:
+	BGE l987
+l988:
 	ADD R5<<3, R4, R4
 	ADD $48, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l937
-l938:
+	BGE l985
+l986:
 	RET
 
 TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
@@ -21213,19 +21832,19 @@ TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l942
-l941:
+	BLT l990
+l989:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l944
-l943:
+	BLT l992
+l991:
 	MOVD R4, R9
 	ADD R5<<3, R9, R10
 	MOVD R3, R11
 	MOVD 48(R0), R12
 	CMP $2, R12
-	BLT l946
-l945:
+	BLT l994
+l993:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -21237,11 +21856,11 @@ l945:
 	ADD $128, R11
 	SUB $2, R12
 	CMP $2, R12
-	BGE l945
-l946:
+	BGE l993
+l994:
 	CMP $1, R12
-	BLT l948
-l947:
+	BLT l996
+l995:
 	FMOVD 0(R9), F0
 	ADD $8, R9
 	FMOVD 0(R10), F1
@@ -21251,20 +21870,20 @@ l947:
 	ADD $64, R11
 	SUB $1, R12
 	CMP $1, R12
-	BGE l947
-l948:
+	BGE l995
+l996:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l943
-l944:
+	BGE l991
+l992:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l941
-l942:
+	BGE l989
+l990:
 	RET
 
 TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
@@ -21279,8 +21898,8 @@ TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l950
-l949:
+	BLT l998
+l997:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21289,8 +21908,8 @@ l949:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l952
-l951:
+	BLT l1000
+l999:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -21334,11 +21953,11 @@ l951:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l951
-l952:
+	BGE l999
+l1000:
 	CMP $1, R11
-	BLT l954
-l953:
+	BLT l1002
+l1001:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -21352,8 +21971,8 @@ l953:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l953
-l954:
+	BGE l1001
+l1002:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -21374,8 +21993,8 @@ l954:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l949
-l950:
+	BGE l997
+l998:
 	RET
 
 TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
@@ -21390,8 +22009,8 @@ TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l956
-l955:
+	BLT l1004
+l1003:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21405,8 +22024,8 @@ l955:
 	MOVD R12, R13
 	ADD R6<<3, R13, R14
 	CMP $4, R11
-	BLT l958
-l957:
+	BLT l1006
+l1005:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -21471,11 +22090,11 @@ l957:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l957
-l958:
+	BGE l1005
+l1006:
 	CMP $1, R11
-	BLT l960
-l959:
+	BLT l1008
+l1007:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -21495,8 +22114,8 @@ l959:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l959
-l960:
+	BGE l1007
+l1008:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -21531,8 +22150,8 @@ l960:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l955
-l956:
+	BGE l1003
+l1004:
 	RET
 
 TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
@@ -21547,8 +22166,8 @@ TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l962
-l961:
+	BLT l1010
+l1009:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21567,8 +22186,8 @@ l961:
 	ADD R6<<3, R13, R14
 	ADD R6<<3, R14, R15
 	CMP $4, R11
-	BLT l964
-l963:
+	BLT l1012
+l1011:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21654,11 +22273,11 @@ l963:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l963
-l964:
+	BGE l1011
+l1012:
 	CMP $1, R11
-	BLT l966
-l965:
+	BLT l1014
+l1013:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -21684,8 +22303,8 @@ l965:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l965
-l966:
+	BGE l1013
+l1014:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -21734,8 +22353,8 @@ l966:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l961
-l962:
+	BGE l1009
+l1010:
 	RET
 
 TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
@@ -21750,8 +22369,8 @@ TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l968
-l967:
+	BLT l1016
+l1015:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21775,8 +22394,8 @@ l967:
 	ADD R6<<3, R14, R15
 	ADD R6<<3, R15, R16
 	CMP $4, R11
-	BLT l970
-l969:
+	BLT l1018
+l1017:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21883,11 +22502,11 @@ l969:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l969
-l970:
+	BGE l1017
+l1018:
 	CMP $1, R11
-	BLT l972
-l971:
+	BLT l1020
+l1019:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -21919,8 +22538,8 @@ l971:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l971
-l972:
+	BGE l1019
+l1020:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -21983,8 +22602,8 @@ l972:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l967
-l968:
+	BGE l1015
+l1016:
 	RET
 
 TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
@@ -21999,8 +22618,8 @@ TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l974
-l973:
+	BLT l1022
+l1021:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22029,8 +22648,8 @@ l973:
 	ADD R6<<3, R15, R16
 	ADD R6<<3, R16, R17
 	CMP $4, R11
-	BLT l976
-l975:
+	BLT l1024
+l1023:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -22158,11 +22777,11 @@ l975:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l975
-l976:
+	BGE l1023
+l1024:
 	CMP $1, R11
-	BLT l978
-l977:
+	BLT l1026
+l1025:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -22200,8 +22819,8 @@ l977:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l977
-l978:
+	BGE l1025
+l1026:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -22278,8 +22897,8 @@ l978:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l973
-l974:
+	BGE l1021
+l1022:
 	RET
 
 TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
@@ -22294,8 +22913,8 @@ TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l980
-l979:
+	BLT l1028
+l1027:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22329,8 +22948,8 @@ l979:
 	ADD R6<<3, R16, R17
 	ADD R6<<3, R17, R19
 	CMP $4, R11
-	BLT l982
-l981:
+	BLT l1030
+l1029:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -22479,11 +23098,11 @@ l981:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l981
-l982:
+	BGE l1029
+l1030:
 	CMP $1, R11
-	BLT l984
-l983:
+	BLT l1032
+l1031:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -22527,8 +23146,8 @@ l983:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l983
-l984:
+	BGE l1031
+l1032:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -22619,8 +23238,8 @@ l984:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l979
-l980:
+	BGE l1027
+l1028:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -22635,8 +23254,8 @@ TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l986
-l985:
+	BLT l1034
+l1033:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22645,8 +23264,8 @@ l985:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l988
-l987:
+	BLT l1036
+l1035:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -22690,11 +23309,11 @@ l987:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l987
-l988:
+	BGE l1035
+l1036:
 	CMP $1, R11
-	BLT l990
-l989:
+	BLT l1038
+l1037:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -22708,8 +23327,8 @@ l989:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l989
-l990:
+	BGE l1037
+l1038:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -22730,8 +23349,8 @@ l990:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l985
-l986:
+	BGE l1033
+l1034:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -22746,8 +23365,8 @@ TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l992
-l991:
+	BLT l1040
+l1039:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22760,8 +23379,8 @@ l991:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l994
-l993:
+	BLT l1042
+l1041:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22825,11 +23444,11 @@ l993:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l993
-l994:
+	BGE l1041
+l1042:
 	CMP $1, R11
-	BLT l996
-l995:
+	BLT l1044
+l1043:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22848,8 +23467,8 @@ l995:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l995
-l996:
+	BGE l1043
+l1044:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -22884,8 +23503,8 @@ l996:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l991
-l992:
+	BGE l1039
+l1040:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -22900,8 +23519,8 @@ TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l998
-l997:
+	BLT l1046
+l1045:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22918,8 +23537,8 @@ l997:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1000
-l999:
+	BLT l1048
+l1047:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -23003,11 +23622,11 @@ l999:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l999
-l1000:
+	BGE l1047
+l1048:
 	CMP $1, R11
-	BLT l1002
-l1001:
+	BLT l1050
+l1049:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -23031,8 +23650,8 @@ l1001:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1001
-l1002:
+	BGE l1049
+l1050:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -23081,8 +23700,8 @@ l1002:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l997
-l998:
+	BGE l1045
+l1046:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -23097,8 +23716,8 @@ TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1004
-l1003:
+	BLT l1052
+l1051:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23119,8 +23738,8 @@ l1003:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1006
-l1005:
+	BLT l1054
+l1053:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23224,11 +23843,11 @@ l1005:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1005
-l1006:
+	BGE l1053
+l1054:
 	CMP $1, R11
-	BLT l1008
-l1007:
+	BLT l1056
+l1055:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23257,8 +23876,8 @@ l1007:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1007
-l1008:
+	BGE l1055
+l1056:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -23321,8 +23940,8 @@ l1008:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1003
-l1004:
+	BGE l1051
+l1052:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -23337,8 +23956,8 @@ TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1010
-l1009:
+	BLT l1058
+l1057:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23363,8 +23982,8 @@ l1009:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1012
-l1011:
+	BLT l1060
+l1059:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23488,11 +24107,11 @@ l1011:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1011
-l1012:
+	BGE l1059
+l1060:
 	CMP $1, R11
-	BLT l1014
-l1013:
+	BLT l1062
+l1061:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23526,8 +24145,8 @@ l1013:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1013
-l1014:
+	BGE l1061
+l1062:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -23604,8 +24223,8 @@ l1014:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1009
-l1010:
+	BGE l1057
+l1058:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -23620,8 +24239,8 @@ TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1016
-l1015:
+	BLT l1064
+l1063:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23650,8 +24269,8 @@ l1015:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1018
-l1017:
+	BLT l1066
+l1065:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23795,11 +24414,11 @@ l1017:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1017
-l1018:
+	BGE l1065
+l1066:
 	CMP $1, R11
-	BLT l1020
-l1019:
+	BLT l1068
+l1067:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23838,8 +24457,8 @@ l1019:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1019
-l1020:
+	BGE l1067
+l1068:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -23930,8 +24549,8 @@ l1020:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1015
-l1016:
+	BGE l1063
+l1064:
 	RET
 
 TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
@@ -23946,8 +24565,8 @@ TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1022
-l1021:
+	BLT l1070
+l1069:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -23955,8 +24574,8 @@ l1021:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1024
-l1023:
+	BLT l1072
+l1071:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -23976,11 +24595,11 @@ l1023:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1023
-l1024:
+	BGE l1071
+l1072:
 	CMP $1, R11
-	BLT l1026
-l1025:
+	BLT l1074
+l1073:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -23988,8 +24607,8 @@ l1025:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1025
-l1026:
+	BGE l1073
+l1074:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -24001,8 +24620,8 @@ l1026:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1021
-l1022:
+	BGE l1069
+l1070:
 	RET
 
 TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
@@ -24017,8 +24636,8 @@ TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1028
-l1027:
+	BLT l1076
+l1075:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -24028,8 +24647,8 @@ l1027:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1030
-l1029:
+	BLT l1078
+l1077:
 	FMOVQ 0(R15), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -24058,11 +24677,11 @@ l1029:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1029
-l1030:
+	BGE l1077
+l1078:
 	CMP $1, R11
-	BLT l1032
-l1031:
+	BLT l1080
+l1079:
 	FMOVQ 0(R15), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -24073,8 +24692,8 @@ l1031:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1031
-l1032:
+	BGE l1079
+l1080:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
@@ -24091,8 +24710,8 @@ l1032:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1027
-l1028:
+	BGE l1075
+l1076:
 	RET
 
 TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
@@ -24107,8 +24726,8 @@ TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1034
-l1033:
+	BLT l1082
+l1081:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24120,8 +24739,8 @@ l1033:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1036
-l1035:
+	BLT l1084
+l1083:
 	FMOVQ 0(R16), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -24159,11 +24778,11 @@ l1035:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1035
-l1036:
+	BGE l1083
+l1084:
 	CMP $1, R11
-	BLT l1038
-l1037:
+	BLT l1086
+l1085:
 	FMOVQ 0(R16), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -24177,8 +24796,8 @@ l1037:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1037
-l1038:
+	BGE l1085
+l1086:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
@@ -24200,8 +24819,8 @@ l1038:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1033
-l1034:
+	BGE l1081
+l1082:
 	RET
 
 TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
@@ -24216,8 +24835,8 @@ TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1040
-l1039:
+	BLT l1088
+l1087:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24231,8 +24850,8 @@ l1039:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1042
-l1041:
+	BLT l1090
+l1089:
 	FMOVQ 0(R17), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -24279,11 +24898,11 @@ l1041:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1041
-l1042:
+	BGE l1089
+l1090:
 	CMP $1, R11
-	BLT l1044
-l1043:
+	BLT l1092
+l1091:
 	FMOVQ 0(R17), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -24300,8 +24919,8 @@ l1043:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1043
-l1044:
+	BGE l1091
+l1092:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -24328,8 +24947,8 @@ l1044:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1039
-l1040:
+	BGE l1087
+l1088:
 	RET
 
 TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
@@ -24344,8 +24963,8 @@ TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1046
-l1045:
+	BLT l1094
+l1093:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24361,8 +24980,8 @@ l1045:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1048
-l1047:
+	BLT l1096
+l1095:
 	FMOVQ 0(R19), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -24418,11 +25037,11 @@ l1047:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1047
-l1048:
+	BGE l1095
+l1096:
 	CMP $1, R11
-	BLT l1050
-l1049:
+	BLT l1098
+l1097:
 	FMOVQ 0(R19), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -24442,8 +25061,8 @@ l1049:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1049
-l1050:
+	BGE l1097
+l1098:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
@@ -24475,8 +25094,8 @@ l1050:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1045
-l1046:
+	BGE l1093
+l1094:
 	RET
 
 TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
@@ -24491,8 +25110,8 @@ TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1052
-l1051:
+	BLT l1100
+l1099:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24510,8 +25129,8 @@ l1051:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1054
-l1053:
+	BLT l1102
+l1101:
 	FMOVQ 0(R20), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -24576,11 +25195,11 @@ l1053:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1053
-l1054:
+	BGE l1101
+l1102:
 	CMP $1, R11
-	BLT l1056
-l1055:
+	BLT l1104
+l1103:
 	FMOVQ 0(R20), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -24603,8 +25222,8 @@ l1055:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1055
-l1056:
+	BGE l1103
+l1104:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
@@ -24641,8 +25260,8 @@ l1056:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1051
-l1052:
+	BGE l1099
+l1100:
 	RET
 
 TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -24657,8 +25276,8 @@ TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1058
-l1057:
+	BLT l1106
+l1105:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -24666,8 +25285,8 @@ l1057:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1060
-l1059:
+	BLT l1108
+l1107:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -24687,11 +25306,11 @@ l1059:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1059
-l1060:
+	BGE l1107
+l1108:
 	CMP $1, R11
-	BLT l1062
-l1061:
+	BLT l1110
+l1109:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -24699,8 +25318,8 @@ l1061:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1061
-l1062:
+	BGE l1109
+l1110:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -24712,8 +25331,8 @@ l1062:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1057
-l1058:
+	BGE l1105
+l1106:
 	RET
 
 TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -24728,8 +25347,8 @@ TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1064
-l1063:
+	BLT l1112
+l1111:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -24738,8 +25357,8 @@ l1063:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1066
-l1065:
+	BLT l1114
+l1113:
 	FMOVQ 0(R14), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -24767,11 +25386,11 @@ l1065:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1065
-l1066:
+	BGE l1113
+l1114:
 	CMP $1, R11
-	BLT l1068
-l1067:
+	BLT l1116
+l1115:
 	FMOVQ 0(R14), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -24781,8 +25400,8 @@ l1067:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1067
-l1068:
+	BGE l1115
+l1116:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
@@ -24799,8 +25418,8 @@ l1068:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1063
-l1064:
+	BGE l1111
+l1112:
 	RET
 
 TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -24815,8 +25434,8 @@ TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1070
-l1069:
+	BLT l1118
+l1117:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24826,8 +25445,8 @@ l1069:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1072
-l1071:
+	BLT l1120
+l1119:
 	FMOVQ 0(R14), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -24863,11 +25482,11 @@ l1071:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1071
-l1072:
+	BGE l1119
+l1120:
 	CMP $1, R11
-	BLT l1074
-l1073:
+	BLT l1122
+l1121:
 	FMOVQ 0(R14), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -24879,8 +25498,8 @@ l1073:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1073
-l1074:
+	BGE l1121
+l1122:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
@@ -24902,8 +25521,8 @@ l1074:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1069
-l1070:
+	BGE l1117
+l1118:
 	RET
 
 TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -24918,8 +25537,8 @@ TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1076
-l1075:
+	BLT l1124
+l1123:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24930,8 +25549,8 @@ l1075:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1078
-l1077:
+	BLT l1126
+l1125:
 	FMOVQ 0(R14), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -24975,11 +25594,11 @@ l1077:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1077
-l1078:
+	BGE l1125
+l1126:
 	CMP $1, R11
-	BLT l1080
-l1079:
+	BLT l1128
+l1127:
 	FMOVQ 0(R14), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -24993,8 +25612,8 @@ l1079:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1079
-l1080:
+	BGE l1127
+l1128:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -25021,8 +25640,8 @@ l1080:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1075
-l1076:
+	BGE l1123
+l1124:
 	RET
 
 TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -25037,8 +25656,8 @@ TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1082
-l1081:
+	BLT l1130
+l1129:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25050,8 +25669,8 @@ l1081:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1084
-l1083:
+	BLT l1132
+l1131:
 	FMOVQ 0(R14), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -25103,11 +25722,11 @@ l1083:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1083
-l1084:
+	BGE l1131
+l1132:
 	CMP $1, R11
-	BLT l1086
-l1085:
+	BLT l1134
+l1133:
 	FMOVQ 0(R14), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -25123,8 +25742,8 @@ l1085:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1085
-l1086:
+	BGE l1133
+l1134:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
@@ -25156,8 +25775,8 @@ l1086:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1081
-l1082:
+	BGE l1129
+l1130:
 	RET
 
 TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -25172,8 +25791,8 @@ TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1088
-l1087:
+	BLT l1136
+l1135:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25186,8 +25805,8 @@ l1087:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1090
-l1089:
+	BLT l1138
+l1137:
 	FMOVQ 0(R14), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -25247,11 +25866,11 @@ l1089:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1089
-l1090:
+	BGE l1137
+l1138:
 	CMP $1, R11
-	BLT l1092
-l1091:
+	BLT l1140
+l1139:
 	FMOVQ 0(R14), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -25269,8 +25888,8 @@ l1091:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1091
-l1092:
+	BGE l1139
+l1140:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
@@ -25307,8 +25926,8 @@ l1092:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1087
-l1088:
+	BGE l1135
+l1136:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -25323,8 +25942,8 @@ TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1094
-l1093:
+	BLT l1142
+l1141:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25335,8 +25954,8 @@ l1093:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1096
-l1095:
+	BLT l1144
+l1143:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -25380,11 +25999,11 @@ l1095:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1095
-l1096:
+	BGE l1143
+l1144:
 	CMP $1, R11
-	BLT l1098
-l1097:
+	BLT l1146
+l1145:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -25398,8 +26017,8 @@ l1097:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1097
-l1098:
+	BGE l1145
+l1146:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -25420,8 +26039,8 @@ l1098:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1093
-l1094:
+	BGE l1141
+l1142:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -25436,8 +26055,8 @@ TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1100
-l1099:
+	BLT l1148
+l1147:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25453,8 +26072,8 @@ l1099:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1102
-l1101:
+	BLT l1150
+l1149:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -25519,11 +26138,11 @@ l1101:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1101
-l1102:
+	BGE l1149
+l1150:
 	CMP $1, R11
-	BLT l1104
-l1103:
+	BLT l1152
+l1151:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -25543,8 +26162,8 @@ l1103:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1103
-l1104:
+	BGE l1151
+l1152:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -25579,8 +26198,8 @@ l1104:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1099
-l1100:
+	BGE l1147
+l1148:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -25595,8 +26214,8 @@ TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1106
-l1105:
+	BLT l1154
+l1153:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25617,8 +26236,8 @@ l1105:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1108
-l1107:
+	BLT l1156
+l1155:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -25704,11 +26323,11 @@ l1107:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1107
-l1108:
+	BGE l1155
+l1156:
 	CMP $1, R11
-	BLT l1110
-l1109:
+	BLT l1158
+l1157:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -25734,8 +26353,8 @@ l1109:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1109
-l1110:
+	BGE l1157
+l1158:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -25784,8 +26403,8 @@ l1110:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1105
-l1106:
+	BGE l1153
+l1154:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -25800,8 +26419,8 @@ TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1112
-l1111:
+	BLT l1160
+l1159:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25827,8 +26446,8 @@ l1111:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1114
-l1113:
+	BLT l1162
+l1161:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -25935,11 +26554,11 @@ l1113:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1113
-l1114:
+	BGE l1161
+l1162:
 	CMP $1, R11
-	BLT l1116
-l1115:
+	BLT l1164
+l1163:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -25971,8 +26590,8 @@ l1115:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1115
-l1116:
+	BGE l1163
+l1164:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -26035,8 +26654,8 @@ l1116:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1111
-l1112:
+	BGE l1159
+l1160:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -26051,8 +26670,8 @@ TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1118
-l1117:
+	BLT l1166
+l1165:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26083,8 +26702,8 @@ l1117:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1120
-l1119:
+	BLT l1168
+l1167:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -26212,11 +26831,11 @@ l1119:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1119
-l1120:
+	BGE l1167
+l1168:
 	CMP $1, R11
-	BLT l1122
-l1121:
+	BLT l1170
+l1169:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -26254,8 +26873,8 @@ l1121:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1121
-l1122:
+	BGE l1169
+l1170:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -26332,8 +26951,8 @@ l1122:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1117
-l1118:
+	BGE l1165
+l1166:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -26348,8 +26967,8 @@ TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1124
-l1123:
+	BLT l1172
+l1171:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26385,8 +27004,8 @@ l1123:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1126
-l1125:
+	BLT l1174
+l1173:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -26535,11 +27154,11 @@ l1125:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1125
-l1126:
+	BGE l1173
+l1174:
 	CMP $1, R11
-	BLT l1128
-l1127:
+	BLT l1176
+l1175:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -26583,8 +27202,8 @@ l1127:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1127
-l1128:
+	BGE l1175
+l1176:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -26675,8 +27294,8 @@ l1128:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1123
-l1124:
+	BGE l1171
+l1172:
 	RET
 
 TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
@@ -26691,8 +27310,8 @@ TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1130
-l1129:
+	BLT l1178
+l1177:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26706,8 +27325,8 @@ l1129:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $2, R15
-	BLT l1132
-l1131:
+	BLT l1180
+l1179:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -26778,8 +27397,8 @@ l1131:
 	ADD $16, R11
 	SUB $2, R15
 	CMP $2, R15
-	BGE l1131
-l1132:
+	BGE l1179
+l1180:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -26820,8 +27439,8 @@ l1132:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1129
-l1130:
+	BGE l1177
+l1178:
 	RET
 
 TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
@@ -26836,8 +27455,8 @@ TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1134
-l1133:
+	BLT l1182
+l1181:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26852,8 +27471,8 @@ l1133:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $2, R16
-	BLT l1136
-l1135:
+	BLT l1184
+l1183:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -26902,8 +27521,8 @@ l1135:
 	ADD $16, R11
 	SUB $2, R16
 	CMP $2, R16
-	BGE l1135
-l1136:
+	BGE l1183
+l1184:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -26942,8 +27561,8 @@ l1136:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1133
-l1134:
+	BGE l1181
+l1182:
 	RET
 
 TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
@@ -26958,8 +27577,8 @@ TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1138
-l1137:
+	BLT l1186
+l1185:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26979,8 +27598,8 @@ l1137:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $2, R17
-	BLT l1140
-l1139:
+	BLT l1188
+l1187:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -27039,8 +27658,8 @@ l1139:
 	ADD $16, R11
 	SUB $2, R17
 	CMP $2, R17
-	BGE l1139
-l1140:
+	BGE l1187
+l1188:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -27093,8 +27712,8 @@ l1140:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1137
-l1138:
+	BGE l1185
+l1186:
 	RET
 
 TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
@@ -27109,8 +27728,8 @@ TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1142
-l1141:
+	BLT l1190
+l1189:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27127,8 +27746,8 @@ l1141:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $2, R19
-	BLT l1144
-l1143:
+	BLT l1192
+l1191:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -27169,8 +27788,8 @@ l1143:
 	ADD $16, R11
 	SUB $2, R19
 	CMP $2, R19
-	BGE l1143
-l1144:
+	BGE l1191
+l1192:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -27211,8 +27830,8 @@ l1144:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1141
-l1142:
+	BGE l1189
+l1190:
 	RET
 
 TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
@@ -27227,8 +27846,8 @@ TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1146
-l1145:
+	BLT l1194
+l1193:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27248,8 +27867,8 @@ l1145:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $2, R20
-	BLT l1148
-l1147:
+	BLT l1196
+l1195:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -27296,8 +27915,8 @@ l1147:
 	ADD $16, R11
 	SUB $2, R20
 	CMP $2, R20
-	BGE l1147
-l1148:
+	BGE l1195
+l1196:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e6ad400 // fadd v0.2d, v0.2d, v10.2d
@@ -27346,8 +27965,8 @@ l1148:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1145
-l1146:
+	BGE l1193
+l1194:
 	RET
 
 TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
@@ -27362,8 +27981,8 @@ TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1150
-l1149:
+	BLT l1198
+l1197:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27386,8 +28005,8 @@ l1149:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $2, R21
-	BLT l1152
-l1151:
+	BLT l1200
+l1199:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -27440,8 +28059,8 @@ l1151:
 	ADD $16, R11
 	SUB $2, R21
 	CMP $2, R21
-	BGE l1151
-l1152:
+	BGE l1199
+l1200:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -27498,8 +28117,8 @@ l1152:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1149
-l1150:
+	BGE l1197
+l1198:
 	RET
 
 TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
@@ -27514,8 +28133,8 @@ TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1154
-l1153:
+	BLT l1202
+l1201:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27529,8 +28148,8 @@ l1153:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1156
-l1155:
+	BLT l1204
+l1203:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -27577,11 +28196,11 @@ l1155:
 	ADD R13<<3, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1155
-l1156:
+	BGE l1203
+l1204:
 	CMP $1, R12
-	BLT l1158
-l1157:
+	BLT l1206
+l1205:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -27595,8 +28214,8 @@ l1157:
 	ADD R13<<3, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1157
-l1158:
+	BGE l1205
+l1206:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -27607,8 +28226,8 @@ l1158:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1153
-l1154:
+	BGE l1201
+l1202:
 	RET
 
 TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
@@ -27623,8 +28242,8 @@ TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1160
-l1159:
+	BLT l1208
+l1207:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27644,8 +28263,8 @@ l1159:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1162
-l1161:
+	BLT l1210
+l1209:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -27716,11 +28335,11 @@ l1161:
 	ADD R13<<3, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1161
-l1162:
+	BGE l1209
+l1210:
 	CMP $1, R12
-	BLT l1164
-l1163:
+	BLT l1212
+l1211:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -27740,8 +28359,8 @@ l1163:
 	ADD R13<<3, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1163
-l1164:
+	BGE l1211
+l1212:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -27757,8 +28376,8 @@ l1164:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1159
-l1160:
+	BGE l1207
+l1208:
 	RET
 
 TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
@@ -27773,8 +28392,8 @@ TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1166
-l1165:
+	BLT l1214
+l1213:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27800,8 +28419,8 @@ l1165:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1168
-l1167:
+	BLT l1216
+l1215:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -27896,11 +28515,11 @@ l1167:
 	ADD R13<<3, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1167
-l1168:
+	BGE l1215
+l1216:
 	CMP $1, R12
-	BLT l1170
-l1169:
+	BLT l1218
+l1217:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -27926,8 +28545,8 @@ l1169:
 	ADD R13<<3, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1169
-l1170:
+	BGE l1217
+l1218:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -27948,8 +28567,8 @@ l1170:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1165
-l1166:
+	BGE l1213
+l1214:
 	RET
 
 TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
@@ -27964,8 +28583,8 @@ TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1172
-l1171:
+	BLT l1220
+l1219:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -27997,8 +28616,8 @@ l1171:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1174
-l1173:
+	BLT l1222
+l1221:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -28117,11 +28736,11 @@ l1173:
 	ADD R13<<3, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1173
-l1174:
+	BGE l1221
+l1222:
 	CMP $1, R12
-	BLT l1176
-l1175:
+	BLT l1224
+l1223:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -28153,8 +28772,8 @@ l1175:
 	ADD R13<<3, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1175
-l1176:
+	BGE l1223
+l1224:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -28180,8 +28799,8 @@ l1176:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1171
-l1172:
+	BGE l1219
+l1220:
 	RET
 
 TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
@@ -28196,8 +28815,8 @@ TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1178
-l1177:
+	BLT l1226
+l1225:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28235,8 +28854,8 @@ l1177:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1180
-l1179:
+	BLT l1228
+l1227:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -28379,11 +28998,11 @@ l1179:
 	ADD R13<<3, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1179
-l1180:
+	BGE l1227
+l1228:
 	CMP $1, R12
-	BLT l1182
-l1181:
+	BLT l1230
+l1229:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -28421,8 +29040,8 @@ l1181:
 	ADD R13<<3, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1181
-l1182:
+	BGE l1229
+l1230:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -28453,8 +29072,8 @@ l1182:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1177
-l1178:
+	BGE l1225
+l1226:
 	RET
 
 TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
@@ -28469,8 +29088,8 @@ TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1184
-l1183:
+	BLT l1232
+l1231:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28514,8 +29133,8 @@ l1183:
 	MOVD R3, R22
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1186
-l1185:
+	BLT l1234
+l1233:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -28682,11 +29301,11 @@ l1185:
 	ADD R13<<3, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1185
-l1186:
+	BGE l1233
+l1234:
 	CMP $1, R12
-	BLT l1188
-l1187:
+	BLT l1236
+l1235:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -28730,8 +29349,8 @@ l1187:
 	ADD R13<<3, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1187
-l1188:
+	BGE l1235
+l1236:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -28767,6 +29386,6 @@ l1188:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1183
-l1184:
+	BGE l1231
+l1232:
 	RET

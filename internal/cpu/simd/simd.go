@@ -79,6 +79,9 @@ type Set[T Float] struct {
 	GapSum       Kernel[T] // acc += the same
 	// MixtureLog is out = p·log(p/m), and acc += out, for p = x·a and m = p·K + y·b in [0, 1]. It is 0 where p is.
 	MixtureLog Kernel[T]
+	ShortSum   Kernel[T] // acc += x − a, in T throughout
+	ProductSum Kernel[T] // out = x·y; acc += out
+	Normalize  Kernel[T] // out = ((x − a)·b + c)·y + z
 	SumFrom    Kernel[T] // acc += x − a, unless that is below b
 	CountFrom  Kernel[T] // acc += 1, unless x − a is below b
 	Excess     Kernel[T] // out = max((x − a) − b, 0)

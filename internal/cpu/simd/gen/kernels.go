@@ -117,6 +117,11 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "Gap", fields: "X Y Z Out A B", narrow: true, formula: gap[V]},
 		{name: "GapSum", fields: "X Y Z A B", reduce: sum, narrow: true, formula: gap[V]},
 		{name: "MixtureLog", fields: "X Y Out A B", reduce: sum, narrow: true, formula: mixtureLog[V]},
+		{name: "ShortSum", fields: "X A", reduce: sum, prefetches: 1, formula: shifted[V]},
+		{name: "ProductSum", fields: "X Y Out", reduce: sum, prefetches: 1, formula: func(b algebra[V]) V { return b.mul(b.in("X"), b.in("Y")) }},
+		{name: "Normalize", fields: "X Y Z Out A B C", prefetches: 1, formula: func(b algebra[V]) V {
+			return b.mulAdd(b.mulAdd(shifted(b), b.param("B"), b.param("C")), b.in("Y"), b.in("Z"))
+		}},
 		{name: "SumFrom", fields: "X A B", reduce: sum, prefetches: 1, narrow: true, formula: func(b algebra[V]) V {
 			z := shifted(b)
 			return b.choose(above, b.param("B"), z, b.number(0), z)
