@@ -54,7 +54,7 @@ type session struct {
 	data    *dataset
 	report  Report
 
-	started  time.Time // of the first session of the run: the date that templates write
+	started  time.Time // of the run, before any resume: the date that templates write
 	identity identity
 	saved    nn.Checkpoint
 }
