@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"runtime"
 	"slices"
-	"sync"
 	"sync/atomic"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 	"github.com/fusegrad/fusegrad/nn/tokenizer"
 )
 
@@ -36,9 +36,7 @@ type dataset struct {
 	epoch int
 }
 
-func (d *dataset) stepsPerEpoch() int { return ceilDiv(len(d.training), d.rowsPerStep) }
-
-func ceilDiv(a, b int) int { return (a-1)/b + 1 }
+func (d *dataset) stepsPerEpoch() int { return kernel.CeilDiv(len(d.training), d.rowsPerStep) }
 
 func (d *dataset) step(number int) []row {
 	epoch, first := number/d.stepsPerEpoch(), number%d.stepsPerEpoch()*d.rowsPerStep
@@ -87,11 +85,11 @@ func (s *session) prepareData(ctx context.Context, tok *tokenizer.Tokenizer, fil
 		heldOut, training = training[:n], training[n:]
 	}
 	d := &dataset{training: s.rows(training), heldOut: s.rows(heldOut), seed: s.Seed}
-	d.rowsPerStep = min(ceilDiv(s.StepTokens, s.Length), len(d.training))
+	d.rowsPerStep = kernel.CeilDiv(min(s.StepTokens, len(d.training)*s.Length), s.Length)
 	for _, r := range slices.Concat(d.training, d.heldOut) {
 		d.length = max(d.length, r.positions())
 	}
-	d.length = min(ceilDiv(d.length, 8)*8, s.Length) // whole vectors
+	d.length = min(kernel.CeilDiv(d.length, 8)*8, s.Length) // whole vectors
 	s.data, s.report.Steps = d, cmp.Or(s.Steps, s.Epochs*d.stepsPerEpoch())
 	s.say("%d tokens in %d rows of %d, with the loss on %d; %d more held out",
 		row(training).positions(), len(d.training), d.length, row(training).targets(), row(heldOut).positions())
@@ -137,23 +135,17 @@ func (e *encoder) file(ctx context.Context, f *dataFile) ([]example, error) {
 		return []example{x}, nil
 	}
 	examples, errs := make([]example, len(f.records)), make([]error, len(f.records))
-	var taken atomic.Int64
-	var failed atomic.Bool
-	var workers sync.WaitGroup
-	for range runtime.GOMAXPROCS(0) {
-		workers.Go(func() {
-			for !failed.Load() && ctx.Err() == nil {
-				i := int(taken.Add(1)) - 1
-				if i >= len(f.records) {
-					return
-				}
-				if examples[i], errs[i] = e.record(f.records[i].data); errs[i] != nil {
-					failed.Store(true)
-				}
-			}
-		})
-	}
-	workers.Wait()
+	var bad atomic.Int64 // some record that has failed, after which none need be read
+	bad.Store(int64(len(f.records)))
+	parallel.For(len(f.records), func(i int) {
+		if int64(i) > bad.Load() || ctx.Err() != nil {
+			return
+		}
+		examples[i], errs[i] = e.record(f.records[i].data)
+		if errs[i] != nil {
+			bad.Store(int64(i))
+		}
+	})
 	for i, err := range errs {
 		if err != nil {
 			return nil, f.errorIn(i, err)

@@ -7,6 +7,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 	"github.com/fusegrad/fusegrad/ops"
 )
@@ -22,7 +23,7 @@ type lossGraph struct {
 
 func (s *session) newLossGraph(training bool) (l *lossGraph, err error) {
 	g := gorgonia.NewGraph()
-	rows := min(s.Batch, ceilDiv(s.data.rowsPerStep, s.ranks.size))
+	rows := min(s.Batch, kernel.CeilDiv(s.data.rowsPerStep, s.ranks.size))
 	matrix := func(name string) *gorgonia.Node {
 		return gorgonia.NewMatrix(g, tensor.Int, gorgonia.WithShape(rows, s.data.length), gorgonia.WithName(name))
 	}

@@ -10,6 +10,7 @@ import (
 	"gonum.org/v1/plot/vg"
 	"gonum.org/v1/plot/vg/draw"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/tensorfile"
 )
 
@@ -22,7 +23,7 @@ func (s *session) drawLoss() error {
 	}
 	var training, heldOut plotter.XYs
 	losses := s.report.Losses
-	stride := max(1, ceilDiv(len(losses), mostPoints))
+	stride := max(1, kernel.CeilDiv(len(losses), mostPoints))
 	for from := 0; from < len(losses); from += stride {
 		to := min(from+stride, len(losses))
 		training = append(training, plotter.XY{X: float64(to), Y: stat.Mean(losses[from:to], nil)})
