@@ -23,7 +23,6 @@ import (
 
 	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/nn/finetune"
-	"github.com/fusegrad/fusegrad/ops/cuda"
 	"github.com/fusegrad/fusegrad/ops/dist"
 )
 
@@ -136,17 +135,13 @@ func main() {
 func run(ctx context.Context, o options, out io.Writer) error {
 	return dist.Run(func(w *dist.World) (err error) {
 		o.World, o.Log = w, out
-		switch o.device {
-		case "cpu":
-		case "cuda":
-			gpu, openErr := cuda.Open(w.LocalRank())
-			if openErr != nil {
-				return openErr
-			}
-			defer func() { err = errors.Join(err, gpu.Close()) }()
+		dev, err := device.Open(o.device, w.LocalRank())
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, dev.Close()) }()
+		if gpu := dev.GPU(); gpu != nil {
 			o.Device = gpu
-		default:
-			return fmt.Errorf("-device is %q; want cpu or cuda", o.device)
 		}
 		report, err := finetune.Run(ctx, o.Config)
 		if err == nil && !report.Finished() && w.Rank() == 0 {

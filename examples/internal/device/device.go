@@ -39,6 +39,9 @@ func Open(kind string, localRank int) (d Device, err error) {
 	return d, err
 }
 
+// GPU is nil for the CPU.
+func (d Device) GPU() *cuda.Device { return d.gpu }
+
 // Machine is an ops.Machine or a cuda.Machine.
 type Machine interface {
 	gorgonia.VM
