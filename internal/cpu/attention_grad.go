@@ -150,9 +150,9 @@ func (g *headGrad[T]) storeTransposed(to kernel.HeadTensor, sums []T, index int,
 		if to.Type == typeOf[T]() {
 			out, pitch = kernel.Elements[T](to.Buffer)[at:], to.Position
 		}
-		for j := 0; factor != 1 && j < to.Dim; j++ {
-			row := block[j*scorePitch:][:n]
-			rowKernels[T]{g.Set, g.scratch}.scale(row, row, T(factor))
+		if factor != 1 {
+			fill(g.b[:to.Dim], T(factor))
+			g.run(&g.Affine, simd.Tile[T]{X: block, Out: block, A: g.zeros[:], B: g.b[:], C: g.zeros[:], Rows: to.Dim, Cols: n, Stride: scorePitch})
 		}
 		g.transposeByStrips(g.Set, out, pitch, block, scorePitch, to.Dim, n)
 		if to.Type != typeOf[T]() {

@@ -28,11 +28,9 @@ func (b *divergenceBlock[T]) apply(p pass[T]) { b.g.run(&p, b.lo, b.hi, nil) }
 
 // applyLast is group.applyLast for the block.
 func (b *divergenceBlock[T]) applyLast(p pass[T], logits operand) {
-	if g := b.g; g.canStream() && p.kernel.Stream != nil && p.out.Host != logits.Host {
-		p.kernel.Stream(g.tileOf(&p, b.lo, b.hi))
-		return
+	if p.out.Host == logits.Host || !b.g.tryStreaming(&p, b.lo, b.hi) {
+		b.apply(p)
 	}
-	b.apply(p)
 }
 
 // ahead prefetches the next block of a tensor, which after a row's last is in the next row.

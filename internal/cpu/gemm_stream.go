@@ -108,8 +108,6 @@ func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
 	run := t.width / g.DotColumns
 	if run%2 == 0 && run*g.b.stride*g.b.Type.Size()%halfPage == 0 { // the runs would all fall into a set or two of the cache
 		run--
-		rest := t.from(run * g.DotColumns)
-		defer g.streamColumns(rest, tail(first, run*g.DotColumns), a, aRow)
 	}
 	p, width, slab := &g.product, run*g.DotColumns, slabDepth(g.GEMM, g.depth)
 	sums := g.area(slabSums, t.height*width)
@@ -134,6 +132,9 @@ func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
 	}
 	for i := range t.height {
 		g.transposeByStrips(g.set, t.sums[i*t.stride:], run, sums[i*width:], g.DotColumns, run, g.DotColumns)
+	}
+	if width < t.width {
+		g.streamColumns(t.from(width), tail(first, width), a, aRow)
 	}
 }
 

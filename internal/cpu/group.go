@@ -195,11 +195,18 @@ func (g *group[T]) apply(p pass[T]) {
 
 // applyLast makes the pass that writes the op's result.
 func (g *group[T]) applyLast(p pass[T]) {
-	if !g.canStream() || p.kernel.Stream == nil || p.out.Host == p.x.Host || p.x.staged {
+	if p.out.Host == p.x.Host || p.x.staged || !g.tryStreaming(&p, 0, g.length) {
 		g.apply(p)
-		return
 	}
-	p.kernel.Stream(g.tileOf(&p, 0, g.length))
+}
+
+// tryStreaming makes a pass over [lo, hi) with stores that bypass the cache, and reports whether the group and the kernel allowed that.
+func (g *group[T]) tryStreaming(p *pass[T], lo, hi int) bool {
+	if !g.canStream() || p.kernel.Stream == nil {
+		return false
+	}
+	p.kernel.Stream(g.tileOf(p, lo, hi))
+	return true
 }
 
 // canStream excludes rows whose ragged ends would be a large part of their cache lines.

@@ -163,9 +163,7 @@ func (g *group[T]) trimEnd(hi int, out kernel.Buffer) {
 	if g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
 		zeros := g.zeros[:]
 		p := pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.unlessStreaming(g.prefetchNext(out))}
-		if g.canStream() && g.Affine.Stream != nil && g.length < g.stride {
-			g.Affine.Stream(g.tileOf(&p, g.length, g.stride))
-		} else {
+		if g.length < g.stride && !g.tryStreaming(&p, g.length, g.stride) {
 			g.run(&p, g.length, g.stride, nil)
 		}
 	} else {

@@ -32,11 +32,11 @@ func partitionOf(s kernel.Problem, how plan) partition {
 		p.groups, p.packs = s.Outer*kernel.CeilDiv(s.Inner, p.width), s.Type.IsHalf()
 	case p.split || p.online:
 		p.groups, p.width = s.Outer, 1
-	case s.Loss:
-		p.groups, p.width = s.Outer, 1
-		p.prefetches = s.Length*s.Type.Size() <= prefetchedBytes
 	default:
 		p.width = min(max(chunk/s.Length, 1), maxLines)
+		if s.Loss {
+			p.width = 1
+		}
 		p.groups = kernel.CeilDiv(s.Outer, p.width)
 		p.prefetches = s.Length*s.Type.Size() <= prefetchedBytes
 	}
