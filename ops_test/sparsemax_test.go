@@ -33,8 +33,13 @@ func sparseMaxReference(x []float64, upstream [][]float64) ([][]float64, []float
 	return [][]float64{y}, sparseMaxGradient(y, upstream[0])
 }
 
+// supportOf is 1 where a probability is not 0.
+func supportOf(y []float64) []float64 {
+	return mapped(y, func(_ int, p float64) float64 { return math.Ceil(p) })
+}
+
 func sparseMaxGradient(y, dy []float64) []float64 {
-	kept := mapped(y, func(_ int, p float64) float64 { return math.Ceil(p) })
+	kept := supportOf(y)
 	mean := total(mapped(dy, func(i int, v float64) float64 { return v * kept[i] })) / total(kept)
 	return mapped(dy, func(i int, v float64) float64 { return (v - mean) * kept[i] })
 }
@@ -49,12 +54,12 @@ func sparseMaxProperty(t *testing.T, b backend, d dice) []bounded {
 	y, _ := sparseMaxOp.reference.along(lines, floats(x), c.upstream)
 	_, ofY := lineReference(func(y []float64, _ [][]float64) ([][]float64, []float64) {
 		// The threshold is a mean of the kept elements' distances from the top, none of which is over max y.
-		kept := total(mapped(y, func(_ int, p float64) float64 { return math.Ceil(p) }))
+		kept := total(supportOf(y))
 		return nil, repeated((kept+4)*a.unit*slices.Max(y), len(y))
 	}).along(lines, y[0], c.upstream)
 	ofDX, dx := lineReference(func(y []float64, upstream [][]float64) ([][]float64, []float64) {
 		dy := allExactly(mapped(y, func(i int, p float64) float64 { return math.Ceil(p) * upstream[0][i] }))
-		kept := total(mapped(y, func(_ int, p float64) float64 { return math.Ceil(p) }))
+		kept := total(supportOf(y))
 		mean := a.over(a.sum(len(y), func(i int) inexact { return dy[i] }), exactly(kept))
 		return [][]float64{errorsOf(inexacts(len(y), func(i int) inexact { return a.sub(dy[i], mean) }))}, sparseMaxGradient(y, upstream[0])
 	}).along(lines, floats(got.outputs[0]), c.upstream)

@@ -79,9 +79,9 @@ func TestGreedyTokensOfRealModelsAreThoseOfTransformers(t *testing.T) {
 
 		adapter, err := modeltest.Load(t, folder).NewAdapter(pretrained.AdapterConfig{Rank: 4})
 		require.NoError(t, err)
-		random := rand.New(rand.NewPCG(1, 2))
-		for _, layer := range slices.Sorted(maps.Keys(adapter.Layers())) {
-			up := adapter.Layers()[layer].Up.Weight.Value().Float32s()
+		random, layers := rand.New(rand.NewPCG(1, 2)), adapter.Layers()
+		for _, layer := range slices.Sorted(maps.Keys(layers)) {
+			up := layers[layer].Up.Weight.Value().Float32s()
 			for i := range up {
 				up[i] = float32(random.NormFloat64() / 20)
 			}
