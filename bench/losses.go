@@ -19,6 +19,14 @@ func lossWorkloads() []workload {
 	}
 }
 
+func gpuLossWorkloads() (all []workload) {
+	loss := training("linear-loss", "bfloat16", 8192, 4096, 128256)
+	for _, loss.scratchMiB = range []int{0, 2304} {
+		all = append(all, loss)
+	}
+	return append(all, training("linear-loss", "bfloat16", 8192, 4096, 128256).ignoring(75))
+}
+
 // The shape of a linear loss is rows, inputs, classes.
 func fusedLinearLoss(g *graph) (*node, error) {
 	x := g.variable("x", g.Shape[:2]...)

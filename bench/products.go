@@ -41,3 +41,12 @@ func fusedExperts(g *graph) (*node, error) {
 func fusedFrozen(g *graph) (*node, error) {
 	return ops.Linear(g.variable("x", g.Shape[:2]...), g.input("weight", g.normal(half.BFloat16, []int{g.Shape[2], g.Shape[1]})), nil)
 }
+
+func gpuProductWorkloads() (all []workload) {
+	for _, shape := range [][]int{{77, 99, 4096, 4096}, {8, 1024, 4096, 4096}} {
+		older := training("segments", "float16", shape...)
+		older.backend = "sm80"
+		all = append(all, older)
+	}
+	return all
+}

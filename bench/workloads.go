@@ -109,21 +109,12 @@ func gpuWorkloads() (all []workload) {
 		both.Backward = true
 		all = append(all, w, both)
 	}
-	for _, shape := range [][]int{{77, 99, 4096, 4096}, {8, 1024, 4096, 4096}} {
-		older := training("segments", "float16", shape...)
-		older.backend = "sm80"
-		all = append(all, older)
-	}
 	grouped := forward("segments", "bfloat16", 77, 99, 4096, 4096).ragged()
 	for _, grouped.Backward = range []bool{false, true} {
 		grouped.Op = "grouped"
 		all = append(all, grouped)
 	}
-	loss := training("linear-loss", "bfloat16", 8192, 4096, 128256)
-	for _, loss.scratchMiB = range []int{0, 2304} {
-		all = append(all, loss)
-	}
-	all = append(all, training("linear-loss", "bfloat16", 8192, 4096, 128256).ignoring(75))
+	all = slices.Concat(all, gpuProductWorkloads(), gpuLossWorkloads())
 	return append(append(all, training("segments", "float32", 77, 99, 1024, 1024), training("attention", "float32", 16, 12, 1024, 64)), blockWorkloads("bfloat16", 64)...)
 }
 

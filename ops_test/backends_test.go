@@ -22,7 +22,10 @@ import (
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
-var large = flag.Bool("large", false, "also run the cases that need minutes and many gigabytes")
+var (
+	large   = flag.Bool("large", false, "also run the cases that need minutes and many gigabytes")
+	gpuOnly = flag.Bool("gpu", false, "of each test's back ends, run only those on a GPU")
+)
 
 // backend is one way to run a graph.
 type backend struct {
@@ -150,6 +153,8 @@ func onEach(t *testing.T, backends []backend, test func(t *testing.T, b backend)
 		t.Run(b.name, func(t *testing.T) {
 			if usesGPU(b) {
 				openGPU(t)
+			} else if *gpuOnly {
+				t.Skip("skipping a CPU back end")
 			}
 			if b.isa != nil {
 				defer cpu.Force(*b.isa)()

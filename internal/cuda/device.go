@@ -249,7 +249,7 @@ func (d *Device) Run(op string, c kernel.Call) error {
 	case kernel.Divergence:
 		return d.divergence(c)
 	case kernel.MatMul:
-		return d.matMul(c)
+		return d.product(c)
 	case kernel.SegmentMatMul:
 		return d.segmentMatMul(op, c)
 	case kernel.SegmentWeightGrad:
@@ -296,7 +296,31 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.mapAndSum(c)
 	case *kernel.AdamWStep:
 		return d.adamWStep(c)
+	case kernel.GatedExperts:
+		return d.gatedExperts(op, c)
+	case kernel.GatedExpertsGrad:
+		return d.gatedExpertsGrad(op, c)
+	case kernel.ExpertLoad:
+		return d.expertLoad(c)
+	case kernel.MeanWeights:
+		return d.meanWeights(c)
+	case kernel.Predictions:
+		return d.predictions(c)
+	case kernel.PredictedClasses:
+		return d.predictedClasses(c)
+	case kernel.SparseMax:
+		return d.sparseMax(c)
+	case kernel.SparseMaxGrad:
+		return d.sparseMaxGrad(c)
+	case kernel.DivergenceShards:
+		return d.divergenceShards(c)
+	case kernel.DocumentSpans:
+		return d.documentSpans(op, c)
+	case kernel.DocumentPositions:
+		return d.documentPositions(c)
+	case kernel.RotaryAngles:
+		return d.rotaryAngles(op, c)
 	default:
-		return kernel.Unsupported(c)
+		return d.runDecoding(op, c)
 	}
 }

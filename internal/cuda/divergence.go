@@ -36,3 +36,5 @@ func divergenceLacks(c kernel.Divergence) string {
 		return ""
 	}
 }
+
+func (d *Device) divergenceShards(c kernel.DivergenceShards) error { return kernel.Unsupported(c) }
