@@ -1,7 +1,6 @@
 package ops_test
 
 import (
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"runtime"
@@ -137,7 +136,7 @@ func (c optionCase) check(t *testing.T, b backend) {
 }
 
 func TestAttentionTakesEveryOption(t *testing.T) {
-	onEach(t, onHost(allBackends()), func(t *testing.T, b backend) {
+	onEachGeneration(t, allBackends(), func(t *testing.T, b backend) {
 		for seed := range seeds(b, 48) {
 			drawOptionCase(seeded(seed), allTypes[seed%4], 1, 2, 7, 17, 50).check(t, b)
 		}
@@ -168,7 +167,7 @@ func longOptionCases() (cases []optionCase) {
 func TestAttentionSkipsTiles(t *testing.T) {
 	heavy(t)
 	cases := longOptionCases()
-	onEach(t, onHost(kernelBackends()[1:]), func(t *testing.T, b backend) {
+	onEachGeneration(t, kernelBackends()[1:], func(t *testing.T, b backend) {
 		for _, c := range cases {
 			c.check(t, b)
 		}
@@ -194,7 +193,7 @@ func TestAttentionsOptionsGiveTheSameBitsOnAnyThreads(t *testing.T) {
 }
 
 func TestGarbageInVReachesOnlyTheQueriesThatSeeIt(t *testing.T) {
-	onEach(t, onHost(kernelBackends()), func(t *testing.T, b backend) {
+	onEachGeneration(t, kernelBackends(), func(t *testing.T, b backend) {
 		for _, dt := range allTypes {
 			o := scoreOptions{dt: dt, batch: 1, heads: 1, queries: 12, keys: 12, scale: 0.5, window: []int{2, 0}}
 			c := optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 4, valueDim: 4}.filled(seeded(3), false)
@@ -207,7 +206,7 @@ func TestGarbageInVReachesOnlyTheQueriesThatSeeIt(t *testing.T) {
 }
 
 func TestExtremeSinks(t *testing.T) {
-	onEach(t, onHost(fastest()), func(t *testing.T, b backend) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
 		o := scoreOptions{dt: tensor.Float32, batch: 1, heads: 4, queries: 3, keys: 5, scale: 0.5, sinks: []float64{-inf, -1e30, 1e4, 60}}
 		optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 4, valueDim: 4}.filled(seeded(4), true).check(t, b)
 		o.checkSoftMax(t, b, seeded(4), false)
@@ -215,7 +214,7 @@ func TestExtremeSinks(t *testing.T) {
 }
 
 func TestDocumentsChangeFromRunToRun(t *testing.T) {
-	onEach(t, []backend{plainTape, planned, simulated}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, planned, simulated, onGPU}, func(t *testing.T, b backend) {
 		g := gorgonia.NewGraph()
 		ids := leaf(g, "ids", labelsOf([]int32{0, 0, 0, 0}, 4))
 		x := leaf(g, "x", valueOf(tensor.Float32, nil, 1, 1, 4, 1))
@@ -259,7 +258,7 @@ func TestAttentionsOptionsAgainstTheNativeGraph(t *testing.T) {
 		dense[i] = -1e30 * truth(!o.sees(i/6, i%6))
 	}
 	draw := func(shape ...int) gorgonia.Value { return randomValue(r, tensor.Float64, 1, shape...) }
-	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 		checkGradient(t, b,
 			func(in ...*node) (*node, error) {
 				return ops.Attention(in[0], in[1], in[2], append(o.options(in[0].Graph(), nil), ops.WithScoreBias(in[3]))...)
@@ -306,13 +305,4 @@ func TestAPositionBiasIsLearnt(t *testing.T) {
 		vm.Reset()
 	}
 	require.Less(t, floats(loss.Value())[0], 0.01)
-}
-
-func TestAGPURefusesTheOptionsThatItLacks(t *testing.T) {
-	openGPU(t)
-	for _, o := range []scoreOptions{{limit: 2}, {rate: 0.5}, {window: []int{1, 0}}, {sinks: []float64{0}}, {ids: []int{0, 0, 1, 1}}} {
-		o.dt, o.batch, o.heads, o.queries, o.keys, o.scale = tensor.Float32, 1, 1, 4, 4, 1
-		_, err := optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 8, valueDim: 8}.filled(seeded(1), false).trial().try(t, onGPU)
-		require.ErrorIs(t, err, errors.ErrUnsupported, o)
-	}
 }

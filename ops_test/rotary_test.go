@@ -81,7 +81,7 @@ func (c rotaryCase) check(t *testing.T, b backend, d dice) {
 }
 
 func TestRotaryAtAgainstItsReference(t *testing.T) {
-	onEach(t, hostBackends(), func(t *testing.T, b backend) {
+	onEach(t, append(kernelBackends(), halfTape, planned, simulated, onGPU), func(t *testing.T, b backend) {
 		for seed := range seeds(b, 32) {
 			d := dice{seeded(seed), allTypes[seed%4]}
 			drawRotary(d).check(t, b, d)
@@ -90,7 +90,7 @@ func TestRotaryAtAgainstItsReference(t *testing.T) {
 }
 
 func TestRotaryAtAgainstTheNativeGraph(t *testing.T) {
-	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 		checkGradient(t, b,
 			func(in ...*node) (*node, error) {
 				frequencies := gorgonia.NewConstant(valueOf(tensor.Float64, get(ops.PlainFrequencies(8, 100)), 4))
@@ -102,7 +102,7 @@ func TestRotaryAtAgainstTheNativeGraph(t *testing.T) {
 }
 
 func TestPositionsFollowDocumentsFromRunToRun(t *testing.T) {
-	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 		g := gorgonia.NewGraph()
 		ids, x := unbound(g, "ids", tensor.Int, 2, 3), leaf(g, "x", valueOf(tensor.Float64, slices.Repeat([]float64{1, 0}, 6), 2, 1, 3, 2))
 		y := must(ops.RotaryAt(x, must(ops.DocumentPositions(ids)), leaf(g, "frequency", valueOf(tensor.Float64, []float64{1}, 1))))
@@ -154,7 +154,7 @@ func TestRotaryAtNamesBadInput(t *testing.T) {
 	}
 	g = gorgonia.NewGraph()
 	must(ops.RotaryAt(leaf(g, "x", x.Value()), leaf(g, "positions", positions.Value()), leaf(g, "two", two.Value())))
-	for _, b := range []backend{plainTape, planned} {
+	onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 		require.ErrorContains(t, b.start(t, g, nil).RunAll(), "ops.RotaryAt: position -3, of token 0 in row 1, is negative")
-	}
+	})
 }

@@ -269,11 +269,6 @@ func (g parameterGrads) list() []expected {
 	return slices.DeleteFunc([]expected{g.dBias, g.dSinks}, func(e expected) bool { return len(e.values) == 0 })
 }
 
-// onHost leaves out the GPU, which has no kernels for most of these options.
-func onHost(backends []backend) []backend {
-	return slices.DeleteFunc(backends, func(b backend) bool { return b.name == onGPU.name || b.name == onGPUUnpooled.name })
-}
-
 // checkSoftMax compares ScaledSoftMax, or its logarithm, with the reference. Hidden places of x and of the upstream gradient are NaN.
 func (o scoreOptions) checkSoftMax(t *testing.T, b backend, r *rand.Rand, log bool) {
 	t.Helper()
@@ -311,7 +306,7 @@ func (o scoreOptions) checkSoftMax(t *testing.T, b backend, r *rand.Rand, log bo
 }
 
 func TestScaledSoftMaxTakesEveryOption(t *testing.T) {
-	onEach(t, onHost(allBackends()), func(t *testing.T, b backend) {
+	onEach(t, allBackends(), func(t *testing.T, b backend) {
 		for seed := range seeds(b, 48) {
 			r := seeded(seed)
 			o := drawOptions(r, allTypes[seed%4], 1, 2, 7, 16, 37)
@@ -328,7 +323,7 @@ func TestScaledSoftMaxTakesEveryOption(t *testing.T) {
 
 func TestScaledSoftMaxSkipsBothEndsOfLongRows(t *testing.T) {
 	heavy(t)
-	onEach(t, onHost(fastest()), func(t *testing.T, b backend) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
 		r := seeded(1)
 		for _, o := range []scoreOptions{
 			{queries: 1030, keys: 1030, ids: packedIDs(r, 1030, 200), causal: topLeft, dt: tensor.Float32},

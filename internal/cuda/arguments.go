@@ -100,32 +100,6 @@ type attentionArgs struct {
 	add           scoreMask
 }
 
-// From block.cu.
-type rotateArgs struct {
-	_         structs.HostLayout
-	pairs     int64
-	half      int64
-	positions int64
-	back      int64
-	x         uint64
-	cosines   uint64
-	sines     uint64
-	y         uint64
-}
-
-// From block.cu.
-const mostTensors = 60
-
-// From block.cu.
-type squaresArgs struct {
-	_        structs.HostLayout
-	count    int64
-	scale    float64
-	partials uint64
-	tensors  [mostTensors]uint64
-	lengths  [mostTensors]int64
-}
-
 // From common.cuh.
 type indices struct {
 	_     structs.HostLayout
@@ -195,6 +169,20 @@ type divergenceArgs struct {
 	upstream     uint64
 	loss         uint64
 	grad         uint64
+}
+
+// From documents.cu.
+type documentsArgs struct {
+	_         structs.HostLayout
+	rows      int64
+	length    int64
+	ids       indices
+	positions uint64
+	spans     uint64
+	starts    uint64
+	returns   uint64
+	fault     uint64
+	call      int64
 }
 
 // From elementwise.cu.
@@ -292,19 +280,27 @@ type mask struct {
 
 // From masked.cu.
 type maskedArgs struct {
-	_         structs.HostLayout
-	partition partition
-	scale     float64
-	queries   int64
-	diagonal  int64
-	x         uint64
-	y         uint64
-	out       uint64
-	from      uint64
-	peak      uint64
-	sum       uint64
-	hide      mask
-	add       mask
+	_              structs.HostLayout
+	partition      partition
+	scale          float64
+	cap            float64
+	queries        int64
+	diagonal       int64
+	windowQueries  int64
+	windowDiagonal int64
+	spans          uint64
+	rowsEach       int64
+	x              uint64
+	y              uint64
+	out            uint64
+	from           uint64
+	peak           uint64
+	sum            uint64
+	sinkShares     uint64
+	hide           mask
+	add            mask
+	bias           mask
+	sinks          mask
 }
 
 // From norm.cu.
@@ -367,6 +363,39 @@ type partition struct {
 	merges     int64
 	merged     uint64
 	saved      uint64
+}
+
+// From rotary.cu.
+type rotateArgs struct {
+	_           structs.HostLayout
+	rows        int64
+	width       int64
+	pairs       int64
+	interleaved int64
+	back        int64
+	rowsEach    int64
+	positions   int64
+	x           uint64
+	cosines     uint64
+	sines       uint64
+	y           uint64
+}
+
+// From rotary.cu.
+type anglesArgs struct {
+	_             structs.HostLayout
+	rows          int64
+	width         int64
+	pairs         int64
+	interleaved   int64
+	factor        float64
+	positions     indices
+	frequencies   uint64
+	frequencyType int64
+	cosines       uint64
+	sines         uint64
+	fault         uint64
+	call          int64
 }
 
 // From route.cu.
@@ -441,4 +470,17 @@ type hopperArgs struct {
 	b       tensorMap
 	c       tensorMap
 	product segmentArgs
+}
+
+// From squares.cu.
+const mostTensors = 60
+
+// From squares.cu.
+type squaresArgs struct {
+	_        structs.HostLayout
+	count    int64
+	scale    float64
+	partials uint64
+	tensors  [mostTensors]uint64
+	lengths  [mostTensors]int64
 }

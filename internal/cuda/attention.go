@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -60,8 +61,14 @@ func reduceAttention(c *kernel.AttentionGrad) error {
 		return lacks("the log-sum-exp of attention")
 	case c.DBias.Present():
 		return lacks("the gradient of WithScoreBias, with fewer heads of keys than of queries,")
+	case c.Masks.HidesLeft() || c.Masks.Cap != 0 || c.Masks.Sinks.Present() || c.Masks.Bias.Present():
+		return lacks("an option")
 	}
-	return reduceMasks(&c.Masks)
+	return nil
+}
+
+func lacks(what string) error {
+	return fmt.Errorf("%w: %s has no GPU kernel", errors.ErrUnsupported, what)
 }
 
 // attention is the backward pass if c has DOut, and otherwise the forward pass.

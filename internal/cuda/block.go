@@ -2,8 +2,6 @@ package cuda
 
 import (
 	"cmp"
-	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -24,17 +22,6 @@ func widthFor(source, name string, length int, operands ...kernel.Buffer) (kerne
 	return kernelOf(source, name+"Vectors", stored), vectorBytes / stored.Size()
 }
 
-func (d *Device) rotate(c kernel.Rotate) error {
-	if c.Kept > 0 || c.Interleaved || c.Sequences > 1 {
-		return fmt.Errorf("%w: no kernel for a rotation that is partial, interleaved or different for each sequence", errors.ErrUnsupported)
-	}
-	k, n := widthFor("block", "rotate", c.Width/2, c.X, c.Y, c.Cosines, c.Sines)
-	return launch(d, k, oneEach(c.X.Len/2/n), rotateArgs{
-		pairs: int64(c.X.Len / 2), half: int64(c.Width / 2), positions: int64(c.Cosines.Len / c.Width), back: flag(c.Back),
-		x: c.X.Device, cosines: c.Cosines.Device, sines: c.Sines.Device, y: c.Y.Device,
-	})
-}
-
 func (d *Device) sumSquares(c kernel.SumSquares) error {
 	g := grid{blocks: 2 * d.multiprocessors, threads: maxThreads}
 	sums := kernel.NewHost(kernel.Float64, kernel.CeilDiv(len(c.X), mostTensors)*g.blocks)
@@ -48,7 +35,7 @@ func (d *Device) sumSquares(c kernel.SumSquares) error {
 		for i, x := range tensors {
 			a.tensors[i], a.lengths[i] = x.Device, int64(x.Len)
 		}
-		if err := launch(d, kernelOf("block", "sumSquares", c.X[0].Type), g, a); err != nil {
+		if err := launch(d, kernelOf("squares", "sumSquares", c.X[0].Type), g, a); err != nil {
 			return err
 		}
 		next += uint64(g.blocks * kernel.Float64.Size())

@@ -32,7 +32,7 @@ var oneBlock = grid{blocks: 1, threads: maxThreads}
 // launchArgs is heap memory for the driver to read a kernel's one argument from.
 type launchArgs struct {
 	list  [1]unsafe.Pointer
-	words [128]uint64
+	words [256]uint64
 }
 
 func launch[Args any](d *Device, k kernelName, g grid, args Args) error {

@@ -1,11 +1,6 @@
 package cuda
 
-import (
-	"errors"
-	"fmt"
-
-	"github.com/fusegrad/fusegrad/internal/kernel"
-)
+import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // This does not compile unless the kernels have room for every axis.
 var _ [kernel.MaxMaskAxes]int64 = mask{}.sizes
@@ -18,51 +13,32 @@ func maskOf(m kernel.Mask) mask {
 	return a
 }
 
-func lacks(what string) error {
-	return fmt.Errorf("%w: %s has no GPU kernel; run this graph on the CPU", errors.ErrUnsupported, what)
-}
-
-// reduceMasks leaves m with nothing but Causal, Hide and Add, which is all that the kernels take.
-func reduceMasks(m *kernel.Masks) error {
-	switch {
-	case m.Documents.Spans.Present():
-		return lacks("WithDocuments")
-	case m.Window.Queries > 0:
-		return lacks("the left bound of WithWindow")
-	case m.Cap != 0:
-		return lacks("WithScoreCap")
-	case m.Sinks.Present():
-		return lacks("WithSinks")
-	case m.Add.Present() && m.Bias.Present():
-		return lacks("WithScoreBias beside WithAdditiveMask")
-	case m.Bias.Present():
-		m.Add, m.Bias = m.Bias, kernel.Mask{}
+func newMaskedArgs(b kernel.Bounds, scale float64) maskedArgs {
+	return maskedArgs{
+		scale: scale, queries: int64(b.Queries), diagonal: int64(b.Diagonal), windowQueries: int64(b.Window.Queries), windowDiagonal: int64(b.Window.Diagonal),
+		spans: b.Documents.Spans.Device, rowsEach: int64(b.Documents.Rows),
 	}
-	return nil
 }
 
 func (d *Device) maskedSoftMax(c kernel.MaskedSoftMax) error {
-	if err := reduceMasks(&c.Masks); err != nil {
-		return err
-	}
-	a := maskedArgs{
-		scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal),
-		x: c.X.Device, out: c.Y.Device, peak: c.Peak.Device, sum: c.Sum.Device, hide: maskOf(c.Hide), add: maskOf(c.Add),
-	}
+	a := newMaskedArgs(c.Bounds, c.Scale)
+	a.x, a.out, a.peak, a.sum, a.sinkShares = c.X.Device, c.Y.Device, c.Peak.Device, c.Sum.Device, c.SinkShares.Device
+	a.cap, a.hide, a.add, a.bias, a.sinks = c.Cap, maskOf(c.Hide), maskOf(c.Add), maskOf(c.Bias), maskOf(c.Sinks)
 	k := lineKernel{source: "masked", name: "causal", stored: c.X.Type, inputs: 1, gathers: true, shifts: true, emits: true, brief: true}
 	switch {
 	case !c.Y.Present():
 		k.name, k.brief, k.emits = "shardStats", false, false
 	case c.Sum.Present():
 		k.name, k.brief, k.gathers, k.shifts = "shard", false, false, false
-	case c.Hide.Present() || c.Add.Present():
+	case c.Hide.Present() || c.Adds() || c.Sinks.Present() || c.Cap != 0 || c.HidesLeft():
 		k.name, k.brief = "masked", false
 	}
 	return launchOnLines(d, k, c.Lines, &a, &a.partition)
 }
 
 func (d *Device) maskedSoftMaxGrad(c kernel.MaskedSoftMaxGrad) error {
-	a := maskedArgs{scale: c.Scale, queries: int64(c.Queries), diagonal: int64(c.Diagonal), x: c.DY.Device, y: c.Y.Device, out: c.DX.Device, sum: c.Dot.Device}
+	a := newMaskedArgs(c.Bounds, c.Scale)
+	a.x, a.y, a.out, a.sum = c.DY.Device, c.Y.Device, c.DX.Device, c.Dot.Device
 	k := lineKernel{source: "masked", name: "maskedGrad", stored: c.DY.Type, inputs: 2, gathers: true, emits: c.DX.Present(), brief: true}
 	if k.emits && c.Dot.Present() {
 		k.name, k.brief, k.gathers = "shardGrad", false, false

@@ -4,6 +4,10 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"fmt"
+	"go/ast"
+	"go/parser"
+	"go/token"
+	"go/types"
 	"maps"
 	"math/bits"
 	"os"
@@ -75,30 +79,47 @@ func TestAKernelIsLoadedAloneAndWhole(t *testing.T) {
 	})
 }
 
-func TestArgumentsAreAsLargeAsTheKernelsExpect(t *testing.T) {
-	byKernel := map[string]uintptr{
-		"schedule": unsafe.Sizeof(scheduleArgs{}), "stridedCopy": unsafe.Sizeof(stridedArgs{}),
-		"rotateSingly": unsafe.Sizeof(rotateArgs{}), "rotateVectors": unsafe.Sizeof(rotateArgs{}), "sumSquares": unsafe.Sizeof(squaresArgs{}),
-		"sumParts": unsafe.Sizeof(sumPartsArgs{}),
+// mirroredSizes gives, for each CUDA file, the sizes in Go of the structs that it marks MIRRORED.
+func mirroredSizes(t *testing.T) map[string][]int {
+	text, err := os.ReadFile("arguments.go")
+	require.NoError(t, err)
+	withoutImports := strings.NewReplacer(`import "structs"`, "", "structs.HostLayout", "struct{}").Replace(string(text))
+	files := token.NewFileSet()
+	file, err := parser.ParseFile(files, "", withoutImports, parser.ParseComments)
+	require.NoError(t, err)
+	checked, err := new(types.Config).Check("cuda", files, []*ast.File{file}, nil)
+	require.NoError(t, err)
+	sizes := map[string][]int{}
+	for _, declaration := range file.Decls {
+		if d, ok := declaration.(*ast.GenDecl); ok && d.Tok == token.TYPE {
+			source := strings.TrimSuffix(strings.TrimPrefix(d.Doc.Text(), "From "), ".\n")
+			mirrored := checked.Scope().Lookup(d.Specs[0].(*ast.TypeSpec).Name.Name).Type()
+			sizes[source] = append(sizes[source], int(types.SizesFor("gc", "amd64").Sizeof(mirrored)))
+		}
 	}
-	bySource := map[string]uintptr{
-		"adamw": unsafe.Sizeof(adamWStepArgs{}),
-		"lines": unsafe.Sizeof(linesArgs{}), "crossentropy": unsafe.Sizeof(lossArgs{}), "divergence": unsafe.Sizeof(divergenceArgs{}),
-		"segments": unsafe.Sizeof(segmentArgs{}), "sm80": unsafe.Sizeof(segmentArgs{}), "sm90": unsafe.Sizeof(hopperArgs{}), "route": unsafe.Sizeof(routeArgs{}),
-		"attention": unsafe.Sizeof(attentionArgs{}), "flash80": unsafe.Sizeof(flashArgs{}), "flash90": unsafe.Sizeof(flashArgs{}),
-		"norm": unsafe.Sizeof(normArgs{}), "normregisters": unsafe.Sizeof(normArgs{}),
-		"masked": unsafe.Sizeof(maskedArgs{}), "elementwise": unsafe.Sizeof(mapArgs{}), "layout": unsafe.Sizeof(gatherArgs{}),
-	}
+	return sizes
+}
+
+func TestEachKernelTakesOneMirroredStruct(t *testing.T) {
+	sizes := mirroredSizes(t)
 	entry := regexp.MustCompile(`\.entry (\w+)\(\s*\.param \.align (\d+) \.b8 \w+\[(\d+)\]`)
 	eachPTX(t, func(file, source, text string) {
+		texts := map[string]string{}
+		readWithIncludes(t, source+".cu", texts)
 		kernels := entry.FindAllStringSubmatch(text, -1)
 		require.Len(t, kernels, strings.Count(text, ".entry "))
 		for _, k := range kernels {
-			want := cmp.Or(byKernel[k[1]], bySource[source])
-			alignment, err := strconv.Atoi(k[2])
-			require.NoError(t, err)
-			require.Equal(t, k[3], strconv.Itoa(kernel.CeilDiv(int(want), alignment)*alignment), "%s in %s", k[1], file)
-			require.LessOrEqual(t, want, unsafe.Sizeof(launchArgs{}.words))
+			alignment, alignmentErr := strconv.Atoi(k[2])
+			size, sizeErr := strconv.Atoi(k[3])
+			require.NoError(t, cmp.Or(alignmentErr, sizeErr))
+			var inGo []int
+			for name := range texts {
+				for _, bytes := range sizes[name] {
+					inGo = append(inGo, kernel.CeilDiv(bytes, alignment)*alignment)
+				}
+			}
+			require.Contains(t, inGo, size, "%s in %s", k[1], file)
+			require.LessOrEqual(t, size, int(unsafe.Sizeof(launchArgs{}.words)))
 		}
 	})
 }

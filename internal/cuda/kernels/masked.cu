@@ -20,14 +20,29 @@ MIRRORED struct Mask {
 
 MIRRORED struct MaskedArgs {
   Partition partition;
-  double scale;
-  i64 queries, diagonal;
+  double scale, cap;
+  i64 queries, diagonal, windowQueries, windowDiagonal; // of kernel.Causal and kernel.Window
+  const int2 *spans;
+  i64 rowsEach; // of a sequence of spans
   const Stored *x, *y;
   Stored *out;
   A *from, *peak, *sum; // of shards of rows; for the gradient, sum is Σ y·dy
-  Mask hide, add;
+  A *sinkShares;
+  Mask hide, add, bias, sinks;
 
-  INLINE i64 visible(i64 row) const { return queries ? takeRemainder(row, queries) + diagonal + 1 : partition.length; }
+  INLINE bool adds() const { return add.data || bias.data; }
+  INLINE int2 document(i64 row) const {
+    row = min(row, partition.lines - 1);
+    i64 inSequence = takeRemainder(row, rowsEach);
+    return spans[row * partition.length + takeRemainder(inSequence, partition.length)];
+  }
+  INLINE i64 causalEnd(i64 row) const { return queries ? takeRemainder(row, queries) + diagonal + 1 : partition.length; }
+  // A row sees the columns [start, end).
+  INLINE i64 end(i64 row) const { return spans ? min(causalEnd(row), i64(document(row).y)) : causalEnd(row); }
+  INLINE i64 start(i64 row) const {
+    const i64 ofDocument = spans ? document(row).x : 0;
+    return windowQueries ? max(takeRemainder(row, windowQueries) + windowDiagonal, ofDocument) : ofDocument;
+  }
 };
 
 // hiddenBits has bit e set, for e in [from, to), if element at + e·step of a mask is above 0.
@@ -44,38 +59,70 @@ __device__ __noinline__ unsigned hiddenBits(const void *mask, int type, i64 at, 
   return bits;
 }
 
+// withSink takes the sum of a row's exp(score − peak). It gives the factor that makes probabilities of those, and the sink's probability.
+__device__ __noinline__ double2 withSink(double sum, double peak, double sink) {
+  if (sink == -infinity<double>()) return {1 / sum, 0};
+  if (sum == 0) return {0, 1};
+  const double ofSink = exp(sink - peak);
+  return {1 / (sum + ofSink), 1 / (1 + sum / ofSink)};
+}
+
+__device__ __noinline__ A tanhOf(A x) { return tanh(x); }
+
 // Without Masks there is only the causal limit.
 template <bool Masks> struct MaskedSoftMax : OnlineOp<Stored> {
   static constexpr bool trims = true;
   const MaskedArgs &a;
-  i64 hideAt, addAt;
+  i64 hideAt, addAt, biasAt;
+  int lo;
   A norm;
 
-  INLINE explicit MaskedSoftMax(const MaskedArgs &a) : OnlineOp(a.x, Masks && a.add.data ? 1 : a.scale), a(a) { out = a.out; }
-  INLINE i64 visible(i64 row) const { return a.visible(row); }
+  // gain is as in kernel.MaskedSoftMax, but keeps its sign.
+  static INLINE double gain(const MaskedArgs &a) { return !Masks ? a.scale : a.adds() ? 1 : a.cap != 0 ? a.cap : a.scale; }
+
+  INLINE explicit MaskedSoftMax(const MaskedArgs &a) : OnlineOp(a.x, gain(a)), a(a) { out = a.out; }
+  INLINE i64 visible(i64 row) const { return Masks ? a.end(row) : a.causalEnd(row); }
 
   INLINE bool begin(const Place &place) {
     if (Masks) {
       hideAt = a.hide.offset(place.line) + place.origin * a.hide.step;
       addAt = a.add.offset(place.line) + place.origin * a.add.step;
+      biasAt = a.bias.offset(place.line) + place.origin * a.bias.step;
+      lo = min(max(a.start(place.line) - place.origin, i64(place.lo)), i64(place.hi));
     }
     return true;
   }
 
   template <int N> INLINE void prepare(A (&t)[N], const Place &place, int index) const {
     if (!Masks) return OnlineOp::prepare(t, place, index);
-    const int from = min(max(place.lo - index, 0), N), to = min(max(place.hi - index, 0), N);
+    const int from = min(max(lo - index, 0), N), to = min(max(place.hi - index, 0), N);
     unsigned hidden = ~((1u << to) - 1) | ((1u << from) - 1);
     if (a.hide.data) hidden |= hiddenBits(a.hide.data, a.hide.type, hideAt + index * a.hide.step, a.hide.step, from, to);
+    if (a.cap != 0) {
+#pragma unroll
+      for (int e = 0; e < N; e++) t[e] = tanhOf(t[e] * A(a.scale / a.cap));
+    }
+    const A factor = !a.adds() ? sign : a.cap != 0 ? a.cap : a.scale;
 #pragma unroll
     for (int e = 0; e < N; e++) {
       if (hidden >> e & 1) t[e] = -infinity<A>();
-      else if (a.add.data) t[e] = fma(t[e], A(a.scale), either<Stored>(a.add.data, a.add.type, addAt + (index + e) * a.add.step));
-      else t[e] *= sign;
+      else t[e] = fma(t[e], factor, a.add.data ? either<Stored>(a.add.data, a.add.type, addAt + (index + e) * a.add.step) : A(0));
+    }
+    if (a.bias.data) {
+#pragma unroll
+      for (int e = 0; e < N; e++)
+        if (!(hidden >> e & 1)) t[e] += either<Stored>(a.bias.data, a.bias.type, biasAt + (index + e) * a.bias.step);
     }
   }
 
-  INLINE void finish(const Place &) { norm = 1 / state.total(); }
+  INLINE void finish(const Place &place) {
+    norm = 1 / state.total();
+    if (!Masks || !a.sinks.data) return;
+    const A sum = state.max == infinity<A>() ? notANumber<A>() : state.sum;
+    const double2 shares = withSink(sum, fabs(gain(a)) * state.max, either<Stored>(a.sinks.data, a.sinks.type, a.sinks.offset(place.line)));
+    norm = shares.x;
+    if (place.leads()) a.sinkShares[place.line] = shares.y;
+  }
   INLINE A emit(A t, A, int) const { return t == -infinity<A>() ? 0 : pow2((t - state.max) * rate) * norm; }
 };
 
@@ -108,7 +155,7 @@ struct MaskedSoftMaxGrad : SummingOp<Stored, 2> {
   A scale;
 
   INLINE explicit MaskedSoftMaxGrad(const MaskedArgs &a) : a(a), scale(a.scale) { in[0] = a.x, in[1] = a.y, out = a.out; }
-  INLINE i64 visible(i64 row) const { return a.visible(row); }
+  INLINE i64 visible(i64 row) const { return a.end(row); }
 
   template <class B> INLINE void gather(B &batch) {
     A part = 0;
