@@ -71,33 +71,66 @@ type headTensor struct {
 	perBatch int64
 	perHead  int64
 	perRow   int64
+	dim      int64
 }
 
 // From attention.cuh.
 type attentionArgs struct {
-	_             structs.HostLayout
-	batch         int64
-	heads         int64
-	keyHeads      int64
-	queries       int64
-	keys          int64
-	dim           int64
-	paddedQueries int64
-	scale         float64
-	diagonal      int64
-	general       int64
-	q             headTensor
-	k             headTensor
-	v             headTensor
-	dOut          headTensor
-	out           headTensor
-	dq            headTensor
-	dk            headTensor
-	dv            headTensor
-	saved         uint64
-	offsets       uint64
-	hide          scoreMask
-	add           scoreMask
+	_                 structs.HostLayout
+	batch             int64
+	keyBatch          int64
+	heads             int64
+	keyHeads          int64
+	queries           int64
+	keys              int64
+	paddedQueries     int64
+	firstHead         int64
+	headCount         int64
+	section           int64
+	scale             float64
+	cap               float64
+	scaleOverCap      float64
+	behind            int64
+	ahead             int64
+	documents         uint64
+	documentsPerBatch int64
+	general           int64
+	q                 headTensor
+	k                 headTensor
+	v                 headTensor
+	dOut              headTensor
+	out               headTensor
+	dq                headTensor
+	dk                headTensor
+	dv                headTensor
+	saved             uint64
+	offsets           uint64
+	lse               uint64
+	dLSE              uint64
+	dScores           uint64
+	spoiled           uint64
+	hide              scoreMask
+	add               scoreMask
+	bias              scoreMask
+	sinks             scoreMask
+	dropout           draws
+}
+
+// From attentionsteps.cu.
+type prepareArgs struct {
+	_         structs.HostLayout
+	attention attentionArgs
+	turns     uint64
+	turnsEach int64
+}
+
+// From attentionsteps.cu.
+type parameterGradArgs struct {
+	_         structs.HostLayout
+	attention attentionArgs
+	grad      uint64
+	terms     uint64
+	termsEach int64
 }
 
 // From common.cuh.
@@ -185,6 +218,15 @@ type documentsArgs struct {
 	call      int64
 }
 
+// From dropout.cuh.
+type draws struct {
+	_      structs.HostLayout
+	seed   indices
+	stream int64
+	least  int64
+	factor float64
+}
+
 // From elementwise.cu.
 type mapArgs struct {
 	_          structs.HostLayout
@@ -198,16 +240,13 @@ type mapArgs struct {
 	value      float64
 	otherValue float64
 	flag       uint64
-	seed       indices
+	draws      draws
 }
 
 // From flash.cuh.
 type flashArgs struct {
 	_         structs.HostLayout
-	q         tensorMap
-	k         tensorMap
-	v         tensorMap
-	dOut      tensorMap
+	maps      headMaps
 	attention attentionArgs
 }
 
@@ -348,6 +387,15 @@ const threadsHolding3 = 384
 // From normregisters.cu.
 const threadsHolding4 = 256
 
+// From pipeline.cuh.
+type pipelineArgs struct {
+	_           structs.HostLayout
+	maps        headMaps
+	attention   attentionArgs
+	partialSums uint64
+	turns       uint64
+}
+
 // From places.cuh.
 type partition struct {
 	_          structs.HostLayout
@@ -483,4 +531,13 @@ type squaresArgs struct {
 	partials uint64
 	tensors  [mostTensors]uint64
 	lengths  [mostTensors]int64
+}
+
+// From tiles.cuh.
+type headMaps struct {
+	_    structs.HostLayout
+	q    tensorMap
+	k    tensorMap
+	v    tensorMap
+	dOut tensorMap
 }

@@ -66,7 +66,10 @@ func (f *fakeDriver) attend(d *Device, stored kernel.Type, dim int) (forward, ba
 		AttentionArgs: kernel.AttentionArgs{Batch: 1, Heads: 1, KeyHeads: 1, Queries: 128, Keys: 128, Dim: dim, Scale: 1, Q: b, K: b, V: b},
 		Out:           b, Saved: b.As(stored.Compute()),
 	}
-	return f.lastSource(d, a), f.lastSource(d, kernel.AttentionGrad{Attention: a, DOut: b, DQ: b, DK: b, DV: b})
+	before := len(f.launched)
+	require.NoError(f.t, d.Run("", a))
+	forward, _, _ = strings.Cut(f.launched[before], ":")
+	return forward, f.lastSource(d, kernel.AttentionGrad{Attention: a, DOut: b, DQ: b, DK: b, DV: b})
 }
 
 func (f *fakeDriver) lastSource(d *Device, c kernel.Call) string {
@@ -83,12 +86,13 @@ func TestAttentionFitsTheSharedMemoryOfEveryCard(t *testing.T) {
 		a100:           {"flash80-64", "flash80-128", "attention"},
 		rtx3090:        {"flash80-64", "flash80-128", "attention"},
 		rtx5090:        {"flash80-64", "flash80-128", "attention"},
-		h100:           {"flash90-64", "flash90-128", "flash90-256"},
+		h100:           {"pipeline-64", "pipeline-128", "flash90-256"},
 		{8, 6, 99, 98}: {"flash80-64", "attention", "attention"}, // no such card: the widest kernel just misses
 	} {
 		d, f := openFake(t, c)
 		for i, dim := range []int{64, 128, 256} {
 			forward, backward := f.attend(d, kernel.Float16, dim)
+			forward, backward = strings.Replace(forward, "forward", "", 1), strings.Replace(backward, "backward", "", 1)
 			require.Equal(t, [2]string{want[i], want[i]}, [2]string{forward, backward}, "%v, heads of %d", c, dim)
 		}
 		f.attend(d, kernel.Float64, 256)

@@ -25,6 +25,7 @@ type Device struct {
 	functions       map[kernelName]uintptr
 	launchArgs      launchArgs
 	work, scratch   kernel.Buffer
+	attentionWork   kernel.Buffer // apart from work, since the backward pass makes other calls
 	blas            *cublas
 	faults          faults
 	links           links
@@ -265,7 +266,7 @@ func (d *Device) Run(op string, c kernel.Call) error {
 	case kernel.Rotate:
 		return d.rotate(c)
 	case kernel.Dropout:
-		return d.mapElements("dropout", mapArgs{function: int64(c.Stream), value: 1 / (1 - c.Rate), otherValue: c.Least(), seed: indicesOf(c.Seed)}, c.Y, c.X)
+		return d.mapElements("dropout", mapArgs{draws: drawsOf(c)}, c.Y, c.X)
 	case kernel.SumSquares:
 		return d.sumSquares(c)
 	case kernel.Route:

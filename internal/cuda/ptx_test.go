@@ -9,7 +9,6 @@ import (
 	"go/token"
 	"go/types"
 	"maps"
-	"math/bits"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -143,9 +142,12 @@ func TestFlashPlansAreThoseOfTheSources(t *testing.T) {
 		text, err := os.ReadFile(fmt.Sprintf("kernels/flash%d0.cu", p.generation))
 		require.NoError(t, err)
 		sections := regexp.MustCompile(`(?m)^#(if|elif|else).*$`).Split(string(text), -1)
-		section := sections[min(bits.Len(uint(p.width/64)), len(sections)-1)]
+		section, also := sections[len(sections)-1], "_TOO"
+		if p.pipelined {
+			section, also = sections[1], ""
+		}
 		for _, s := range append(p.keyGrads, p.forward, p.queryGrad) {
-			require.Regexp(t, fmt.Sprintf(`FLASH\(%s, [a-zA-Z |]+, %d, %d, %d,`, s.name, s.groups, s.step, s.stages), section)
+			require.Regexp(t, fmt.Sprintf(`FLASH%s\(%s, [a-zA-Z |]+, %d, %d\)`, also, s.name, s.groups, s.stages), section)
 		}
 	}
 }

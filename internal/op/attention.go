@@ -106,18 +106,7 @@ func (o attentionCalls) backward(a adapter.Args) kernel.Call {
 	if o.Bias {
 		c.DBias = a.Grads[3]
 	}
-	if !c.DBias.Present() || c.Heads != c.KeyHeads {
-		return c
-	}
-	rest := c
-	rest.DBias = kernel.Buffer{}
-	var fused, composed kernel.Call = c, kernel.Sequence{rest, o.masks.attentionBiasGrad(c)}
-	return kernel.Procedure{Products: fused, Run: func(w kernel.Executor, name string) error {
-		if err := w.Run(name, fused); !errors.Is(err, errors.ErrUnsupported) {
-			return err
-		}
-		return w.Run(name, composed)
-	}}
+	return c
 }
 
 func attentionSizes(in adapter.Operands) (q adapter.Operand, sizes kernel.AttentionArgs, err error) {
@@ -147,20 +136,4 @@ func attentionSizes(in adapter.Operands) (q adapter.Operand, sizes kernel.Attent
 		}
 	}
 	return q, sizes, err
-}
-
-// attentionBiasGrad is for a back end whose kernel has no DBias. It has to hold the scores, and every query head has its own keys.
-func (l masks) attentionBiasGrad(c kernel.AttentionGrad) kernel.Call {
-	rows := l.rows()
-	dots := func(a, b, out kernel.Buffer) kernel.Call {
-		return kernel.MatMul{Batch: c.Batch * c.Heads, M: c.Queries, N: c.Keys, K: c.Dim, TransB: true, A: a, B: b, C: out}
-	}
-	return withScratch(c.Q.Type, []int{rows.Size(), rows.Size()}, func(scratch []kernel.Buffer) kernel.Call {
-		scores, p := scratch[0], scratch[1]
-		return kernel.Sequence{
-			dots(c.Q, c.K, scores), kernel.MaskedSoftMax{Lines: rows, Masks: c.Masks, Scale: c.Scale, X: scores, Y: p},
-			dots(c.DOut, c.V, scores), kernel.MaskedSoftMaxGrad{Lines: rows, Scale: 1, Y: p, DY: scores, DX: scores},
-			l.sumToBias(scores, p, c.DBias),
-		}
-	})
 }

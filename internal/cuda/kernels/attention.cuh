@@ -1,7 +1,6 @@
 // What the attention kernels share. They compute the scores a tile at a time, and again for the gradients,
 // instead of storing them ("FlashAttention-2", Dao, 2023). A block owns some rows of one side, queries or
-// keys, and streams the other side past them. Unlike in the paper, the queries' gradient has a kernel of
-// its own, so no sum crosses blocks and every run gives the same bits.
+// keys, and streams the other side past them. Every sum goes in a fixed order, so every run gives the same bits.
 //
 // Scores are in base 2. The forward pass saves each query's shift and the
 // logarithm of its sum; the backward pass adds δ = Σ dOut·out, and then
@@ -9,6 +8,7 @@
 //   p = 2^(score − shift − logSum)    dScore = p·(dOut·v − δ)
 #pragma once
 
+#include "dropout.cuh"
 #include "pack.cuh"
 
 typedef Compute<Stored> A;
@@ -21,37 +21,27 @@ MIRRORED struct ScoreMask {
 // HeadTensor is batch × heads × length × dim, of which only the last axis need be packed.
 MIRRORED struct HeadTensor {
   Stored *data;
-  i64 perBatch, perHead, perRow;
+  i64 perBatch, perHead, perRow, dim;
 
   INLINE Stored *at(int batch, int head, int row) const { return data + batch * perBatch + head * perHead + row * perRow; }
   // head counts through the batch, each entry of which has so many heads.
   INLINE Stored *rowOf(int head, int heads, int row) const { return at(head / heads, head % heads, row); }
 };
 
-struct alignas(2 * sizeof(A)) Pair {
+struct Pair {
   A first, second;
 };
 
-MIRRORED struct AttentionArgs {
-  i64 batch, heads, keyHeads, queries, keys, dim;
-  i64 paddedQueries;
-  double scale;
-  i64 diagonal; // query i sees the keys up to i + diagonal
-  i64 general;  // there are masks, or the scale is not positive
-  HeadTensor q, k, v, dOut, out, dq, dk, dv;
-  Pair *saved;   // shift and logSum
-  Pair *offsets; // shift, plus logSum unless general, and δ; padded
-  ScoreMask hide, add;
+// Offsets is what the backward pass subtracts for two adjacent queries: their shifts, plus logSum unless general, and δ.
+struct alignas(16) Offsets {
+  A shifts[2], deltas[2];
+};
 
-  INLINE int group() const { return int(heads) / int(keyHeads); }
-  INLINE bool sees(int query, int key) const { return key <= query + int(diagonal) && key < int(keys); }
-
-  // head counts through the batch.
-  INLINE i64 maskAt(const ScoreMask &m, int head, int query, int key) const {
-    return head / int(heads) * m.perBatch + head % int(heads) * m.perHead + min(query, int(queries) - 1) * m.perQuery + min(key, int(keys) - 1) * m.perKey;
-  }
-  INLINE bool hides(int head, int query, int key) const { return isAbove(hide.data, hide.type, maskAt(hide, head, query, key)); }
-  INLINE A added(int head, int query, int key) const { return either<Stored>(add.data, add.type, maskAt(add, head, query, key)); }
+// Span is the rows [lo, hi), and may end before it begins.
+struct Span {
+  int lo, hi;
+  INLINE bool has(int row) const { return row >= lo && row < hi; }
+  INLINE bool covers(int first, int count) const { return first >= lo && first + count <= hi; }
 };
 
 // inBase2 keeps the lowest finite number, which is a common mask, from becoming −Inf.
@@ -60,39 +50,148 @@ INLINE A inBase2(A score) {
   return (score < lowest && !isinf(score) ? lowest : score) * A(CUDART_L2E);
 }
 
+// Heads count through the batch, unless a batch is given too.
+MIRRORED struct AttentionArgs {
+  i64 batch, keyBatch, heads, keyHeads, queries, keys;
+  i64 paddedQueries;
+  i64 firstHead, headCount; // those whose rows this launch owns
+  i64 section;              // how many heads' operands the cache holds
+  double scale, cap, scaleOverCap;
+  i64 behind, ahead; // query i sees the keys from i + behind to i + ahead
+  const int2 *documents;
+  i64 documentsPerBatch;
+  i64 general; // each score must go through scoreOf
+  HeadTensor q, k, v, dOut, out, dq, dk, dv;
+  Pair *saved;      // shift and logSum
+  Offsets *offsets; // of the padded queries
+  A *lse;
+  const A *dLSE;
+  A *dScores;             // of the launch's heads, for a bias
+  char *spoiled;          // for each 16 padded queries, whether tensor cores gave a result that is not finite
+  ScoreMask hide, add, bias, sinks;
+  Draws dropout;
+
+  INLINE int group() const { return int(heads) / int(keyHeads); }
+  INLINE int readers() const { return group() * (int(batch) / int(keyBatch)); }
+  // readerOf gives the nth head of queries that reads a head of keys.
+  INLINE int readerOf(int keyHead, int n) const { return n / group() * int(heads) + keyHead * group() + n % group(); }
+  INLINE int keyHeadOf(int head) const { return head / group() % int(keyBatch * keyHeads); }
+
+  // within narrows a span to a row's document. A batch of −1 stands for any.
+  INLINE Span within(Span s, int batch, int row) const {
+    if (!documents || batch < 0) return s;
+    const int2 document = __ldg(documents + batch * documentsPerBatch + min(row, int(keys) - 1));
+    return {max(s.lo, document.x), min(s.hi, document.y)};
+  }
+  // Neither end of these spans falls as the row rises.
+  INLINE Span keysOf(int batch, int query) const { return within({max(query + int(behind), 0), min(query + int(ahead) + 1, int(keys))}, batch, query); }
+  INLINE Span queriesOf(int batch, int key) const { return within({max(key - int(ahead), 0), min(key - int(behind) + 1, int(queries))}, batch, key); }
+
+  INLINE i64 maskAt(const ScoreMask &m, int head, int query, int key) const {
+    return head / int(heads) * m.perBatch + head % int(heads) * m.perHead + min(query, int(queries) - 1) * m.perQuery + min(key, int(keys) - 1) * m.perKey;
+  }
+  INLINE bool hides(int head, int query, int key) const { return isAbove(hide.data, hide.type, maskAt(hide, head, query, key)); }
+  INLINE A read(const ScoreMask &m, int head, int query, int key) const { return m.data ? either<Stored>(m.data, m.type, maskAt(m, head, query, key)) : 0; }
+  INLINE Offsets &offsetsOf(int head, int query) const { return offsets[(head * paddedQueries + query) >> 1]; }
+  INLINE A deltaOf(int head, int query) const { return offsetsOf(head, query).deltas[query % 2]; }
+  INLINE i64 scoreAt(int head, int query, int key) const { return (head * queries + query) * keys + key; }
+};
+
+// Score has the slope of any cap.
+struct Score {
+  A value, slope;
+};
+
+__device__ __noinline__ A tanhOf(A x) { return tanh(x); }
+
+// capped is over the cap.
+INLINE Score capped(const AttentionArgs &a, A dot) {
+  const A t = tanhOf(dot * A(a.scaleOverCap));
+  return {t, 1 - t * t};
+}
+
+// scoreOf applies everything but what hides, and is in base 2.
+INLINE Score scoreOf(const AttentionArgs &a, A dot, int head, int query, int key) {
+  const Score s = a.cap == 0 ? Score{dot, 1} : capped(a, dot);
+  const A added = a.read(a.add, head, query, key) + a.read(a.bias, head, query, key);
+  return {inBase2(fma(s.value, A(a.cap == 0 ? a.scale : a.cap), added)), s.slope};
+}
+
+// closeRow adds any sink to a query's sum of 2^(score − top), and gives the factor of its output.
+// A query that saw nothing gets a logSum that makes every p 0.
+INLINE A closeRow(const AttentionArgs &a, int head, int query, A top, A sum, bool saves) {
+  A decay = 1;
+  if (a.sinks.data) {
+    const A sink = inBase2(a.read(a.sinks, head, 0, 0));
+    if (sink > top) decay = pow2(top - sink), sum = fma(sum, decay, A(1)), top = sink;
+    else if (sink != -infinity<A>()) sum += pow2(sink - top);
+  }
+  if (saves) {
+    const i64 row = head * a.queries + query;
+    const A logSum = sizeof(Stored) == 2 ? __log2f(sum) : log2(sum);
+    a.saved[row] = sum == 0 ? Pair{0, infinity<A>()} : Pair{top, logSum};
+    if (a.lse) a.lse[row] = (top + logSum) * A(CUDART_LN2);
+  }
+  return sum == 0 ? 0 : sizeof(Stored) == 2 ? __fdividef(decay, sum) : decay / sum;
+}
+
 // What a kernel computes.
 enum Wanted { outputs = 1, queryGrads = 2, keyGrads = 4, valueGrads = 8 };
 
-// Work is a block's rows, and the steps in which it streams the other side: for keys, over each head of their group.
-template <int Wants, int Rows, int Step> struct Work {
+// Side is what depends on whether a block owns so many Rows of keys, or of queries.
+template <bool OfKeys, int Rows> struct Side {
+  static INLINE int length(const AttentionArgs &a) { return OfKeys ? a.keys : a.queries; }
+  static INLINE int tiles(const AttentionArgs &a) { return ceilDiv(length(a), Rows); }
+  static INLINE Span spanOf(const AttentionArgs &a, int batch, int row) { return OfKeys ? a.queriesOf(batch, row) : a.keysOf(batch, row); }
+
+  // seenByAny and seenByAll are of the rows from first on.
+  static INLINE Span seenByAny(const AttentionArgs &a, int batch, int first, int rows = Rows) {
+    return {spanOf(a, batch, first).lo, spanOf(a, batch, min(first + rows, length(a)) - 1).hi};
+  }
+  static INLINE Span seenByAll(const AttentionArgs &a, int batch, int first, int rows = Rows) {
+    return {spanOf(a, batch, min(first + rows, length(a)) - 1).lo, spanOf(a, batch, first).hi};
+  }
+
+  // nth gives the head and the first row of a piece of work. Those that are longest under a causal mask go first, within sections.
+  static INLINE int2 nth(const AttentionArgs &a, int n) {
+    const int perSection = int(a.section) * tiles(a), base = n / perSection * int(a.section), within = n % perSection;
+    const int size = min(int(a.section), int(a.headCount) - base), rank = within / size;
+    return {int(a.firstHead) + base + within % size, (OfKeys ? rank : tiles(a) - 1 - rank) * Rows};
+  }
+};
+
+// Work is a block's rows, and the steps in which it streams the other side: for keys, over each head that reads them.
+template <int Wants, int Rows, int Step> struct Work : Side<(Wants & (keyGrads | valueGrads)) != 0, Rows> {
   static constexpr bool ownsKeys = Wants & (keyGrads | valueGrads);
   int head, first;
   int streamedHead, from, stepsPerHead, steps;
 
-  INLINE explicit Work(const AttentionArgs &a) {
-    // The longest blocks go first, within sections of heads whose operands stay in the cache.
-    constexpr int section = 8;
-    const int tiles = ceilDiv(ownsKeys ? a.keys : a.queries, Rows), all = a.batch * (ownsKeys ? a.keyHeads : a.heads);
-    const int base = blockIdx.x / (section * tiles) * section, within = blockIdx.x % (section * tiles), size = min(section, all - base);
-    head = base + within % size, first = (ownsKeys ? within / size : tiles - 1 - within / size) * Rows;
-    streamedHead = ownsKeys ? head * a.group() : head / a.group();
-    from = ownsKeys ? max(first - int(a.diagonal), 0) / Step * Step : 0;
-    const int to = ownsKeys ? a.queries : min(a.keys, min(i64(first + Rows), a.queries) + a.diagonal);
-    stepsPerHead = ceilDiv(max(to - from, 0), Step), steps = stepsPerHead * (ownsKeys ? a.group() : 1);
+  INLINE Work(const AttentionArgs &a, int2 own) : head(own.x), first(own.y) {
+    const Span span = this->seenByAny(a, documentsBatch(a), first);
+    streamedHead = ownsKeys ? a.readerOf(head, 0) : a.keyHeadOf(head);
+    from = span.lo / Step * Step, stepsPerHead = ceilDiv(max(span.hi - from, 0), Step), steps = stepsPerHead * (ownsKeys ? a.readers() : 1);
   }
+  INLINE explicit Work(const AttentionArgs &a) : Work(a, Work::nth(a, blockIdx.x)) {}
+
+  // documentsBatch is −1 for keys that the batch shares, whose steps differ in their documents.
+  INLINE int documentsBatch(const AttentionArgs &a) const { return !ownsKeys ? head / int(a.heads) : a.keyBatch < a.batch ? -1 : head / int(a.keyHeads); }
 
   // at gives a step's head and first row.
-  INLINE int2 at(int step) const {
+  INLINE int2 at(const AttentionArgs &a, int step) const {
     if (!ownsKeys || steps == stepsPerHead) return {streamedHead, from + step * Step};
-    return {streamedHead + step / stepsPerHead, from + step % stepsPerHead * Step};
+    return {a.readerOf(head, step / stepsPerHead), from + step % stepsPerHead * Step};
   }
 };
-
-// savedFor gives a row that saw nothing a logSum that makes every p 0.
-INLINE Pair savedFor(A top, A sum) { return sum == 0 ? Pair{0, infinity<A>()} : Pair{top, log2(sum)}; }
 
 // madeFinite stands in for a key in the product with dScore, where a hidden one must count for nothing.
 INLINE A madeFinite(A k) {
   const A most = std::is_same_v<Stored, float16> ? 65504 : sizeof(A) == 4 ? 3e38 : 1e308;
   return isnan(k) ? 0 : isinf(k) ? copysign(most, k) : k;
+}
+
+template <int N> INLINE Pack<Stored, N> madeFinite(Pack<Stored, N> keys) {
+  A values[N];
+#pragma unroll
+  for (int e = 0; e < N; e++) values[e] = madeFinite(keys.get(e));
+  return Pack<Stored, N>::of(values);
 }

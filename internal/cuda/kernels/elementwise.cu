@@ -1,4 +1,5 @@
 // Elementwise kernels. A thread takes several adjacent elements, so that enough bytes are in flight.
+#include "dropout.cuh"
 #include "pack.cuh"
 
 typedef Compute<Stored> A;
@@ -12,7 +13,7 @@ MIRRORED struct MapArgs {
   Stored *out;
   double value, otherValue;
   int *flag;
-  Indices seed;
+  Draws draws;
 };
 
 // read takes a thread's elements, in one load if they are whole and aligned.
@@ -81,21 +82,8 @@ extern "C" __global__ void axpby(MapArgs m) {
   else map<1>(m, [&](A a, A) { return a * A(m.value); });
 }
 
-// splitMix64 is kernel.SplitMix64.
-INLINE size_t splitMix64(size_t x) {
-  x *= 0x9e3779b97f4a7c15;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
-  x = (x ^ x >> 27) * 0x94d049bb133111eb;
-  return x ^ x >> 31;
-}
-
-// Here function is the stream, value the factor, and otherValue the least draw that is kept.
 extern "C" __global__ void dropout(MapArgs m) {
-  const size_t base = splitMix64(splitMix64(m.seed[0]) + m.function) + (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * perThread / 2;
-  const unsigned least = m.otherValue;
+  const size_t origin = m.draws.origin() + (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * perThread / 2;
   int k = 0;
-  map<1>(m, [&](A x, A) {
-    const unsigned draw = splitMix64(base + k / 2) >> k % 2 * 32 & 0xffffff;
-    return k++, draw >= least ? x * A(m.value) : 0;
-  });
+  map<1>(m, [&](A x, A) { return m.draws.keeps(origin, k++) ? x * A(m.draws.factor) : 0; });
 }

@@ -1,69 +1,72 @@
-// Attention on tensor cores, for heads of up to VARIANT elements, a multiple of 8.
+// Attention on tensor cores, with any option, for heads of up to VARIANT elements, a multiple of 8.
 // Each warp group owns 64 rows. Nothing makes the groups keep step, so one's exponentials overlap
-// another's products, as in "FlashAttention-3" (Shah and others, 2024). There is no producer warp:
-// the last warp to leave a stage refills it.
+// another's products. There is no producer warp: the last warp to leave a stage refills it.
+// The queries' gradient has a kernel of its own, so no sum crosses blocks.
 #include "tiles.cuh"
 
-constexpr int width = VARIANT;
+constexpr int width = VARIANT, stepRows = 64;
 
 MIRRORED struct FlashArgs {
-  TensorMap q, k, v, dOut;
+  HeadMaps maps;
   AttentionArgs attention;
 };
 
 // Block is what both passes do alike. It holds q or k, and for a gradient dOut or v, and streams the other two.
-template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants, 64 * Groups, Step> {
-  typedef Work<Wants, 64 * Groups, Step> Base;
+template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Groups, stepRows> {
+  typedef Work<Wants, 64 * Groups, stepRows> Base;
   using Base::ownsKeys, Base::head, Base::first, Base::steps;
-  static constexpr int rows = 64 * Groups, owned = Wants == outputs ? 1 : 2, ownBytes = rows * width * 2, stepBytes = Step * width * 2;
-  static constexpr int offsetBytes = ownsKeys ? Step * sizeof(Pair) : 0;
+  static constexpr int rows = 64 * Groups, owned = Wants == outputs ? 1 : 2, ownBytes = rows * width * 2, stepBytes = stepRows * width * 2;
+  static constexpr int offsetBytes = ownsKeys ? stepRows / 2 * sizeof(Offsets) : 0;
   struct Signals {
     Arrival own, full[Stages];
     unsigned left[Stages];
-    int batch; // kept here, since the loop has no register to spare
+    Span any[Groups], all[Groups]; // what each group sees, kept here since the loop has no register to spare
   };
-  const FlashArgs &f;
+  const HeadMaps &maps;
   const AttentionArgs &a;
   Signals &signals;
   char *memory;
-  int groupFirst, row; // the warp group's first row, and the thread's
+  int group, row; // the thread's warp group, and its upper row
 
   INLINE SharedTile<rows, width> ownTile(int which) const { return {sharedAddress(memory) + which * ownBytes}; }
-  INLINE SharedTile<Step, width> stepTile(int step, int which) const { return {ownTile(owned).address + (step % Stages * 2 + which) * stepBytes}; }
+  INLINE SharedTile<stepRows, width> stepTile(int step, int which) const { return {ownTile(owned).address + (step % Stages * 2 + which) * stepBytes}; }
   INLINE char *stepOffsets(int step) const { return memory + owned * ownBytes + Stages * 2 * stepBytes + step % Stages * offsetBytes; }
   INLINE int headsOf(bool ofKeys) const { return ofKeys ? a.keyHeads : a.heads; }
-  INLINE GlobalTile source(bool ofKeys, int which, int batch, int2 at) const {
-    const int headInBatch = at.x - batch * headsOf(ofKeys);
-    if (ofKeys) return {which ? f.v : f.k, which ? a.v : a.k, int(a.keys), int(a.dim), batch, headInBatch, at.y};
-    return {which ? f.dOut : f.q, which ? a.dOut : a.q, int(a.queries), int(a.dim), batch, headInBatch, at.y};
+  INLINE GlobalTile source(bool ofKeys, int which, int2 at) const {
+    const int batch = at.x / headsOf(ofKeys), headInBatch = at.x % headsOf(ofKeys);
+    if (ofKeys) return {which ? maps.v : maps.k, which ? a.v : a.k, int(a.keys), batch, headInBatch, at.y};
+    return {which ? maps.dOut : maps.q, which ? a.dOut : a.q, int(a.queries), batch, headInBatch, at.y};
   }
 
-  INLINE Block(const FlashArgs &f, Signals &signals) : Base(f.attention), f(f), a(f.attention), signals(signals) {
+  INLINE Block(const AttentionArgs &a, const HeadMaps &maps, Signals &signals) : Base(a), maps(maps), a(a), signals(signals) {
     extern __shared__ int4 dynamicShared[];
     memory = (char *)dynamicShared + (-sharedAddress(dynamicShared) & 1023); // as the swizzle needs
-    groupFirst = first + __shfl_sync(~0u, threadIdx.x / 128, 0) * 64, row = first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    group = warpGroup(), row = first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     if (threadIdx.x < Stages) signals.full[threadIdx.x].open(), signals.left[threadIdx.x] = 0;
-    if (threadIdx.x == 0) signals.own.open(), signals.batch = head / headsOf(ownsKeys);
+    if (threadIdx.x == 0) signals.own.open();
+    if (threadIdx.x % 128 == 0) {
+      const int batch = this->documentsBatch(a), groupFirst = first + 64 * group;
+      signals.any[group] = groupFirst < this->length(a) ? this->seenByAny(a, batch, groupFirst, 64) : Span{};
+      signals.all[group] = batch >= 0 || !a.documents ? this->seenByAll(a, batch, groupFirst, 64) : Span{};
+    }
     __syncthreads();
     if (threadIdx.x < 32) {
       signals.own.expect(owned * ownBytes);
 #pragma unroll
-      for (int i = 0; i < owned; i++) signals.own.template load<64>(ownTile(i), source(ownsKeys, i, signals.batch, {head, first}));
+      for (int i = 0; i < owned; i++) signals.own.template load<64>(ownTile(i), source(ownsKeys, i, {head, first}));
       signals.own.sent();
 #pragma unroll 1
       for (int step = 0; step < min(steps, Stages); step++) fetch(step);
     }
   }
 
-  // A box is a whole step tall, since the warp that issues the loads holds up its group's next product.
   INLINE void fetch(int step) {
     Arrival &full = signals.full[step % Stages];
-    const int2 at = this->at(step);
-    const int batch = signals.batch;
+    const int2 at = this->at(a, step);
     full.expect(2 * stepBytes + offsetBytes);
 #pragma unroll
-    for (int i = 0; i < 2; i++) full.load<Step>(stepTile(step, i), source(!ownsKeys, i, batch, at));
-    if (ownsKeys) full.loadBytes(sharedAddress(stepOffsets(step)), a.offsets + at.x * a.paddedQueries + at.y, offsetBytes);
+    for (int i = 0; i < 2; i++) full.load<stepRows>(stepTile(step, i), source(!ownsKeys, i, at));
+    if (ownsKeys) full.loadBytes(sharedAddress(stepOffsets(step)), &a.offsetsOf(at.x, at.y), offsetBytes);
     full.sent();
   }
 
@@ -71,9 +74,10 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
   template <class F> INLINE void stream(F visit) {
     signals.own.wait(0);
     for (int step = 0; step < steps; step++) {
-      const int2 at = this->at(step);
+      const int2 at = this->at(a, step);
       signals.full[step % Stages].wait(step / Stages % 2);
-      if (ownsKeys ? a.sees(at.y + Step - 1, groupFirst) : groupFirst < int(a.queries) && a.sees(groupFirst + 63, at.y)) visit(step, at);
+      const Span any = signals.any[group];
+      if (__any_sync(~0u, at.y < any.hi && at.y + stepRows > any.lo)) visit(step, at);
       if (step + Stages >= steps) continue;
       __syncwarp();
       const bool last = threadIdx.x % 32 == 0 && atomicInc(&signals.left[step % Stages], 4 * Groups - 1) == 4 * Groups - 1;
@@ -87,78 +91,84 @@ template <int Wants, int Groups, int Step, int Stages> struct Block : Work<Wants
     return ownsKeys ? int2{other, own} : int2{own, other};
   }
 
-  // mask hides scores. Under general it also scales them, and for a gradient subtracts all that is saved.
-  template <bool General> INLINE void mask(Accumulator<Step> &s, int2 at) const {
-    if constexpr (General) {
-      const int queryHead = ownsKeys ? at.x : head;
-      unsigned long long hidden = 0;
+  INLINE int queryHead(int2 at) const { return ownsKeys ? at.x : head; }
+
+  // Own rows past the end are never stored, so only streamed ones need hiding.
+  INLINE bool seesAll(int2 at) const { return signals.all[group].covers(at.y, stepRows); }
+  INLINE Chosen inBounds(int2 at) const {
+    const int batch = queryHead(at) / int(a.heads);
+    return Chosen::of(this->spanOf(a, batch, row), this->spanOf(a, batch, row + 8), at.y);
+  }
+
+  // These two loop, so that there is one copy of their code.
+  INLINE Chosen visible(int2 at) const {
+    Chosen chosen = inBounds(at);
 #pragma unroll 4
-      for (int e = 0; a.hide.data && e < Step / 2; e++) hidden |= (unsigned long long)a.hides(queryHead, positionOf(e, at).x, positionOf(e, at).y) << e;
+    for (int e = 0; a.hide.data && e < stepRows / 2; e++)
+      if (a.hides(queryHead(at), positionOf(e, at).x, positionOf(e, at).y)) chosen.remove(e);
+    return chosen;
+  }
+  INLINE Chosen kept(int2 at) const {
+    Chosen chosen = {~0u, ~0u};
+    if (!a.dropout.seed.data) return chosen;
+    const size_t origin = a.dropout.origin();
+#pragma unroll 4
+    for (int e = 0; e < stepRows / 2; e++)
+      if (!a.dropout.keeps(origin, a.scoreAt(queryHead(at), positionOf(e, at).x, positionOf(e, at).y))) chosen.remove(e);
+    return chosen;
+  }
+  INLINE Score scoreOf(float dot, int e, int2 at) const { return ::scoreOf(a, dot, queryHead(at), positionOf(e, at).x, positionOf(e, at).y); }
+
+  // differentiate turns dot products into the weights of the values, and the gradient of those into that of the scaled scores.
+  template <class F> INLINE void differentiate(Accumulator<stepRows> &s, Accumulator<stepRows> &dP, int2 at, F deltaOf) const {
+    const Chosen seen = visible(at), keep = kept(at);
+    const int queries = a.queries;
 #pragma unroll
-      for (int e = 0; e < Step / 2; e++) {
-        const int2 p = positionOf(e, at);
-        s[e] = hidden >> e & 1 ? -infinity<A>() : inBase2(fmaf(s[e], a.scale, a.add.data ? a.added(queryHead, p.x, p.y) : 0));
-        if (Wants == outputs) continue;
-        const Pair saved = a.saved[queryHead * a.queries + min(p.x, int(a.queries) - 1)];
-        s[e] = p.x < int(a.queries) ? __fsub_rn(s[e], saved.first) - saved.second : -infinity<A>();
-      }
-    }
-    if (ownsKeys ? a.sees(at.y, groupFirst + 63) : a.sees(groupFirst, at.y + Step - 1)) return;
-    // Own rows past the end are never stored, so only streamed ones need hiding.
-    const int other = at.y + threadIdx.x % 4 * 2;
-#pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-      const int own = row + lower * 8, limit = (ownsKeys ? own - int(a.diagonal) : min(own + int(a.diagonal), int(a.keys) - 1)) - other;
-#pragma unroll
-      for (int j = 0; j < Step / 4; j++)
-        if (const int at = j / 2 * 8 + j % 2; ownsKeys ? at < limit || at >= int(a.queries) - other : at > limit)
-          s[j / 2 * 4 + lower * 2 + j % 2] = -infinity<A>();
+    for (int e = 0; e < stepRows / 2; e++) {
+      const int2 place = positionOf(e, at);
+      const Score score = scoreOf(s[e], e, at);
+      const Pair saved = a.saved[queryHead(at) * a.queries + min(place.x, queries - 1)];
+      const float p = seen.has(e) ? pow2(__fsub_rn(score.value, saved.first) - saved.second) : 0, factor = a.dropout.factor;
+      const float dScore = p * ((keep.has(e) ? dP[e] * factor : 0) - deltaOf(e));
+      if (!ownsKeys && a.dScores && p != 0 && place.x < queries) a.dScores[a.scoreAt(head - a.firstHead, place.x, place.y)] = dScore;
+      s[e] = keep.has(e) ? p * factor : 0, dP[e] = p != 0 ? dScore * score.slope : 0;
     }
   }
 
-  // store goes through the warp's rows of an own tile, which turns fragments into whole vectors.
-  INLINE void store(const HeadTensor &tensor, const Accumulator<width> &sums, float upper, float lower, int which) {
-    const int lane = threadIdx.x % 32, top = threadIdx.x / 32 * 16, length = ownsKeys ? a.keys : a.queries;
-    char *tile = memory + which * ownBytes;
-    asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / 128 + 1) : "memory");
-#pragma unroll
-    for (int e = 0; e < width / 2; e += 2) {
-      const float factor = e / 2 % 2 ? lower : upper;
-      *(Pack<Stored, 2> *)(tile + placeOf<rows>(row - first + e / 2 % 2 * 8, e / 4) + lane % 4 * 4) = Pack<Stored, 2>::of({sums[e] * factor, sums[e + 1] * factor});
-    }
-    __syncwarp();
-    Stored *firstRow = tensor.at(signals.batch, head - signals.batch * headsOf(ownsKeys), first);
-#pragma unroll 4
-    for (int e = lane; e < 16 * width / 8; e += 32) {
-      const int i = top + e / (width / 8), vector = e % (width / 8);
-      if (first + i < length && vector * 8 < int(a.dim)) *(int4 *)(firstRow + i * tensor.perRow + vector * 8) = *(int4 *)(tile + placeOf<rows>(i, vector));
-    }
+  INLINE void store(const HeadTensor &tensor, const Accumulator<width> &sums, float factor) const {
+    if (tensor.data) storeRows(tensor.rowOf(head, headsOf(ownsKeys), row), tensor.perRow, this->length(a) - row, tensor.dim, sums, {factor, factor});
   }
 };
 
 // The forward pass keeps each row's running maximum and sum, and rescales its output when the maximum
 // rises ("Online normalizer calculation for softmax", Milakov and Gimelshein, 2018).
-template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std::enable_if_t<Wants == outputs> attend(const FlashArgs &f) {
-  typedef Block<outputs, Groups, Step, Stages> B;
+template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if_t<Wants == outputs> attend(const AttentionArgs &a, const HeadMaps &maps) {
+  typedef Block<outputs, Groups, Stages> B;
   __shared__ typename B::Signals signals;
-  B b(f, signals);
-  const float rate = General ? 1 : b.a.scale * CUDART_L2E;
+  B b(a, maps, signals);
+  const float rate = General ? 1 : a.scale * CUDART_L2E;
   Accumulator<width> out = {};
   float top[2] = {-infinity<A>(), -infinity<A>()}, total[2] = {};
   b.stream([&](int step, int2 at) {
-    Accumulator<Step> s;
-    mmaQK(s, b.ownTile(0), b.stepTile(step, 0));
+    Accumulator<stepRows> s;
+    mmaQK(s, b.ownTile(0), b.group, b.stepTile(step, 0));
     await<0>(s);
-    b.template mask<General>(s, at);
+    if constexpr (General) {
+#pragma unroll
+      for (int e = 0; e < stepRows / 2; e++) s[e] = b.scoreOf(s[e], e, at).value;
+      b.visible(at).fillOthers(s, -infinity<A>());
+    } else if (!b.seesAll(at)) {
+      b.inBounds(at).fillOthers(s, -infinity<A>());
+    }
 #pragma unroll
     for (int i = 0; i < 2; i++) {
       float peaks[2] = {s[2 * i], s[2 * i + 1]}, parts[2] = {};
 #pragma unroll
-      for (int j = 2; j < Step / 4; j++) peaks[j % 2] = fmaxf(peaks[j % 2], s[j / 2 * 4 + 2 * i + j % 2]);
+      for (int j = 2; j < stepRows / 4; j++) peaks[j % 2] = fmaxf(peaks[j % 2], s[j / 2 * 4 + 2 * i + j % 2]);
       const float next = fmaxf(top[i], __fmul_rn(warpReduce(fmaxf(peaks[0], peaks[1]), 4, Max()), rate));
       const float shift = next == -infinity<A>() ? 0 : next, decay = pow2(top[i] - shift);
 #pragma unroll
-      for (int j = 0; j < Step / 4; j++) {
+      for (int j = 0; j < stepRows / 4; j++) {
         float &x = s[j / 2 * 4 + 2 * i + j % 2];
         parts[j % 2] += x = pow2(fmaf(x, rate, -shift));
       }
@@ -166,60 +176,65 @@ template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std:
 #pragma unroll
       for (int j = 0; j < width / 4; j++) out[j / 2 * 4 + 2 * i + j % 2] *= decay;
     }
-    LeftFragment<Step> p(s);
+    if (General) b.kept(at).fillOthers(s, 0);
+    LeftFragment<stepRows> p(s);
     mmaPV(out, p, b.stepTile(step, 1));
     await<0>(out);
   });
-#pragma unroll
-  for (int i = 0; i < 2; i++) {
-    const float sum = warpReduce(total[i], 4, Add());
-    if (threadIdx.x % 4 == 0 && b.row + 8 * i < b.a.queries) b.a.saved[b.head * b.a.queries + b.row + 8 * i] = savedFor(top[i], sum);
-    total[i] = sum == 0 ? 0 : 1 / sum;
-  }
-  b.store(b.a.out, out, total[0], total[1], 0);
+  storeOutput(a, b.head / int(a.heads), b.head, b.row, out, top, total);
 }
 
 // The backward pass computes the probabilities again from what was saved (algorithm 2 of "FlashAttention-2").
-template <bool General, int Wants, int Groups, int Step, int Stages> INLINE std::enable_if_t<Wants != outputs> attend(const FlashArgs &f) {
-  typedef Block<Wants, Groups, Step, Stages> B;
+template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if_t<Wants != outputs> attend(const AttentionArgs &a, const HeadMaps &maps) {
+  typedef Block<Wants, Groups, Stages> B;
   constexpr bool ofScores = Wants != valueGrads, ofValues = Wants & valueGrads;
   __shared__ typename B::Signals signals;
-  B b(f, signals);
-  const float rate = b.a.scale * CUDART_L2E, scale = b.a.scale;
+  B b(a, maps, signals);
+  const float rate = a.scale * CUDART_L2E, scale = a.scale;
   Accumulator<width> dOwn = {}, dValues = {};
   Pair ownOffsets[2];
 #pragma unroll
-  for (int i = 0; i < 2 && !B::ownsKeys; i++) ownOffsets[i] = b.a.offsets[b.head * b.a.paddedQueries + min(b.row + 8 * i, int(b.a.queries) - 1)];
+  for (int i = 0; i < 2 && !B::ownsKeys; i++) {
+    const int query = min(b.row + 8 * i, int(a.queries) - 1);
+    ownOffsets[i] = {a.offsetsOf(b.head, query).shifts[query % 2], a.deltaOf(b.head, query)};
+  }
   b.stream([&](int step, int2 at) {
-    auto offsets = [&](int e) { return B::ownsKeys ? ((const Pack<float, 4> *)b.stepOffsets(step))[e / 4 * 4 + threadIdx.x % 4] : Pack<float, 4>(); };
-    auto offset = [&](int e) { return B::ownsKeys ? Pair{offsets(e).at[e % 2 * 2], offsets(e).at[e % 2 * 2 + 1]} : ownOffsets[e / 2 % 2]; };
-    Accumulator<Step> s, dP;
-    mmaQK(s, b.ownTile(0), b.stepTile(step, 0));
-    if (ofScores) mmaQK(dP, b.ownTile(1), b.stepTile(step, 1));
-    await<ofScores>(s);
-    b.template mask<General>(s, at);
+    const Offsets *streamed = (const Offsets *)b.stepOffsets(step) + threadIdx.x % 4;
+    auto offset = [&](int e) { return B::ownsKeys ? Pair{streamed[e / 4 * 4].shifts[e % 2], streamed[e / 4 * 4].deltas[e % 2]} : ownOffsets[e / 2 % 2]; };
+    Accumulator<stepRows> s, dP;
+    mmaQK(s, b.ownTile(0), b.group, b.stepTile(step, 0));
+    if (ofScores) mmaQK(dP, b.ownTile(1), b.group, b.stepTile(step, 1));
+    if constexpr (General) {
+      await<0>(s);
+      if (ofScores) await<0>(dP);
 #pragma unroll
-    for (int e = 0; e < Step / 2; e++) s[e] = pow2(General ? s[e] : fmaf(s[e], rate, -offset(e).first));
-    if constexpr (ofScores) {
-      await<0>(dP);
+      for (int e = 0; !ofScores && e < stepRows / 2; e++) dP[e] = 0;
+      b.differentiate(s, dP, at, [&](int e) { return offset(e).second; });
+    } else {
+      await<ofScores>(s);
 #pragma unroll
-      for (int e = 0; e < Step / 2; e++) dP[e] = s[e] * (dP[e] - offset(e).second);
+      for (int e = 0; e < stepRows / 2; e++) s[e] = pow2(fmaf(s[e], rate, -offset(e).first));
+      if (!b.seesAll(at)) b.inBounds(at).fillOthers(s, 0);
+      if constexpr (ofScores) {
+        await<0>(dP);
+#pragma unroll
+        for (int e = 0; e < stepRows / 2; e++) dP[e] = s[e] != 0 ? s[e] * (dP[e] - offset(e).second) : 0;
+      }
     }
-    LeftFragment<Step> p(s), dScores(ofScores ? dP : s);
+    LeftFragment<stepRows> p(s), dScores(ofScores ? dP : s);
     if (ofValues) mmaPV(dValues, p, b.stepTile(step, 1));
     if (ofScores) mmaPV(dOwn, dScores, b.stepTile(step, 0));
     if (ofValues) await<0>(dValues);
     if (ofScores) await<0>(dOwn);
   });
-  if (ofScores) b.store(B::ownsKeys ? b.a.dk : b.a.dq, dOwn, scale, scale, 0);
-  if (ofValues) b.store(b.a.dv, dValues, 1, 1, 1);
+  if (ofScores) b.store(B::ownsKeys ? a.dk : a.dq, dOwn, scale);
+  if (ofValues) b.store(a.dv, dValues, 1);
 }
 
-// FLASH defines a kernel, and its form for masks. flash.go lists the same shapes.
-#define FLASH_FORM(name, general, wants, groups, step, stages, blocks)                                                 \
-  extern "C" __global__ void __launch_bounds__(128 * groups, blocks) name(const __grid_constant__ FlashArgs f) {       \
-    attend<general, wants, groups, step, stages>(f);                                                                   \
+// FLASH defines a kernel in its general form, and FLASH_TOO also in one for bounds alone. flash.go lists the same shapes.
+#define FLASH_FORM(name, general, wants, groups, stages)                                                         \
+  extern "C" __global__ void __launch_bounds__(128 * groups, 1) name(const __grid_constant__ FlashArgs f) {            \
+    attend<general, wants, groups, stages>(f.attention, MAPS_OF(name));                                                \
   }
-#define FLASH(name, wants, groups, step, stages, blocks)                                                               \
-  FLASH_FORM(name, false, wants, groups, step, stages, blocks)                                                         \
-  FLASH_FORM(name##General, true, wants, groups, 64, stages, 1)
+#define FLASH(name, ...) FLASH_FORM(name##General, true, __VA_ARGS__)
+#define FLASH_TOO(name, ...) FLASH(name, __VA_ARGS__) FLASH_FORM(name, false, __VA_ARGS__)

@@ -3,6 +3,6 @@
 // variants: 64 128
 #include "flash.cuh"
 
-FLASH(forward, outputs, 2, 64, 2, 1)
-FLASH(queryGrad, queryGrads, 1, 64, 2, 1)
-FLASH(keyValueGrad, keyGrads | valueGrads, 1, 64, 2, 1)
+FLASH_TOO(forward, outputs, 2, 2)
+FLASH_TOO(queryGrad, queryGrads, 1, 2)
+FLASH_TOO(keyValueGrad, keyGrads | valueGrads, 1, 2)

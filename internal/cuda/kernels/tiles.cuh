@@ -13,11 +13,25 @@ template <int Rows, int Columns> struct SharedTile {
 // placeOf is where in a SharedTile one of a row's vectors of 8 elements lies, in bytes.
 template <int Rows> INLINE unsigned placeOf(int row, int vector) { return vector / 8 * Rows * 128 + row * 128 + (vector % 8 ^ row % 8) * 16; }
 
+// HeadMaps must begin a kernel's argument. Only the kernels for 9.0 read them.
+MIRRORED struct alignas(64) HeadMaps {
+  TensorMap q, k, v, dOut;
+};
+
+// MAPS_OF finds a kernel's HeadMaps behind the compiler's back. If nvcc 12.0 sees an address within
+// the argument escape, it reads all the other fields through memory too, and not as constants.
+#define MAPS_OF(kernel)                                                                                                \
+  [] {                                                                                                                 \
+    const HeadMaps *maps;                                                                                              \
+    asm("mov.b64 %0, " #kernel "_param_0;\ncvta.param.u64 %0, %0;" : "=l"(maps));                                      \
+    return maps;                                                                                                       \
+  }()[0]
+
 // GlobalTile is a head's rows from first on. Rows and columns past its end are loaded as zeros.
 struct GlobalTile {
   const TensorMap &map;
   const HeadTensor &tensor;
-  int length, dim, batch, head, first;
+  int length, batch, head, first;
 };
 
 // Accumulator is a thread's fragment of a product, of which a warp holds 16 rows. Element e
@@ -31,7 +45,73 @@ template <int Columns> struct LeftFragment {
 #pragma unroll
     for (int e = 0; e < Columns / 2; e += 2) pairs[e / 8][e / 2 % 4] = Pack<Stored, 2>::of({values[e], values[e + 1]}).pairs[0];
   }
+  INLINE float get(int e) const { return Pack<Stored, 2>{{pairs[e / 8][e / 2 % 4]}}.get(e % 2); }
 };
+
+INLINE int warpGroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
+// Chosen has a bit for each element of an Accumulator of up to 128 columns.
+struct Chosen {
+  unsigned upper, lower;
+
+  // before has the bits of the thread's columns that come before some column.
+  static INLINE unsigned before(int column) {
+    const int own = max(column - int(threadIdx.x % 4) * 2, 0);
+    return __funnelshift_lc(~0u, 0, own / 8 * 2 + min(own % 8, 2));
+  }
+  // of takes the spans of the thread's two rows, and the tile's first column.
+  static INLINE Chosen of(Span upper, Span lower, int first) {
+    return {before(upper.hi - first) & ~before(upper.lo - first), before(lower.hi - first) & ~before(lower.lo - first)};
+  }
+  static INLINE unsigned bit(int e) { return 1u << (e / 4 * 2 + e % 2); }
+  INLINE bool has(int e) const { return (e / 2 % 2 ? lower : upper) & bit(e); }
+  INLINE void remove(int e) { upper &= e / 2 % 2 ? ~0u : ~bit(e), lower &= e / 2 % 2 ? ~bit(e) : ~0u; }
+
+  template <int N> INLINE void fillOthers(float (&d)[N], float value) const {
+#pragma unroll
+    for (int e = 0; e < N; e++) d[e] = has(e) ? d[e] : value;
+  }
+};
+
+// storeRows rounds a thread's two rows of sums, each times its factor, to a tensor of which rows are left from the upper one on.
+// The four threads of a row swap their pairs, so that each has whole vectors.
+template <int N> INLINE void storeRows(Stored *upper, i64 pitch, int rows, int columns, const float (&sums)[N], float2 factors) {
+  const int lane = threadIdx.x % 4;
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    const float factor = i ? factors.y : factors.x;
+#pragma unroll
+    for (int first = 0; first < 2 * N; first += 32) {
+      unsigned pairs[4];
+#pragma unroll
+      for (int j = 0; j < 4; j++) pairs[j] = Pack<Stored, 2>::of({sums[first / 2 + 4 * j + 2 * i] * factor, sums[first / 2 + 4 * j + 2 * i + 1] * factor}).pairs[0];
+#pragma unroll
+      for (int swap = 0; swap < 4; swap++) {
+        const int apart = 1 << swap / 2, low = swap < 2 ? 2 * swap : swap - 2;
+        const unsigned got = __shfl_xor_sync(~0u, lane & apart ? pairs[low] : pairs[low + apart], apart);
+        pairs[low] = lane & apart ? got : pairs[low], pairs[low + apart] = lane & apart ? pairs[low + apart] : got;
+      }
+      if (8 * i < rows && first + 8 * lane < columns) *(uint4 *)(upper + 8 * i * pitch + first + 8 * lane) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+}
+
+// storeOutput ends the forward pass of a thread's two queries, of which it has a quarter of each sum.
+template <int N> INLINE void storeOutput(const AttentionArgs &a, int batch, int head, int query, const float (&out)[N], const float (&top)[2], const float (&total)[2]) {
+  float factors[2];
+#pragma unroll
+  for (int i = 0; i < 2; i++) {
+    const bool saves = threadIdx.x % 4 == 0 && query + 8 * i < int(a.queries);
+    factors[i] = closeRow(a, head, query + 8 * i, top[i], warpReduce(total[i], 4, Add()), saves) * float(a.dropout.factor);
+  }
+  // What is not finite in v reaches all rows alike, so the upper ones tell.
+  float zeros[2] = {};
+#pragma unroll
+  for (int e = 0; e < N; e += 4) zeros[0] = fmaf(out[e], 0, zeros[0]), zeros[1] = fmaf(out[e + 1], 0, zeros[1]);
+  const bool spoiled = __any_sync(~0u, isnan(zeros[0] + zeros[1]));
+  if (threadIdx.x % 32 == 0 && query < int(a.paddedQueries)) a.spoiled[(head * a.paddedQueries + query) >> 4] = spoiled;
+  storeRows(a.out.at(batch, head - batch * int(a.heads), query), a.out.perRow, int(a.queries) - query, a.out.dim, out, make_float2(factors[0], factors[1]));
+}
 
 #if __CUDA_ARCH__ >= 900
 #include "hopper.cuh"
@@ -75,19 +155,34 @@ template <int Pending, int N> INLINE void await(float (&d)[N]) {
   pin(d);
 }
 
-// mmaQK starts d = left·rightᵀ, for this warp group's 64 rows of left: Q·Kᵀ, dOut·Vᵀ or their transposes.
+// A product that begins a sum must not seem to read it, or its registers would stay taken all through a loop.
+#define FRESH_8(i) "=f"(d[i]), "=f"(d[i + 1]), "=f"(d[i + 2]), "=f"(d[i + 3]), "=f"(d[i + 4]), "=f"(d[i + 5]), "=f"(d[i + 6]), "=f"(d[i + 7])
+#define FRESH_32(i) FRESH_8(i), FRESH_8(i + 8), FRESH_8(i + 16), FRESH_8(i + 24)
+
+// Descriptor is as describe gives it, in the half that differs between tiles. Moving it takes no 64-bit sums.
+template <bool AlongK, int Apart = boxBytes> struct Descriptor {
+  unsigned low;
+  INLINE explicit Descriptor(unsigned address) : low(address / 16 + unsigned(describe<AlongK, Apart>(0, 0))) {}
+  INLINE i64 at(int bytes) const {
+    i64 whole;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(whole) : "r"(low + bytes / 16), "r"(unsigned(describe<AlongK, Apart>(0, 0) >> 32)));
+    return whole;
+  }
+};
+
+// mmaQK starts d = left·rightᵀ, for a warp group's 64 rows of left: Q·Kᵀ, dOut·Vᵀ or their transposes.
 template <int LeftRows, int Depth, int Columns>
-INLINE void mmaQK(Accumulator<Columns> &d, SharedTile<LeftRows, Depth> left, SharedTile<Columns, Depth> right) {
-  const i64 a = describe<true>(left.address + __shfl_sync(~0u, threadIdx.x / 128, 0) * boxBytes, 0), b = describe<true>(right.address, 0);
+INLINE void mmaQK(Accumulator<Columns> &d, SharedTile<LeftRows, Depth> left, int group, SharedTile<Columns, Depth> right) {
+  const Descriptor<true> a(left.address + group * boxBytes), b(right.address);
   fenceProducts();
 #pragma unroll
   for (int k = 0; k < Depth / 16; k++) {
-    const i64 ak = a + (k / 4 * LeftRows * 128 + k % 4 * 32) / 16, bk = b + (k / 4 * Columns * 128 + k % 4 * 32) / 16;
+    const i64 ak = a.at(k / 4 * LeftRows * 128 + k % 4 * 32), bk = b.at(k / 4 * Columns * 128 + k % 4 * 32);
     if constexpr (Columns == 64) {
-      if (k == 0) { WGMMA(64, "{" NAMES_32 "}, %32, %33, 0, 1, 1, 0, 0", THIRTY_TWO(0) : "l"(ak), "l"(bk)); }
+      if (k == 0) { WGMMA(64, "{" NAMES_32 "}, %32, %33, 0, 1, 1, 0, 0", FRESH_32(0) : "l"(ak), "l"(bk)); }
       else { WGMMA(64, "{" NAMES_32 "}, %32, %33, 1, 1, 1, 0, 0", THIRTY_TWO(0) : "l"(ak), "l"(bk)); }
     } else {
-      if (k == 0) { WGMMA(128, "{" NAMES_64 "}, %64, %65, 0, 1, 1, 0, 0", THIRTY_TWO(0), THIRTY_TWO(32) : "l"(ak), "l"(bk)); }
+      if (k == 0) { WGMMA(128, "{" NAMES_64 "}, %64, %65, 0, 1, 1, 0, 0", FRESH_32(0), FRESH_32(32) : "l"(ak), "l"(bk)); }
       else { WGMMA(128, "{" NAMES_64 "}, %64, %65, 1, 1, 1, 0, 0", THIRTY_TWO(0), THIRTY_TWO(32) : "l"(ak), "l"(bk)); }
     }
   }
@@ -96,13 +191,13 @@ INLINE void mmaQK(Accumulator<Columns> &d, SharedTile<LeftRows, Depth> left, Sha
 
 // mmaPV starts d += left·right: P·V, or the like product that gives a gradient.
 template <int Depth, int Columns> INLINE void mmaPV(Accumulator<Columns> &d, LeftFragment<Depth> &left, SharedTile<Depth, Columns> right) {
-  const i64 b = describe<false, Depth * 128>(right.address, 0);
+  const Descriptor<false, Depth * 128> b(right.address);
 #pragma unroll
   for (int e = 0; e < Depth / 4; e++) asm volatile("" : "+r"(left.pairs[e / 4][e % 4])::"memory");
   pin(d), fenceProducts();
 #pragma unroll
   for (int k = 0; k < Depth / 16; k++) {
-#define OPERANDS "r"(left.pairs[k][0]), "r"(left.pairs[k][1]), "r"(left.pairs[k][2]), "r"(left.pairs[k][3]), "l"(b + k * 128)
+#define OPERANDS "r"(left.pairs[k][0]), "r"(left.pairs[k][1]), "r"(left.pairs[k][2]), "r"(left.pairs[k][3]), "l"(b.at(k * 16 * 128))
     if constexpr (Columns == 64) { WGMMA(64, "{" NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1", THIRTY_TWO(0) : OPERANDS); }
     else if constexpr (Columns == 128) { WGMMA(128, "{" NAMES_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1", THIRTY_TWO(0), THIRTY_TWO(32) : OPERANDS); }
     else { WGMMA(256, "{" SUM_NAMES "}, {%128,%129,%130,%131}, %132, 1, 1, 1, 1", SUMS : OPERANDS); }
@@ -125,7 +220,7 @@ struct Arrival {
 #pragma unroll 4
     for (int e = threadIdx.x % 32; e < Rows * Columns / 8; e += 32) {
       const int row = e / (Columns / 8), vector = e % (Columns / 8);
-      const bool inside = from.first + row < from.length && vector * 8 < from.dim;
+      const bool inside = from.first + row < from.length && vector * 8 < from.tensor.dim;
       copy(tile.address + placeOf<Rows>(row, vector), head + (inside ? (from.first + row) * from.tensor.perRow + vector * 8 : 0), inside ? 16 : 0);
     }
   }
@@ -148,14 +243,14 @@ template <int N> INLINE void mmaPair(float (&d)[N], int j, const unsigned (&a)[4
 }
 
 template <int LeftRows, int Depth, int Columns>
-INLINE void mmaQK(Accumulator<Columns> &d, SharedTile<LeftRows, Depth> left, SharedTile<Columns, Depth> right) {
+INLINE void mmaQK(Accumulator<Columns> &d, SharedTile<LeftRows, Depth> left, int group, SharedTile<Columns, Depth> right) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int e = 0; e < Columns / 2; e++) d[e] = 0;
 #pragma unroll 2
   for (int k = 0; k < Depth / 16; k++) {
     unsigned a[4], b[4];
-    loadSquares<false>(a, left.address + placeOf<LeftRows>(threadIdx.x / 32 * 16 + lane % 16, 2 * k + lane / 16));
+    loadSquares<false>(a, left.address + placeOf<LeftRows>(group * 64 + threadIdx.x / 32 % 4 * 16 + lane % 16, 2 * k + lane / 16));
 #pragma unroll
     for (int j = 0; j < Columns / 16; j++) {
       loadSquares<false>(b, right.address + j * 16 * 128 + placeOf<Columns>(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));

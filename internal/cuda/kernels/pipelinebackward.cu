@@ -1,0 +1,322 @@
+// The backward pass of pipeline.cuh, in five products. A piece of work is 128 keys, and its steps are 64 queries of
+// each head that reads them, from the last to the first. The roles are:
+//
+//   two warp groups  own 64 keys each, sum their gradients, and leave dScoreᵀ in shared memory
+//   a third          multiplies dScore by the keys, which is this block's part of dq
+//   three writers    add those parts to the sums in global memory
+//
+// The blocks of keys add to a sum in their order, each waiting for its turn, so every run gives the same bits.
+// They are drawn in that order too, so a wait is always for work that is under way. The first to add to a sum
+// stores it, and the last reads it and writes dq, so nothing is cleared beforehand or rounded afterwards.
+// targets: float16:90a bfloat16:90a
+// variants: 64 128
+#include "ampere.cuh"
+#include "pipeline.cuh"
+
+constexpr int keyRows = 128, stepRows = 64, strips = width / 64, writers = 3;
+
+// Part is 64×64 of dq, in the order in which a warp group holds it.
+struct Part {
+  float4 vectors[4][8][32];
+  INLINE float4 &own(int i) { return vectors[threadIdx.x / 32 % 4][i][threadIdx.x % 32]; }
+};
+
+// Errand is a Part for a writer to add.
+struct Errand {
+  int part, turn;
+  unsigned flags;
+};
+
+INLINE void awaitTurn(const int *at, int turn) {
+  for (int now = -1; now != turn;) asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(now) : "l"(at) : "memory");
+}
+
+INLINE void fenceGlobalCopies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// mmaQK is as in tiles.cuh, for a left factor in registers.
+INLINE void mmaQK(Accumulator<64> &d, const unsigned (&left)[4][4], SharedTile<64, 64> right) {
+  const Descriptor<true> b(right.address);
+  fenceProducts();
+#pragma unroll
+  for (int k = 0; k < 4; k++) {
+#define LEFT_AND_RIGHT "r"(left[k][0]), "r"(left[k][1]), "r"(left[k][2]), "r"(left[k][3]), "l"(b.at(32 * k))
+    if (k == 0) { WGMMA(64, "{" NAMES_32 "}, {%32,%33,%34,%35}, %36, 0, 1, 1, 0", FRESH_32(0) : LEFT_AND_RIGHT); }
+    else { WGMMA(64, "{" NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0", THIRTY_TWO(0) : LEFT_AND_RIGHT); }
+  }
+  commitProducts();
+}
+
+// mmaAcross starts d += leftᵀ·right, of two strips of keyRows.
+INLINE void mmaAcross(Accumulator<64> &d, unsigned left, unsigned right) {
+  const Descriptor<false> a(left), b(right);
+  pin(d), fenceProducts();
+#pragma unroll
+  for (int k = 0; k < keyRows / 16; k++) { WGMMA(64, "{" NAMES_32 "}, %32, %33, 1, 1, 1, 1, 1", THIRTY_TWO(0) : "l"(a.at(k * 16 * 128)), "l"(b.at(k * 16 * 128))); }
+  commitProducts();
+}
+
+// fragmentAt is the address that a thread gives to move the kth 16 columns of its warp's rows.
+template <int Columns> INLINE unsigned fragmentAt(SharedTile<keyRows, Columns> tile, int k) {
+  return (tile.address + placeOf<keyRows>(threadIdx.x / 32 * 16 + threadIdx.x % 16, threadIdx.x % 32 / 16) ^ k % 4 * 32) + k / 4 * keyRows * 128;
+}
+
+// makeFinite changes the warp's own keys, if it must, so that a hidden one adds nothing to dq.
+INLINE void makeFinite(SharedTile<keyRows, width> keys) {
+  constexpr unsigned exponents = std::is_same_v<Stored, bfloat16> ? 0x7f807f80 : 0x7c007c00, lowestBits = exponents & ~(exponents << 1);
+  unsigned carries = 0; // out of an exponent that is all ones
+#pragma unroll
+  for (int k = 0; k < width / 16; k++) {
+    unsigned pairs[4];
+    loadSquares<false>(pairs, fragmentAt(keys, k));
+#pragma unroll
+    for (int i = 0; i < 4; i++) carries |= (pairs[i] & exponents) + lowestBits;
+  }
+  if (__any_sync(~0u, carries & 0x80008000)) {
+#pragma unroll 1
+    for (int k = 0; k < width / 16; k++) {
+      Pack<Stored, 8> fragment;
+      loadSquares<false>(fragment.pairs, fragmentAt(keys, k));
+      storeSquares(fragmentAt(keys, k), madeFinite(fragment).pairs);
+    }
+    fenceForCopies();
+  }
+  syncWarpGroup(warpGroup());
+}
+
+// pipeline.go knows the size of this. Owns is how many pieces of work have room for their keys and values.
+template <int Owns, int Stages, int Slots, int Mode> struct Backward {
+  typedef Side<true, keyRows> Keys;
+  static constexpr int remembered = 8; // more steps than the roles can be apart
+  static constexpr bool keysInRegisters = width == 64 && !(Mode & 1);
+  Tiles<Owns, keyRows> k, v;
+  Tiles<Stages, stepRows> q, dOut;
+  Tiles<2, keyRows, stepRows> dScores;
+  Part slots[Slots];
+  Offsets offsets[Stages][stepRows / 2];
+  Step steps[remembered];
+  Barrier told[remembered]; // of a Step, before its tiles arrive
+  Ring<Owns> ownRing;
+  Ring<Stages> stepRing;
+  Ring<2> scoreRing;
+  Barrier slotEmpty[Slots], errandReady[writers];
+  Errand errands[writers];
+
+  // stepsOf gives the steps of queries that some keys take. Together the blocks take all, and each takes one.
+  static INLINE Span stepsOf(const AttentionArgs &a, int batch, int key) {
+    const int all = a.paddedQueries / stepRows;
+    if (key < 0 || key >= int(a.keys)) return {all, 0};
+    const Span seen = Keys::seenByAny(a, batch, key);
+    const int from = key == 0 ? 0 : min(seen.lo / stepRows, all - 1);
+    return {from, key + keyRows >= int(a.keys) ? all : max(ceilDiv(seen.hi, stepRows), from + 1)};
+  }
+
+  INLINE Arrival &tell(unsigned n, Step step) {
+    Arrival &full = stepRing.awaitEmpty(n);
+    steps[n % remembered] = step;
+    told[n % remembered].arrive();
+    return full;
+  }
+
+  INLINE void produce(const PipelineArgs &f, const HeadMaps &maps) {
+    const AttentionArgs &a = f.attention;
+    const int count = a.headCount * Keys::tiles(a);
+    unsigned n = 0;
+    for (unsigned work = 0;; work++) {
+      const int number = draw(count);
+      if (number >= count) break;
+      const int2 own = Keys::nth(a, number);
+      const int key = own.y, batch = own.x / int(a.keyHeads), keyHead = own.x % int(a.keyHeads), group = a.group();
+      if (Owns == 1 && !(Mode & 2)) prefetch(k[0], GlobalTile{maps.k, a.k, 0, batch, keyHead, key}), prefetch(v[0], GlobalTile{maps.v, a.v, 0, batch, keyHead, key});
+      const Span taken = stepsOf(a, batch, key), ownOnly = {stepsOf(a, batch, key - keyRows).hi, stepsOf(a, batch, key + keyRows).lo};
+      const Span whole = key + keyRows <= int(a.keys) ? Keys::seenByAll(a, batch, key) : Span{};
+      // The heads go by turns, so that every block of a head's keys moves along the queries at one pace.
+      unsigned first = firstOfWork;
+      for (int tile = taken.hi - 1; tile >= taken.lo; tile--) {
+        for (int head = keyHead * group; head < (keyHead + 1) * group; head++, n++, first = 0) {
+          const int query = tile * stepRows, throughBatch = batch * int(a.heads) + head;
+          unsigned flags = first | (tile == taken.lo && head + 1 == (keyHead + 1) * group ? lastOfWork : 0);
+          flags |= (tile >= ownOnly.lo ? beginsSum : 0) | (tile < ownOnly.hi ? endsSum : 0) | (whole.covers(query, stepRows) ? allVisible : 0);
+          Arrival &full = tell(n, {flags, batch, throughBatch, keyHead, query, key});
+          full.arriveExpecting(q.bytes + dOut.bytes + sizeof offsets[0]);
+          full.load<stepRows>(q[n], GlobalTile{maps.q, a.q, 0, batch, head, query});
+          full.load<stepRows>(dOut[n], GlobalTile{maps.dOut, a.dOut, 0, batch, head, query});
+          full.loadBytes(sharedAddress(offsets[n % Stages]), &a.offsetsOf(throughBatch, query), sizeof offsets[0]);
+          if (!first) continue;
+          Arrival &ownFull = ownRing.awaitEmpty(work);
+          ownFull.arriveExpecting(k.bytes + v.bytes);
+          ownFull.load<keyRows>(k[work], GlobalTile{maps.k, a.k, 0, batch, keyHead, key});
+          ownFull.load<keyRows>(v[work], GlobalTile{maps.v, a.v, 0, batch, keyHead, key});
+        }
+      }
+    }
+    tell(n, {stop}).arrive();
+  }
+
+  INLINE void sumKeyGrads(const AttentionArgs &a, int group) {
+    const float rate = a.scale * CUDART_L2E;
+    for (unsigned n = 0, work = 0;; work++) {
+      stepRing.awaitFull(n);
+      if (__any_sync(~0u, steps[n % remembered].is(stop))) return;
+      ownRing.awaitFull(work);
+      makeFinite(k[work]);
+      unsigned keys[4][4], values[4][4];
+#pragma unroll
+      for (int i = 0; keysInRegisters && i < 4; i++) loadSquares<false>(keys[i], fragmentAt(k[work], i)), loadSquares<false>(values[i], fragmentAt(v[work], i));
+      Accumulator<width> dk = {}, dv = {};
+      for (;; n++, stepRing.awaitFull(n)) {
+        const Step &step = steps[n % remembered];
+        const Offsets *own = offsets[n % Stages] + threadIdx.x % 4;
+        Accumulator<stepRows> s, dP;
+        constexpr bool early = width == 64 && !(Mode & 16);
+        auto startDP = [&] {
+          if constexpr (keysInRegisters) mmaQK(dP, values, dOut[n]);
+          else mmaQK(dP, v[work], group, dOut[n]);
+        };
+        if constexpr (keysInRegisters) mmaQK(s, keys, q[n]);
+        else mmaQK(s, k[work], group, q[n]);
+        if (early) startDP();
+        const unsigned flags = __shfl_sync(~0u, step.flags, 0);
+        Chosen seen;
+        if (!(flags & allVisible)) {
+          const int batch = step.batch, key = step.key + rowInTile();
+          seen = Chosen::of(key < int(a.keys) ? a.queriesOf(batch, key) : Span{}, key + 8 < int(a.keys) ? a.queriesOf(batch, key + 8) : Span{}, step.query);
+        }
+        await<early>(s);
+#pragma unroll
+        for (int e = 0; e < stepRows / 2; e++) s[e] = pow2(fmaf(s[e], rate, -own[e / 4 * 4].shifts[e % 2]));
+        if (!(flags & allVisible)) seen.fillOthers(s, 0);
+        LeftFragment<stepRows> p(s);
+        if (!early) startDP();
+        mmaPV(dv, p, dOut[n]);
+        await<1>(dP);
+#pragma unroll
+        for (int e = 0; e < stepRows / 2; e++) dP[e] = (early ? s[e] : p.get(e)) * (dP[e] - own[e / 4 * 4].deltas[e % 2]);
+        if (!(flags & allVisible)) seen.fillOthers(dP, 0);
+        LeftFragment<stepRows> dScore(dP);
+        Arrival &scoresFull = scoreRing.awaitEmpty(n);
+#pragma unroll
+        for (int i = 0; i < stepRows / 16; i++) storeSquares(fragmentAt(dScores[n], i), dScore.pairs[i]);
+        mmaPV(dk, dScore, q[n]);
+        fenceForCopies(), __syncwarp();
+        if (threadIdx.x % 32 == 0) scoresFull.arrive();
+        await<0>(dv), pin(dk);
+        if (flags & lastOfWork) break;
+        stepRing.release(n);
+      }
+      const Step last = steps[n % remembered];
+      stepRing.release(n++);
+      const int key = last.key + rowInTile();
+      const float scale = a.scale;
+      if (a.dv.data) storeRows(a.dv.at(last.batch, last.keyHead, key), a.dv.perRow, int(a.keys) - key, a.dv.dim, dv, {1, 1});
+      if (a.dk.data) storeRows(a.dk.at(last.batch, last.keyHead, key), a.dk.perRow, int(a.keys) - key, a.dk.dim, dk, {scale, scale});
+    }
+  }
+
+  // handOver gives the nth errand to its writer, with what fill puts in its slot.
+  template <class F> INLINE void handOver(unsigned n, Errand errand, F fill) {
+    slotEmpty[n % Slots].wait(~(n / Slots) % 2);
+    fill(slots[n % Slots]);
+    if (threadIdx.x % 128 == 0) errands[n % writers] = errand;
+    fenceForCopies(), __syncwarp();
+    if (threadIdx.x % 32 == 0) errandReady[n % writers].arrive();
+  }
+
+  INLINE void multiplyKeys(const PipelineArgs &f) {
+    const AttentionArgs &a = f.attention;
+    unsigned errand = 0;
+    for (unsigned n = 0, work = 0;; n++) {
+      told[n % remembered].wait(n / remembered % 2);
+      const Step &step = steps[n % remembered];
+      const unsigned flags = __shfl_sync(~0u, step.flags, 0);
+      if (flags & stop) break;
+#pragma unroll 1
+      for (int strip = 0; strip < strips; strip++) {
+        const int part = (step.head * int(a.paddedQueries / stepRows) + step.query / stepRows) * strips + strip;
+        const bool resumes = a.dq.data && (flags & (beginsSum | endsSum)) == endsSum;
+        Accumulator<64> dq = {};
+        if (resumes) {
+          awaitTurn(f.turns + part, step.key / keyRows);
+#pragma unroll
+          for (int i = 0; i < 8; i++) {
+            const float4 sums = __ldcg(&((Part *)f.partialSums)[part].own(i));
+            dq[4 * i] = sums.x, dq[4 * i + 1] = sums.y, dq[4 * i + 2] = sums.z, dq[4 * i + 3] = sums.w;
+          }
+        }
+        scoreRing.awaitFull(n);
+        mmaAcross(dq, dScores[n].address, k[work].address + strip * keyRows * 128);
+        await<0>(dq);
+        if (strip == strips - 1) {
+          scoreRing.release(n);
+          if (flags & lastOfWork) ownRing.release(work++);
+        }
+        if (!a.dq.data) continue;
+        if (flags & endsSum) {
+          const int query = step.query + rowInTile() % 64;
+          const float scale = a.scale;
+          storeRows(a.dq.at(step.batch, step.head - step.batch * int(a.heads), query) + 64 * strip, a.dq.perRow, int(a.queries) - query, int(a.dq.dim) - 64 * strip, dq, {scale, scale});
+          continue;
+        }
+        handOver(errand++, {part, step.key / keyRows, flags}, [&](Part &slot) {
+#pragma unroll
+          for (int i = 0; i < 8; i++) slot.own(i) = {dq[4 * i], dq[4 * i + 1], dq[4 * i + 2], dq[4 * i + 3]};
+        });
+      }
+    }
+    for (int i = 0; i < writers; i++) handOver(errand++, {0, 0, stop}, [](Part &) {});
+  }
+
+  INLINE void write(const PipelineArgs &f, int writer) {
+    for (unsigned n = writer;; n += writers) {
+      errandReady[writer].wait(n / writers % 2);
+      const Errand errand = errands[writer];
+      if (errand.flags & stop) return slotEmpty[n % Slots].arrive();
+      const Part *sum = (Part *)f.partialSums + errand.part;
+      const unsigned slot = sharedAddress(&slots[n % Slots]);
+      if (errand.flags & beginsSum) {
+        asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(sum), "r"(slot), "n"(sizeof(Part)) : "memory");
+      } else {
+        awaitTurn(f.turns + errand.part, errand.turn), fenceGlobalCopies();
+        asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sum), "r"(slot), "n"(sizeof(Part)) : "memory");
+      }
+      asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+      awaitStores<0>();
+      slotEmpty[n % Slots].arrive();
+      asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+      fenceGlobalCopies();
+      asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(f.turns + errand.part), "r"(errand.turn + 1) : "memory");
+    }
+  }
+
+  INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
+    static_assert(sizeof(Backward) <= 226 << 10);
+    if (threadIdx.x == 0) {
+      ownRing.open(1, 4), stepRing.open(1, 8), scoreRing.open(8, 4);
+      for (Barrier &b : told) b.init(1);
+      for (Barrier &b : slotEmpty) b.init(1);
+      for (Barrier &b : errandReady) b.init(4);
+      fenceForCopies();
+    }
+    __syncthreads();
+    if (const int group = warpGroup(); group < 2) {
+      takeRegisters<width == 64 ? 200 : 208>();
+      sumKeyGrads(f.attention, group);
+    } else if (group == 2) {
+      keepRegisters<width == 64 ? 72 : 64>();
+      multiplyKeys(f);
+    } else {
+      keepRegisters<width == 64 ? 40 : 32>();
+      const int warp = threadIdx.x / 32 % 4;
+      if (threadIdx.x % 32 == 0) warp < writers ? write(f, warp) : produce(f, maps);
+    }
+  }
+};
+
+#define BACKWARD(name, ...) \
+extern "C" __global__ void __launch_bounds__(512, 1) name(const __grid_constant__ PipelineArgs f) { sharedAs<Backward<__VA_ARGS__>>().run(f, MAPS_OF(name)); }
+#if VARIANT == 64
+BACKWARD(backward, 2, 4, 3, 1)
+BACKWARD(backwardB, 2, 4, 3, 0)
+BACKWARD(backwardC, 2, 4, 3, 16)
+#else
+BACKWARD(backward, 1, 2, 3, 0)
+#endif

@@ -1,0 +1,168 @@
+// The forward pass of pipeline.cuh. Each of some warp groups owns 64 queries. They take turns at the tensor
+// cores, and each starts a step's scores before the last step's product with v, also from one piece of
+// work to the next. So exponentials overlap products.
+// targets: float16:90a bfloat16:90a
+// variants: 64 128
+#include "pipeline.cuh"
+
+constexpr int stepRows = 128;
+
+// RunningSoftMax is a thread's part of two rows ("Online normalizer calculation for softmax", Milakov and Gimelshein, 2018).
+// As in FlashAttention-4, a row's shift follows its maximum only in large rises, so the output is seldom rescaled.
+struct RunningSoftMax {
+  static constexpr float slack = 8;
+  float top[2] = {-CUDART_INF_F, -CUDART_INF_F}, total[2] = {};
+
+  // add turns dot products into terms, and gives what the earlier terms are to be multiplied by.
+  INLINE float2 add(Accumulator<stepRows> &s, float rate) {
+    float peaks[2][2], shifts[2], decays[2], parts[2][2];
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) peaks[e / 2 % 2][e % 2] = e < 4 ? s[e] : fmaxf(peaks[e / 2 % 2][e % 2], s[e]);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const float peak = __fmul_rn(warpReduce(fmaxf(peaks[i][0], peaks[i][1]), 4, Max()), rate);
+      const bool rises = peak - top[i] > slack;
+      decays[i] = rises ? pow2(top[i] - peak) : 1, top[i] = rises ? peak : top[i];
+      shifts[i] = top[i] == -infinity<A>() ? 0 : top[i];
+    }
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) {
+      s[e] = pow2(fmaf(s[e], rate, -shifts[e / 2 % 2]));
+      parts[e / 2 % 2][e % 2] = e < 4 ? s[e] : parts[e / 2 % 2][e % 2] + s[e];
+    }
+#pragma unroll
+    for (int i = 0; i < 2; i++) total[i] = fmaf(total[i], decays[i], parts[i][0] + parts[i][1]);
+    return {decays[0], decays[1]};
+  }
+};
+
+// pipeline.go knows the size of this.
+template <int Groups, int Stages, bool Turns> struct Forward {
+  static constexpr int rows = 64 * Groups;
+  typedef Side<false, rows> Queries;
+  Tiles<2, rows> q;
+  Tiles<Stages, stepRows> k, v;
+  Step steps[Stages];
+  Ring<2> qRing;
+  Ring<Stages> kRing, vRing;
+
+  INLINE void produce(const PipelineArgs &f, const HeadMaps &maps) {
+    const AttentionArgs &a = f.attention;
+    const int count = a.headCount * Queries::tiles(a);
+    unsigned n = 0;
+    for (unsigned work = 0;; work++) {
+      const int number = draw(count);
+      if (number >= count) break;
+      const int2 own = Queries::nth(a, number);
+      const int batch = own.x / int(a.heads), head = own.x % int(a.heads), keyBatch = a.keyBatch > 1 ? batch : 0, keyHead = head / a.group();
+      Arrival &qFull = qRing.awaitEmpty(work);
+      qFull.arriveExpecting(q.bytes);
+      qFull.load<64>(q[work], GlobalTile{maps.q, a.q, 0, batch, head, own.y});
+      // Queries that see nothing take a step too, which gives them zeros.
+      const Span seen = Queries::seenByAny(a, batch, own.y);
+      for (int key = seen.lo; key == seen.lo || key < seen.hi; key += stepRows, n++) {
+        Arrival &kFull = kRing.awaitEmpty(n);
+        steps[n % Stages] = {(key == seen.lo ? firstOfWork : 0u) | (key + stepRows >= seen.hi ? lastOfWork : 0u), batch, own.x, keyHead, own.y, key};
+        kFull.arriveExpecting(k.bytes);
+        kFull.load<stepRows>(k[n], GlobalTile{maps.k, a.k, 0, keyBatch, keyHead, key});
+        Arrival &vFull = vRing.awaitEmpty(n);
+        vFull.arriveExpecting(v.bytes);
+        vFull.load<stepRows>(v[n], GlobalTile{maps.v, a.v, 0, keyBatch, keyHead, key});
+      }
+    }
+    Arrival &kFull = kRing.awaitEmpty(n);
+    steps[n % Stages].flags = stop;
+    kFull.arrive();
+  }
+
+  // Rows is what a thread knows of its two queries.
+  struct Rows {
+    int batch, head, query;
+    RunningSoftMax softMax;
+  };
+
+  INLINE void consume(const AttentionArgs &a) {
+    const int group = warpGroup();
+    const float rate = a.scale * CUDART_L2E;
+    auto awaitTurn = [&] { if (Turns) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); };
+    auto passTurn = [&] { if (Turns) asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == Groups ? 1 : group + 2) : "memory"); };
+    unsigned n = 0, work = ~0u;
+    Step step;
+    Rows own, done;
+    Span spans[2];
+    Accumulator<stepRows> s;
+    Accumulator<width> out = {};
+
+    auto next = [&] {
+      kRing.awaitFull(n);
+      step = steps[n % Stages];
+      step.flags = __shfl_sync(~0u, step.flags, 0);
+      if (step.is(firstOfWork)) {
+        done = own, own = {step.batch, step.head, step.query + rowInTile()};
+        spans[0] = a.keysOf(step.batch, own.query), spans[1] = a.keysOf(step.batch, own.query + 8);
+        qRing.awaitFull(++work);
+      }
+      return !step.is(stop);
+    };
+    auto weigh = [&] {
+      kRing.release(n);
+      if (step.is(lastOfWork)) qRing.release(work);
+      if (__any_sync(~0u, !Span{spans[1].lo, spans[0].hi}.covers(step.key, stepRows))) Chosen::of(spans[0], spans[1], step.key).fillOthers(s, -infinity<A>());
+      return own.softMax.add(s, rate);
+    };
+
+    if (!next()) return;
+    if (group == Groups - 1) passTurn();
+    awaitTurn();
+    mmaQK(s, q[work], group, k[n]);
+    passTurn();
+    await<0>(s);
+    weigh();
+    LeftFragment<stepRows> p(s);
+    for (n = 1; next(); n++) {
+      awaitTurn();
+      mmaQK(s, q[work], group, k[n]);
+      vRing.awaitFull(n - 1);
+      mmaPV(out, p, v[n - 1]);
+      passTurn();
+      await<1>(s);
+      const float2 decays = weigh();
+      pin(s);
+      await<0>(out);
+      vRing.release(n - 1);
+      p = LeftFragment<stepRows>(s);
+      if (step.is(firstOfWork)) {
+        storeOutput(a, done.batch, done.head, done.query, out, done.softMax.top, done.softMax.total);
+#pragma unroll
+        for (int e = 0; e < width / 2; e++) out[e] = 0;
+      } else if (__any_sync(~0u, decays.x != 1 || decays.y != 1)) {
+#pragma unroll
+        for (int e = 0; e < width / 2; e++) out[e] *= e / 2 % 2 ? decays.y : decays.x;
+      }
+    }
+    vRing.awaitFull(n - 1);
+    mmaPV(out, p, v[n - 1]);
+    await<0>(out);
+    storeOutput(a, own.batch, own.head, own.query, out, own.softMax.top, own.softMax.total);
+  }
+
+  INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
+    if (threadIdx.x == 0) qRing.open(1, 4 * Groups), kRing.open(1, 4 * Groups), vRing.open(1, 4 * Groups), fenceForCopies();
+    __syncthreads();
+    if (warpGroup() == Groups) {
+      keepRegisters<Groups == 2 ? 40 : 32>();
+      if (threadIdx.x % 128 == 0) produce(f, maps);
+    } else {
+      takeRegisters<Groups == 2 ? 232 : 160>();
+      consume(f.attention);
+    }
+  }
+};
+
+#define FORWARD(name, groups, stages, turns) \
+extern "C" __global__ void __launch_bounds__(128 * groups + 128, 1) name(const __grid_constant__ PipelineArgs f) { sharedAs<Forward<groups, stages, turns>>().run(f, MAPS_OF(name)); }
+#if VARIANT == 64
+FORWARD(forward, 2, 4, true)
+#else
+FORWARD(forward, 2, 2, true)
+#endif
