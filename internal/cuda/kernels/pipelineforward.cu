@@ -119,15 +119,16 @@ template <int Groups, int Stages, bool Turns> struct Forward {
     await<0>(s);
     weigh();
     LeftFragment<stepRows> p(s);
+    vRing.awaitFull(0);
     for (n = 1; next(); n++) {
       awaitTurn();
       mmaQK(s, q[work], group, k[n]);
-      vRing.awaitFull(n - 1);
       mmaPV(out, p, v[n - 1]);
       passTurn();
       await<1>(s);
       const float2 decays = weigh();
       pin(s);
+      vRing.awaitFull(n); // this loop also keeps the assembler from moving the next wait up before the exponentials
       await<0>(out);
       vRing.release(n - 1);
       p = LeftFragment<stepRows>(s);
@@ -140,7 +141,6 @@ template <int Groups, int Stages, bool Turns> struct Forward {
         for (int e = 0; e < width / 2; e++) out[e] *= e / 2 % 2 ? decays.y : decays.x;
       }
     }
-    vRing.awaitFull(n - 1);
     mmaPV(out, p, v[n - 1]);
     await<0>(out);
     storeOutput(a, own.batch, own.head, own.query, out, own.softMax.top, own.softMax.total);
@@ -163,6 +163,9 @@ template <int Groups, int Stages, bool Turns> struct Forward {
 extern "C" __global__ void __launch_bounds__(128 * groups + 128, 1) name(const __grid_constant__ PipelineArgs f) { sharedAs<Forward<groups, stages, turns>>().run(f, MAPS_OF(name)); }
 #if VARIANT == 64
 FORWARD(forward, 2, 4, true)
+FORWARD(forwardFree, 2, 4, false)
+FORWARD(forward3, 3, 4, true)
 #else
 FORWARD(forward, 2, 2, true)
+FORWARD(forwardFree, 2, 2, false)
 #endif

@@ -73,6 +73,11 @@ struct Chosen {
   }
 };
 
+// storeVector is one store, which nvcc 12.0 would otherwise split.
+INLINE void storeVector(Stored *to, const unsigned (&pairs)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+}
+
 // storeRows rounds a thread's two rows of sums, each times its factor, to a tensor of which rows are left from the upper one on.
 // The four threads of a row swap their pairs, so that each has whole vectors.
 template <int N> INLINE void storeRows(Stored *upper, i64 pitch, int rows, int columns, const float (&sums)[N], float2 factors) {
@@ -91,7 +96,7 @@ template <int N> INLINE void storeRows(Stored *upper, i64 pitch, int rows, int c
         const unsigned got = __shfl_xor_sync(~0u, lane & apart ? pairs[low] : pairs[low + apart], apart);
         pairs[low] = lane & apart ? got : pairs[low], pairs[low + apart] = lane & apart ? pairs[low + apart] : got;
       }
-      if (8 * i < rows && first + 8 * lane < columns) *(uint4 *)(upper + 8 * i * pitch + first + 8 * lane) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      if (8 * i < rows && first + 8 * lane < columns) storeVector(upper + 8 * i * pitch + first + 8 * lane, pairs);
     }
   }
 }
