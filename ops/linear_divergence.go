@@ -12,7 +12,7 @@ import (
 // It never holds all the logits, but works through them in tiles, under [WithScratchLimit]. Every argument
 // has a gradient; one that is not asked for, such as a frozen teacher's, costs no product. Nor does a row that
 // [WithLabels] ignores. It also takes [WithReduction], [WithLogitScale], [WithIgnoreIndex], [WithBias]
-// and [WithTeacherBias]. It runs only on the CPU.
+// and [WithTeacherBias].
 func LinearKLDivergence(student, studentWeight, teacher, teacherWeight *Node, opts ...LossOption) (*Node, error) {
 	return linearDivergence([]*Node{student, studentWeight, teacher, teacherWeight}, false, 0, opts)
 }

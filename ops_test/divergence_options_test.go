@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -16,12 +15,8 @@ import (
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
-
-// hostOnly leaves out the GPU.
-func hostOnly(backends []backend) []backend {
-	return slices.DeleteFunc(backends, usesGPU)
-}
 
 // divergenceCase is a divergence with all its options.
 type divergenceCase struct {
@@ -168,7 +163,7 @@ func divergenceProperty(t *testing.T, b backend, d dice) []bounded {
 
 func TestDivergenceWithRandomOptions(t *testing.T) {
 	shapes := [][]int{{300, 3}, {2, 3, 77}, {3, 4099}, {1, 70001}}
-	onEach(t, hostOnly(allBackends()), func(t *testing.T, b backend) {
+	onEach(t, allBackends(), func(t *testing.T, b backend) {
 		for seed := range seeds(b, 20) {
 			r := seeded(seed)
 			c := randomDivergence(r, allTypes[seed/4%4], shapes[seed%4]...)
@@ -196,6 +191,23 @@ func TestDivergenceWithRandomOptions(t *testing.T) {
 	})
 }
 
+// A GPU keeps such rows in shared memory, and each of its blocks takes several.
+func TestDivergenceOfManyLongRows(t *testing.T) {
+	heavy(t)
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for beta, classes := range []int{29000, 50304} {
+			c := divergenceCase{dt: half.BFloat16, shape: []int{280, classes}, beta: float64(beta), scale: 1, reduction: ops.ReduceSum, ignore: -100}
+			c.labels = mappedInts(c.rows(), func(row int) int { return c.ignore * int(truth(row%5 > 1)) })
+			r := seeded(classes)
+			c.student, c.teacher = floats(randomValue(r, c.dt, 2, c.shape...)), floats(randomValue(r, c.dt, 2, c.shape...))
+			got := c.trial().run(t, b).results()
+			for i, want := range c.want() {
+				requireClose(t, fmt.Sprint("result ", i, " of ", c), got[i].Dtype(), floats(got[i]), want)
+			}
+		}
+	})
+}
+
 func TestJSDivergenceAgainstTheNativeGraph(t *testing.T) {
 	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
 		r := seeded(2)
@@ -212,7 +224,7 @@ func TestJSDivergenceOfSpecialRows(t *testing.T) {
 	c := divergenceCase{dt: tensor.Float32, shape: []int{5, 2}, beta: 0.5, scale: 1, reduction: ops.ReduceNone, upstream: repeated(1, 5)}
 	c.student = []float64{0, -inf, 0, nan, 0, 0, 1e30, 0, -3e38, 0}
 	c.teacher = []float64{-inf, 0, 0, 0, -inf, -inf, 1e30, 0, 200, 0}
-	onEach(t, hostOnly(kernelBackends()), func(t *testing.T, b backend) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		o := c.trial().run(t, b)
 		requireClose(t, "losses", c.dt, floats(o.outputs[0]), []float64{math.Ln2, nan, nan, 0, math.Ln2})
 		for _, gradient := range o.grads {

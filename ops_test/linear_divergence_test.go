@@ -156,7 +156,7 @@ func linearDivergenceProperty(t *testing.T, b backend, d dice) []bounded {
 
 func TestLinearDivergenceWithRandomOptions(t *testing.T) {
 	shapes := [][]int{{1, 3}, {6, 10}, {2, 3, 37}, {3, 2100}}
-	onEach(t, hostOnly(allBackends()), func(t *testing.T, b backend) {
+	onEach(t, allBackends(), func(t *testing.T, b backend) {
 		for seed := range seeds(b, 32) {
 			randomLinearDivergence(seeded(seed), allTypes[seed%4], 2+seed%7, 3+seed%11, shapes[seed/4%len(shapes)]...).verify(t, b, 1+seed%7)
 		}
@@ -165,12 +165,23 @@ func TestLinearDivergenceWithRandomOptions(t *testing.T) {
 
 // These limits lead to tiles by rows, by classes, and by both.
 func TestLinearDivergenceUnderEveryLimit(t *testing.T) {
-	for seed := range 8 {
-		c := randomLinearDivergence(seeded(seed), allTypes[seed%4], 6, 4, 70, 260)
-		for _, c.limit = range []int{12 << 10, 50 << 10} {
-			c.verify(t, simulated, []int{2, 6}[seed/4])
+	onEach(t, []backend{simulated, onGPUUnpooled}, func(t *testing.T, b backend) {
+		for seed := range 8 {
+			c := randomLinearDivergence(seeded(seed), allTypes[seed%4], 6, 4, 70, 260)
+			for _, c.limit = range []int{12 << 10, 50 << 10} {
+				c.verify(t, b, []int{2, 6}[seed/4])
+			}
 		}
-	}
+	})
+}
+
+// With tiles of so many rows, a device keeps half of the float32 sums in the half gradient itself.
+func TestSumsThatLieInTheirGradient(t *testing.T) {
+	onEach(t, []backend{simulated, onGPUUnpooled}, func(t *testing.T, b backend) {
+		c := randomLinearDivergence(seeded(3), half.BFloat16, 7, 8, 1100, 261)
+		c.limit, c.labels = 720<<10, nil
+		c.verify(t, b, 6)
+	})
 }
 
 func TestLinearDivergenceAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
@@ -230,7 +241,7 @@ func TestAFrozenModelAndAnIgnoredRowCostNoProduct(t *testing.T) {
 func TestLinearDivergenceOfNoKeptRow(t *testing.T) {
 	c := randomLinearDivergence(seeded(1), tensor.Float32, 2, 3, 2, 5)
 	c.labels, c.heads[0].x = []int{c.ignore, c.ignore}, repeated(nan, 4)
-	onEach(t, []backend{plainTape, simulated}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, simulated, onGPU}, func(t *testing.T, b backend) {
 		for _, v := range c.trial().run(t, b).results() {
 			require.Equal(t, make([]float64, len(floats(v))), floats(v))
 		}

@@ -73,7 +73,7 @@ func (c lossCase) verifyPredictions(t *testing.T, b backend) {
 
 func TestLossPartsWithRandomOptions(t *testing.T) {
 	shapes := [][]int{{7}, {5, 2}, {2, 3, 37}, {3, 4099}, {1, 70001}}
-	onEach(t, hostOnly(allBackends()), func(t *testing.T, b backend) {
+	onEach(t, allBackends(), func(t *testing.T, b backend) {
 		for seed := range seeds(b, 20) {
 			randomLoss(seeded(seed), allTypes[seed%4], shapes[seed%len(shapes)]).verifyPredictions(t, b)
 		}
@@ -82,7 +82,7 @@ func TestLossPartsWithRandomOptions(t *testing.T) {
 
 func TestPredictionsOfSpecialRows(t *testing.T) {
 	logits := valueOf(tensor.Float32, []float64{1, 3, 3, -inf, -inf, 0, 0, nan, 0, 90, 100, 0, nan, nan, nan}, 5, 3)
-	onEach(t, hostOnly(kernelBackends()), func(t *testing.T, b backend) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		// The cap rounds both 90 and 100 to itself.
 		o := trial{inputs: []gorgonia.Value{logits, labelsOf([]int{0, 2, 0, 0, -100}, 5)}, build: func(in []*node) []*node {
 			return listOf(ops.CrossEntropyParts(in[0], in[1], ops.WithPredictions(), ops.WithSoftCap(2)))
@@ -139,7 +139,7 @@ func linearPartsProperty(t *testing.T, b backend, d dice) []bounded {
 }
 
 func TestLinearLossPartsWithHalfWeightsUnderEveryLimit(t *testing.T) {
-	onEach(t, []backend{plainTape, dualTape, simulated}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, dualTape, simulated, onGPUUnpooled}, func(t *testing.T, b backend) {
 		for seed := range 4 {
 			c := randomLinearParts(dice{seeded(seed), tensor.Float32}, 12, 120, 333)
 			c.head.weights = halfTypes[seed%2]

@@ -67,7 +67,7 @@ func sparseMaxProperty(t *testing.T, b backend, d dice) []bounded {
 }
 
 func TestSparseMaxAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
-	onEach(t, onCPU(append(kernelBackends(), planned)), func(t *testing.T, b backend) {
+	onEach(t, append(kernelBackends(), planned), func(t *testing.T, b backend) {
 		for axis := range 2 {
 			checkGradient(t, b,
 				func(in ...*node) (*node, error) { return nn.SparseMax{Axes: []int{axis}}.Forward(in[0]) },
@@ -79,7 +79,7 @@ func TestSparseMaxAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
 
 func TestSparseMaxOfLongRowsAndTies(t *testing.T) {
 	const long = 70001
-	onEach(t, onCPU(allBackends()), func(t *testing.T, b backend) {
+	onEach(t, allBackends(), func(t *testing.T, b backend) {
 		for _, x := range []gorgonia.Value{
 			randomValue(seeded(1), tensor.Float64, 0.01, 1, long),
 			valueOf(tensor.Float32, repeated(3e38, long), 1, long),

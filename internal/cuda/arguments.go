@@ -195,13 +195,43 @@ type divergenceArgs struct {
 	partition    partition
 	scale        float64
 	factor       float64
-	ofTeacher    int64
+	qShare       float64
+	pShare       float64
+	pSide        int64
+	isShard      int64
+	ignore       int64
 	upstreamStep int64
-	student      uint64
-	teacher      uint64
+	firstRow     int64
+	rowIDs       uint64
+	labels       indices
+	q            uint64
+	p            uint64
+	norm         uint64
 	upstream     uint64
 	loss         uint64
-	grad         uint64
+	peaks        uint64
+	sums         uint64
+	means        uint64
+	qGrad        uint64
+	pGrad        uint64
+}
+
+// From divergence.cu.
+const rollingThreads = 512
+
+// From divergence.cu.
+const rollingBatches = 7
+
+// From divergence.cu.
+const rollingDepth = 2
+
+// From divergence.cu.
+type divergenceShardsArgs struct {
+	_        structs.HostLayout
+	whole    divergenceArgs
+	rows     int64
+	mixes    int64
+	ownPeaks uint64
 }
 
 // From documents.cu.
@@ -413,6 +443,30 @@ type partition struct {
 	saved      uint64
 }
 
+// From predictions.cu.
+type predictionsArgs struct {
+	_         structs.HostLayout
+	partition partition
+	scale     float64
+	cap       float64
+	gain      float64
+	ignore    int64
+	firstRow  int64
+	rowIDs    uint64
+	labels    indices
+	logits    uint64
+	likeliest uint64
+	entropy   uint64
+}
+
+// From predictions.cu.
+type predictedClassesArgs struct {
+	_         structs.HostLayout
+	rows      int64
+	likeliest uint64
+	classes   uint64
+}
+
 // From rotary.cu.
 type rotateArgs struct {
 	_           structs.HostLayout
@@ -518,6 +572,15 @@ type hopperArgs struct {
 	b       tensorMap
 	c       tensorMap
 	product segmentArgs
+}
+
+// From sparsemax.cu.
+type sparseMaxArgs struct {
+	_         structs.HostLayout
+	partition partition
+	x         uint64
+	y         uint64
+	out       uint64
 }
 
 // From squares.cu.

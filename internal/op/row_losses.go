@@ -71,5 +71,6 @@ func (r keptRowLosses) reduce(rows kernel.Call, labels, out kernel.Buffer) kerne
 	begin.Labels, begin.Logits.Type = labels, r.problem.Type
 	end := begin
 	end.Only = kernel.LossEnd
-	return kernel.Sequence{begin, rows, end}
+	noZLoss := kernel.Fill{Dst: out.Slice(r.PlaneAt(kernel.RowZLoss), r.Rows)}
+	return kernel.Sequence{begin, noZLoss, rows, end}
 }
