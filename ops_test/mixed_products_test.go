@@ -59,6 +59,22 @@ func TestProductsOfFloat32AndHalfWeights(t *testing.T) {
 	})
 }
 
+// A GPU widens so large a weight in pieces, along each axis in one of the three products.
+func TestLargeHalfWeightsOnTheGPU(t *testing.T) {
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for _, size := range [][3]int{{5, 70, 83}, {3, 2050, 8203}} {
+			rows, in, out := size[0], size[1], size[2]
+			requireAsIfWidened(t, b, trial{
+				inputs: []gorgonia.Value{
+					valueOf(tensor.Float32, dyadic(0, rows*in), rows, in), valueOf(half.BFloat16, dyadic(1, out*in), out, in), valueOf(half.BFloat16, dyadic(2, out), out),
+				},
+				wrt: 3, upstream: [][]float64{dyadic(3, rows*out)},
+				build: func(in []*node) []*node { return []*node{must(ops.Linear(in[0], in[1], in[2]))} },
+			})
+		}
+	})
+}
+
 // With so many rows the compiler joins products of one x, which it must not do across types of weights.
 func TestProductsOfWeightsOfSeveralTypes(t *testing.T) {
 	const rows, width = 512, 16

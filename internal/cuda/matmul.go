@@ -16,36 +16,27 @@ func mixedProduct(a, b, c kernel.Buffer) error {
 // them apart. cuBLAS is several times slower unless such a side is whole vectors.
 func (d *Device) matMul(c kernel.MatMul) error {
 	const vector, long = 8, 1024
-	if c.Mixed() {
-		return mixedProduct(c.A, c.B, c.C)
-	}
 	if c.Epilogue != nil {
 		return d.matMulWithEpilogue(c)
+	}
+	if c.Mixed() {
+		return d.mixedMatMul(c)
 	}
 	c.StrideA, c.StrideB, c.StrideC = c.Strides()
 	if c.Batch > 1 || !c.A.Type.IsHalf() || (c.StrideA|c.StrideB|c.StrideC)%vector != 0 {
 		return d.multiply(c)
 	}
-	step := func(across bool, stride int) int {
-		if across {
-			return stride
-		}
-		return 1
-	}
-	rest := c
+	var rest kernel.MatMul
 	switch {
 	case c.N > long && c.N%vector != 0:
-		c.N, rest.N = c.N/vector*vector, c.N%vector
-		rest.B, rest.C, rest.Bias = c.B.From(c.N*step(c.TransB, c.StrideB)), c.C.From(c.N), c.Bias.From(c.N)
+		c, rest = cutColumns(c, c.N/vector*vector)
 	case c.M > long && c.M%vector != 0 && c.TransA:
-		c.M, rest.M = c.M/vector*vector, c.M%vector
-		rest.A, rest.C = c.A.From(c.M), c.C.From(c.M*c.StrideC)
+		c, rest = cutRows(c, c.M/vector*vector)
 	case c.K > long && c.K%vector != 0 && (!c.TransA || c.TransB) && !c.Bias.Present() && c.StrideC == c.N:
 		if c.C.Type.IsHalf() {
 			return d.throughFloat32(c)
 		}
-		c.K, rest.K, rest.Accumulate = c.K/vector*vector, c.K%vector, true
-		rest.A, rest.B = c.A.From(c.K*step(c.TransA, c.StrideA)), c.B.From(c.K*step(!c.TransB, c.StrideB))
+		c, rest = cutDepth(c, c.K/vector*vector)
 	default:
 		return d.multiply(c)
 	}
@@ -55,6 +46,38 @@ func (d *Device) matMul(c kernel.MatMul) error {
 	return d.multiply(rest)
 }
 
+// cutRows makes two products of one whose strides are filled in. The first has m rows.
+func cutRows(c kernel.MatMul, m int) (first, rest kernel.MatMul) {
+	first, rest = c, c
+	first.M, rest.M = m, c.M-m
+	rest.A, rest.C = c.A.From(m*stepAlong(!c.TransA, c.StrideA)), c.C.From(m*c.StrideC)
+	return first, rest
+}
+
+// cutColumns is like cutRows.
+func cutColumns(c kernel.MatMul, n int) (first, rest kernel.MatMul) {
+	first, rest = c, c
+	first.N, rest.N = n, c.N-n
+	rest.B, rest.C, rest.Bias = c.B.From(n*stepAlong(c.TransB, c.StrideB)), c.C.From(n), c.Bias.From(n)
+	return first, rest
+}
+
+// cutDepth is like cutRows. The rest adds to the first.
+func cutDepth(c kernel.MatMul, k int) (first, rest kernel.MatMul) {
+	first, rest = c, c
+	first.K, rest.K, rest.Accumulate, rest.Bias = k, c.K-k, true, kernel.Buffer{}
+	rest.A, rest.B = c.A.From(k*stepAlong(c.TransA, c.StrideA)), c.B.From(k*stepAlong(!c.TransB, c.StrideB))
+	return first, rest
+}
+
+// stepAlong is the distance between neighbours on an axis of a matrix, which goes across its stored rows or along them.
+func stepAlong(across bool, stride int) int {
+	if across {
+		return stride
+	}
+	return 1
+}
+
 // matMulWithEpilogue is one kernel if the epilogue only adds. cuBLASLt's activations are not ours:
 // its GELU is the approximation by tanh, and its ReLU promises nothing of NaN and differs from Rectify at −Inf.
 func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
@@ -62,7 +85,7 @@ func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
 		return err
 	}
 	addend, isRow := c.Addend()
-	if addend.Present() {
+	if addend.Present() && !c.Mixed() {
 		fused := c
 		if isRow {
 			fused.Bias, addend = addend, kernel.Buffer{}

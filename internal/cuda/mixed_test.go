@@ -12,8 +12,6 @@ import (
 func TestMixedProductsAreRefused(t *testing.T) {
 	wide, narrow := kernel.Buffer{Type: kernel.Float32, Len: 1}, kernel.Buffer{Type: kernel.BFloat16, Len: 1}
 	for _, c := range []kernel.Call{
-		kernel.MatMul{A: wide, B: narrow, C: wide},
-		kernel.MatMul{A: wide, B: wide, C: narrow},
 		kernel.SegmentMatMul{X: wide, W: narrow, Y: wide},
 		kernel.SegmentWeightGrad{A: wide, B: wide, DW: narrow},
 	} {
