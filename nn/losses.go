@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 
+	"gorgonia.org/tensor"
+
 	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/ops"
@@ -31,6 +33,9 @@ type LinearCrossEntropyLoss struct {
 // Forward implements [Layer].
 func (l LinearCrossEntropyLoss) Forward(x *Node) (*Node, error) {
 	weight, bias, err := l.Output.asHead(x, ops.WithBias)
+	if err == nil && !l.Output.Transposed && l.Output.Weight.value.Dtype() == tensor.Float32 {
+		weight, err = l.Output.Weight.Node(x.Graph()) // the op casts a master weight itself
+	}
 	if err != nil {
 		return nil, fmt.Errorf("nn.LinearCrossEntropyLoss: %w", err)
 	}

@@ -2,6 +2,7 @@ package ops_test
 
 import (
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"runtime"
 	"slices"
@@ -151,6 +152,31 @@ func TestChunksRoundAHalfGradientOnce(t *testing.T) {
 			require.Equal(t, []float64{4, 4}, []float64{floats(got.grads[1])[classes*8-1], floats(got.grads[2])[1]})
 		}
 	})
+}
+
+// Each row adds 2^-9 to the gradient, and so many rows give a sum that no half type holds.
+func TestAMasterWeightGetsItsGradientUnrounded(t *testing.T) {
+	const rows, classes, hidden = 2049, 512, 8
+	run := func(limit int) trial {
+		return trial{
+			inputs: []gorgonia.Value{
+				valueOf(half.BFloat16, repeated(1, rows*hidden), rows, hidden), valueOf(tensor.Float32, nil, classes, hidden), valueOf(half.BFloat16, nil, classes),
+			}, wrt: 3,
+			build: func(in []*node) []*node {
+				labels := leaf(in[0].Graph(), "labels", labelsOf(make([]int, rows), rows))
+				return []*node{must(ops.LinearCrossEntropy(in[0], in[1], labels, ops.WithBias(in[2]), ops.WithReduction(ops.ReduceSum), ops.WithScratchLimit(limit)))}
+			},
+		}
+	}
+	onEach(t, append(fastest(), dualTape, planned, simulated), func(t *testing.T, b backend) {
+		for _, limit := range []int{24 << 10, 1100 << 10, 4 << 20} {
+			got := run(limit).run(t, b)
+			require.InEpsilon(t, rows*math.Log(classes), floats(got.outputs[0])[0], 1e-5)
+			require.Equal(t, repeated(rows/512.0, (classes-1)*hidden), floats(got.grads[1])[hidden:])
+			require.Equal(t, repeated(4, classes-1), floats(got.grads[2])[1:])
+		}
+	})
+	require.Equal(t, rows*classes*(3*hidden+1), counted(t, run(1100<<10)).products)
 }
 
 // counting notes the multiplications, and the scratch memory, that a device is asked for.

@@ -133,8 +133,9 @@ func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 		return kept, r.scratchBytes, nil
 	}
 	r.kept, r.traversals, r.scratchBytes = kept, nil, alignment
+	r.Sizes = r.Sizes.on(r.Heads[0].X.Host == nil)
 	if kept > 0 && r.wanted() != (traversal{}) { // a backward pass may be for the targets alone
-		r.traversals = r.Sizes.plan(r.wanted(), kept, r.ids.Present(), r.Heads[0].X.Host == nil)
+		r.traversals = r.Sizes.plan(r.wanted(), kept, r.ids.Present())
 	}
 	for _, s := range r.traversals {
 		r.scratchBytes = max(r.scratchBytes, r.Sizes.bytes(s, kept, r.ids.Present()))

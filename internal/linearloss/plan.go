@@ -32,12 +32,14 @@ type Sizes struct {
 	Limit         int         // bytes of scratch memory, or 0 for the default of the device
 	// ColumnWeights says that they are Hidden × Classes. Like probabilities, that is not for half types.
 	ColumnWeights bool
+
+	onGPU bool
 }
 
 // HeadSizes describes a [Head].
 type HeadSizes struct {
 	Hidden  int
-	Weights kernel.Type
+	Weights kernel.Type // of their gradient
 }
 
 // headSet has a bit for each head.
@@ -69,6 +71,7 @@ type traversal struct {
 
 // on settles the limit.
 func (s Sizes) on(gpu bool) Sizes {
+	s.onGPU = gpu
 	if gpu {
 		s.Limit = cmp.Or(s.Limit, len(s.Heads)*gpuLimit)
 	} else {
@@ -92,8 +95,13 @@ func (s Sizes) Check() error {
 	return nil
 }
 
-// budget leaves room for the panels that a GEMM packs.
-func (s Sizes) budget() int { return s.Limit - s.Limit/16 }
+// budget leaves room for the panels that the CPU's GEMM packs.
+func (s Sizes) budget() int {
+	if s.onGPU {
+		return s.Limit
+	}
+	return s.Limit - s.Limit/16
+}
 
 func (s Sizes) bytes(w traversal, kept int, gathers bool) int {
 	var a arena
@@ -149,13 +157,12 @@ func (s Sizes) byClasses(w traversal, rows, kept int, gathers bool) traversal {
 }
 
 // plan lists the traversals that give what is wanted, with as few products as the limit allows.
-func (s Sizes) plan(want traversal, kept int, gathers, onGPU bool) []traversal {
-	s = s.on(onGPU)
+func (s Sizes) plan(want traversal, kept int, gathers bool) []traversal {
 	// With fewer rows than this, adding to float32 sums takes longer than another product.
-	fewestRows := map[bool]int{false: thinnest, true: 1024}[onGPU]
+	fewestRows := map[bool]int{false: thinnest, true: 1024 / len(s.Heads)}[s.onGPU]
 	all := s.byRows(want, kept, gathers)
 	half, _ := s.headSets()
-	if want.dw == 0 || all.rows >= min(kept, fewestRows) || all.rows > 0 && want.dw&half == 0 {
+	if want.dw == 0 || all.rows >= min(kept, fewestRows) || all.rows > 0 && want.dw&half == 0 && !s.Type.IsHalf() {
 		return []traversal{all}
 	}
 	rest := s.byClasses(traversal{dx: want.dx, dw: want.dw}, kept, kept, gathers)
@@ -201,7 +208,19 @@ type headScratch struct {
 	sums   gradientSums
 }
 
-type gradientSums struct{ dx, dw, dBias kernel.Buffer }
+type gradientSums struct {
+	dx, dw, dBias kernel.Buffer
+	// inGradient is how many of the first classes have their sums in the weights' gradient itself, and not in dw.
+	inGradient int
+}
+
+// classesInGradient is how many rows of float32 sums a half gradient has room for, after a gap of one. See roundInPlace.
+func classesInGradient(classes int) int {
+	if classes < widestAligned {
+		return 0
+	}
+	return (classes/2 - 1) / classStep * classStep
+}
 
 func (s Sizes) layOut(a *arena, w traversal, kept int, gathers bool) (m scratch) {
 	wide := s.Type.Compute()
@@ -212,8 +231,12 @@ func (s Sizes) layOut(a *arena, w traversal, kept int, gathers bool) (m scratch)
 		h.logits = a.take(true, s.Type, w.rows*pitchOf(w.classes))
 		h.x = a.take(gathers, s.Type, w.rows*sizes.Hidden)
 		h.sums.dx = a.take(w.dx.has(i) && w.byClasses && w.classes < s.Classes, wide, w.rows*sizes.Hidden)
-		sums := w.dw.has(i) && w.rows < kept && sizes.Weights.IsHalf()
-		h.sums.dw, h.sums.dBias = a.take(sums, wide, w.classes*sizes.Hidden), a.take(sums, wide, w.classes)
+		manyTiles := w.dw.has(i) && w.rows < kept
+		if manyTiles && sizes.Weights.IsHalf() && !w.byClasses && s.onGPU {
+			h.sums.inGradient = classesInGradient(w.classes)
+		}
+		h.sums.dw = a.take(manyTiles && sizes.Weights.IsHalf(), wide, (w.classes-h.sums.inGradient)*sizes.Hidden)
+		h.sums.dBias = a.take(manyTiles && (sizes.Weights.IsHalf() || s.Type.IsHalf()), wide, w.classes)
 	}
 	return m
 }

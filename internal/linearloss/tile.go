@@ -80,11 +80,32 @@ func (h headTile) addWeightGradients() {
 		if r.Sizes.ColumnWeights {
 			product = kernel.MatMul{M: h.hidden, N: h.Classes, K: h.Rows, TransA: true, A: h.x, B: h.logits, StrideB: h.Pitch}
 		}
-		r.sum(product, h.sums.dw, rowsOf(h.DW, h.hidden, h.FirstClass, h.Classes), first, last)
+		inGradient := h.sums.inGradient
+		if inGradient > 0 {
+			own := product
+			own.M, product.M, product.A = inGradient, h.Classes-inGradient, h.logits.From(inGradient)
+			r.sum(own, kernel.Buffer{}, h.sumsInGradient(0, inGradient), first, last)
+		}
+		if inGradient > 0 && last {
+			h.roundInPlace()
+		}
+		r.sum(product, h.sums.dw, rowsOf(h.DW, h.hidden, h.FirstClass+inGradient, h.Classes-inGradient), first, last)
 	}
 	if h.DBias.Present() {
 		product := kernel.MatMul{M: 1, N: h.Classes, K: h.Rows, A: r.ones.Slice(0, h.Rows), B: h.logits, StrideB: h.Pitch}
 		r.sum(product, h.sums.dBias, rowsOf(h.DBias, 1, h.FirstClass, h.Classes), first, last)
+	}
+}
+
+func (h headTile) sumsInGradient(firstClass, classes int) kernel.Buffer {
+	return rowsOf(h.DW.As(kernel.Float32), h.hidden, 1+firstClass, classes)
+}
+
+// roundInPlace rounds the sums that lie in the weights' gradient. Each step writes only where earlier ones have read, or in the gap.
+func (h headTile) roundInPlace() {
+	for done := 0; done < h.sums.inGradient; done = 2*done + 2 {
+		classes := min(done+2, h.sums.inGradient-done)
+		h.r.do(kernel.Cast{Src: h.sumsInGradient(done, classes), Dst: rowsOf(h.DW, h.hidden, done, classes)})
 	}
 }
 

@@ -8,10 +8,11 @@ import (
 )
 
 // LinearCrossEntropy is the [CrossEntropy] of x·weightᵀ, which it never holds whole.
-// The weight and any bias are its last operands.
+// Any master weight, the weight and any bias are its last operands.
 type LinearCrossEntropy struct {
 	Loss
 	Bias          bool
+	Master        bool // the weight is a cast of a float32 one, which gets its gradient unrounded
 	ColumnWeights bool // the weight is [H, V]
 	ScratchLimit  int  // or 0 for the device's default
 }
@@ -27,6 +28,9 @@ func (o LinearCrossEntropy) Define(in adapter.Operands) (adapter.Def, error) {
 	h := head{weightAt: in.Len() - 1, columns: o.ColumnWeights}
 	if o.Bias {
 		h.weightAt, h.biasAt = in.Len()-2, in.Len()-1
+	}
+	if o.Master {
+		h.masterAt = h.weightAt - 1
 	}
 	logits, headSizes, err := h.check(in, "x", "weight", "the bias")
 	if err != nil {

@@ -17,14 +17,17 @@ import (
 type head struct {
 	xAt, weightAt int
 	biasAt        int  // or 0 for none
+	masterAt      int  // of the float32 weight that the weight is a cast of, and that gets the gradient; or 0 for none
 	columns       bool // the weight is [H, V]
 }
 
+// operands are those that have gradients.
 func (h head) operands() []int {
-	if h.biasAt == 0 {
-		return []int{h.xAt, h.weightAt}
+	operands := []int{h.xAt, cmp.Or(h.masterAt, h.weightAt)}
+	if h.biasAt != 0 {
+		operands = append(operands, h.biasAt)
 	}
-	return []int{h.xAt, h.weightAt, h.biasAt}
+	return operands
 }
 
 // check describes the logits. It takes the names of the operands.
@@ -49,7 +52,11 @@ func (h head) check(in adapter.Operands, xName, weightName, biasName string) (lo
 		}
 	}
 	logits = adapter.Operand{Name: "logits", Dtype: x.Dtype, Shape: withAxis(x.Shape, last, w.Shape[0])}
-	return logits, linearloss.HeadSizes{Hidden: w.Shape[1], Weights: value.TypeOf(w.Dtype)}, err
+	sizes = linearloss.HeadSizes{Hidden: w.Shape[1], Weights: value.TypeOf(w.Dtype)}
+	if h.masterAt != 0 {
+		sizes.Weights = kernel.Float32
+	}
+	return logits, sizes, err
 }
 
 func (l *loss) linearSizes(limit int, heads ...linearloss.HeadSizes) linearloss.Sizes {
