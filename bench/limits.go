@@ -121,7 +121,7 @@ func (w workload) meanKeys() (mean float64) {
 func (w workload) flops() float64 {
 	size := float64(tensor.Shape(w.Shape).TotalSize())
 	switch w.Op {
-	case "linear", "blas", "linear-loss", "segments":
+	case "linear", "blas", "linear-loss", "master-loss", "segments":
 		return 2 * size * w.products() * float64(100-w.Ignored) / 100
 	case "frozen", "frozen-loss": // no product for the weights' gradient
 		return 2 * size * min(w.products(), 2) * float64(100-w.Ignored) / 100

@@ -24,7 +24,8 @@ func gpuLossWorkloads() (all []workload) {
 	for _, loss.scratchMiB = range []int{0, 2304} {
 		all = append(all, loss)
 	}
-	return append(all, training("linear-loss", "bfloat16", 8192, 4096, 128256).ignoring(75))
+	return append(all, training("linear-loss", "bfloat16", 8192, 4096, 128256).ignoring(75), training("master-loss", "bfloat16", 8192, 4096, 128256),
+		training("linear-divergence", "bfloat16", 8192, 2048, 128256), training("js-divergence", "bfloat16", 16384, 50304))
 }
 
 // The shape of a linear loss is rows, inputs, classes.
@@ -42,6 +43,13 @@ func fusedLinearLoss(g *graph) (*node, error) {
 // fusedFrozenLoss has weights that are bfloat16 and get no gradient. PyTorch has a float32 copy of them.
 func fusedFrozenLoss(g *graph) (*node, error) {
 	return ops.LinearCrossEntropy(g.variable("x", g.Shape[:2]...), g.head("weight", half.BFloat16), g.someLabels())
+}
+
+// fusedMasterLoss has float32 weights, which every run casts on both sides.
+func fusedMasterLoss(g *graph) (*node, error) {
+	x, weight := g.variable("x", g.Shape[:2]...), g.head("weight", tensor.Float32)
+	g.variables = append(g.variables, weight)
+	return ops.LinearCrossEntropy(x, weight, g.someLabels())
 }
 
 // fusedLinearDivergence has a frozen teacher that is as wide as the student.

@@ -65,6 +65,7 @@ var recipes = map[string]recipe{
 	"experts":           {fused: fusedExperts},
 	"frozen":            {fused: fusedFrozen},
 	"linear-loss":       {fused: fusedLinearLoss},
+	"master-loss":       {fused: fusedMasterLoss},
 	"frozen-loss":       {fused: fusedFrozenLoss},
 	"linear-divergence": {fused: fusedLinearDivergence},
 	"js-divergence":     {fused: fusedJSDivergence, forwardPasses: 2, trainingPasses: 3},

@@ -27,14 +27,14 @@ type trainingJob struct {
 	Dtype, Device, ISA string
 	Threads            int
 	Weights            string // the file of the first weights; with a Rank, the folder of the model and its adapter
-	Rank               int    // of a LoRA adapter on the model of pretrained; or 0 to train the GPT of Config
-	pretrained         string // the folder of a config.json
+	Pretrained         string // the folder of a config.json; or empty to train the GPT of Config
+	Rank               int    // of a LoRA adapter on that model, or 0 to train all its weights
 	memoryLimit        int    // of our intermediate values, or 0
 	// How PyTorch is tuned. A padded vocabulary changes its loss a little.
-	Compiled, Padded bool
-	Batches          [][]int // passages of Context + 1 tokens
-	Rates            []float64
-	WarmUp           int // the steps that are not timed
+	Compiled, Padded, Liger bool
+	Batches                 [][]int // passages of Context + 1 tokens
+	Rates                   []float64
+	WarmUp                  int // the steps that are not timed
 }
 
 type trainingRun struct {
@@ -83,16 +83,16 @@ type trainingMachine interface {
 }
 
 // gptLoss also writes the first weights, if there is a file for them.
-func (j trainingJob) gptLoss(ids, labels *node) (*node, *nn.Params, error) {
+func (j trainingJob) gptLoss(ids, labels *node) (loss *node, trained, frozen *nn.Params, err error) {
 	gpt, err := model.New(j.Config, tensor.Float32, 1)
 	if err == nil && j.Weights != "" {
 		err = (&nn.Checkpoint{Params: gpt.Params}).Save(j.Weights)
 	}
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
-	loss, err := nn.Sequential{gpt.Features(dtypes[j.Dtype], nil), nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: labels}}.Forward(ids)
-	return loss, gpt.Params, err
+	loss, err = nn.Sequential{gpt.Features(dtypes[j.Dtype], nil), nn.LinearCrossEntropyLoss{Output: gpt.Tokens.Tied(), Labels: labels}}.Forward(ids)
+	return loss, gpt.Params, nil, err
 }
 
 // newTrainer takes a nil gpu for the CPU.
@@ -104,10 +104,10 @@ func newTrainer(j trainingJob, gpu *cuda.Device) (*trainer, error) {
 		return gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(batch, context), tensor.WithBacking(ids)), gorgonia.WithName(name))
 	}
 	build := j.gptLoss
-	if j.Rank > 0 {
-		build = j.adapterLoss
+	if j.Pretrained != "" {
+		build = j.pretrainedLoss
 	}
-	loss, params, err := build(input("ids", t.ids), input("labels", t.labels))
+	loss, params, frozen, err := build(input("ids", t.ids), input("labels", t.labels))
 	if err != nil {
 		return nil, err
 	}
@@ -116,9 +116,16 @@ func newTrainer(j trainingJob, gpu *cuda.Device) (*trainer, error) {
 		return nil, err
 	}
 	t.begun = time.Now()
+	opts := []cuda.Option{cuda.KeepOnDevice(t.weights...)}
+	if frozen != nil {
+		opts = append(opts, cuda.KeepOnDevice(frozen.Nodes(g)...))
+	}
+	if j.memoryLimit > 0 {
+		opts = append(opts, cuda.WithMemoryLimit(j.memoryLimit))
+	}
 	switch {
 	case gpu != nil:
-		t.vm, err = gpu.NewMachine(g, cuda.KeepOnDevice(t.weights...))
+		t.vm, err = gpu.NewMachine(g, opts...)
 	case j.memoryLimit > 0:
 		t.vm, err = ops.Compile(g, ops.WithMemoryLimit(j.memoryLimit))
 	default:
@@ -204,7 +211,7 @@ func (s *suite) trainInTorch(python string, j trainingJob, env ...string) (run t
 		return run, err
 	}
 	script, needs := "gpt.py", "safetensors"
-	if j.Rank > 0 {
+	if j.Pretrained != "" {
 		script, needs = "finetune.py", "peft"
 	}
 	peer := s.script(python, script)

@@ -52,21 +52,21 @@ func (s *suite) trainingSides(j trainingJob) []*trainingSide {
 	unlimited := j
 	unlimited.memoryLimit = 0
 	sides := []*trainingSide{{name: "fusegrad", ours: true, train: func() (trainingRun, error) { return s.train(unlimited) }}}
-	if s.profile {
-		return sides
-	}
-	if j.memoryLimit > 0 { // it goes first, since the peak of a process never falls
+	if j.memoryLimit > 0 && (!s.profile || s.dev.gpu != nil) { // it goes first, since the peak of a process never falls
 		name := fmt.Sprintf("fusegrad, under a limit of %d MiB", j.memoryLimit>>20)
 		sides = slices.Insert(sides, 0, &trainingSide{name: name, ours: true, train: func() (trainingRun, error) { return s.train(j) }})
 	}
 	add := func(name, python string, compiled bool, env ...string) {
 		tuned := j
-		tuned.Compiled, tuned.Padded = compiled, true
+		tuned.Compiled, tuned.Padded, tuned.Liger = compiled, true, name == "Liger"
 		sides = append(sides, &trainingSide{name: name, train: func() (trainingRun, error) { return s.trainInTorch(python, tuned, env...) }})
 	}
 	for i, python := range s.pythons {
 		add("PyTorch compiled", python, true, warmMemory...)
 		add("PyTorch eager", python, false, warmMemory...)
+		if s.dev.gpu != nil && j.Pretrained != "" {
+			add("Liger", python, false)
+		}
 		if i == 0 && s.dev.gpu == nil { // since warm memory is fast, but raises the peak
 			add("PyTorch compiled, default malloc", python, true)
 		}
@@ -82,13 +82,13 @@ func (s *suite) compareGPT(out io.Writer) error {
 		c = model.Config{Vocabulary: s.vocabulary, Context: 1024, Width: 768, Heads: 12, Layers: 12, Classic: true}
 		dtype, batch, steps = "bfloat16", 16, 32
 	}
-	return s.compareTraining(out, s.newTrainingJob(c, dtype, batch, steps))
+	j := s.newTrainingJob(c, dtype, batch, steps)
+	return s.compareTraining(out, j, s.trainingSides(j), 2)
 }
 
-func (s *suite) compareTraining(out io.Writer, j trainingJob) error {
-	sides, turns := s.trainingSides(j), 2
+func (s *suite) compareTraining(out io.Writer, j trainingJob, sides []*trainingSide, turns int) error {
 	if s.profile {
-		turns = 1
+		sides, turns = sides[:1], 1
 	}
 	for turn := range turns {
 		for _, side := range sides {
@@ -107,7 +107,9 @@ func (s *suite) compareTraining(out io.Writer, j trainingJob) error {
 	_, _ = fmt.Fprintf(out, "%s; %d layers, width %d, context %d, batch %d, vocabulary %d, %s.\n\n",
 		s.dev.name, c.Layers, c.Width, c.Context, batch, c.Vocabulary, j.Dtype)
 	printTraining(out, sides, batch*c.Context)
-	_, _ = fmt.Fprintf(out, "\nBuilding our machine and taking its first step take %.1f s.\n", sides[0].first.startUp.Seconds())
+	if sides[0].ours {
+		_, _ = fmt.Fprintf(out, "\nBuilding our machine and taking its first step take %.1f s.\n", sides[0].first.startUp.Seconds())
+	}
 	if s.profile {
 		printProfile(out, sides[0].first)
 	}
@@ -133,7 +135,7 @@ func printTraining(out io.Writer, sides []*trainingSide, tokens int) {
 		}
 		libraries = append(libraries, side.first.BLAS)
 	}
-	if peers == nil {
+	if peers == nil || ours == nil {
 		return
 	}
 	var ratios []string

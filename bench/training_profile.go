@@ -19,7 +19,7 @@ type opTotal struct {
 
 // printProfile lists the ops of a run, the slowest first.
 func printProfile(out io.Writer, run trainingRun) {
-	const longestName = 90
+	const longestName = 110
 	totals := map[string]opTotal{}
 	var all time.Duration
 	for _, t := range run.profile {

@@ -74,6 +74,9 @@ def formula(w: Workload) -> tuple[Function, list[Tensor]]:
     if op in ("linear-loss", "frozen-loss"):
         weight = w.head().requires_grad_(w.backward and op == "linear-loss")
         return (lambda x, weight, y: F.cross_entropy(F.linear(x, weight), y)), [w.variable(*shape[:2]), weight, w.labels()]
+    if op == "master-loss":
+        master = w.head().float().requires_grad_(w.backward)
+        return (lambda x, weight, y: F.cross_entropy(F.linear(x, weight.to(x.dtype)), y)), [w.variable(*shape[:2]), master, w.labels()]
     if op == "linear-divergence":
         return linear_divergence, [w.variable(*shape[:2]), w.head().requires_grad_(w.backward), w.constant(*shape[:2]), w.head()]
     if op in ("linear", "blas"):
@@ -153,6 +156,8 @@ def in_liger(w: Workload) -> Ways:
         loss = liger.liger_fused_linear_cross_entropy
         return {"Liger": loss, "Liger in large chunks": partial(loss, chunk_mem_const=8), **on_hopper()}
     functions: Ways = {
+        "master-loss": lambda x, weight, y: liger.liger_fused_linear_cross_entropy(x, weight.to(x.dtype), y, chunk_mem_const=8),
+        "linear-divergence": partial(liger.liger_fused_linear_jsd, jsd_beta=0.0),
         "softmax": liger.liger_softmax,
         "cross-entropy": liger.liger_cross_entropy,
         "divergence": lambda *logits: liger.liger_kl_div(

@@ -4,15 +4,18 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"hash/fnv"
 	"math"
 	"math/rand/v2"
 	"strings"
 
+	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/internal/decoder"
 	"github.com/fusegrad/fusegrad/internal/hub"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/parallel"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/nn"
 )
@@ -127,9 +130,32 @@ func (l *loader) draw(name string, shape []int) (kernel.Buffer, error) {
 	}
 	stream := fnv.New64a()
 	_, _ = stream.Write([]byte(name))
-	random := rand.New(rand.NewPCG(l.seed, stream.Sum64()))
-	for i := range weights.Len {
-		weights.SetFloat(i, mean+reach*(2*random.Float64()-1))
+	const piece = 1 << 18 // each has a stream of its own, so the weights do not depend on the number of threads
+	errs := make([]error, kernel.CeilDiv(weights.Len, piece))
+	parallel.For(len(errs), func(p int) {
+		random := rand.New(rand.NewPCG(l.seed, stream.Sum64()+uint64(p)))
+		errs[p] = fill(weights.Slice(p*piece, min(piece, weights.Len-p*piece)), func() float64 { return mean + reach*(2*random.Float64()-1) })
+	})
+	return weights, errors.Join(errs...)
+}
+
+// fill rounds to a half type by the CPU's vectors, which is several times faster than one by one.
+func fill(b kernel.Buffer, next func() float64) error {
+	if b.Type == kernel.Float64 {
+		for i := range b.Len {
+			b.SetFloat(i, next())
+		}
+		return nil
 	}
-	return weights, nil
+	return cpu.Backend{}.WithScratch(b.Len*kernel.Float32.Size(), func(scratch kernel.Buffer) error {
+		wide := kernel.Elements[float32](scratch)
+		for i := range wide {
+			wide[i] = float32(next())
+		}
+		if b.Type == kernel.Float32 {
+			copy(kernel.Elements[float32](b), wide)
+			return nil
+		}
+		return cpu.Backend{}.Run("", kernel.Cast{Src: scratch.As(kernel.Float32), Dst: b})
+	})
 }
