@@ -55,7 +55,7 @@ type Recipe struct {
 	Length     int  // tokens in a row; by default 1,024 (256 for the sample), or the model's context if that is less
 	Batch      int  // rows that a rank runs at once; by default 1
 	StepTokens int  // in a step over all ranks, padding included, rounded up to whole rows; by default a batch of each rank
-	NoPacking  bool // one example a row, as it always is on a Device
+	NoPacking  bool // one example a row
 
 	HeldOut float64 // the share of Data that is kept from training; by default 0.05, and none if negative
 	Seed    uint64
@@ -111,8 +111,8 @@ func (c *Config) setDefaults() {
 		c.LearningRate, c.Rank = cmp.Or(c.LearningRate, 2e-4), cmp.Or(c.Rank, 16)
 		c.Alpha = cmp.Or(c.Alpha, float64(2*c.Rank))
 	}
-	if c.Device != nil { // the GPU's attention cannot keep a row's documents apart
-		c.Dtype, c.NoPacking = cmp.Or(c.Dtype, half.BFloat16), true
+	if c.Device != nil {
+		c.Dtype = cmp.Or(c.Dtype, half.BFloat16)
 	}
 	c.Dtype = cmp.Or(c.Dtype, tensor.Float32)
 }

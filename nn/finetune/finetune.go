@@ -125,7 +125,7 @@ func (s *session) loadModel(ctx context.Context) (err error) {
 	switch {
 	case s.Full:
 		opts = append(opts, pretrained.WithDtype(tensor.Float32))
-	case s.Dtype != tensor.Float32 || s.Device != nil: // only the CPU's float32 products read weights of another type
+	case s.Dtype != tensor.Float32 || s.Device != nil: // a GPU would widen half weights again for every product
 		opts = append(opts, pretrained.WithDtype(s.Dtype))
 	}
 	if s.model, err = pretrained.Load(ctx, s.Model, opts...); err != nil {
