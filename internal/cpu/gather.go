@@ -79,7 +79,9 @@ const slabElements = 1 << 18
 
 // addRows sets sums to the gradient of the table's rows from first on.
 func (c *gatherGradBody[T]) addRows(r rows[T], sums []T, first int) {
-	clear(sums)
+	if !c.Accumulate {
+		clear(sums)
+	}
 	t, dy := &r.tile, r.area(1, c.Width)
 	r.a[0] = 1
 	t.Y, t.A, t.B, t.Rows, t.Cols = dy, r.a[:], r.a[:], 1, c.Width

@@ -467,6 +467,48 @@ type predictedClassesArgs struct {
 	classes   uint64
 }
 
+// From productsum.cu.
+const sumTileSide = 256
+
+// From productsum.cu.
+const mostSumTerms = 6
+
+// From productsum.cu.
+const mostSumMaps = 12
+
+// From productsum.cu.
+const briefDepth = 16
+
+// From productsum.cu.
+const sumThreads = 384
+
+// From productsum.cu.
+const sumSharedBytes = 230400
+
+// From productsum.cu.
+type termOfSum struct {
+	_     structs.HostLayout
+	depth int64
+	left  int64
+	right [2]int64
+}
+
+// From productsum.cu.
+type productSumArgs struct {
+	_          structs.HostLayout
+	maps       [mostSumMaps]tensorMap
+	terms      [mostSumTerms]termOfSum
+	termCount  int64
+	m          int64
+	n          int64
+	steps      int64
+	wholeSteps int64
+	biases     [2]uint64
+	gate       uint64
+	up         uint64
+	out        [3]uint64
+}
+
 // From rotary.cu.
 type rotateArgs struct {
 	_           structs.HostLayout
@@ -594,6 +636,39 @@ type squaresArgs struct {
 	partials uint64
 	tensors  [mostTensors]uint64
 	lengths  [mostTensors]int64
+}
+
+// From thin.cu.
+const panelRank = 16
+
+// From thin.cu.
+const mostPanels = 4
+
+// From thin.cu.
+const thinWarps = 8
+
+// From thin.cu.
+type panel struct {
+	_             structs.HostLayout
+	factor        uint64
+	out           uint64
+	partials      uint64
+	rank          int64
+	length        int64
+	parts         int64
+	factorStrides [2]int64
+	outStrides    [2]int64
+	scale         float64
+}
+
+// From thin.cu.
+type thinArgs struct {
+	_            structs.HostLayout
+	x            uint64
+	rows         int64
+	width        int64
+	rowsPerBlock int64
+	panels       [mostPanels]panel
 }
 
 // From tiles.cuh.

@@ -127,9 +127,13 @@ func (d *Device) attend(s *attentionStaging) error {
 	return launch(d, p.step("sinkGrad"), grid{blocks: c.Heads, threads: maxThreads}, parameterGradArgs{attention: p.args, grad: s.dSinks.Device})
 }
 
-func (p *attentionPass) step(name string) kernelName { return kernelOf("attentionsteps", name, p.stored) }
+func (p *attentionPass) step(name string) kernelName {
+	return kernelOf("attentionsteps", name, p.stored)
+}
 
-func (p *attentionPass) isPipelined() bool { return p.plan != nil && p.plan.pipelined && p.args.general == 0 }
+func (p *attentionPass) isPipelined() bool {
+	return p.plan != nil && p.plan.pipelined && p.args.general == 0
+}
 
 func (p *attentionPass) forward() error {
 	a := p.args.owning(false)

@@ -9,14 +9,6 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// Prepare implements kernel.Preparer. For a kernel.Map it compiles the kernel. Both it and the task are called inside Use.
-func (d *Device) Prepare(op string, call kernel.Call) (kernel.Task, error) {
-	if c, ok := call.(kernel.Map); ok {
-		return d.prepareMap(c)
-	}
-	return func() error { return d.Run(op, call) }, nil
-}
-
 func (d *Device) runMap(c kernel.Map) error {
 	task, err := d.prepareMap(c)
 	if err != nil {

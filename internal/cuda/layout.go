@@ -88,8 +88,10 @@ func (d *Device) gatherGrad(c kernel.GatherGrad) error {
 		}
 		sums = work.As(kernel.Float32)
 	}
-	if err := d.mapElements("fill", mapArgs{}, sums); err != nil {
-		return err
+	if !c.Accumulate {
+		if err := d.mapElements("fill", mapArgs{}, sums); err != nil {
+			return err
+		}
 	}
 	// Every warp reads all the ids, so there are only enough of them to keep the card busy.
 	const blocksPerMultiprocessor = 2

@@ -14,6 +14,14 @@ func Flops(call Call) (flops float64, factors Type) {
 		return Flops(c.Products)
 	case MatMul:
 		return productFlops(c.Batch, c.M, c.N, c.K), c.A.Type
+	case ProductSum:
+		return c.flops(), c.dataType()
+	case GatedProducts:
+		return c.Gate.flops() + c.Up.flops(), c.dataType()
+	case GatedProductsGrad:
+		return c.Upstream.flops(), c.dataType()
+	case ThinProducts:
+		return c.flops(), c.dataType()
 	case SegmentMatMul:
 		return productFlops(c.Rows, c.K, c.N), c.X.Type
 	case SegmentWeightGrad:

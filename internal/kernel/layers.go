@@ -53,6 +53,7 @@ type Gather struct {
 type GatherGrad struct {
 	Width           int
 	IDs, DY, DTable Buffer
+	Accumulate      bool // add to DTable, which must not be of a half type
 }
 
 // Rescale multiplies X by Factor, and sets the one element of NonFinite, an

@@ -131,7 +131,62 @@ func replaceBuffers(call kernel.Call, replace func(b kernel.Buffer, written bool
 		}
 		return m
 	}
+	inSum := func(c kernel.ProductSum) kernel.ProductSum {
+		c.Terms = slices.Clone(c.Terms)
+		for i := range c.Terms {
+			each(false, &c.Terms[i].A, &c.Terms[i].B)
+		}
+		each(false, &c.Bias)
+		each(true, &c.C)
+		return c
+	}
 	switch c := call.(type) {
+	case kernel.Sequence:
+		c = slices.Clone(c)
+		for i := range c {
+			if c[i] = replaceBuffers(c[i], replace); c[i] == nil {
+				return nil
+			}
+		}
+		return c
+	case kernel.Copy:
+		each(false, &c.Src)
+		each(true, &c.Dst)
+		return c
+	case kernel.StridedCopy:
+		each(false, &c.Src)
+		each(true, &c.Dst)
+		return c
+	case kernel.GatherGrad:
+		each(false, &c.IDs, &c.DY)
+		each(true, &c.DTable)
+		return c
+	case kernel.Rotate:
+		each(false, &c.X, &c.Cosines, &c.Sines)
+		each(true, &c.Y)
+		return c
+	case kernel.RotateHeads:
+		c.Rotate = replaceBuffers(c.Rotate, replace).(kernel.Rotate)
+		return c
+	case kernel.ProductSum:
+		return inSum(c)
+	case kernel.GatedProducts:
+		c.Gate, c.Up = inSum(c.Gate), inSum(c.Up)
+		each(true, &c.Y)
+		return c
+	case kernel.GatedProductsGrad:
+		c.Upstream = inSum(c.Upstream)
+		each(false, &c.Gate, &c.Up)
+		each(true, &c.DGate, &c.DUp)
+		return c
+	case kernel.ThinProducts:
+		each(false, &c.X)
+		c.Products = slices.Clone(c.Products)
+		for i := range c.Products {
+			each(false, &c.Products[i].Factor)
+			each(true, &c.Products[i].Out)
+		}
+		return c
 	case kernel.MatMul:
 		if c.Accumulate {
 			return nil

@@ -14,22 +14,10 @@ import (
 // otherwise done only if it moves far fewer bytes than it saves. The parts are left as copies of views,
 // which FoldViews and UseStrides remove.
 func JoinProducts(p Program) Program {
-	j := productJoiner{editor: withRoom(p), products: map[*Value]product{}, places: map[*Value]place{}}
-	var outputs []*Value
-	for _, in := range p {
-		if pr, ok := in.asProduct(); ok {
-			j.products[pr.c] = pr
-			outputs = append(outputs, pr.c)
-		}
-	}
+	j := newProductJoiner(p)
 	// In this order each step finds the matrices that the last has laid out, and keeps their order.
 	for _, step := range []func(product){j.joinForward, j.joinSum, j.joinWeightGradients} {
-		j.tried = map[*Value]bool{}
-		for _, c := range outputs {
-			if pr, ok := j.products[c]; ok && !j.tried[c] {
-				step(pr)
-			}
-		}
+		j.each(step)
 	}
 	return j.finished()
 }
@@ -113,6 +101,28 @@ type productJoiner struct {
 	products map[*Value]product // those that are not joined, by their results
 	tried    map[*Value]bool    // the results of those that this step has tried to join
 	places   map[*Value]place
+	outputs  []*Value // of all the products, in order
+}
+
+func newProductJoiner(p Program) *productJoiner {
+	j := &productJoiner{editor: withRoom(p), products: map[*Value]product{}, places: map[*Value]place{}}
+	for _, in := range p {
+		if pr, ok := in.asProduct(); ok {
+			j.products[pr.c] = pr
+			j.outputs = append(j.outputs, pr.c)
+		}
+	}
+	return j
+}
+
+// each takes a step on every product that is not joined, nor tried in this step.
+func (j *productJoiner) each(step func(product)) {
+	j.tried = map[*Value]bool{}
+	for _, c := range j.outputs {
+		if pr, ok := j.products[c]; ok && !j.tried[c] {
+			step(pr)
+		}
+	}
 }
 
 func (j *productJoiner) joinForward(p product) {
@@ -148,31 +158,51 @@ func (j *productJoiner) joinSharing(p product, shared *Value, along axis) bool {
 
 // joinSum joins the products in the tree of additions that p is a leaf of.
 func (j *productJoiner) joinSum(p product) {
-	root := p.c
-	for j.isAddend(root) {
-		root = j.Program[j.readers[root][0]].Writes[0]
-	}
-	if root == p.c || p.TransA {
-		return
-	}
-	leaves, additions := j.termsOf(root)
-	var group []product
-	for _, leaf := range leaves {
-		if other, ok := j.products[leaf]; ok && j.isAddend(leaf) && p.matches(other, alongK) {
-			group = append(group, other)
-		}
-	}
-	group = j.neighbours(p, group)
+	tree := j.treeOf(p, func(other product) bool { return p.matches(other, alongK) })
+	group := j.neighbours(p, tree.products)
 	if len(group) < 2 {
 		return
 	}
 	r := j.newRewrite(group, alongK)
-	// Each product leaves the tree, and with it its addition; the last one's place is the joined product's.
-	standsFor := map[*Value]*Value{group[len(group)-1].c: r.result}
+	j.replaceAddends(tree, group, r.result, r.replacements)
+	const passesOfAnAddition = 3
+	r.commit((len(group) - 1) * passesOfAnAddition * tree.root.Bytes())
+}
+
+// sumTree is a tree of additions, with some of the products among its leaves.
+type sumTree struct {
+	root      *Value
+	additions []int
+	products  []product
+}
+
+// treeOf is the tree that p is a leaf of, if any, with the products that match.
+func (j *productJoiner) treeOf(p product, matches func(product) bool) (t sumTree) {
+	t.root = p.c
+	for j.isAddend(t.root) {
+		t.root = j.Program[j.readers[t.root][0]].Writes[0]
+	}
+	if t.root == p.c || p.TransA {
+		return sumTree{}
+	}
+	var leaves []*Value
+	leaves, t.additions = j.termsOf(t.root)
+	for _, leaf := range leaves {
+		if other, ok := j.products[leaf]; ok && j.isAddend(leaf) && matches(other) {
+			t.products = append(t.products, other)
+		}
+	}
+	return t
+}
+
+// replaceAddends adds the replacements by which each product of a group leaves the tree, and with it its addition.
+// The last one's place is that of their sum.
+func (j *productJoiner) replaceAddends(t sumTree, group []product, sum *Value, replacements map[int]Program) {
+	standsFor := map[*Value]*Value{group[len(group)-1].c: sum}
 	for _, member := range group[:len(group)-1] {
 		standsFor[member.c] = nil
 	}
-	for _, at := range additions {
+	for _, at := range t.additions {
 		in := j.Program[at].renamed(func(v *Value) *Value {
 			if other, replaced := standsFor[v]; replaced {
 				return other
@@ -181,16 +211,14 @@ func (j *productJoiner) joinSum(p product) {
 		})
 		switch kept := cmp.Or(in.Reads...); {
 		case !slices.Contains(in.Reads, nil):
-			r.replacements[at] = Program{in}
-		case in.Writes[0] == root:
-			r.replacements[at] = Program{viewOf(kept, View{}, root)}
-			r.replacements[at][0].Nodes = in.Nodes
+			replacements[at] = Program{in}
+		case in.Writes[0] == t.root:
+			replacements[at] = Program{viewOf(kept, View{}, t.root)}
+			replacements[at][0].Nodes = in.Nodes
 		default:
-			r.replacements[at], standsFor[in.Writes[0]] = nil, kept
+			replacements[at], standsFor[in.Writes[0]] = nil, kept
 		}
 	}
-	const passesOfAnAddition = 3
-	r.commit((len(group) - 1) * passesOfAnAddition * root.Bytes())
 }
 
 func (in Instruction) isAddition() bool {
@@ -224,7 +252,7 @@ func (j *productJoiner) termsOf(sum *Value) (leaves []*Value, additions []int) {
 // neighbours keeps p and the candidates that no other heavy work separates from it. Joining
 // products that lie farther apart would keep their operands in memory all the while.
 func (j *productJoiner) neighbours(p product, candidates []product) []product {
-	slices.SortFunc(candidates, func(x, y product) int { return cmp.Compare(j.writer[x.c], j.writer[y.c]) })
+	j.sortByPosition(candidates)
 	first := slices.IndexFunc(candidates, func(other product) bool { return other.c == p.c })
 	if first < 0 {
 		return nil
@@ -254,4 +282,8 @@ func (j *productJoiner) neighbours(p product, candidates []product) []product {
 		last++
 	}
 	return candidates[first : last+1]
+}
+
+func (j *productJoiner) sortByPosition(products []product) {
+	slices.SortFunc(products, func(x, y product) int { return cmp.Compare(j.writer[x.c], j.writer[y.c]) })
 }

@@ -1,0 +1,308 @@
+// Sums of products on compute capability 9.0, with SwiGLU or its gradient applied on the way out.
+//
+// A cluster of two blocks takes tiles of 256×256 in turn. Each block has half of the rows, and loads half of the right
+// factor for both. One thread feeds a ring of stages through TMA, and two warp groups multiply. They round a finished
+// tile into spare registers, and write it piece by piece during the next, so that the tensor cores do not wait for that.
+// targets: float16:90a bfloat16:90a
+#include "functions.cuh"
+#include "hopper.cuh"
+
+MIRRORED constexpr int sumTileSide = 256;
+MIRRORED constexpr int mostSumTerms = 6;
+MIRRORED constexpr int mostSumMaps = 12;
+MIRRORED constexpr int briefDepth = 16;
+MIRRORED constexpr int sumThreads = 384;
+MIRRORED constexpr int sumSharedBytes = 230400;
+
+constexpr int halfSide = sumTileSide / 2, halfBytes = 2 * boxBytes, stageBytes = 3 * halfBytes, stages = 4;
+constexpr int groups = 2, consumers = groups * 128, vector = 8;
+constexpr int piecesAhead = 4; // of the gradient's inputs, in shared memory
+static_assert(sumSharedBytes == 1024 + stages * stageBytes + piecesAhead * 2 * consumers * 16);
+
+// A term's factors are indices of maps. It has a right factor for each half of a tile's columns, of which −1 is zeros.
+MIRRORED struct TermOfSum {
+  i64 depth, left;
+  i64 right[2];
+};
+
+MIRRORED struct ProductSumArgs {
+  TensorMap maps[mostSumMaps];
+  TermOfSum terms[mostSumTerms];
+  i64 termCount, m, n;
+  i64 steps, wholeSteps; // of a tile; the rest come last, and are terms of at most briefDepth
+  const Stored *biases[2]; // for each half
+  const Stored *gate, *up;
+  Stored *out[3];
+};
+
+enum Epilogue {
+  plain,     // out[0] is the sum
+  gated,     // the halves are the same columns of two sums, out[0] and out[1], and out[2] is their SwiGLU
+  gatedGrad, // the sum is the upstream gradient, and out[0] and out[1] are those of the gate and of up
+};
+
+template <Epilogue epilogue> struct Tiles {
+  static constexpr int width = epilogue == gated ? halfSide : sumTileSide;
+  int down, across, index, rank;
+
+  INLINE explicit Tiles(const ProductSumArgs &a) : down(ceilDiv(a.m, sumTileSide)), across(ceilDiv(a.n, width)), index(blockIdx.x / 2), rank(blockIdx.x % 2) {}
+  INLINE bool more() const { return index < down * across; }
+  INLINE void next() { index += gridDim.x / 2; }
+
+  // corner is this block's first column and row. Tiles go down a band first, so that those that run together share both factors in the cache.
+  INLINE int2 corner() const {
+    constexpr int band = 8;
+    const int first = index / (band * across) * band, inBand = index - first * across, height = min(band, down - first);
+    return {inBand / height * width, (first + inBand % height) * sumTileSide + rank * halfSide};
+  }
+};
+
+struct Ring {
+  unsigned count = 0;
+  INLINE int stage() const { return count % stages; }
+  INLINE int previousStage() const { return (count - 1) % stages; }
+  INLINE int parity() const { return count / stages % 2; }
+  INLINE void next() { count++; }
+};
+
+struct Shared {
+  Barrier full[stages], empty[stages];
+};
+
+INLINE void syncCluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+INLINE void arriveInBlock(Barrier &b, int rank) {
+  asm volatile("{ .reg .b32 remote;\n"
+               "mapa.shared::cluster.u32 remote, %0, %1;\n"
+               "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(sharedAddress(&b)), "r"(rank) : "memory");
+}
+
+INLINE void loadBoxForBoth(unsigned to, const TensorMap &map, int column, int row, Barrier &full) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2,%3,%4}], [%5], %6;"
+               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(0), "r"(sharedAddress(&full)), "h"((unsigned short)3) : "memory");
+}
+
+// feed relies on TMA to read zeros outside a matrix.
+template <Epilogue epilogue, bool AlongK> INLINE void feed(const ProductSumArgs &a, const TensorMap *maps, Shared &s, unsigned memory) {
+  Ring ring;
+  for (Tiles<epilogue> tiles(a); tiles.more(); tiles.next()) {
+    const int2 corner = tiles.corner();
+    for (int i = 0; i < a.termCount; i++) {
+      const TermOfSum &term = a.terms[i];
+      const bool zeros = term.right[tiles.rank] < 0;
+      const TensorMap &left = maps[term.left], &right = maps[term.right[zeros ? 1 - tiles.rank : tiles.rank]];
+      const int column = zeros ? a.n : corner.x + (epilogue == gated ? 0 : tiles.rank * halfSide);
+      for (int k = 0; k < term.depth; k += box, ring.next()) {
+        const unsigned stage = memory + ring.stage() * stageBytes, own = stage + (1 + tiles.rank) * halfBytes;
+        Barrier &full = s.full[ring.stage()];
+        s.empty[ring.stage()].wait(ring.parity() ^ 1);
+        full.arriveExpecting(stageBytes);
+        loadBox(stage, left, {k, corner.y, 0}, full);
+        if (AlongK) loadBoxForBoth(own, right, k, column, full);
+        else loadBoxForBoth(own, right, column, k, full), loadBoxForBoth(own + boxBytes, right, column + box, k, full);
+      }
+    }
+  }
+}
+
+typedef Pack<Stored, vector> Vector;
+
+// transposeInQuad trades pairs among four lanes. Before, each has a pair from each of four vectors, and afterwards one whole vector.
+INLINE Vector transposeInQuad(const unsigned *pairs) {
+  Vector v;
+  auto trade = [](unsigned &low, unsigned &high, int distance) {
+    const bool isHigh = threadIdx.x & distance;
+    const unsigned received = __shfl_xor_sync(~0u, isHigh ? low : high, distance);
+    low = isHigh ? received : low, high = isHigh ? high : received;
+  };
+#pragma unroll
+  for (int i = 0; i < 4; i++) v.pairs[i] = pairs[i];
+  trade(v.pairs[0], v.pairs[1], 1), trade(v.pairs[2], v.pairs[3], 1);
+  trade(v.pairs[0], v.pairs[2], 2), trade(v.pairs[1], v.pairs[3], 2);
+  return v;
+}
+
+// Gate is SwiGLU as activation has it, but with the hardware's reciprocal, since a division would be a call.
+struct Gate {
+  float x, value, rest;
+  INLINE explicit Gate(float x) : x(x) {
+    const float e = pow2(fabsf(x) * float(-CUDART_L2E)), r = roughInverse(1 + e);
+    value = x > 0 ? r : e * r, rest = x > 0 ? e * r : r;
+  }
+  INLINE float silu() const { return clampedBelow(x) * value; }
+  INLINE float slope() const { return value * (1 + clamped(x) * rest); }
+};
+
+// Outgoing is a thread's part of a finished tile. A piece is a vector for each thread: 32 columns of 8 rows for a warp.
+template <Epilogue epilogue> struct Outgoing {
+  static constexpr int perPiece = epilogue == gated ? 8 : 4, pieces = 64 / perPiece;
+  unsigned held[64];
+  int piece = pieces, row, column;
+  unsigned inputs; // this thread's slots in shared memory
+
+  INLINE bool more() const { return piece < pieces; }
+
+  // place is where a piece lies in a matrix, or −1.
+  INLINE i64 place(const ProductSumArgs &a, int p) const {
+    const int i = row + p % 2 * 8, j = column + p / 2 * 32;
+    return p < pieces && i < a.m && j < a.n ? i64(i) * int(a.n) + j : -1;
+  }
+
+  INLINE unsigned slot(int p, int input) const { return inputs + (p % piecesAhead * 2 + input) * consumers * 16; }
+
+  INLINE void requestInputs(const ProductSumArgs &a, int p) const {
+    if (const i64 at = place(a, p); at >= 0)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;\n"
+                   "cp.async.cg.shared.global [%2], [%3], 16;" ::"r"(slot(p, 0)), "l"(a.gate + at), "r"(slot(p, 1)), "l"(a.up + at) : "memory");
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  INLINE Vector input(int i) const {
+    Vector v;
+    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(v.pairs[0]), "=r"(v.pairs[1]), "=r"(v.pairs[2]), "=r"(v.pairs[3]) : "r"(slot(piece, i)) : "memory");
+    return v;
+  }
+
+  // biasOf is for this thread's pair in one of the tile's vectors of columns.
+  INLINE Pack<Stored, 2> biasOf(const ProductSumArgs &a, int tileColumn, int v) const {
+    const Stored *bias = a.biases[v * vector / halfSide];
+    const int j = tileColumn + (epilogue == gated ? v * vector % halfSide : v * vector) + threadIdx.x % 4 * 2;
+    return bias && j < a.n ? *(const Pack<Stored, 2> *)(bias + j) : Pack<Stored, 2>{};
+  }
+
+  template <bool Biased> INLINE void round(const ProductSumArgs &a, const Sums &d, int tileColumn) {
+#pragma unroll
+    for (int v = 0; v < sumTileSide / vector; v++) {
+      const Pack<Stored, 2> bias = Biased ? biasOf(a, tileColumn, v) : Pack<Stored, 2>{};
+#pragma unroll
+      for (int lower = 0; lower < 2; lower++) {
+        float pair[2] = {d[4 * v + 2 * lower], d[4 * v + 2 * lower + 1]};
+        if (Biased) pair[0] += bias.get(0), pair[1] += bias.get(1);
+        const int p = v / 4 * 2 + lower;
+        held[p % pieces * perPiece + p / pieces * 4 + v % 4] = Pack<Stored, 2>::of(pair).pairs[0];
+      }
+    }
+  }
+
+  INLINE void take(const ProductSumArgs &a, const Sums &d, int2 corner) {
+    if (epilogue != gatedGrad && (a.biases[0] || a.biases[1])) round<true>(a, d, corner.x);
+    else round<false>(a, d, corner.x);
+    piece = 0, row = corner.y + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = corner.x + threadIdx.x % 4 * vector;
+    for (int p = 0; epilogue == gatedGrad && p < piecesAhead - 1; p++) requestInputs(a, p);
+  }
+
+  INLINE void writePiece(const ProductSumArgs &a) {
+    const i64 at = place(a, piece);
+    auto write = [&](int output, Vector v) {
+      if (at >= 0 && a.out[output])
+        asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(a.out[output] + at), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]));
+    };
+    unsigned pairs[perPiece]; // chosen by comparisons, since registers have no index
+#pragma unroll
+    for (int i = 0; i < 64; i++)
+      if (i < perPiece || i / perPiece == piece) pairs[i % perPiece] = held[i];
+    const Vector sum = transposeInQuad(pairs);
+    float first[vector], second[vector];
+    if constexpr (epilogue == plain) {
+      write(0, sum);
+    } else if constexpr (epilogue == gated) {
+      const Vector up = transposeInQuad(pairs + 4);
+#pragma unroll
+      for (int e = 0; e < vector; e++) first[e] = Gate(sum.get(e)).silu() * up.get(e);
+      write(0, sum), write(1, up), write(2, Vector::of(first));
+    } else {
+      requestInputs(a, piece + piecesAhead - 1);
+      asm volatile("cp.async.wait_group %0;" ::"n"(piecesAhead - 1) : "memory");
+      const Vector gate = input(0), up = input(1);
+#pragma unroll
+      for (int e = 0; e < vector; e++) {
+        const Gate g(gate.get(e));
+        first[e] = g.slope() * up.get(e) * sum.get(e), second[e] = g.silu() * sum.get(e);
+      }
+      write(0, Vector::of(first)), write(1, Vector::of(second));
+    }
+    piece++;
+  }
+};
+
+// multiplyOrStart is multiplyAsync, but sets d unless it adds.
+template <bool AlongK> INLINE void multiplyOrStart(Sums &d, i64 a, i64 b, bool adds) {
+#define MULTIPLY(type)                                                                                                                 \
+  asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %130, 0;\n"                                                                       \
+               "wgmma.mma_async.sync.aligned.m64n256k16.f32." type "." type " {" SUM_NAMES "}, %128, %129, adds, 1, 1, 0, %131; }"    \
+               : SUMS : "l"(a), "l"(b), "r"(int(adds)), "n"(int(!AlongK)))
+  if constexpr (std::is_same_v<Stored, bfloat16>) MULTIPLY("bf16");
+  else MULTIPLY("f16");
+}
+
+template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumArgs &a, Shared &s, unsigned memory, int group) {
+  Ring ring;
+  auto releasePrevious = [&] {
+    if (threadIdx.x % 32 < 2) arriveInBlock(s.empty[ring.previousStage()], threadIdx.x % 2);
+  };
+  Outgoing<epilogue> outgoing;
+  outgoing.inputs = memory + stages * stageBytes + threadIdx.x * 16;
+  const unsigned first = (memory & 0x3ffff) / 16;
+  Sums d;
+  for (Tiles<epilogue> tiles(a); tiles.more(); tiles.next()) {
+    int step = 0;
+    auto multiply = [&](auto parts) {
+      // A descriptor ends in its address, in units of 16 bytes.
+      const unsigned stage = ring.stage() * (stageBytes / 16);
+      s.full[ring.stage()].wait(ring.parity());
+      beginProducts(d);
+#pragma unroll
+      for (int part = 0; part < parts.value; part++)
+        multiplyOrStart<AlongK>(d, describe<true>(group * boxBytes, part) + (first + stage), describe<AlongK>(halfBytes, part) + (first + stage), part > 0 || step > 0);
+      commitProducts();
+      awaitEarlierProducts();
+      if (step++ > 0) releasePrevious();
+      ring.next();
+    };
+    do { // a loop that might not run would make the assembler serialise the products
+      multiply(std::integral_constant<int, box / briefDepth>());
+      if (step > 1 && outgoing.more() && (epilogue != gated || step % 2)) outgoing.writePiece(a);
+    } while (step < int(a.wholeSteps));
+    while (step < int(a.steps)) multiply(std::integral_constant<int, 1>());
+    while (outgoing.more()) outgoing.writePiece(a);
+    const int2 corner = tiles.corner();
+    awaitProducts(d);
+    releasePrevious();
+    outgoing.take(a, d, corner);
+  }
+  while (outgoing.more()) outgoing.writePiece(a);
+}
+
+template <Epilogue epilogue, bool AlongK> INLINE void productSum(const ProductSumArgs &a, const TensorMap *maps) {
+  extern __shared__ int4 dynamicShared[];
+  __shared__ Shared s;
+  const unsigned memory = (sharedAddress(dynamicShared) + 1023) & ~1023u; // as the swizzle needs
+  const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (threadIdx.x < stages) s.full[threadIdx.x].init(1), s.empty[threadIdx.x].init(2 * consumers / 32);
+  fenceForCopies();
+  syncCluster();
+  // Neither block may end while the other can still signal to it.
+  if (group == groups) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == consumers) feed<epilogue, AlongK>(a, maps, s, memory);
+    __syncwarp();
+    syncCluster();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume<epilogue, AlongK>(a, s, memory, group);
+    syncCluster();
+  }
+}
+
+// The maps are found as MAPS_OF in tiles.cuh does, for the same reason.
+#define SUM_KERNEL(name, ...)                                                                                          \
+  extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(sumThreads, 1) name(const __grid_constant__ ProductSumArgs a) { \
+    const TensorMap *maps;                                                                                             \
+    asm("mov.b64 %0, " #name "_param_0;\ncvta.param.u64 %0, %0;" : "=l"(maps));                                        \
+    productSum<__VA_ARGS__>(a, maps);                                                                                  \
+  }
+#define SUM_KERNELS(epilogue) SUM_KERNEL(epilogue##Sum, epilogue, false) SUM_KERNEL(epilogue##SumTransposed, epilogue, true)
+
+SUM_KERNELS(plain)
+SUM_KERNELS(gated)
+SUM_KERNELS(gatedGrad)
