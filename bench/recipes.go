@@ -149,6 +149,9 @@ func fusedSegments(g *graph) (*node, error) {
 
 func fusedAttention(g *graph) (*node, error) {
 	opts := []ops.MaskOption{ops.WithCausal()}
+	if g.Window != 0 {
+		opts = append(opts, ops.WithWindow(g.Window-1, 0))
+	}
 	if g.Documents != nil {
 		var ids []int
 		for id, length := range g.Documents {

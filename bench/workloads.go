@@ -22,6 +22,7 @@ type workload struct {
 	Lengths    []int `json:"lengths"`
 	Indices    []int `json:"indices"`
 	Documents  []int `json:"documents"` // the lengths of those in a packed row
+	Window     int   `json:"window"`    // how many keys a query sees, or 0 for all
 	Ignored    int   `json:"ignored"`   // the percentage of a loss's labels
 	backend    string
 	compiled   bool // on the CPU, it runs on our own machine and not on the tape machine
@@ -104,6 +105,8 @@ func gpuWorkloads() (all []workload) {
 		forward("segments", "bfloat16", 77, 99, 4096, 4096).ragged(),
 		forward("attention", "bfloat16", 16, 12, 1024, 64),
 		forward("attention", "bfloat16", 4, 16, 4096, 128),
+		forward("attention", "bfloat16", 1, 16, 16384, 128).packed(),
+		forward("attention", "bfloat16", 1, 16, 16384, 128).within(1024),
 	} {
 		both := w
 		both.Backward = true
@@ -142,6 +145,11 @@ func (w workload) packed() workload {
 	return w
 }
 
+func (w workload) within(window int) workload {
+	w.Window = window
+	return w
+}
+
 func (w workload) ignoring(percent int) workload {
 	w.Ignored = percent
 	return w
@@ -167,6 +175,9 @@ func (w workload) String() string {
 	}
 	if w.Documents != nil {
 		name += fmt.Sprintf(" in %d documents", len(w.Documents))
+	}
+	if w.Window != 0 {
+		name += fmt.Sprint(" in a window of ", w.Window)
 	}
 	if w.Ignored != 0 {
 		name += fmt.Sprintf(" with %d%% ignored", w.Ignored)

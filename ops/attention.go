@@ -15,7 +15,7 @@ import (
 //
 // The options are those of [ScaledSoftMax], on scores of shape [batch, heads, queries, keys],
 // and [WithScale]. A query that sees nothing gives zeros. A hidden key has no effect, whatever
-// it holds in k and v; but on a GPU its row of v must be finite.
+// it holds in k and v.
 func Attention(q, k, v *Node, opts ...MaskOption) (*Node, error) {
 	results, err := attend(op.Attention{}, q, k, v, opts)
 	if err != nil {

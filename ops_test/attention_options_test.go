@@ -37,14 +37,21 @@ func (c optionCase) keyAt(row, j int) int {
 	return (b%c.keyBatch*c.keyHeads+h/(c.heads/c.keyHeads))*c.keys + j
 }
 
-// filled draws the tensors. A key that no query sees holds NaN and Inf.
-func (c optionCase) filled(r *rand.Rand, lse bool) optionCase {
+// filledFinitely draws the tensors.
+func (c optionCase) filledFinitely(r *rand.Rand, lse bool) optionCase {
 	draw := func(n int) []float64 { return rounded(c.dt, normals(r, n, 1)) }
-	seen := make([]bool, c.keyBatch*c.keyHeads*c.keys)
-	c.q, c.upstream, c.k, c.v = draw(c.rows()*c.dim), draw(c.rows()*c.valueDim), draw(len(seen)*c.dim), draw(len(seen)*c.valueDim)
+	keys := c.keyBatch * c.keyHeads * c.keys
+	c.q, c.upstream, c.k, c.v = draw(c.rows()*c.dim), draw(c.rows()*c.valueDim), draw(keys*c.dim), draw(keys*c.valueDim)
 	if lse {
 		c.dLSE = draw(c.rows())
 	}
+	return c
+}
+
+// filled also puts NaN and Inf in each key that no query sees.
+func (c optionCase) filled(r *rand.Rand, lse bool) optionCase {
+	c = c.filledFinitely(r, lse)
+	seen := make([]bool, c.keyBatch*c.keyHeads*c.keys)
 	for row := range c.rows() {
 		for j := range c.keys {
 			seen[c.keyAt(row, j)] = seen[c.keyAt(row, j)] || c.sees(row, j)
@@ -171,6 +178,51 @@ func TestAttentionSkipsTiles(t *testing.T) {
 		for _, c := range cases {
 			c.check(t, b)
 		}
+	})
+}
+
+// The fastest kernels of a GPU take half types with nothing but bounds and sinks, in tiles of 64 and 128 rows.
+func TestAttentionWithinBoundsAtTheEdgesOfTiles(t *testing.T) {
+	onEachGeneration(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for seed := range 60 {
+			r := seeded(seed)
+			o := drawOptions(r, halfTypes[seed%2], 1, 63, 64, 65, 127, 129, 256, 390)
+			o.scale, o.limit, o.rate, o.hide, o.add, o.bias = 0.25, 0, 0, nil, nil, nil
+			c := optionCase{scoreOptions: o, keyBatch: pickFrom(r, 1, o.batch, o.batch, o.batch), keyHeads: pickFrom(r, 1, o.heads), dim: pickFrom(r, 8, 20, 64, 72, 128)}
+			c.valueDim = pickFrom(r, c.dim, c.dim, 16, 128)
+			if seed%3 == 0 {
+				c.filled(r, seed%2 == 0).check(t, b)
+			} else {
+				c.filledFinitely(r, false).check(t, b) // garbage would send the forward pass to other kernels
+			}
+		}
+	})
+}
+
+// There are more tiles than a GPU has multiprocessors, and many blocks of keys add to each query's gradient.
+func TestAttentionRepeatsItsBitsOnAGPU(t *testing.T) {
+	onEach(t, []backend{onGPU}, func(t *testing.T, b backend) {
+		for i, dim := range []int{64, 128} {
+			r := seeded(i)
+			o := scoreOptions{dt: halfTypes[i], batch: 2, heads: 12, queries: 1500, keys: 1500, scale: 0.125, causal: topLeft, ids: packedIDs(r, 2*1500, 500)}
+			c := optionCase{scoreOptions: o, keyBatch: 2, keyHeads: 6 + 6*i, dim: dim, valueDim: dim}.filledFinitely(r, false)
+			first, second, onHost := c.trial().run(t, b), c.trial().run(t, b), c.trial().run(t, planned)
+			for j, v := range slices.Concat(first.outputs, first.grads) {
+				require.True(t, slices.Equal(floats(v), floats(slices.Concat(second.outputs, second.grads)[j])), "result %d of %v", j, c)
+				requireNear(t, fmt.Sprint("result ", j, " of ", c), c.dt, floats(v), floats(slices.Concat(onHost.outputs, onHost.grads)[j]), 0)
+			}
+		}
+	})
+}
+
+// A GPU holds the gradient of so many scores in two turns.
+func TestABiasGetsItsGradientFromAFewHeadsAtATime(t *testing.T) {
+	heavy(t)
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		r := seeded(1)
+		o := scoreOptions{dt: halfTypes[0], batch: 3, heads: 2, queries: 1800, keys: 1800, scale: 0.5, window: []int{9, 3}, biasShape: []int{1, 2, 1, 1800}}
+		o.bias = rounded(o.dt, normals(r, 2*1800, 1))
+		optionCase{scoreOptions: o, keyBatch: 3, keyHeads: 1, dim: 8, valueDim: 8}.filledFinitely(r, false).check(t, b)
 	})
 }
 

@@ -89,6 +89,17 @@ func TestRotaryAtAgainstItsReference(t *testing.T) {
 	})
 }
 
+func TestRotaryAtOnRowsOfWholeVectors(t *testing.T) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
+		for seed := range 16 {
+			d := dice{seeded(seed), allTypes[seed%4]}
+			c := rotaryCase{shape: []int{2, 3, 2, 64}, positions: []int{5, 6, 70, 1}, interleaved: seed/4%2 == 0, factor: 1}
+			c.frequencies = rounded(tensor.Float32, get(ops.PlainFrequencies(64>>(seed/8), 1e4)))
+			c.check(t, b, d)
+		}
+	})
+}
+
 func TestRotaryAtAgainstTheNativeGraph(t *testing.T) {
 	onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 		checkGradient(t, b,

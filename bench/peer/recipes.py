@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import sparse_attention
+
 Function = Callable[..., Tensor]
 Ways = dict[str, Function]
 
@@ -28,6 +30,7 @@ class Workload:
     lengths: list[int]
     indices: list[int]
     documents: list[int]
+    window: int
     ignored: int
     device: str
 
@@ -233,6 +236,8 @@ def attention(w: Workload) -> Ways:
     def by_document(*args: Tensor) -> Tensor:
         return torch.cat([attend(*parts) for parts in zip(*(x.split(w.documents, 2) for x in args))], 2)
 
+    if w.device == "cuda" and (w.documents or w.window):
+        return sparse_attention.ways(w.shape[2], w.documents, w.window)
     if w.documents:
         return {"one call a document": by_document}
     if w.device != "cuda" or w.dtype == "float32":

@@ -418,6 +418,9 @@ const threadsHolding3 = 384
 const threadsHolding4 = 256
 
 // From pipeline.cuh.
+const pipelineShared = 231424
+
+// From pipeline.cuh.
 type pipelineArgs struct {
 	_           structs.HostLayout
 	maps        headMaps

@@ -11,7 +11,6 @@ import (
 
 // These are as in the sources that include pipeline.cuh.
 const (
-	pipelineShared  = 226 << 10
 	pipelineKeyRows = 128
 	warpGroup       = 4 * warp
 )
@@ -53,5 +52,5 @@ func (p *attentionPass) launchPipelinedBackward() error {
 	}
 	a := p.args.owning(true)
 	a.inSections(envInt("XBS", max(16, (32<<20)/(int(a.paddedQueries*a.heads/a.keyHeads)*p.plan.width*8))))
-	return p.launchPipelined("pipelinebackward", "backward"+os.Getenv("XB"), a.blocks(true, pipelineKeyRows), groups, pipelineArgs{attention: a, partialSums: sums, turns: turns})
+	return p.launchPipelined("pipelinebackward", "backward", a.blocks(true, pipelineKeyRows), groups, pipelineArgs{attention: a, partialSums: sums, turns: turns})
 }

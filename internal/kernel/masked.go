@@ -58,7 +58,7 @@ type Masks struct {
 	Bounds
 	Cap  float64
 	Hide Mask // of any type but an index; it hides where it is above 0
-	// These are of the rows' type, or the type that they are computed in. A row's one
+	// These are of the rows' type, or the type that they are computed in; Sinks may be of any float type. A row's one
 	// element of Sinks is a further score, which only adds to the denominator.
 	Add, Bias, Sinks Mask
 }

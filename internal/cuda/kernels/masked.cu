@@ -59,6 +59,12 @@ __device__ __noinline__ unsigned hiddenBits(const void *mask, int type, i64 at, 
   return bits;
 }
 
+// floatAt reads a row's one element of a mask. Half sinks go with float32 rows where a logarithm is taken.
+INLINE double floatAt(const Mask &m, i64 row) {
+  const i64 at = m.offset(row);
+  return m.type == kernel::Float64 ? ((const double *)m.data)[at] : m.type == kernel::BFloat16 ? either<bfloat16>(m.data, m.type, at) : either<float16>(m.data, m.type, at);
+}
+
 // withSink takes the sum of a row's exp(score − peak). It gives the factor that makes probabilities of those, and the sink's probability.
 __device__ __noinline__ double2 withSink(double sum, double peak, double sink) {
   if (sink == -infinity<double>()) return {1 / sum, 0};
@@ -119,7 +125,7 @@ template <bool Masks> struct MaskedSoftMax : OnlineOp<Stored> {
     norm = 1 / state.total();
     if (!Masks || !a.sinks.data) return;
     const A sum = state.max == infinity<A>() ? notANumber<A>() : state.sum;
-    const double2 shares = withSink(sum, fabs(gain(a)) * state.max, either<Stored>(a.sinks.data, a.sinks.type, a.sinks.offset(place.line)));
+    const double2 shares = withSink(sum, fabs(gain(a)) * state.max, floatAt(a.sinks, place.line));
     norm = shares.x;
     if (place.leads()) a.sinkShares[place.line] = shares.y;
   }

@@ -8,6 +8,8 @@
 
 constexpr int width = VARIANT;
 
+MIRRORED constexpr int pipelineShared = 231424; // bytes
+
 MIRRORED struct PipelineArgs {
   HeadMaps maps;
   AttentionArgs attention;

@@ -34,12 +34,12 @@ INLINE void awaitTurn(const int *at, int turn) {
 INLINE void fenceGlobalCopies() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // mmaQK is as in tiles.cuh, for a left factor in registers.
-INLINE void mmaQK(Accumulator<64> &d, const unsigned (&left)[4][4], SharedTile<64, 64> right) {
+template <int Depth> INLINE void mmaQK(Accumulator<64> &d, const unsigned (&left)[Depth / 16][4], SharedTile<64, Depth> right) {
   const Descriptor<true> b(right.address);
   fenceProducts();
 #pragma unroll
-  for (int k = 0; k < 4; k++) {
-#define LEFT_AND_RIGHT "r"(left[k][0]), "r"(left[k][1]), "r"(left[k][2]), "r"(left[k][3]), "l"(b.at(32 * k))
+  for (int k = 0; k < Depth / 16; k++) {
+#define LEFT_AND_RIGHT "r"(left[k][0]), "r"(left[k][1]), "r"(left[k][2]), "r"(left[k][3]), "l"(b.at(k / 4 * boxBytes + k % 4 * 32))
     if (k == 0) { WGMMA(64, "{" NAMES_32 "}, {%32,%33,%34,%35}, %36, 0, 1, 1, 0", FRESH_32(0) : LEFT_AND_RIGHT); }
     else { WGMMA(64, "{" NAMES_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0", THIRTY_TWO(0) : LEFT_AND_RIGHT); }
   }
@@ -83,22 +83,25 @@ INLINE void makeFinite(SharedTile<keyRows, width> keys) {
   syncWarpGroup(warpGroup());
 }
 
-// pipeline.go knows the size of this. Owns is how many pieces of work have room for their keys and values.
-template <int Owns, int Stages, int Slots, int Mode> struct Backward {
+// Narrow heads leave room to hold the keys and values in registers, and to load the next ones early.
+// Wide ones have registers for only one tile of scores, so their dScore comes from the rounded probabilities.
+constexpr bool narrow = width == 64;
+
+struct Backward {
   typedef Side<true, keyRows> Keys;
+  static constexpr int owns = narrow ? 2 : 1, stages = narrow ? 4 : 2;
   static constexpr int remembered = 8; // more steps than the roles can be apart
-  static constexpr bool keysInRegisters = width == 64 && !(Mode & 1);
-  Tiles<Owns, keyRows> k, v;
-  Tiles<Stages, stepRows> q, dOut;
+  Tiles<owns, keyRows> k, v;
+  Tiles<stages, stepRows> q, dOut;
   Tiles<2, keyRows, stepRows> dScores;
-  Part slots[Slots];
-  Offsets offsets[Stages][stepRows / 2];
+  Part slots[writers];
+  Offsets offsets[stages][stepRows / 2];
   Step steps[remembered];
   Barrier told[remembered]; // of a Step, before its tiles arrive
-  Ring<Owns> ownRing;
-  Ring<Stages> stepRing;
+  Ring<owns> ownRing;
+  Ring<stages> stepRing;
   Ring<2> scoreRing;
-  Barrier slotEmpty[Slots], errandReady[writers];
+  Barrier slotEmpty[writers], errandReady[writers];
   Errand errands[writers];
 
   // stepsOf gives the steps of queries that some keys take. Together the blocks take all, and each takes one.
@@ -126,7 +129,7 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
       if (number >= count) break;
       const int2 own = Keys::nth(a, number);
       const int key = own.y, batch = own.x / int(a.keyHeads), keyHead = own.x % int(a.keyHeads), group = a.group();
-      if (Owns == 1 && !(Mode & 2)) prefetch(k[0], GlobalTile{maps.k, a.k, 0, batch, keyHead, key}), prefetch(v[0], GlobalTile{maps.v, a.v, 0, batch, keyHead, key});
+      if (!narrow) prefetch(k[0], GlobalTile{maps.k, a.k, 0, batch, keyHead, key}), prefetch(v[0], GlobalTile{maps.v, a.v, 0, batch, keyHead, key});
       const Span taken = stepsOf(a, batch, key), ownOnly = {stepsOf(a, batch, key - keyRows).hi, stepsOf(a, batch, key + keyRows).lo};
       const Span whole = key + keyRows <= int(a.keys) ? Keys::seenByAll(a, batch, key) : Span{};
       // The heads go by turns, so that every block of a head's keys moves along the queries at one pace.
@@ -140,7 +143,7 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
           full.arriveExpecting(q.bytes + dOut.bytes + sizeof offsets[0]);
           full.load<stepRows>(q[n], GlobalTile{maps.q, a.q, 0, batch, head, query});
           full.load<stepRows>(dOut[n], GlobalTile{maps.dOut, a.dOut, 0, batch, head, query});
-          full.loadBytes(sharedAddress(offsets[n % Stages]), &a.offsetsOf(throughBatch, query), sizeof offsets[0]);
+          full.loadBytes(sharedAddress(offsets[n % stages]), &a.offsetsOf(throughBatch, query), sizeof offsets[0]);
           if (!first) continue;
           Arrival &ownFull = ownRing.awaitEmpty(work);
           ownFull.arriveExpecting(k.bytes + v.bytes);
@@ -159,38 +162,37 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
       if (__any_sync(~0u, steps[n % remembered].is(stop))) return;
       ownRing.awaitFull(work);
       makeFinite(k[work]);
-      unsigned keys[4][4], values[4][4];
+      unsigned keys[width / 16][4], values[width / 16][4];
 #pragma unroll
-      for (int i = 0; keysInRegisters && i < 4; i++) loadSquares<false>(keys[i], fragmentAt(k[work], i)), loadSquares<false>(values[i], fragmentAt(v[work], i));
+      for (int i = 0; narrow && i < width / 16; i++) loadSquares<false>(keys[i], fragmentAt(k[work], i)), loadSquares<false>(values[i], fragmentAt(v[work], i));
       Accumulator<width> dk = {}, dv = {};
       for (;; n++, stepRing.awaitFull(n)) {
         const Step &step = steps[n % remembered];
-        const Offsets *own = offsets[n % Stages] + threadIdx.x % 4;
+        const Offsets *own = offsets[n % stages] + threadIdx.x % 4;
         Accumulator<stepRows> s, dP;
-        constexpr bool early = width == 64 && !(Mode & 16);
         auto startDP = [&] {
-          if constexpr (keysInRegisters) mmaQK(dP, values, dOut[n]);
+          if constexpr (narrow) mmaQK(dP, values, dOut[n]);
           else mmaQK(dP, v[work], group, dOut[n]);
         };
-        if constexpr (keysInRegisters) mmaQK(s, keys, q[n]);
+        if constexpr (narrow) mmaQK(s, keys, q[n]);
         else mmaQK(s, k[work], group, q[n]);
-        if (early) startDP();
+        if (narrow) startDP();
         const unsigned flags = __shfl_sync(~0u, step.flags, 0);
         Chosen seen;
         if (!(flags & allVisible)) {
           const int batch = step.batch, key = step.key + rowInTile();
           seen = Chosen::of(key < int(a.keys) ? a.queriesOf(batch, key) : Span{}, key + 8 < int(a.keys) ? a.queriesOf(batch, key + 8) : Span{}, step.query);
         }
-        await<early>(s);
+        await<narrow>(s);
 #pragma unroll
         for (int e = 0; e < stepRows / 2; e++) s[e] = pow2(fmaf(s[e], rate, -own[e / 4 * 4].shifts[e % 2]));
         if (!(flags & allVisible)) seen.fillOthers(s, 0);
         LeftFragment<stepRows> p(s);
-        if (!early) startDP();
+        if (!narrow) startDP();
         mmaPV(dv, p, dOut[n]);
         await<1>(dP);
 #pragma unroll
-        for (int e = 0; e < stepRows / 2; e++) dP[e] = (early ? s[e] : p.get(e)) * (dP[e] - own[e / 4 * 4].deltas[e % 2]);
+        for (int e = 0; e < stepRows / 2; e++) dP[e] = (narrow ? s[e] : p.get(e)) * (dP[e] - own[e / 4 * 4].deltas[e % 2]);
         if (!(flags & allVisible)) seen.fillOthers(dP, 0);
         LeftFragment<stepRows> dScore(dP);
         Arrival &scoresFull = scoreRing.awaitEmpty(n);
@@ -214,8 +216,8 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
 
   // handOver gives the nth errand to its writer, with what fill puts in its slot.
   template <class F> INLINE void handOver(unsigned n, Errand errand, F fill) {
-    slotEmpty[n % Slots].wait(~(n / Slots) % 2);
-    fill(slots[n % Slots]);
+    slotEmpty[n % writers].wait(~(n / writers) % 2);
+    fill(slots[n % writers]);
     if (threadIdx.x % 128 == 0) errands[n % writers] = errand;
     fenceForCopies(), __syncwarp();
     if (threadIdx.x % 32 == 0) errandReady[n % writers].arrive();
@@ -269,9 +271,9 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
     for (unsigned n = writer;; n += writers) {
       errandReady[writer].wait(n / writers % 2);
       const Errand errand = errands[writer];
-      if (errand.flags & stop) return slotEmpty[n % Slots].arrive();
+      if (errand.flags & stop) return slotEmpty[n % writers].arrive();
       const Part *sum = (Part *)f.partialSums + errand.part;
-      const unsigned slot = sharedAddress(&slots[n % Slots]);
+      const unsigned slot = sharedAddress(&slots[n % writers]);
       if (errand.flags & beginsSum) {
         asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(sum), "r"(slot), "n"(sizeof(Part)) : "memory");
       } else {
@@ -280,7 +282,7 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
       }
       asm volatile("cp.async.bulk.commit_group;" ::: "memory");
       awaitStores<0>();
-      slotEmpty[n % Slots].arrive();
+      slotEmpty[n % writers].arrive();
       asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
       fenceGlobalCopies();
       asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(f.turns + errand.part), "r"(errand.turn + 1) : "memory");
@@ -288,7 +290,7 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
   }
 
   INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
-    static_assert(sizeof(Backward) <= 226 << 10);
+    static_assert(sizeof(Backward) <= pipelineShared);
     if (threadIdx.x == 0) {
       ownRing.open(1, 4), stepRing.open(1, 8), scoreRing.open(8, 4);
       for (Barrier &b : told) b.init(1);
@@ -298,25 +300,17 @@ template <int Owns, int Stages, int Slots, int Mode> struct Backward {
     }
     __syncthreads();
     if (const int group = warpGroup(); group < 2) {
-      takeRegisters<width == 64 ? 200 : 208>();
+      takeRegisters<narrow ? 200 : 208>();
       sumKeyGrads(f.attention, group);
     } else if (group == 2) {
-      keepRegisters<width == 64 ? 72 : 64>();
+      keepRegisters<narrow ? 72 : 64>();
       multiplyKeys(f);
     } else {
-      keepRegisters<width == 64 ? 40 : 32>();
+      keepRegisters<narrow ? 40 : 32>();
       const int warp = threadIdx.x / 32 % 4;
       if (threadIdx.x % 32 == 0) warp < writers ? write(f, warp) : produce(f, maps);
     }
   }
 };
 
-#define BACKWARD(name, ...) \
-extern "C" __global__ void __launch_bounds__(512, 1) name(const __grid_constant__ PipelineArgs f) { sharedAs<Backward<__VA_ARGS__>>().run(f, MAPS_OF(name)); }
-#if VARIANT == 64
-BACKWARD(backward, 2, 4, 3, 1)
-BACKWARD(backwardB, 2, 4, 3, 0)
-BACKWARD(backwardC, 2, 4, 3, 16)
-#else
-BACKWARD(backward, 1, 2, 3, 0)
-#endif
+extern "C" __global__ void __launch_bounds__(512, 1) backward(const __grid_constant__ PipelineArgs f) { sharedAs<Backward>().run(f, MAPS_OF(backward)); }
