@@ -90,16 +90,6 @@ func withBounds(got []gorgonia.Value, want, bounds [][]float64) (results []bound
 
 func (o outcome) results() []gorgonia.Value { return slices.Concat(o.outputs, o.grads) }
 
-// withoutGPU is a property of an op that only the CPU has.
-func withoutGPU(property func(*testing.T, backend, dice) []bounded) func(*testing.T, backend, dice) []bounded {
-	return func(t *testing.T, b backend, d dice) []bounded {
-		if usesGPU(b) {
-			t.Skip("the GPU lacks this op")
-		}
-		return property(t, b, d)
-	}
-}
-
 // withoutRounding is a property that checks its results itself, since they are exact or take only a few steps.
 func withoutRounding(check func(t *testing.T, b backend, d dice)) func(*testing.T, backend, dice) []bounded {
 	return func(t *testing.T, b backend, d dice) []bounded {
@@ -122,7 +112,7 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		ofOutputs, ofDX := arithmeticOf(d.dt, b).familyBounds(op).along(lines, before, c.upstream)
 		return withBounds(got.results(), append(outputs, dx), append(ofOutputs, ofDX))
 	},
-	"sparsemax": withoutGPU(sparseMaxProperty),
+	"sparsemax": sparseMaxProperty,
 	"scaled softmax": func(t *testing.T, b backend, d dice) []bounded {
 		c := randomMaskCase(d.Rand, d.dt, d.shape(2))
 		d.spoil(c.x, nan, 1e3, -1e3)
@@ -165,9 +155,9 @@ var properties = map[string]func(t *testing.T, b backend, d dice) []bounded{
 		bounds := arithmeticOf(d.dt, b).divergenceBounds(floats(student), floats(teacher), weights, scale)
 		return withBounds(o.results(), [][]float64{losses, dStudent, dTeacher}, bounds[:])
 	},
-	"divergence with options":    withoutGPU(divergenceProperty),
-	"linear divergence":          withoutGPU(linearDivergenceProperty),
-	"linear loss with its parts": withoutGPU(linearPartsProperty),
+	"divergence with options":    divergenceProperty,
+	"linear divergence":          linearDivergenceProperty,
+	"linear loss with its parts": linearPartsProperty,
 	"target gradient":            withoutRounding(verifyTargetGradient),
 	"DPO":                        withoutRounding(verifyDPO),
 	"GRPO":                       withoutRounding(verifyGRPO),
