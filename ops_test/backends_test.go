@@ -5,6 +5,7 @@ package ops_test
 import (
 	"errors"
 	"flag"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync"
@@ -24,8 +25,16 @@ import (
 
 var (
 	large   = flag.Bool("large", false, "also run the cases that need minutes and many gigabytes")
-	gpuOnly = flag.Bool("gpu", false, "of each test's back ends, run only those on a GPU")
+	gpuOnly = flag.Bool("gpu", false, "of each test's back ends, run only those on a GPU, and log the kernels that they load")
 )
+
+func TestMain(m *testing.M) {
+	flag.Parse()
+	if *gpuOnly {
+		slog.SetLogLoggerLevel(slog.LevelDebug)
+	}
+	m.Run()
+}
 
 // backend is one way to run a graph.
 type backend struct {
@@ -167,7 +176,9 @@ func onEach(t *testing.T, backends []backend, test func(t *testing.T, b backend)
 // onEachDevice runs a test of the device machine on the simulator and the GPU.
 func onEachDevice(t *testing.T, test func(t *testing.T, d *machine.Device)) {
 	t.Helper()
-	t.Run(simulated.name, func(t *testing.T) { test(t, machine.NewDevice(newSimulator())) })
+	if !*gpuOnly {
+		t.Run(simulated.name, func(t *testing.T) { test(t, machine.NewDevice(newSimulator())) })
+	}
 	t.Run(onGPU.name, func(t *testing.T) { test(t, rawGPU(t)) })
 }
 

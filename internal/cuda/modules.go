@@ -6,6 +6,7 @@ import (
 	"embed"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 	"unsafe"
 
@@ -82,6 +83,7 @@ func (d *Device) checkType(stored kernel.Type) error {
 }
 
 func (d *Device) load(k kernelName) (uintptr, error) {
+	slog.Debug("fusegrad: loading a GPU kernel", slog.String("source", k.source), slog.String("name", k.name), slog.Any("type", k.stored))
 	text, err := readPTX(fmt.Sprintf("%s_%v.ptx.gz", k.source, k.stored))
 	if err != nil {
 		return 0, err
