@@ -47,3 +47,15 @@ func ExampleSelfAttention_With() {
 	fmt.Println(gorgonia.Must(packed.Forward(x)).Shape())
 	// Output: (2, 10, 32)
 }
+
+// A layer of your own keeps its weights with the others, so that solvers and checkpoints find them.
+func ExampleParams_Add() {
+	params := nn.NewParams(tensor.Float32, 1)
+	sinks, err := params.Add("attention.sinks", tensor.New(tensor.WithBacking(make([]float32, 8))))
+	if err != nil {
+		log.Fatal(err)
+	}
+	g := gorgonia.NewGraph()
+	fmt.Println(gorgonia.Must(sinks.Node(g)).Shape(), params.Nodes(g)[0].Name())
+	// Output: (8) attention.sinks
+}

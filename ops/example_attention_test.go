@@ -41,6 +41,13 @@ func ExampleWithScoreBias() {
 	// Output: (1, 1, 4, 1) [8.000 8.000 8.000 8.000]
 }
 
+func ExampleWithDropout() {
+	// Each query sees only itself, so its value is dropped or doubled. Let a new seed before each run.
+	qk, v := evenHead()
+	show(gorgonia.Must(ops.Attention(qk, qk, v, ops.WithWindow(0, 0), ops.WithDropout(0.5, labelsBeside(v, 1)))))
+	// Output: (1, 1, 4, 1) [2.000 6.000 0.000 24.000]
+}
+
 func ExampleWithScoreCap() {
 	show(gorgonia.Must(ops.ScaledSoftMax(matrix(0, 1, 0, 1000), 1, ops.WithScoreCap(2))))
 	// Output: (2, 2) [0.284 0.716 0.119 0.881]

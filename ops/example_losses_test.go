@@ -2,6 +2,7 @@ package ops_test
 
 import (
 	"fmt"
+	"log"
 
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
@@ -48,4 +49,15 @@ func ExampleLinearJSDivergence() {
 	studentWeight, teacherWeight := beside(x, "student's", tensor.Shape{2, 1}, 200, 0), beside(x, "teacher's", tensor.Shape{2, 1}, 0, 200)
 	show(gorgonia.Must(ops.LinearJSDivergence(x, studentWeight, x, teacherWeight, 0.5)))
 	// Output: () 0.693
+}
+
+func ExampleWithTargetGradient() {
+	logits := matrix(0, 0, 0, 0)
+	targets := beside(logits, "targets", tensor.Shape{2, 2}, 1, 0, 0.5, 0.5)
+	grads, err := gorgonia.Grad(gorgonia.Must(ops.CrossEntropy(logits, targets, ops.WithTargetGradient())), targets)
+	if err != nil {
+		log.Fatal(err)
+	}
+	show(grads[0]) // −log ½, over two rows
+	// Output: (2, 2) [0.347 0.347 0.347 0.347]
 }

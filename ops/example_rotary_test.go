@@ -37,6 +37,15 @@ func ExampleLlama3Frequencies() {
 	// Output: [1 1.25e-05]
 }
 
+func ExampleYaRNFrequencies() {
+	frequencies, err := ops.YaRNFrequencies(4, 1e8, ops.YaRNScaling{Factor: 4, OriginalLength: 4096})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%.3g %.3f\n", frequencies, ops.YaRNAttentionFactor(4, 1)) // the second is for WithAttentionFactor
+	// Output: [1 2.5e-05] 1.139
+}
+
 func ExampleGELUTanh() {
 	show(gorgonia.Must(ops.GELUTanh(matrix(-1, 0, 1, 5))))
 	// Output: (2, 2) [-0.159 0.000 0.841 5.000]
@@ -46,4 +55,10 @@ func ExampleGeGLU() {
 	gate := matrix(-1, 0, 1, 5)
 	show(gorgonia.Must(ops.GeGLU(gate, beside(gate, "up", gate.Shape(), 2, 2, 2, 2))))
 	// Output: (2, 2) [-0.317 0.000 1.683 10.000]
+}
+
+func ExampleGeGLUTanh() {
+	gate := matrix(-1, 0, 1, 5)
+	show(gorgonia.Must(ops.GeGLUTanh(gate, beside(gate, "up", gate.Shape(), 2, 2, 2, 2))))
+	// Output: (2, 2) [-0.318 0.000 1.682 10.000]
 }

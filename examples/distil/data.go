@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"fmt"
 	"math/rand/v2"
 
 	"gorgonia.org/gorgonia"
@@ -12,17 +13,24 @@ import (
 
 const vocabulary = 1000
 
+// fewestWords leaves some to hold out, and some for a student.
+const fewestWords = 1000
+
 // readText returns ids of words, with the last twentieth held out.
-func readText() (text, heldOut []int, err error) {
-	path, err := corpus.Opticks()
-	if err != nil {
-		return nil, nil, err
+func readText(path string) (text, heldOut []int, err error) {
+	if path == "" {
+		if path, err = corpus.Opticks(); err != nil {
+			return nil, nil, err
+		}
 	}
 	book, err := corpus.Read(path)
 	if err != nil {
 		return nil, nil, err
 	}
 	words := corpus.Words(book)
+	if len(words) < fewestWords {
+		return nil, nil, fmt.Errorf("%s has %d words; want at least %d", path, len(words), fewestWords)
+	}
 	known := corpus.NewVocabulary(words, vocabulary)
 	for _, word := range words {
 		text = append(text, known.ID(word))

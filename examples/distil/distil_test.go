@@ -16,4 +16,6 @@ func TestAStudentGainsFromItsTeacher(t *testing.T) {
 
 	_, err = run(config{steps: 1, beta: 2}, io.Discard)
 	require.ErrorContains(t, err, "-beta is 2")
+	_, err = run(config{steps: 1, text: "distil_test.go"}, io.Discard)
+	require.ErrorContains(t, err, "words; want at least 1000")
 }

@@ -17,6 +17,7 @@ import (
 )
 
 type config struct {
+	text  string
 	steps int
 	beta  float64
 }
@@ -24,6 +25,7 @@ type config struct {
 func main() {
 	log.SetFlags(0)
 	var c config
+	flag.StringVar(&c.text, "text", "", "a plain text `file` to learn (default: Newton's Opticks, which ships with Go)")
 	flag.IntVar(&c.steps, "steps", 1500, "training steps of each model")
 	flag.Float64Var(&c.beta, "beta", 0, "0 for the KL divergence, 1 for its reverse, and between them for Jensen and Shannon's")
 	flag.Parse()
@@ -37,7 +39,7 @@ func run(c config, out io.Writer) (losses [3]float64, err error) {
 	if c.steps < 1 || !(0 <= c.beta && c.beta <= 1) {
 		return losses, fmt.Errorf("-steps is %d and -beta is %v; want a positive number, and one in [0, 1]", c.steps, c.beta)
 	}
-	text, heldOut, err := readText()
+	text, heldOut, err := readText(c.text)
 	if err != nil {
 		return losses, err
 	}

@@ -35,3 +35,20 @@ func ExampleTokenizer_Prompt() {
 	fmt.Println(tok.Prompt(tokenizer.Chat{Messages: []tokenizer.Message{{Role: "user", Content: "Hello"}}}))
 	// Output: [user] Hello [assistant] <nil>
 }
+
+func ExampleStream() {
+	tok, err := tokenizer.Load(context.Background(), "testdata/pieces")
+	if err != nil {
+		log.Fatal(err)
+	}
+	stream := tok.NewStream([]int{1, 11})
+	for _, id := range []int{5, 3, 4} { // the last two are the bytes of one character
+		text, err := stream.Next(id)
+		if err != nil {
+			log.Fatal(err)
+		}
+		fmt.Printf("%q ", text)
+	}
+	fmt.Printf("%q\n", stream.Flush())
+	// Output: " " "" "é" ""
+}
