@@ -40,7 +40,9 @@ func (s *suite) script(python, name string, args ...string) *exec.Cmd {
 // sameInstructions is the environment that holds PyTorch and its libraries to our instruction set, on a CPU whose best is given.
 func sameInstructions(ours, best string) []string {
 	switch {
-	case ours == "avx512":
+	case ours == "avx512" && best != ours:
+		return []string{"ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16", "MKL_ENABLE_INSTRUCTIONS=AVX512_E3", "OPENBLAS_CORETYPE=SkylakeX"}
+	case ours == "avx512" || ours == "amx":
 		return []string{"OPENBLAS_CORETYPE=SkylakeX"} // which it does not choose on every such CPU
 	case ours == "avx2" && best != ours:
 		return []string{"ATEN_CPU_CAPABILITY=avx2", "ONEDNN_MAX_CPU_ISA=AVX2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "OPENBLAS_CORETYPE=Haswell"}

@@ -11,6 +11,7 @@ VECTOR_BITS = {"neon": 128, "avx2": 256, "avx512": 512}
 
 def require_vectors(isa: str) -> None:
     """Exits unless both eager and compiled code use the vectors of isa."""
+    isa = "avx512" if isa == "amx" else isa
     compiled = pick_vec_isa()
     if not compiled:
         sys.exit(

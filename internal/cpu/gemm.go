@@ -88,6 +88,9 @@ func (g *gemm[T]) block(row, height, column, width int) {
 		return
 	}
 	step := max(wideCElements/width/packedARows, 1) * packedARows
+	if kernelsFor(g.set, g.a, g.b).Tiles != nil {
+		step = max(step, tiledRows)
+	}
 	for top := row; top < row+height; top += step {
 		rows := min(step, row+height-top)
 		t := target[T]{top, rows, column, width, g.area(wideC, rows*width), width, false}
@@ -120,6 +123,10 @@ func (g *gemm[T]) sumInto(t target[T]) {
 	} else if g.bias.Present() {
 		first = g.chunks[0][:t.width]
 		g.widen(first, g.bias, span(t.column, t.width))
+	}
+	if g.Tiles != nil {
+		g.sumInTiles(t, first)
+		return
 	}
 	if g.runs == nil && streams(g.a, g.b, t.height, g.depth) {
 		g.stream(t, first)

@@ -84,9 +84,13 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	if streams(a, b, c.M, c.K) {
 		return c.M, e.streamedWidth(c, kernel.CeilDiv(workers, c.Batch))
 	}
-	panel, minHeight := e.GEMM.Width, 8*simd.PanelRows
+	kernels, panel, minHeight := kernelsFor(e.Set, a, b), e.GEMM.Width, 8*simd.PanelRows
+	widest, rowsAtOnce := widestBlock(kernels, c.K), simd.PanelRows
+	if kernels.Tiles != nil {
+		widest, rowsAtOnce = tiledColumns, simd.TileSide
+	}
 	panels := kernel.CeilDiv(c.N, panel)
-	across := kernel.CeilDiv(panels, widestBlock(kernelsFor(e.Set, a, b), c.K)/panel)
+	across := kernel.CeilDiv(panels, widest/panel)
 	width = kernel.CeilDiv(panels, across) * panel
 	down := 1
 	for workers > 1 && c.M/(down+1) >= minHeight {
@@ -100,7 +104,7 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	if spare > 1 {
 		width = kernel.CeilDiv(width/panel, spare) * panel
 	}
-	return kernel.CeilDiv(kernel.CeilDiv(c.M, down), simd.PanelRows) * simd.PanelRows, width
+	return kernel.CeilDiv(kernel.CeilDiv(c.M, down), rowsAtOnce) * rowsAtOnce, width
 }
 
 // streamedWidth gives each worker as many columns, in as few tasks as can be: each begins with nothing prefetched.

@@ -103,7 +103,7 @@ func requireRight(t *testing.T, r *rand.Rand, c kernel.MatMul, result kernel.Buf
 
 func TestAnElementOfAProductDependsOnNoOtherRowColumnOrThread(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
-	for _, isa := range simd.Available() {
+	for _, isa := range append(simd.Available(), emulatedTiles()) {
 		restore, r := Force(isa), rand.New(rand.NewPCG(1, 2))
 		for i := range 8 * len(productTypes) {
 			n, k := pickOne(r, 1, 16, 40, 83, 128, 291), pickOne(r, 1, 7, 16, 99, 336, 709, 1312)
@@ -139,7 +139,7 @@ func testParts(t *testing.T, r *rand.Rand, c kernel.MatMul) {
 func TestARowOfASegmentHasTheBitsOfADenseProduct(t *testing.T) {
 	const n, k = 100, 720
 	lengths := []int32{1, 0, 5, 150, 20}
-	for _, isa := range simd.Available() {
+	for _, isa := range append(simd.Available(), emulatedTiles()) {
 		restore, r := Force(isa), rand.New(rand.NewPCG(1, 2))
 		for i, types := range slices.Concat(productTypes[:3], productTypes[5:], productTypes[:3], productTypes[5:]) {
 			o := operands{random: r}

@@ -32,7 +32,14 @@ type GEMM[T Float] struct {
 	Pairs *GEMM[T]
 	// Interleave, which only Pairs has, makes Depth rows of Panels × Lanes pairs from twice as many rows of Src.
 	Interleave func(*Pack[T])
+	// Tiles, which Pairs may have, takes the place of its other products. It is Multiply for TileSide rows and Panels × TileSide
+	// columns, whose sums begin at Init. Depth is a multiple of TileSide/2, and the rows of a panel of B are BRow apart.
+	// For each TileSide columns it prefetches two rows of the next A, which are NextStep bytes apart.
+	Tiles func(*Product[T])
 }
+
+// TileSide is the rows and the columns that GEMM.Tiles takes at a time, and the terms.
+const TileSide = 32
 
 // Reader holds the microkernels that read B where it lies, in one storage format. If that is
 // a half type, the slice B or Src holds two-byte elements, and its stride counts those.

@@ -12,7 +12,7 @@ import (
 const CapVariable = "FUSEGRAD_CPU"
 
 // ranking lists the instruction sets, slowest first.
-var ranking = []string{"portable", "neon", "avx2", "avx512"}
+var ranking = []string{"portable", "neon", "avx2", "avx512", "amx"}
 
 // ISA is the kernels of one instruction set.
 type ISA struct {

@@ -15,6 +15,9 @@ func accelerated() []ISA {
 			avx512Float32.GEMM.Pairs = &avx512Pairs
 		}
 		sets = append(sets, ISA{"avx512", &avx512Float32, &avx512Float64, &avx512Codecs})
+		if x.HasAMXBF16 && x.HasAMXTile && mayUseTiles() {
+			sets = append(sets, ISA{"amx", withAMX(avx512Float32), &avx512Float64, &avx512Codecs})
+		}
 	}
 	return sets
 }

@@ -13,11 +13,11 @@ func TestTheEnvironmentCapsTheInstructionSet(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, isa.Name, got.Name)
 	}
-	for _, limit := range []string{"", "AVX512"} {
+	for _, limit := range []string{"", "AMX"} {
 		got, err := bestUpTo(limit)
 		require.NoError(t, err)
 		require.Equal(t, available[len(available)-1].Name, got.Name)
 	}
 	_, err := bestUpTo("sse")
-	require.EqualError(t, err, `FUSEGRAD_CPU is "sse"; want one of portable, neon, avx2, avx512`)
+	require.EqualError(t, err, `FUSEGRAD_CPU is "sse"; want one of portable, neon, avx2, avx512, amx`)
 }
