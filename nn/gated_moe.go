@@ -30,7 +30,7 @@ type GatedMoEConfig struct {
 //	y = Σ p[e] · Down[e](silu(Gate[e]·x) · Up[e]·x)
 //
 // The router works in float32 even if x is of a half type. Ties go to the lower index, and no token is
-// dropped. A token's output has the same bits whatever the other tokens. It runs on the CPU only.
+// dropped. A token's output has the same bits whatever the other tokens.
 type GatedMoE struct {
 	Router      *Linear
 	GateUp      *Param        // [experts, 2·hidden, width]: each expert's rows of Gate, and then those of Up
@@ -171,12 +171,24 @@ func (l *GatedMoE) route(x *Node) (r gatedRouting, err error) {
 	}
 	width := in.Shape[len(in.Shape)-1]
 	r.topK = l.TopK
-	r.logits, err = Sequential{Reshape{tensor.Shape{kernel.Product(in.Shape) / width, width}}, Cast{in.Wide()}, l.Router}.Forward(x)
+	r.logits, err = Sequential{Reshape{tensor.Shape{kernel.Product(in.Shape) / width, width}}, l.logits(in)}.Forward(x)
 	if err != nil {
 		return r, fmt.Errorf("%s: %w", gatedMoEName, err)
 	}
 	r.routing, err = route(gatedMoEName, r.logits, l.TopK)
 	return r, err
+}
+
+// logits is Router, with results in the type that x is computed in.
+func (l *GatedMoE) logits(x adapter.Operand) Layer {
+	return Func(func(rows *Node) (*Node, error) {
+		inputs, err := l.Router.inputs(rows)
+		needsNoCast := err == nil && x.Dtype != x.Wide() && l.Router.Weight.value.Dtype() == x.Dtype
+		if needsNoCast && l.Router.Bias == nil && !l.Router.Transposed {
+			return adapter.ApplyAs(linearName, op.RouterLogits{}, inputs...)
+		}
+		return Sequential{Cast{x.Wide()}, l.Router}.Forward(rows)
+	})
 }
 
 func (l *GatedMoE) mix(x *Node, r gatedRouting) (*Node, error) {
@@ -198,12 +210,13 @@ func (l *GatedMoE) mix(x *Node, r gatedRouting) (*Node, error) {
 }
 
 // rowSoftMax keeps to one plan, since the choice would depend on the number of tokens, and the last bits on that.
+// Under this one a GPU also sums a short row in one order, wherever in memory it begins.
 func rowSoftMax(x *Node) (*Node, error) {
 	p, err := ops.SoftMax(x)
 	if err != nil {
 		return nil, err
 	}
-	return p, ops.ForcePlan(p, ops.PlanThreePass)
+	return p, ops.ForcePlan(p, ops.PlanOnePass)
 }
 
 // byToken gives a row for each token to a vector with a number for each pair.

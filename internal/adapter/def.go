@@ -39,6 +39,8 @@ type Def struct {
 	// Saves is how many numbers, of the type that Dtype is computed in, Forward leaves for
 	// the gradients. Those must read the output.
 	Saves int
+	// SavesRounded says that those numbers are of Dtype itself.
+	SavesRounded bool
 	// Problem, if the op has a plan, is what its kernels take their lines from.
 	Problem    *kernel.Problem
 	Collective *Collective
@@ -90,6 +92,9 @@ type Args struct {
 }
 
 func (d *Def) saved() value.Spec {
+	if d.SavesRounded {
+		return value.Spec{Dtype: d.Dtype, Shape: tensor.Shape{d.Saves}}
+	}
 	return value.Spec{Dtype: value.Compute(d.Dtype), Shape: tensor.Shape{d.Saves}}
 }
 

@@ -135,7 +135,7 @@ func (o *operands) experts() kernel.Call {
 	stack := func(matrices int) kernel.Buffer { return o.tensor(matrices * experts * productDepth * o.width) }
 	c := kernel.GatedExperts{
 		Tokens: o.rows, Width: o.width, Hidden: productDepth, X: o.matrix(), Y: o.matrix(), GateUp: stack(2), Down: stack(1),
-		Weights: o.wide(topK * o.rows), Slot: r.Slot, Token: r.Token, Load: r.Load, Saved: o.wide(topK * o.rows * 2 * productDepth),
+		Weights: o.wide(topK * o.rows), Slot: r.Slot, Token: r.Token, Load: r.Load, Saved: o.tensor(topK * o.rows * 2 * productDepth),
 	}
 	padding := o.buffer(kernel.Uint8, o.rows)
 	return kernel.Sequence{

@@ -41,7 +41,8 @@ func (c *gateUpBody[T]) Run(lo, hi int) {
 	defer c.engine.scratch.put(g.scratch)
 	g.a, g.depth = matrix{Buffer: c.X, stride: c.Width, rows: kernel.Elements[int32](c.Token)}, c.Width
 	g.c = matrix{Buffer: c.Saved, stride: 2 * c.Hidden}
-	rows := rowKernels[T]{c.engine.Set, g.scratch}
+	rows, saved := rowKernels[T]{c.engine.Set, g.scratch}, c.engine.newRows()
+	defer saved.release()
 	for task := lo; task < hi; task++ {
 		j, row, column := c.schedule.find(task, c.Hidden)
 		run := j.segments[0]
@@ -50,8 +51,8 @@ func (c *gateUpBody[T]) Run(lo, hi int) {
 		g.block(top, height, column, width)
 		g.block(top, height, c.Hidden+column, width)
 		for slot := top; slot < top+height; slot++ {
-			saved, hidden := kernel.Elements[T](c.Saved)[slot*2*c.Hidden+column:], c.hidden[slot*c.Hidden+column:][:width]
-			rows.swiGLU(hidden, saved, saved[c.Hidden:])
+			at, hidden := slot*2*c.Hidden+column, c.hidden[slot*c.Hidden+column:][:width]
+			rows.swiGLU(hidden, saved.read(0, c.Saved, at, width), saved.read(1, c.Saved, at+c.Hidden, width))
 			rows.scale(hidden, hidden, c.weights[slot])
 		}
 	}

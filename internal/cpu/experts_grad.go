@@ -45,22 +45,23 @@ type swiGLUGradBody[T simd.Float] struct {
 
 // Run takes pairs [lo, hi).
 func (c *swiGLUGradBody[T]) Run(lo, hi int) {
-	rows := rowKernels[T]{c.engine.Set, c.engine.scratch.get()}
-	defer c.engine.scratch.put(rows.scratch)
+	saved := c.engine.newRows()
+	defer saved.release()
 	for pair := lo; pair < hi; pair++ {
-		dWeight := c.runSlot(rows, int(kernel.Elements[int32](c.Slot)[pair]), kernel.Elements[T](c.Weights)[pair])
+		dWeight := c.runSlot(saved, int(kernel.Elements[int32](c.Slot)[pair]), kernel.Elements[T](c.Weights)[pair])
 		if c.DWeights.Present() {
 			kernel.Elements[T](c.DWeights)[pair] = dWeight
 		}
 	}
 }
 
-func (c *swiGLUGradBody[T]) runSlot(rows rowKernels[T], slot int, weight T) (dWeight T) {
-	saved, dSaved := kernel.Elements[T](c.Saved)[slot*2*c.Hidden:], c.dSaved[slot*2*c.Hidden:]
+func (c *swiGLUGradBody[T]) runSlot(saved rows[T], slot int, weight T) (dWeight T) {
+	rows, first := rowKernels[T]{c.engine.Set, saved.scratch}, slot*2*c.Hidden
 	var total float64
 	for j := 0; j < c.Hidden; j += chunk {
 		n := min(chunk, c.Hidden-j)
-		gate, up, dGate, dUp := saved[j:], saved[c.Hidden+j:], dSaved[j:][:n], dSaved[c.Hidden+j:][:n]
+		gate, up := saved.read(0, c.Saved, first+j, n), saved.read(1, c.Saved, first+c.Hidden+j, n)
+		dGate, dUp := c.dSaved[first+j:][:n], c.dSaved[first+c.Hidden+j:][:n]
 		hidden, activation := c.hidden[slot*c.Hidden+j:][:n], rows.scratch.chunks[0][:n]
 		rows.swiGLU(activation, gate, up)
 		total += float64(rows.dot(activation, hidden))

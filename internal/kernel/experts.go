@@ -1,10 +1,11 @@
 package kernel
 
-// GatedExperts sets each token's row of Y to the sum, over its pairs and in the order of their experts, of
+// GatedExperts sets each token's row of Y to the sum, over its pairs and in an order that no other token affects, of
 //
 //	Weights[pair] · Down[e]·(silu(Gate[e]·x) · Up[e]·x)
 //
 // Slot, Token and Load are those of a Route. GateUp and Down may be of a half type where X and Y are float32.
+// Where those are of a half type, a back end may round what passes from one product to the next.
 type GatedExperts struct {
 	Tokens, Width, Hidden int
 	X, Y                  Buffer // Tokens × Width
@@ -12,7 +13,7 @@ type GatedExperts struct {
 	Down                  Buffer // for each expert Width × Hidden
 	Weights               Buffer // for each pair, in the type that X is computed in
 	Slot, Token, Load     Buffer
-	Saved                 Buffer // receives GateUp[e]·x for each slot, in the type of Weights
+	Saved                 Buffer // receives GateUp[e]·x for each slot, in the type of X
 }
 
 // Segments cuts the slots into a run for each expert.

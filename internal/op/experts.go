@@ -35,7 +35,7 @@ func (o GatedExperts) Define(in adapter.Operands) (adapter.Def, error) {
 		}
 	}
 	return adapter.Def{
-		Dtype: x.Dtype, Shape: x.Shape, Saves: pairs * 2 * hidden, Joint: true,
+		Dtype: x.Dtype, Shape: x.Shape, Saves: pairs * 2 * hidden, SavesRounded: true, Joint: true,
 		Forward: func(a adapter.Args) kernel.Call { return forward(a) },
 		Grads: gradsOfFirst(4, adapter.Grad{Inputs: upTo(in.Len()), Output: true, Kernel: func(a adapter.Args) kernel.Call {
 			return kernel.GatedExpertsGrad{
@@ -81,6 +81,34 @@ func (GatedExperts) checkRouting(in adapter.Operands, x adapter.Operand, experts
 		}
 	}
 	return pairs, nil
+}
+
+// RouterLogits is a [Linear] of x [tokens, width] and weights of the same half type, whose sums stay in float32.
+// Their gradient is rounded to that type, so that all three products run on tensor cores.
+type RouterLogits struct{}
+
+func (RouterLogits) Name() string { return "op.RouterLogits" }
+
+func (RouterLogits) Define(in adapter.Operands) (adapter.Def, error) {
+	linear, err := Linear{}.Define(in)
+	if err != nil {
+		return adapter.Def{}, err
+	}
+	backward := func(a adapter.Args) kernel.Call {
+		return withScratch(a.In[0].Type, []int{a.Upstream.Len}, func(rounded []kernel.Buffer) kernel.Call {
+			calls := kernel.Sequence{kernel.Cast{Src: a.Upstream, Dst: rounded[0]}}
+			for i, grad := range a.Grads {
+				if grad.Present() {
+					calls = append(calls, linear.Grads[i].Kernel(adapter.Args{In: a.In, Upstream: rounded[0], Grad: grad}))
+				}
+			}
+			return calls
+		})
+	}
+	return adapter.Def{
+		Dtype: tensor.Float32, Shape: linear.Shape, Forward: linear.Forward, Joint: true,
+		Grads: gradsOfFirst(2, adapter.Grad{Inputs: upTo(2), Kernel: backward}),
+	}, nil
 }
 
 // ExpertLoad is a [kernel.ExpertLoad]. Its operands are Expert of a [Route], and the padding.
