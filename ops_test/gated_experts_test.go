@@ -147,11 +147,6 @@ func everyThird(n int) (padded []bool) {
 	return padded
 }
 
-// backendsButGPU has every set of CPU kernels, and every machine that runs them.
-func backendsButGPU() []backend {
-	return slices.DeleteFunc(allBackends(), func(b backend) bool { return b.name == onGPU.name || b.name == onGPUUnpooled.name })
-}
-
 func TestGatedMoEAgainstReferenceAndNativeGraph(t *testing.T) {
 	for _, c := range []struct {
 		nn.GatedMoEConfig
@@ -167,7 +162,7 @@ func TestGatedMoEAgainstReferenceAndNativeGraph(t *testing.T) {
 		x, dy := randomValue(seeded(1), tensor.Float64, 1, 2, c.tokens/2, c.Width), normals(seeded(2), c.tokens*c.Width, 1)
 		r := gatedReference(l, floats(x), c.padded)
 		_, want := layerRun(t, plainTape, nativeGatedMoE(l, r, c.padded), params, x, dy)
-		onEach(t, backendsButGPU(), func(t *testing.T, b backend) {
+		onEach(t, allBackends(), func(t *testing.T, b backend) {
 			got, grads := layerRun(t, b, withRouterLosses(l, c.padded), params, x, dy)
 			requireClose(t, "output", tensor.Float64, got, mapped(r.y, func(_ int, v float64) float64 { return v + r.balance + r.z }))
 			for i := range want {
@@ -182,7 +177,7 @@ func TestGatedMoEWithASharedExpertAgainstFiniteDifferences(t *testing.T) {
 	for _, gated := range []bool{false, true} {
 		l, params := newGatedMoE(tensor.Float64, nn.GatedMoEConfig{Width: 6, Hidden: 5, Experts: 4, TopK: 2, Renormalize: gated, SharedHidden: 7, GateShared: gated})
 		x := randomValue(seeded(1), tensor.Float64, 1, 9, 6)
-		onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
+		onEach(t, []backend{plainTape, planned, onGPU}, func(t *testing.T, b backend) {
 			got, _ := layerRun(t, b, l, params, x, normals(seeded(2), 9*6, 1))
 			requireClose(t, "output", tensor.Float64, got, gatedReference(l, floats(x), nil).y)
 			checkGradient(t, b, func(in ...*node) (*node, error) { return withRouterLosses(l, everyThird(9)).Forward(in[0]) }, nil, varied(x))
@@ -191,13 +186,13 @@ func TestGatedMoEWithASharedExpertAgainstFiniteDifferences(t *testing.T) {
 }
 
 // runGated runs the layer forward alone.
-func runGated(t *testing.T, l *nn.GatedMoE, x gorgonia.Value, padded []bool) gatedResults {
+func runGated(t *testing.T, b backend, l *nn.GatedMoE, x gorgonia.Value, padded []bool) gatedResults {
 	t.Helper()
 	g := gorgonia.NewGraph()
 	parts := get(l.ForwardParts(leaf(g, "x", x), paddingNode(g, padded)))
 	var load gorgonia.Value
 	gorgonia.Read(parts.Load, &load)
-	vm := get(ops.NewMachine(g))
+	vm := b.start(t, g, nil)
 	defer func() { require.NoError(t, vm.Close()) }()
 	require.NoError(t, vm.RunAll())
 	return gatedResults{
@@ -210,24 +205,28 @@ func TestGatedMoELeavesPaddingOut(t *testing.T) {
 	const tokens = 30
 	l, _ := newGatedMoE(tensor.Float32, nn.GatedMoEConfig{Width: 8, Hidden: 6, Experts: 5, TopK: 2})
 	x := randomValue(seeded(1), tensor.Float32, 1, tokens, 8)
-	for _, padded := range [][]bool{nil, everyThird(tokens), slices.Repeat([]bool{true}, tokens)} {
-		got, want := runGated(t, l, x, padded), gatedReference(l, floats(x), padded)
-		require.Equal(t, want.load, got.load)
-		requireClose(t, "parts", tensor.Float32, append(got.y, got.balance, got.z), append(want.y, want.balance, want.z))
-	}
+	onEach(t, []backend{planned, onGPU}, func(t *testing.T, b backend) {
+		for _, padded := range [][]bool{nil, everyThird(tokens), slices.Repeat([]bool{true}, tokens)} {
+			got, want := runGated(t, b, l, x, padded), gatedReference(l, floats(x), padded)
+			require.Equal(t, want.load, got.load)
+			requireClose(t, "parts", tensor.Float32, append(got.y, got.balance, got.z), append(want.y, want.balance, want.z))
+		}
+	})
 }
 
 func TestGatedMoERoutesInFloat32(t *testing.T) {
 	l, _ := newGatedMoE(half.BFloat16, nn.GatedMoEConfig{Width: 2, Hidden: 3, Experts: 3, TopK: 1})
 	setParam(l.Router.Weight, []float64{4, 0, 4, 1.0 / 128, 4, 1.0 / 128}) // 4.0078 is 4 in bfloat16
-	require.Equal(t, []int32{0, 5, 0}, runGated(t, l, valueOf(half.BFloat16, repeated(1, 10), 5, 2), nil).load)
+	onEach(t, []backend{planned, onGPU}, func(t *testing.T, b backend) {
+		require.Equal(t, []int32{0, 5, 0}, runGated(t, b, l, valueOf(half.BFloat16, repeated(1, 10), 5, 2), nil).load)
+	})
 }
 
 func TestGatedMoEInHalfTypes(t *testing.T) {
 	const tokens, width = 50, 70
 	c := nn.GatedMoEConfig{Width: width, Hidden: 83, Experts: 4, TopK: 2, Renormalize: true}
 	x, dy := valueOf(tensor.Float32, dyadic(1, tokens*width), tokens, width), dyadic(2, tokens*width)
-	onEach(t, hostBackends(), func(t *testing.T, b backend) {
+	onEach(t, append(hostBackends(), onGPU), func(t *testing.T, b backend) {
 		if b.isa != nil {
 			b = halfTape // Gorgonia cannot add two half gradients
 		}
@@ -256,11 +255,11 @@ func TestGatedMoEKeepsTokensApart(t *testing.T) {
 	l, _ := newGatedMoE(tensor.Float32, nn.GatedMoEConfig{Width: width, Hidden: 90, Experts: 6, TopK: 3, Renormalize: true, SharedHidden: 20, GateShared: true})
 	x := normals(seeded(1), tokens*width, 1)
 	x[len(x)-1] = nan
-	want := runGated(t, l, valueOf(tensor.Float32, x, tokens, width), nil).y
+	want := runGated(t, planned, l, valueOf(tensor.Float32, x, tokens, width), nil).y
 	require.True(t, math.IsNaN(want[len(want)-width]))
 	for i, n := range []int{1, 7, 64, tokens - 1} {
 		runtime.GOMAXPROCS(1 + 2*i)
-		require.Equal(t, want[:n*width], runGated(t, l, valueOf(tensor.Float32, x[:n*width], n, width), nil).y, "%d tokens", n)
+		require.Equal(t, want[:n*width], runGated(t, planned, l, valueOf(tensor.Float32, x[:n*width], n, width), nil).y, "%d tokens", n)
 	}
 }
 
@@ -268,29 +267,31 @@ func TestGatedMoELearnsWithFrozenExpertsOrWithout(t *testing.T) {
 	const tokens, width = 64, 8
 	c := nn.GatedMoEConfig{Width: width, Hidden: 16, Experts: 4, TopK: 2, Renormalize: true}
 	x := randomValue(seeded(1), tensor.Float32, 1, tokens, width)
-	for _, trained := range []int{1, 3} {
-		l, params := newGatedMoE(tensor.Float32, c)
-		target := valueOf(tensor.Float32, gatedReference(l, floats(x), nil).y, tokens, width)
-		for i, p := range params.All()[:trained] {
-			setParam(p, normals(seeded(i+2), p.Value().Size(), 0.1))
+	onEach(t, []backend{planned, onGPU}, func(t *testing.T, b backend) {
+		for _, trained := range []int{1, 3} {
+			l, params := newGatedMoE(tensor.Float32, c)
+			target := valueOf(tensor.Float32, gatedReference(l, floats(x), nil).y, tokens, width)
+			for i, p := range params.All()[:trained] {
+				setParam(p, normals(seeded(i+2), p.Value().Size(), 0.1))
+			}
+			g := gorgonia.NewGraph()
+			cost := must(gorgonia.Mean(must(ops.Square(must(ops.Sub(must(l.Forward(leaf(g, "x", x))), leaf(g, "target", target)))))))
+			var loss gorgonia.Value
+			gorgonia.Read(cost, &loss)
+			wrt := params.Nodes(g)[:trained]
+			get(gorgonia.Grad(cost, wrt...))
+			vm, solver := b.start(t, g, wrt), gorgonia.NewAdamSolver(gorgonia.WithLearnRate(0.03))
+			var losses []float64
+			for range 100 {
+				require.NoError(t, vm.RunAll())
+				require.NoError(t, solver.Step(gorgonia.NodesToValueGrads(wrt)))
+				losses = append(losses, floats(loss)[0])
+				vm.Reset()
+			}
+			require.NoError(t, vm.Close())
+			require.Less(t, losses[len(losses)-1], losses[0]*0.75, "%d parameters", trained)
 		}
-		g := gorgonia.NewGraph()
-		cost := must(gorgonia.Mean(must(ops.Square(must(ops.Sub(must(l.Forward(leaf(g, "x", x))), leaf(g, "target", target)))))))
-		var loss gorgonia.Value
-		gorgonia.Read(cost, &loss)
-		wrt := params.Nodes(g)[:trained]
-		get(gorgonia.Grad(cost, wrt...))
-		vm, solver := get(ops.NewMachine(g)), gorgonia.NewAdamSolver(gorgonia.WithLearnRate(0.03))
-		var losses []float64
-		for range 100 {
-			require.NoError(t, vm.RunAll())
-			require.NoError(t, solver.Step(gorgonia.NodesToValueGrads(wrt)))
-			losses = append(losses, floats(loss)[0])
-			vm.Reset()
-		}
-		require.NoError(t, vm.Close())
-		require.Less(t, losses[len(losses)-1], losses[0]*0.75, "%d parameters", trained)
-	}
+	})
 }
 
 func TestGatedMoEErrors(t *testing.T) {

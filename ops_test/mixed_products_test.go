@@ -41,7 +41,7 @@ func requireAsIfWidened(t *testing.T, b backend, c trial) {
 
 func TestProductsOfFloat32AndHalfWeights(t *testing.T) {
 	const in, out = 70, 83
-	onEach(t, hostBackends(), func(t *testing.T, b backend) {
+	onEach(t, append(hostBackends(), onGPUUnpooled), func(t *testing.T, b backend) {
 		for i, rows := range []int{2, 7, 50, 1} {
 			r, dt := seeded(rows), halfTypes[i%2]
 			x, dy := randomValue(r, tensor.Float32, 1, rows, in), [][]float64{normals(r, rows*out, 1)}

@@ -174,6 +174,31 @@ func TestSegmentMatMulWhereTheWorkIsCutUp(t *testing.T) {
 	}
 }
 
+// A block of the tensor-core kernels takes several tiles here, and loads one while it finishes another.
+func TestSegmentMatMulWithMoreTilesThanBlocks(t *testing.T) {
+	r := seeded(2)
+	c := segmentCase{weights: 330, in: 40, out: 264}
+	for range 300 {
+		c.lengths, c.indices = append(c.lengths, []int{0, 1, 17, 33, 70}[r.IntN(5)]), append(c.indices, r.IntN(c.weights))
+	}
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for i, dt := range halfTypes {
+			c.dt, c.columnMajor = dt, i == 0
+			c.verify(t, []backend{b})
+		}
+	})
+}
+
+// The smallest cards of compute capability 8 have 99 KiB.
+func TestSegmentMatMulInLittleSharedMemory(t *testing.T) {
+	d := gpuToPretendWith(t)
+	defer d.PretendNoTMA()()
+	defer d.PretendShared(99 << 10)()
+	for i, in := range []int{136, 131} {
+		segmentCase{dt: halfTypes[i], lengths: []int{200, 0, 70}, weights: 3, in: in, out: 264}.verify(t, []backend{onGPUUnpooled})
+	}
+}
+
 func TestSegmentMatMulAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for seed := range 24 {

@@ -227,6 +227,26 @@ func TestTopKBreaksTiesByIndex(t *testing.T) {
 	})
 }
 
+// A GPU gives a row to a part of a warp, or to a block of up to 1,024 threads.
+func TestTopKOfLongRows(t *testing.T) {
+	for _, c := range [][2]int{{7, 7}, {33, 33}, {256, 70}, {257, 257}, {1100, 1100}, {40000, 50}} {
+		shape, k, r := []int{3, c[0]}, c[1], seeded(c[0])
+		x := mapped(make([]float64, 3*c[0]), func(int, float64) float64 { return float64(r.IntN(c[0] / 3)) })
+		want := placesAlong(shape, 1, largestOf(k))(x)
+		onEach(t, []backend{planned, onGPUUnpooled}, func(t *testing.T, b backend) {
+			g := gorgonia.NewGraph()
+			_, indices, err := ops.TopK(leaf(g, "x", valueOf(tensor.Float32, x, shape...)), k, 1)
+			require.NoError(t, err)
+			vm := b.start(t, g, nil)
+			require.NoError(t, vm.RunAll())
+			for i, place := range want {
+				require.EqualValues(t, place%c[0], packed(indices.Value()).Index(i), "%d of %d, place %d", k, c[0], i)
+			}
+			require.NoError(t, vm.Close())
+		})
+	}
+}
+
 // The labels are shifted by one, as a language model's are.
 func TestSliceConcatAndDetachTakeIntegers(t *testing.T) {
 	onEach(t, []backend{plainTape, planned, simulated, onGPU}, func(t *testing.T, b backend) {

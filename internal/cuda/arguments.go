@@ -273,6 +273,42 @@ type mapArgs struct {
 	draws      draws
 }
 
+// From experts.cu.
+type expertArgs struct {
+	_           structs.HostLayout
+	tokens      int64
+	topK        int64
+	width       int64
+	hidden      int64
+	slot        uint64
+	token       uint64
+	weights     uint64
+	byToken     uint64
+	bySlot      uint64
+	saved       uint64
+	dSaved      uint64
+	units       uint64
+	slotWeights uint64
+	dots        uint64
+	dWeights    uint64
+	dotsPerSlot int64
+}
+
+// From experts90.cu.
+type gatheringArgs struct {
+	_         structs.HostLayout
+	loaded    tensorMap
+	result    tensorMap
+	gate      tensorMap
+	up        tensorMap
+	savedGate tensorMap
+	savedUp   tensorMap
+	product   segmentArgs
+	token     uint64
+	weights   uint64
+	dots      uint64
+}
+
 // From flash.cuh.
 type flashArgs struct {
 	_         structs.HostLayout
@@ -551,13 +587,19 @@ type routeArgs struct {
 	tokens  int64
 	experts int64
 	k       int64
+	team    int64
 	scores  uint64
 	expert  uint64
 	choice  uint64
 	slot    uint64
 	token   uint64
 	load    uint64
+	padding uint64
+	weights uint64
 }
+
+// From route.cu.
+const scoresPerLane = 8
 
 // From segments.cu.
 type scheduleArgs struct {
@@ -588,6 +630,7 @@ type schedule struct {
 	tilesBefore uint64
 	first       uint64
 	splitWeight uint64
+	tilesTaken  uint64
 }
 
 // From segments.cuh.
@@ -618,6 +661,9 @@ type hopperArgs struct {
 	c       tensorMap
 	product segmentArgs
 }
+
+// From sm90.cuh.
+const sliceRows = 16
 
 // From sparsemax.cu.
 type sparseMaxArgs struct {

@@ -1,16 +1,6 @@
 package cuda
 
-import (
-	"errors"
-	"fmt"
-
-	"github.com/fusegrad/fusegrad/internal/kernel"
-)
-
-// mixedProduct is the error for a product of float32 and a half type.
-func mixedProduct(a, b, c kernel.Buffer) error {
-	return fmt.Errorf("%w: the GPU has no product of %v and %v into %v; cast the input to the type of the weights", errors.ErrUnsupported, a.Type, b.Type, c.Type)
-}
+import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // matMul cuts the last few elements off a long side that lies along memory, and multiplies
 // them apart. cuBLAS is several times slower unless such a side is whole vectors.

@@ -149,7 +149,7 @@ func planShortRows(lines kernel.Lines, k lineKernel) linePlan {
 func tinyLayout(lines kernel.Lines, k lineKernel) (name string, team int) {
 	vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0
 	switch {
-	case !k.tiny || lines.Inner > 1 || lines.Pitch > lines.Length || lines.Force != kernel.Auto:
+	case !k.tiny || lines.Inner > 1 || lines.Pitch > lines.Length || lines.Force != kernel.Auto && lines.Force != kernel.OnePass:
 		return "", 0
 	case whole && vectors == 1:
 		return "OneVector", 1

@@ -9,18 +9,29 @@ import (
 
 var formKernels = [...]string{byRowMajor: "byRowMajorProduct", byColumnMajor: "byColumnMajorProduct", weightGrad: "weightGradProduct"}
 
-// tiling is one of the three sources of the product, with the shape of its tiles.
+// tiling is one of the sources of the product, with the shape of its tiles.
 type tiling struct {
 	source                     string
 	rows, columns, blocksPerSM int
+	// cluster is how many blocks share a tile, and then take another. It is 0 if each tile has a block of its own.
+	cluster int
 	grid
 }
 
 var (
-	plainTiling = tiling{"segments", 64, 128, 3, grid{threads: 128}}
-	sm80Tiling  = tiling{"sm80", 128, 128, 2, grid{threads: 256, shared: 4 * 128 * 72 * 2, mayShare: true}}
-	sm90Tiling  = tiling{"sm90", 128, 256, 1, grid{threads: 288, shared: 28*boxSide*boxSide*2 + 1024, mayShare: true}}
+	plainTiling  = tiling{"segments", 64, 128, 3, 0, grid{threads: 128}}
+	mixedTiling  = tiling{"mixed", 64, 128, 3, 0, plainTiling.grid}
+	sm80Tiling   = tiling{"sm80", 128, 128, 2, 1, grid{threads: 128, shared: 96 << 10, mayShare: true}}
+	sm90Tiling   = tiling{"sm90", 128, 256, 1, 1, grid{threads: 384, shared: 28*boxSide*boxSide*2 + 1024, mayShare: true}}
+	pairedTiling = tiling{"sm90", 256, 256, 1, 2, sm90Tiling.grid}
 )
+
+func (t tiling) usesTMA() bool { return t.source == sm90Tiling.source }
+
+// tilesAtOnce is how many fill the card.
+func (l limits) tilesAtOnce(t tiling) int {
+	return l.multiprocessors * t.blocksPerSM / max(t.cluster, 1)
+}
 
 // segmentProduct is a product in any of the three forms.
 type segmentProduct struct {
@@ -29,10 +40,19 @@ type segmentProduct struct {
 	a, b, c    kernel.Buffer
 }
 
-func (d *Device) segmentMatMul(op string, c kernel.SegmentMatMul) error {
-	if c.W.Type != c.X.Type {
-		return mixedProduct(c.X, c.W, c.Y)
+func (p segmentProduct) weightType() kernel.Type {
+	if p.form == weightGrad {
+		return p.c.Type
 	}
+	return p.b.Type
+}
+
+// aligned reports whether every row of half elements begins on a vector, as TMA and cp.async need.
+func (p segmentProduct) aligned() bool {
+	return (p.a.Device|p.b.Device|p.c.Device|uint64(p.k|p.n)*2)%vectorBytes == 0
+}
+
+func (d *Device) segmentMatMul(op string, c kernel.SegmentMatMul) error {
 	form := byRowMajor
 	if c.TransW {
 		form = byColumnMajor
@@ -41,9 +61,6 @@ func (d *Device) segmentMatMul(op string, c kernel.SegmentMatMul) error {
 }
 
 func (d *Device) segmentWeightGrad(op string, c kernel.SegmentWeightGrad) error {
-	if c.DW.Type != c.A.Type {
-		return mixedProduct(c.A, c.B, c.DW)
-	}
 	return d.multiplySegments(op, segmentProduct{c.Segments, weightGrad, c.K, c.N, c.A, c.B, c.DW})
 }
 
@@ -53,15 +70,17 @@ func (l limits) tilingFor(p segmentProduct) (tiling, error) {
 	if !has[p.Generation] {
 		return tiling{}, fmt.Errorf("the sm%d0 back end cannot run on a GPU of compute capability %d", p.Generation, l.computeMajor)
 	}
-	// TMA takes only rows that begin on a vector.
-	aligned := (p.a.Device|p.b.Device|p.c.Device|uint64(p.k|p.n)*2)%vectorBytes == 0
 	switch {
+	case p.a.Type != p.weightType():
+		return mixedTiling, nil
 	case !p.c.Type.IsHalf() || !has[8]:
 		return plainTiling, nil
-	case has[9] && p.Generation != 8 && aligned:
-		return sm90Tiling, nil
-	default:
+	case !has[9] || p.Generation == 8 || !p.aligned():
 		return sm80Tiling, nil
+	case p.form == weightGrad && p.k > sm90Tiling.rows: // only here do pairs of blocks gain by sharing a factor
+		return pairedTiling, nil
+	default:
+		return sm90Tiling, nil
 	}
 }
 
@@ -73,7 +92,7 @@ func (l limits) parts(p segmentProduct, t tiling) int {
 	}
 	spare := p.ScratchLimit - kernel.ScheduleBytes(p.Count(), p.Weights)
 	tiles := kernel.CeilDiv(p.k, t.rows) * kernel.CeilDiv(p.n, t.columns)
-	parts := min(l.multiprocessors*t.blocksPerSM/tiles, spare/(p.k*p.n*p.c.Type.Compute().Size()), p.Rows/most, most)
+	parts := min(l.tilesAtOnce(t)/tiles, spare/(p.k*p.n*p.c.Type.Compute().Size()), p.Rows/most, most)
 	if parts < 2 {
 		return 0
 	}
@@ -85,29 +104,26 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	if err != nil {
 		return err
 	}
-	if max(p.Rows, p.k, p.n, p.Count(), p.Weights) > math.MaxInt32/2 {
-		return fmt.Errorf("a product of %d×%d by %d×%d×%d has a side too long for the GPU", p.Rows, p.k, p.Weights, p.k, p.n)
-	}
 	var h hopperArgs
-	if t == sm90Tiling && d.refusesTMA(h.describe(p)) {
+	if t.usesTMA() && d.refusesTMA(h.describe(p)) {
 		t = sm80Tiling
 	}
-	a, err := d.scheduleSegments(op, p, t)
+	a, err := d.scheduleSegments(op, p, t, d.parts(p, t))
 	if err != nil {
 		return err
 	}
-	// The most tiles that any lengths could give. A block without one returns at once.
-	down := p.Rows/t.rows + min(p.Count(), p.Rows)
-	if p.form == weightGrad {
-		down = (int(a.schedule.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
+	name, g := kernelOf(t.source, formKernels[p.form], p.weightType()), d.gridFor(p, t, a.schedule)
+	if t == sm80Tiling && !p.aligned() {
+		name.name += "Unaligned"
 	}
-	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
-	name := kernelOf(t.source, formKernels[p.form], p.c.Type)
-	if t.source != sm90Tiling.source {
-		err = launch(d, name, t.grid, a)
+	if t == pairedTiling {
+		name.name += "Paired"
+	}
+	if t.usesTMA() {
+		h.product = a
+		err = launch(d, name, g, h)
 	} else {
-		t.blocks, h.product = min(t.blocks, d.multiprocessors), a
-		err = launch(d, name, t.grid, h)
+		err = launch(d, name, g, a)
 	}
 	if err != nil || a.schedule.parts == 0 {
 		return err
@@ -115,9 +131,29 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	return launch(d, kernelOf("segments", "sumPartials", p.c.Type), oneEach(p.k*p.n), a)
 }
 
+// gridFor serves the most tiles that any lengths could give. A block without one returns at once.
+func (l limits) gridFor(p segmentProduct, t tiling, s schedule) grid {
+	down := p.Rows/t.rows + min(p.Count(), p.Rows)
+	if p.form == weightGrad {
+		down = (int(s.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
+	}
+	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
+	if t.cluster > 0 {
+		t.blocks = t.cluster * min(t.blocks, l.tilesAtOnce(t))
+	}
+	return t.grid
+}
+
+func (p segmentProduct) arguments(s schedule) segmentArgs {
+	return segmentArgs{schedule: s, form: int64(p.form), k: int64(p.k), n: int64(p.n), a: p.a.Device, b: p.b.Device, c: p.c.Device}
+}
+
 // scheduleSegments lays out the scratch memory, and launches the kernel that checks the segments.
-func (d *Device) scheduleSegments(op string, p segmentProduct, t tiling) (segmentArgs, error) {
-	n, parts := p.Count(), d.parts(p, t)
+func (d *Device) scheduleSegments(op string, p segmentProduct, t tiling, parts int) (segmentArgs, error) {
+	n := p.Count()
+	if max(p.Rows, p.k, p.n, n, p.Weights) > math.MaxInt32/2 {
+		return segmentArgs{}, fmt.Errorf("a product of %d×%d by %d×%d×%d has a side too long for the GPU", p.Rows, p.k, p.Weights, p.k, p.n)
+	}
 	partialBytes := parts * p.k * p.n * p.c.Type.Compute().Size()
 	work, err := d.workspace(partialBytes + kernel.ScheduleBytes(n, p.Weights))
 	if err != nil {
@@ -128,31 +164,16 @@ func (d *Device) scheduleSegments(op string, p segmentProduct, t tiling) (segmen
 		free += uint64(4 * count)
 		return free - uint64(4*count)
 	}
-	s := schedule{
+	a := p.arguments(schedule{
 		segments: int64(n), weights: int64(p.Weights), parts: int64(parts),
 		start: ints(n + parts), length: ints(n + parts), next: ints(n + parts),
-		weight: ints(n), tilesBefore: ints(n + 1), first: ints(parts + p.Weights), splitWeight: ints(1),
-	}
-	err = launch(d, kernelOf("segments", "schedule", kernel.Float32), grid{blocks: 1, threads: min(kernel.CeilDiv(n, warp)*warp, maxThreads)}, scheduleArgs{
-		schedule: s, bounds: indicesOf(p.Bounds), indices: indicesOf(p.Indices),
+		weight: ints(n), tilesBefore: ints(n + 1), first: ints(parts + p.Weights), splitWeight: ints(1), tilesTaken: ints(1),
+	})
+	a.partials = work.Device
+	return a, launch(d, kernelOf("segments", "schedule", kernel.Float32), grid{blocks: 1, threads: threadsFor(n)}, scheduleArgs{
+		schedule: a.schedule, bounds: indicesOf(p.Bounds), indices: indicesOf(p.Indices),
 		offsets: flag(p.Offsets), rows: int64(p.Rows), tileRows: int64(t.rows), lists: flag(p.form == weightGrad),
 		fault: d.faults.address(), lengthCall: d.faults.expect(op, p.LengthError),
 		coverCall: d.faults.expect(op, p.CoverError), indexCall: d.faults.expect(op, p.WeightError),
 	})
-	return segmentArgs{
-		schedule: s, form: int64(p.form), k: int64(p.k), n: int64(p.n),
-		a: p.a.Device, b: p.b.Device, c: p.c.Device, partials: work.Device,
-	}, err
-}
-
-func (d *Device) route(c kernel.Route) error {
-	a := routeArgs{
-		tokens: int64(c.Tokens), experts: int64(c.Experts), k: int64(c.K), scores: c.Scores.Device,
-		expert: c.Expert.Device, choice: c.Choice.Device, slot: c.Slot.Device, token: c.Token.Device, load: c.Load.Device,
-	}
-	err := launch(d, kernelOf("route", "choose", c.Scores.Type), oneEach(c.Tokens), a)
-	if err != nil || !c.Slot.Present() {
-		return err
-	}
-	return launch(d, kernelOf("route", "order", c.Scores.Type), grid{blocks: c.Experts, threads: maxThreads}, a)
 }

@@ -4,6 +4,10 @@
 
 #include "pack.cuh"
 
+// warpIndex is shuffled, which tells the assembler that a warp agrees on it, and on what follows from it.
+// So the whole warp must call it.
+INLINE int warpIndex() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 constexpr int endOfList = -1, notComputed = -2;
 
 // A weight's gradient is summed over a list of segments, in order. If one segment
@@ -15,6 +19,7 @@ MIRRORED struct Schedule {
   int *weight, *tilesBefore;  // per segment; tilesBefore ends with the total
   int *first;                 // per part, and then per weight
   int *splitWeight;           // or −1
+  unsigned *tilesTaken;       // by the blocks of sm90.cuh, beyond their first
 };
 
 // The three products. Rows of a and c belong to segments in the first two.
@@ -38,18 +43,19 @@ struct Tile {
   bool alone; // no other tile of its segment reads the same columns of b
   int weight, part; // part is −1 unless the tile goes into the partial sums
   int row, rows, column, columns;
-  int segment, at, left; // at is the next k, or the next row of a and b
+  int at, left;     // at is the next k, or the next row of a and b
+  int following;    // the segment to go on with, if it is not negative
 
   INLINE bool more() const { return left > 0; }
 
-  INLINE void open(const Schedule &s, int first) {
-    segment = first, left = 0;
-    if (first >= 0) at = s.start[first], left = s.length[first];
+  INLINE void open(const Schedule &s, int segment) {
+    following = endOfList, at = left = 0;
+    if (segment >= 0) at = s.start[segment], left = s.length[segment], following = s.next[segment];
   }
 
   INLINE void advance(const Schedule &s, int step) {
     at += step, left -= step;
-    if (left <= 0 && segment >= 0) open(s, s.next[segment]);
+    if (left <= 0 && following >= 0) open(s, following);
   }
 };
 
@@ -68,14 +74,14 @@ template <int Height, int Width> INLINE Tile findTile(const SegmentArgs &a, int 
     index = takeRemainder(quotient, across * ceilDiv(a.k, Height));
     t.weight = quotient - s.parts, t.part = quotient < s.parts ? quotient : -1;
     t.open(s, s.first[quotient]);
-    t.computed = t.segment != notComputed;
+    t.computed = s.first[quotient] != notComputed;
   } else {
     takeRemainder(quotient, across);
     int lo = 0, hi = s.segments;
     while (hi - lo > 1) (s.tilesBefore[(lo + hi) / 2] <= quotient ? lo : hi) = (lo + hi) / 2;
     index -= i64(s.tilesBefore[lo]) * across;
     top = s.start[lo], height = s.length[lo];
-    t.computed = true, t.weight = s.weight[lo], t.part = t.segment = -1, t.at = 0, t.left = a.k;
+    t.computed = true, t.weight = s.weight[lo], t.part = t.following = -1, t.at = 0, t.left = a.k;
   }
   // Down a band of rows first, so that the blocks that run together share both operands in the cache.
   constexpr int band = 16;
@@ -88,27 +94,32 @@ template <int Height, int Width> INLINE Tile findTile(const SegmentArgs &a, int 
 
 // Operand is where a step of a tile finds one of its factors: element (i, k) is at
 // i·stride + k if the operand runs along k, and otherwise at k·stride + i.
-struct Operand {
-  const Stored *data;
+template <class T> struct Operand {
+  const T *data;
   i64 stride;
 };
 
-INLINE Operand leftOf(const SegmentArgs &a, int form, const Tile &t) {
-  return {a.a + (form == weightGrad ? t.at * a.k + t.row : t.row * a.k + t.at), a.k};
+// These take the type of the matrix's elements, which in a mixed product may not be Stored.
+
+template <class T> INLINE Operand<T> leftOf(const SegmentArgs &a, int form, const Tile &t) {
+  return {(const T *)a.a + (form == weightGrad ? t.at * a.k + t.row : t.row * a.k + t.at), a.k};
 }
 
-INLINE Operand rightOf(const SegmentArgs &a, int form, const Tile &t) {
-  const Stored *b = form == weightGrad ? a.b : a.b + t.weight * a.k * a.n;
+template <class T> INLINE Operand<T> rightOf(const SegmentArgs &a, int form, const Tile &t) {
+  const T *b = (const T *)a.b + (form == weightGrad ? 0 : t.weight * a.k * a.n);
   if (form == byColumnMajor) return {b + t.column * a.k + t.at, a.k};
   return {b + t.at * a.n + t.column, a.n};
 }
 
+template <class T> INLINE T *resultOf(const SegmentArgs &a, int form, const Tile &t) {
+  return (T *)a.c + (form == weightGrad ? t.weight * a.k * a.n : 0) + t.row * a.n + t.column;
+}
+
 // put stores element (i, j) of a tile, if the tile has one.
-INLINE void put(const SegmentArgs &a, int form, const Tile &t, int i, int j, Compute<Stored> v) {
+template <class T> INLINE void put(const SegmentArgs &a, int form, const Tile &t, int i, int j, Compute<T> v) {
   if (i >= t.rows || j >= t.columns) return;
-  const i64 at = (t.row + i) * a.n + t.column + j;
-  if (t.part >= 0) a.partials[t.part * a.k * a.n + at] = v;
-  else a.c[(form == weightGrad ? t.weight * a.k * a.n : 0) + at] = Stored(v);
+  if (form == weightGrad && t.part >= 0) a.partials[(t.part * a.k + t.row + i) * a.n + t.column + j] = v;
+  else resultOf<T>(a, form, t)[i * a.n + j] = T(v);
 }
 
 #define PRODUCT_KERNEL(form, Args, ...)                                                                                \
