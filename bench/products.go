@@ -1,6 +1,11 @@
 package main
 
 import (
+	"errors"
+	"math"
+
+	"gorgonia.org/tensor"
+
 	"github.com/fusegrad/fusegrad/internal/cpu"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
@@ -26,11 +31,21 @@ func productWorkloads() []workload {
 
 // The shape of an experts workload is tokens, width, hidden, experts, and how many of those a token takes.
 func fusedExperts(g *graph) (*node, error) {
+	width, hidden, experts := g.Shape[1], g.Shape[2], g.Shape[3]
 	params := nn.NewParams(g.dtype(), 1)
-	layer, err := nn.NewGatedMoE(params, "moe", nn.GatedMoEConfig{Width: g.Shape[1], Hidden: g.Shape[2], Experts: g.Shape[3], TopK: g.Shape[4], Renormalize: true})
-	if err != nil {
+	// NewGatedMoE would draw each of some hundreds of millions of weights. These have the same variance.
+	add := func(name string, shape ...int) (*nn.Param, error) {
+		g.deviation = 1 / math.Sqrt(float64(3*shape[len(shape)-1]))
+		defer func() { g.deviation = 1 }()
+		return params.Add(name, g.normal(g.dtype(), shape).(*tensor.Dense))
+	}
+	router, routerErr := add("router", experts, width)
+	gateUp, gateUpErr := add("gate_up", experts, 2*hidden, width)
+	down, downErr := add("down", experts, width, hidden)
+	if err := errors.Join(routerErr, gateUpErr, downErr); err != nil {
 		return nil, err
 	}
+	layer := &nn.GatedMoE{Router: &nn.Linear{Weight: router}, GateUp: gateUp, Down: down, TopK: g.Shape[4], Renormalize: true}
 	y, err := layer.Forward(g.variable("x", g.Shape[:2]...))
 	weights := params.Nodes(g.ExprGraph)
 	g.variables, g.tensors = append(g.variables, weights...), append(g.tensors, weights...)
@@ -48,5 +63,5 @@ func gpuProductWorkloads() (all []workload) {
 		older.backend = "sm80"
 		all = append(all, older)
 	}
-	return all
+	return append(all, training("experts", "bfloat16", 16384, 2048, 1024, 64, 8))
 }
