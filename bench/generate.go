@@ -49,6 +49,8 @@ type generating struct {
 	generator *generate.Generator
 	adapters  []*pretrained.Adapter
 	random    *rand.Rand
+	// storedBytes is the size of an element of the cache, and of the generator's copy of an adapter.
+	storedBytes int
 }
 
 func (s *suite) newGenerating(config string) (*generating, error) {
@@ -66,7 +68,7 @@ func (s *suite) newGenerating(config string) (*generating, error) {
 	if model, err = pretrained.Load(context.Background(), s.folder); err != nil {
 		return nil, err
 	}
-	g := &generating{model: model, random: rand.New(rand.NewPCG(1, 2))}
+	g := &generating{model: model, random: rand.New(rand.NewPCG(1, 2)), storedBytes: 4}
 	g.generator, err = generate.New(model)
 	return g, err
 }
@@ -128,24 +130,23 @@ func (g *generating) rate(c generation) (float64, error) {
 
 // stepBytes is what a step of c must read, on average: the weights, the adapters, and the keys and values.
 func (g *generating) stepBytes(c generation) (bytes float64) {
-	params := g.model.Params().All()
-	if c.rank > 0 {
-		for _, a := range g.adapters {
-			params = append(params, a.Params().All()...)
-		}
-	}
-	for _, p := range params {
+	for _, p := range g.model.Params().All() {
 		bytes += float64(p.Value().MemSize())
 	}
+	if c.rank > 0 {
+		for _, p := range g.adapters[0].Params().All() {
+			bytes += float64(c.requests * p.Value().Size() * g.storedBytes)
+		}
+	}
 	m := g.model.Config()
-	return bytes + float64(c.requests*(c.prompt+c.tokens/2)*2*m.Layers*m.KeyHeads*m.HeadSize*4)
+	return bytes + float64(c.requests*(c.prompt+c.tokens/2)*2*m.Layers*m.KeyHeads*m.HeadSize*g.storedBytes)
 }
 
 // compareGenerating gives the best of some turns of each side, which alternate.
 func (s *suite) compareGenerating(out io.Writer, config string, cases []generation, filter *regexp.Regexp) (err error) {
 	const turns = 3
 	if s.dev.gpu != nil {
-		return errors.New("-generate runs on the CPU only")
+		return s.compareGeneratingOnGPU(out, filter)
 	}
 	ours, err := s.newGenerating(config)
 	if err != nil {

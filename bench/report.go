@@ -38,9 +38,9 @@ func missingBLAS(libraries []string) string {
 	return " **Products may lack their best peer:** give -python twice, for a PyTorch on MKL and one on OpenBLAS."
 }
 
-// printRow gives one ratio, against the fastest peer.
-func (s *suite) printRow(out io.Writer, w workload, r comparison) {
-	best, ratio := "–", 0.0
+// summary gives one ratio, against the fastest peer.
+func (r comparison) summary() (best string, ratio float64, rest string) {
+	best = "–"
 	var others []string
 	for i, p := range r.ranking() {
 		text := p.way + " " + threeDigits(p.seconds*1e3)
@@ -50,8 +50,13 @@ func (s *suite) printRow(out io.Writer, w workload, r comparison) {
 			others = append(others, text)
 		}
 	}
+	return best, ratio, cmp.Or(strings.Join(others, "; "), "–")
+}
+
+func (s *suite) printRow(out io.Writer, w workload, r comparison) {
+	best, ratio, others := r.summary()
 	share := cell("%.0f%%", 100*s.limits.share(w, r.fused))
-	printCells(out, w.String(), milliseconds(r.fused), share, mebibytes(r.fused), best, speedUp(ratio), cmp.Or(strings.Join(others, "; "), "–"))
+	printCells(out, w.String(), milliseconds(r.fused), share, mebibytes(r.fused), best, speedUp(ratio), others)
 }
 
 // speedUp makes a loss stand out.

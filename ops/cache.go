@@ -24,6 +24,7 @@ var _ [kernel.PageSize]struct{} = [PageSize]struct{}{}
 
 // KVCache holds the keys and values of one layer of attention, in pages. It belongs to no graph,
 // so a graph for prompts and one for single tokens can share it, as long as they run by turns.
+// A GPU keeps it from its first machine on, and copies it back when a machine that has run on it is closed.
 type KVCache struct {
 	name     string
 	contents *tensor.Dense
@@ -82,7 +83,7 @@ type Places struct {
 
 // CachedAttention stores each token's key and value in the cache, and returns the causal attention of its queries on
 // its sequence, whose earlier positions this run or an earlier one must have stored. q and the result are
-// [batch, heads, seq, dim], and k and v are [batch, keyHeads, seq, dim]. It has no gradient, and runs on the CPU only.
+// [batch, heads, seq, dim], and k and v are [batch, keyHeads, seq, dim]. It has no gradient.
 //
 // A token's result is the same bit for bit in any batch, however its sequence was cut into runs, and on any number of threads.
 //

@@ -17,9 +17,6 @@ import (
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
-// cpuKernels has a back end for each instruction set.
-func cpuKernels() []backend { return onCPU(kernelBackends()) }
-
 // pagedCase is some sequences, to be put through a cache.
 type pagedCase struct {
 	dt, stored           tensor.Dtype
@@ -44,14 +41,18 @@ func drawPagedCase(r *rand.Rand, dt tensor.Dtype, lengths ...int) pagedCase {
 	if d.IntN(3) == 0 {
 		c.sinks = rounded(dt, normals(r, c.heads, 1))
 	}
+	c.drawTokens(r)
+	return c
+}
+
+func (c *pagedCase) drawTokens(r *rand.Rand) {
 	draw := func(heads int) (sequences [][][]float64) {
-		for _, length := range lengths {
-			sequences = append(sequences, slices.Collect(slices.Chunk(rounded(dt, normals(r, length*heads*c.dim, 1)), heads*c.dim)))
+		for _, length := range c.lengths {
+			sequences = append(sequences, slices.Collect(slices.Chunk(rounded(c.dt, normals(r, length*heads*c.dim, 1)), heads*c.dim)))
 		}
 		return sequences
 	}
 	c.q, c.k, c.v = draw(c.heads), draw(c.keyHeads), draw(c.keyHeads)
-	return c
 }
 
 func (c pagedCase) String() string {
@@ -158,7 +159,7 @@ func (c pagedCase) shuffled(r *rand.Rand, width int) (tokens []pagedToken) {
 }
 
 func TestCachedAttentionAgainstTheReference(t *testing.T) {
-	onEach(t, append(cpuKernels(), planned), func(t *testing.T, b backend) {
+	onEach(t, append(kernelBackends(), planned), func(t *testing.T, b backend) {
 		for seed := range 16 {
 			r := seeded(seed)
 			c := drawPagedCase(r, allTypes[seed%len(allTypes)], 1+r.IntN(70), 65, 3+seed/13*290)
@@ -171,7 +172,7 @@ func TestCachedAttentionAgainstTheReference(t *testing.T) {
 
 func TestCachedAttentionHasTheSameBitsInAnyBatchOnAnyThreadsAndInUsedPages(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
-	onEach(t, cpuKernels(), func(t *testing.T, b backend) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for seed := range 5 {
 			if isSlower(b) && seed > 1 {
 				break
@@ -205,7 +206,7 @@ func TestCachedAttentionAgainstTheNativeGraph(t *testing.T) {
 	future := valueOf(tensor.Float64, mapped(make([]float64, batch*heads*length*length), func(i int, _ float64) float64 {
 		return -1e9 * float64(min(max(i%length-i/length%length, 0), 1))
 	}), batch, heads, length, length)
-	onEach(t, []backend{plainTape, planned}, func(t *testing.T, b backend) {
+	onEach(t, []backend{plainTape, planned, simulated, onGPU}, func(t *testing.T, b backend) {
 		cache := get(ops.NewKVCache(tensor.Float64, 5, heads, dim))
 		for _, piece := range [][2]int{{0, prompt}, {prompt, length}} {
 			g, n := gorgonia.NewGraph(), piece[1]-piece[0]
@@ -214,7 +215,9 @@ func TestCachedAttentionAgainstTheNativeGraph(t *testing.T) {
 			positions := leaf(g, "positions", labelsOf(mappedInts(batch*n, func(i int) int { return piece[0] + i%n }), batch, n))
 			got := must(ops.CachedAttention(cut(q), cut(k), cut(v), cache, ops.Places{Positions: positions}, ops.WithCausal()))
 			want := cut(must(native.Attention(q, k, v, 0.5, leaf(g, "future", future))))
-			require.NoError(t, b.start(t, g, nil).RunAll())
+			vm := b.start(t, g, nil)
+			require.NoError(t, vm.RunAll())
+			require.NoError(t, vm.Close())
 			requireClose(t, "attention", tensor.Float64, floats(got.Value()), floats(want.Value()))
 		}
 	})
@@ -259,10 +262,40 @@ func TestCachedAttentionRefusesBadPlaces(t *testing.T) {
 		}))
 		return b.start(t, g, nil).RunAll()
 	}
-	require.NoError(t, run(planned, 63, 0, 2, -1))
-	require.ErrorContains(t, run(planned, 64, 0, 2, -1), "ops.CachedAttention: page -1, entry 1 of sequence 0, is outside [0, 3)")
-	require.ErrorContains(t, run(planned, 64, 0, 3, 1), "page 3, entry 0")
-	require.ErrorContains(t, run(planned, 128, 0, 0, 1), "position 128 in row 0 is outside [0, 128)")
-	require.ErrorContains(t, run(planned, -1, 0, 0, 1), "position -1")
-	require.ErrorContains(t, run(planned, 0, 1, 0, 1), "sequence 1 in row 0 is outside [0, 1)")
+	onEach(t, []backend{planned, onGPU}, func(t *testing.T, b backend) {
+		require.NoError(t, run(b, 63, 0, 2, -1))
+		require.ErrorContains(t, run(b, 64, 0, 2, -1), "ops.CachedAttention: page -1, entry 1 of sequence 0, is outside [0, 3)")
+		require.ErrorContains(t, run(b, 64, 0, 3, 1), "page 3, entry 0")
+		require.ErrorContains(t, run(b, 128, 0, 0, 1), "position 128 in row 0 is outside [0, 128)")
+		require.ErrorContains(t, run(b, -1, 0, 0, 1), "position -1")
+		require.ErrorContains(t, run(b, 0, 1, 0, 1), "sequence 1 in row 0 is outside [0, 1)")
+	})
+}
+
+// These heads suit a GPU's tensor cores, and the longer sequence has three of its spans.
+func TestCachedAttentionOfHalfTypesAcrossSpans(t *testing.T) {
+	onEachGeneration(t, fastest(), func(t *testing.T, b backend) {
+		for i, sizes := range []struct{ group, dim, window int }{{4, 64, 0}, {3, 128, 530}, {1, 40, 7}, {2, 256, 0}, {16, 96, 100}} {
+			if i > 0 && !usesGPU(b) {
+				break
+			}
+			r := seeded(i)
+			c := pagedCase{dt: []tensor.Dtype{half.BFloat16, half.Float16}[i%2], keyHeads: 1 + (i+1)%2, dim: sizes.dim, window: sizes.window, lengths: []int{1100 - i/3*500, 70}}
+			c.stored, c.heads, c.scale, c.limit = c.dt, sizes.group*c.keyHeads, 2/math.Sqrt(float64(c.dim)), float64(i%3)
+			c.drawTokens(r)
+			// No earlier token may see this value, nor any that comes a window later.
+			spoilt := c.lengths[1] - 20
+			c.v[1][spoilt][0] = nan
+			cache := c.newCache()
+			want := c.run(t, b, r, cache, 1300)
+			requireNear(t, c.String(), c.dt, want[0], c.reference(0), 0)
+			requireNear(t, c.String(), c.dt, want[1], c.reference(1), 1)
+			for _, width := range []int{3, 40, 90} {
+				for sequence, got := range c.run(t, b, r, cache, width) {
+					same := slices.EqualFunc(want[sequence], got, func(x, y float64) bool { return x == y || x != x && y != y })
+					require.True(t, same, "%v in runs of %d", c, width)
+				}
+			}
+		}
+	})
 }

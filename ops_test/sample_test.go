@@ -13,6 +13,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/ops"
 )
 
@@ -113,7 +114,7 @@ func requireDrawnFrom(t *testing.T, p []float64, ids []int32, what string) {
 
 func TestSampleFollowsItsDistribution(t *testing.T) {
 	const draws = 3000
-	onEach(t, cpuKernels(), func(t *testing.T, b backend) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for i, r := range []sampledRow{
 			{temperature: 1}, {temperature: 0.5}, {temperature: 3}, {temperature: 1, topK: 2}, {temperature: 2, topK: 40},
 			{temperature: 1, topK: 1000}, {temperature: 1, topP: 0.5}, {temperature: 2, topP: 0.95}, {temperature: 1, minP: 0.1},
@@ -138,7 +139,7 @@ func TestSampleFollowsItsDistribution(t *testing.T) {
 
 func TestSampleOnRandomRowsIsTheSameAloneAndInABatch(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(3))
-	onEach(t, append(cpuKernels(), planned, simulated), func(t *testing.T, b backend) {
+	onEach(t, append(kernelBackends(), planned, simulated), func(t *testing.T, b backend) {
 		for seed := range 16 {
 			d := dice{seeded(seed), allTypes[seed%len(allTypes)]}
 			classes, rows := oneOf(d, 1, 2, 127, 128, 129, 5000), make([]sampledRow, 8)
@@ -160,7 +161,7 @@ func TestSampleOnRandomRowsIsTheSameAloneAndInABatch(t *testing.T) {
 }
 
 func TestSampleAtTheEdges(t *testing.T) {
-	onEach(t, cpuKernels(), func(t *testing.T, b backend) {
+	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for what, c := range map[string]struct {
 			row  sampledRow
 			want []int32
@@ -192,25 +193,54 @@ func TestSampleAtTheEdges(t *testing.T) {
 func TestSampleRefusesBadArguments(t *testing.T) {
 	g := gorgonia.NewGraph()
 	logits, seeds, numbers := unbound(g, "logits", tensor.Float32, 2, 5), unbound(g, "seeds", tensor.Int, 2), unbound(g, "numbers", tensor.Float32, 2)
-	run := func(r sampledRow) error {
-		r.logits = []float64{1, 2}
-		_, _, err := trySampling(t, planned, tensor.Float32, sampledRow{logits: r.logits}, r)
-		return err
-	}
 	for message, err := range map[string]error{
-		"logits is nil":                         errorOf(ops.Sample(nil, seeds, ops.Sampling{})),
-		"logits is float32 [2]; want":           errorOf(ops.Sample(numbers, seeds, ops.Sampling{})),
-		"seeds is nil":                          errorOf(ops.Sample(logits, nil, ops.Sampling{})),
-		"TopK has type float32":                 errorOf(ops.Sample(logits, seeds, ops.Sampling{TopK: numbers})),
-		"TopP has shape [2 5]; want [2]":        errorOf(ops.Sample(logits, seeds, ops.Sampling{TopP: logits})),
-		"RepetitionPenalty and History go":      errorOf(ops.Sample(logits, seeds, ops.Sampling{RepetitionPenalty: numbers})),
-		"in row 1, Temperature is NaN":          run(sampledRow{temperature: nan}),
-		"in row 1, TopK is -1":                  run(sampledRow{topK: -1}),
-		"in row 1, TopP is 1.5":                 run(sampledRow{topP: 1.5}),
-		"in row 1, MinP is -1":                  run(sampledRow{minP: -1}),
-		"in row 1, RepetitionPenalty is +Inf":   run(sampledRow{penalty: inf}),
-		"History's id 2 in row 1 is outside [0": run(sampledRow{penalty: 2, history: [4]int{2}}),
+		"logits is nil":                    errorOf(ops.Sample(nil, seeds, ops.Sampling{})),
+		"logits is float32 [2]; want":      errorOf(ops.Sample(numbers, seeds, ops.Sampling{})),
+		"seeds is nil":                     errorOf(ops.Sample(logits, nil, ops.Sampling{})),
+		"TopK has type float32":            errorOf(ops.Sample(logits, seeds, ops.Sampling{TopK: numbers})),
+		"TopP has shape [2 5]; want [2]":   errorOf(ops.Sample(logits, seeds, ops.Sampling{TopP: logits})),
+		"RepetitionPenalty and History go": errorOf(ops.Sample(logits, seeds, ops.Sampling{RepetitionPenalty: numbers})),
 	} {
 		require.ErrorContains(t, err, "ops.Sample: "+message)
 	}
+}
+
+func TestSampleRefusesBadSettings(t *testing.T) {
+	onEach(t, []backend{planned, onGPU}, func(t *testing.T, b backend) {
+		for message, r := range map[string]sampledRow{
+			"in row 1, Temperature is NaN":          {temperature: nan},
+			"in row 1, TopK is -1":                  {topK: -1},
+			"in row 1, TopP is 1.5":                 {topP: 1.5},
+			"in row 1, MinP is -1":                  {minP: -1},
+			"in row 1, RepetitionPenalty is +Inf":   {penalty: inf},
+			"History's id 2 in row 1 is outside [0": {penalty: 2, history: [4]int{2}},
+		} {
+			r.logits = []float64{1, 2}
+			_, _, err := trySampling(t, b, tensor.Float32, sampledRow{logits: r.logits}, r)
+			require.ErrorContains(t, err, "ops.Sample: "+message)
+		}
+	})
+}
+
+// Every back end goes through the ids in order, so a seed gives the id at one share of the mass.
+func TestSampleDrawsAtItsSeedsShareOfAWideRow(t *testing.T) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
+		for i, r := range []sampledRow{
+			{}, {temperature: 1}, {temperature: 2, topK: 50}, {temperature: 2, topK: 3000}, {temperature: 1, topP: 0.9},
+			{temperature: 1.5, penalty: 1.3, topK: 300, topP: 0.8, minP: 0.05}, {temperature: 3, topP: 0.3}, {temperature: 1, minP: 0.01},
+		} {
+			dt := allTypes[i%len(allTypes)]
+			r.logits = rounded(dt, normals(seeded(i), []int{50257, 600001}[i/7], 2))
+			r.history = [4]int{slices.Index(r.logits, slices.Max(r.logits)), len(r.logits) - 1, -1}
+			rows, p := slices.Repeat([]sampledRow{r}, 4), r.probabilities()
+			for j := range rows {
+				rows[j].seed = 4*i + j
+			}
+			ids, _ := sampleRows(t, b, dt, rows...)
+			for j, id := range ids {
+				require.Positive(t, p[id], r.String())
+				require.InDelta(t, total(p[:id])+p[id]/2, kernel.Uniform(uint64(rows[j].seed)), p[id]/2+1e-5, r.String())
+			}
+		}
+	})
 }

@@ -16,11 +16,11 @@ import (
 )
 
 type options struct {
-	model, adapter, prompt, system string
-	chat                           bool
-	context                        int
-	request                        generate.Request
-	given                          map[string]bool // the flags that the user set
+	model, adapter, prompt, system, device string
+	chat                                   bool
+	context                                int
+	request                                generate.Request
+	given                                  map[string]bool // the flags that the user set
 }
 
 func parse(args []string, usage io.Writer) (o options, err error) {
@@ -28,6 +28,7 @@ func parse(args []string, usage io.Writer) (o options, err error) {
 	f.SetOutput(usage)
 	f.StringVar(&o.model, "model", "", "a `folder`, or a name on the hub such as HuggingFaceTB/SmolLM2-135M-Instruct")
 	f.StringVar(&o.adapter, "adapter", "", "a LoRA adapter's `folder`, or its name on the hub")
+	f.StringVar(&o.device, "device", "cpu", "cpu or cuda")
 	f.StringVar(&o.prompt, "prompt", "", "the `text` to go on from, or with -chat, the one message to answer")
 	f.BoolVar(&o.chat, "chat", false, "use the model's chat template; with no -prompt, answer each line of the standard input")
 	f.StringVar(&o.system, "system", "", "the system `message` of a chat")

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"github.com/fusegrad/fusegrad/examples/internal/device"
 	"github.com/fusegrad/fusegrad/nn/generate"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 	"github.com/fusegrad/fusegrad/nn/tokenizer"
@@ -27,8 +28,13 @@ type session struct {
 }
 
 func run(ctx context.Context, o options, in io.Reader, out, notes io.Writer) (err error) {
+	dev, err := device.Open(o.device, 0)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, dev.Close()) }()
 	s := &session{options: o, out: out, notes: notes}
-	if err := s.open(ctx); err != nil {
+	if err := s.open(ctx, dev); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.generator.Close()) }()
@@ -42,7 +48,7 @@ func run(ctx context.Context, o options, in io.Reader, out, notes io.Writer) (er
 	}
 }
 
-func (s *session) open(ctx context.Context) error {
+func (s *session) open(ctx context.Context, dev device.Device) error {
 	model, err := pretrained.Load(ctx, s.model)
 	if err != nil {
 		return err
@@ -63,6 +69,9 @@ func (s *session) open(ctx context.Context) error {
 	opts := []generate.Option{generate.WithTokenizer(s.words), generate.WithBatchSize(1)}
 	if s.given["context"] {
 		opts = append(opts, generate.WithContextLength(s.context))
+	}
+	if gpu := dev.GPU(); gpu != nil {
+		opts = append(opts, generate.WithDevice(gpu))
 	}
 	s.generator, err = generate.New(model, opts...)
 	return err

@@ -15,10 +15,10 @@ import (
 
 const temperature = 0.8
 
-// sampler reads one word a run, on the CPU, and draws the next.
+// sampler reads one word a run, and draws the next.
 type sampler struct {
 	word, position, seed, next *gorgonia.Node
-	vm                         *ops.Machine
+	vm                         gorgonia.VM
 	random                     *rand.Rand
 }
 
@@ -35,7 +35,7 @@ func (s *session) newSampler() (*sampler, error) {
 	if r.next, err = (nn.Sequential{features, s.gpt.Tokens.Tied(), known, draw}).Forward(r.word); err != nil {
 		return nil, err
 	}
-	r.vm, err = ops.Compile(g)
+	r.vm, err = s.dev.Machine(g, s.gpt.Params.Nodes(g))
 	return r, err
 }
 

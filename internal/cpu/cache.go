@@ -1,7 +1,6 @@
 package cpu
 
 import (
-	"fmt"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
@@ -61,10 +60,7 @@ func headStart(c *kernel.CachedAttention, token, head, heads int) int {
 // findRuns checks the tokens' places, and groups them. Padding is in runs of a negative sequence.
 func (p *cachePlan) findRuns(c *kernel.CachedAttention) error {
 	p.runs = p.runs[:0]
-	longest, sequences := max(runRows/(c.Heads/c.KeyHeads), 1), c.Batch
-	if c.Pages.Present() {
-		sequences = c.Pages.Len / c.PagesEach
-	}
+	longest, sequences := max(runRows/(c.Heads/c.KeyHeads), 1), c.SequenceCount()
 	for token := range c.Batch * c.Length {
 		sequence, position := int64(token/c.Length), c.Positions.Index(token)
 		if c.Sequences.Present() {
@@ -98,7 +94,7 @@ func (r tokenRun) checkPages(c *kernel.CachedAttention) error {
 	pages := int64(c.CachePages())
 	for entry := c.FirstVisible(r.position) / pageSize; entry*pageSize < r.position+r.count; entry++ {
 		if page := pageOf(c, r.sequence, entry*pageSize); page < 0 || page >= pages {
-			return fmt.Errorf("page %d, entry %d of sequence %d, is outside [0, %d)", page, entry, r.sequence, pages)
+			return c.PageError(page, r.sequence, entry)
 		}
 	}
 	return nil

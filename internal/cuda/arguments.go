@@ -133,6 +133,65 @@ type parameterGradArgs struct {
 	termsEach int64
 }
 
+// From cache.cuh.
+const shortestSpan = 512
+
+// From cache.cuh.
+const longestSpan = 2048
+
+// From cache.cuh.
+const usualSpans = 32
+
+// From cache.cuh.
+const spanWarps = 4
+
+// From cache.cuh.
+const recordExtra = 8
+
+// From cache.cuh.
+type cacheArgs struct {
+	_             structs.HostLayout
+	tokens        int64
+	length        int64
+	heads         int64
+	keyHeads      int64
+	dim           int64
+	window        int64
+	sequenceCount int64
+	pagesEach     int64
+	cachePages    int64
+	cacheType     int64
+	sinksType     int64
+	positions     indices
+	sequences     indices
+	pages         indices
+	scale         float64
+	cap           float64
+	q             uint64
+	k             uint64
+	v             uint64
+	cache         uint64
+	sinks         uint64
+	out           uint64
+	tokenBlocks   int64
+	recordsEach   int64
+	records       uint64
+	arrivals      uint64
+	fault         uint64
+	badSequence   int64
+	badPosition   int64
+	badPage       int64
+}
+
+// From cache80.cu.
+const cacheStages64 = 4
+
+// From cache80.cu.
+const cacheStages128 = 3
+
+// From cache80.cu.
+const cacheStages256 = 2
+
 // From common.cuh.
 type indices struct {
 	_     structs.HostLayout
@@ -548,6 +607,120 @@ type productSumArgs struct {
 	out        [3]uint64
 }
 
+// From project.cu.
+const plainRows = 16
+
+// From project.cu.
+const finishVector = 4
+
+// From project.cu.
+type finishArgs struct {
+	_            structs.HostLayout
+	products     projectArgs
+	blockColumns int64
+	isWide       int64
+	out          uint64
+	centred      int64
+	epsilon      float64
+	residual     uint64
+	sum          uint64
+	gain         uint64
+	bias         uint64
+	pairs        int64
+	interleaved  int64
+	cosines      uint64
+	sines        uint64
+	attention    cacheArgs
+}
+
+// From project.cu.
+const finishThreads = 256
+
+// From project.cu.
+const normaliseThreads = 512
+
+// From project.cuh.
+const mostProjections = 3
+
+// From project.cuh.
+const projectColumns = 128
+
+// From project.cuh.
+const projectThreads = 256
+
+// From project.cuh.
+const shrinkDepth = 2048
+
+// From project.cuh.
+type projectionArgs struct {
+	_           structs.HostLayout
+	columns     int64
+	firstColumn int64
+	firstTile   int64
+	weights     uint64
+	bias        uint64
+	down        uint64
+	up          uint64
+	y           uint64
+}
+
+// From project.cuh.
+type projectArgs struct {
+	_          structs.HostLayout
+	rows       int64
+	depth      int64
+	columns    int64
+	parts      int64
+	splits     int64
+	splitDepth int64
+	transposed int64
+	rank       int64
+	chunks     int64
+	slotCount  int64
+	fetches    int64
+	x          uint64
+	slots      uint64
+	partials   uint64
+	shrunk     uint64
+	part       [mostProjections]projectionArgs
+}
+
+// From project80.cu.
+const stageDepth = 64
+
+// From project80.cu.
+const projectShared = 98304
+
+// From project90.cu.
+const mostProjectStages = 16
+
+// From project90.cu.
+const hopperProjectThreads = 320
+
+// From project90.cu.
+const hopperAdaptedThreads = 512
+
+// From project90.cu.
+const mostRowsBesideAdapters = 64
+
+// From project90.cu.
+type projectMaps struct {
+	_       structs.HostLayout
+	x       tensorMap
+	weights [mostProjections]tensorMap
+}
+
+// From project90.cu.
+type hopperProjectArgs struct {
+	_           structs.HostLayout
+	maps        projectMaps
+	products    projectArgs
+	stages      int64
+	window      int64
+	earlyWindow int64
+	gated       uint64
+}
+
 // From rotary.cu.
 type rotateArgs struct {
 	_           structs.HostLayout
@@ -600,6 +773,56 @@ type routeArgs struct {
 
 // From route.cu.
 const scoresPerLane = 8
+
+// From sample.cu.
+const sampleThreads = 1024
+
+// From sample.cu.
+const (
+	penaltyField = iota
+	temperatureField
+	topKField
+	topPField
+	minPField
+	historyField
+	sampleFields
+)
+
+// From sample.cu.
+type floatsArg struct {
+	_    structs.HostLayout
+	data uint64
+	typ  int64
+}
+
+// From sample.cu.
+type sampleVerdict struct {
+	_     structs.HostLayout
+	field int64
+	value int64
+}
+
+// From sample.cu.
+type sampleArgs struct {
+	_             structs.HostLayout
+	rows          int64
+	classes       int64
+	historyLength int64
+	logits        uint64
+	seeds         indices
+	topK          indices
+	history       indices
+	temperature   floatsArg
+	topP          floatsArg
+	minP          floatsArg
+	penalty       floatsArg
+	penalised     uint64
+	verdicts      uint64
+	ids           uint64
+	logProbs      uint64
+	fault         uint64
+	call          int64
+}
 
 // From segments.cu.
 type scheduleArgs struct {

@@ -1,5 +1,7 @@
 package kernel
 
+import "fmt"
+
 // PageSize is the number of positions in a page of a cache of keys and values.
 const PageSize = 64
 
@@ -47,4 +49,17 @@ func (c *CachedAttention) FirstVisible(position int) int {
 		return 0
 	}
 	return max(position+1-c.Window, 0)
+}
+
+// SequenceCount is the number of sequences that have pages.
+func (c *CachedAttention) SequenceCount() int {
+	if c.Pages.Present() {
+		return c.Pages.Len / c.PagesEach
+	}
+	return c.Batch
+}
+
+// PageError reports an entry of Pages that is no page of the cache.
+func (c *CachedAttention) PageError(page int64, sequence, entry int) error {
+	return fmt.Errorf("page %d, entry %d of sequence %d, is outside [0, %d)", page, entry, sequence, c.CachePages())
 }

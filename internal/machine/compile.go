@@ -25,6 +25,7 @@ type compiled struct {
 	results   []*result
 	dropped   gorgonia.Nodes // nodes without a value after a run
 	scalars   int
+	updated   map[*Node]bool // the inputs that an op writes to
 
 	gradients   adapter.GradientCopies
 	residents   map[*value.Resident]bool // the values that lie in the machine's own memory
@@ -54,8 +55,8 @@ func compile(d *Device, g *gorgonia.ExprGraph, keep gorgonia.Nodes) (*compiled, 
 	gradients.Attach()
 	defer gradients.Detach() // until they have values
 	c := &compiler{
-		compiled: &compiled{slots: map[*Node]*slot{}, gradients: gradients, residents: map[*value.Resident]bool{}}, device: d,
-		members: map[*Node]bool{}, needed: map[*Node]bool{}, kept: map[*Node]bool{}, warned: map[string]bool{},
+		compiled: &compiled{slots: map[*Node]*slot{}, gradients: gradients, residents: map[*value.Resident]bool{}, updated: map[*Node]bool{}},
+		device:   d, members: map[*Node]bool{}, needed: map[*Node]bool{}, kept: map[*Node]bool{}, warned: map[string]bool{},
 		saved: map[*Node]*program.Value{},
 	}
 	// The order of creation is one that works, and ends each value's life soon.
@@ -99,6 +100,10 @@ func (c *compiler) markKept(nodes, keep gorgonia.Nodes) error {
 		c.kept[n] = true
 	}
 	for _, n := range nodes {
+		if o, ok := adapter.OpOf(n).(interface{ UpdatedOperand() int }); ok {
+			cache := native.Children(n)[o.UpdatedOperand()]
+			c.kept[cache], c.updated[cache] = true, true
+		}
 		if !n.IsVar() {
 			continue
 		}

@@ -116,8 +116,8 @@ func (d *Device) snapshotOf(m *mirror) (kernel.Buffer, error) {
 	return host, nil
 }
 
-// downloadLater fills host by the time that the next Sync has succeeded.
-func (d *Device) downloadLater(host, src kernel.Buffer) error {
+// DownloadLater fills host by the time that the next Sync has succeeded.
+func (d *Device) DownloadLater(host, src kernel.Buffer) error {
 	if d.queue == nil {
 		return d.Download(host, src)
 	}

@@ -27,6 +27,8 @@ type Config struct {
 	MemoryLimit *int
 	// Skip names passes to leave out, and may name Replay and HalfCopies.
 	Skip []string
+
+	rewrite func(*compiled) // after the passes
 }
 
 // Machine is a gorgonia.VM.
@@ -62,6 +64,9 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 		m.program, err = optimise(m.program, d.isHost(), config)
 		if err != nil {
 			return err
+		}
+		if config.rewrite != nil {
+			config.rewrite(m.compiled)
 		}
 		if !d.isHost() && config.MemoryLimit == nil && !slices.Contains(config.Skip, HalfCopies) {
 			m.moveCasts()
@@ -126,7 +131,7 @@ func (m *Machine) run(launch func() error) error {
 		var scalars kernel.Buffer
 		if err == nil && m.scalarBlock.Present() {
 			scalars = kernel.NewHost(kernel.Uint8, m.scalarBlock.Len) // new, since a value may lie in it
-			err = m.device.downloadLater(scalars, m.scalarBlock)
+			err = m.device.DownloadLater(scalars, m.scalarBlock)
 		}
 		// Sync comes even after an error, so that no fault is left for the next run.
 		if err := errors.Join(err, m.device.Sync()); err != nil {
@@ -146,6 +151,10 @@ func (m *Machine) bindInputs() error {
 	for _, in := range m.inputs {
 		if err := m.bind(in); err != nil {
 			return err
+		}
+		if r := in.boundMirror(); r != nil && m.updated[in.node] {
+			r.Changed = true
+			r.Version++
 		}
 	}
 	m.deferred.Pending.Store(false) // this run replaces those gradients

@@ -28,6 +28,9 @@ type CachedAttention struct {
 
 func (CachedAttention) Name() string { return "ops.CachedAttention" }
 
+// UpdatedOperand tells a machine that the cache must stay on its device, and changes there.
+func (CachedAttention) UpdatedOperand() int { return 3 }
+
 const cachedOperands = 5 // that are always there
 
 func (o CachedAttention) Define(in adapter.Operands) (adapter.Def, error) {

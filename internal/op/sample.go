@@ -40,8 +40,7 @@ func (o Sample) Define(in adapter.Operands) (adapter.Def, error) {
 		Dtype: tensor.Int32, Shape: tensor.Shape{rows*wordsOf(wide) + rows},
 		Forward: func(a adapter.Args) kernel.Call {
 			c := kernel.Sample{Rows: rows, Classes: logits.Shape[last], Logits: a.In[0], Seeds: a.In[1]}
-			c.LogProbs, c.IDs = sampledParts(a.Out, rows)
-			c.LogProbs = c.LogProbs.As(wide)
+			c.LogProbs, c.IDs = SampledParts(a.Out, rows, wide)
 			rest := a.In[2:]
 			for _, s := range o.settings(&c) {
 				*s.buffer, rest = rest[0], rest[1:]
@@ -53,9 +52,9 @@ func (o Sample) Define(in adapter.Operands) (adapter.Def, error) {
 
 func wordsOf(t kernel.Type) int { return t.Size() / kernel.Int32.Size() }
 
-// sampledParts has the log-probabilities first, so that they are aligned.
-func sampledParts(pack kernel.Buffer, rows int) (logProbs, ids kernel.Buffer) {
-	return pack.Slice(0, pack.Len-rows), pack.From(pack.Len - rows)
+// SampledParts takes the result of a [Sample] apart. The log-probabilities, of some type, come first so that they are aligned.
+func SampledParts(pack kernel.Buffer, rows int, wide kernel.Type) (logProbs, ids kernel.Buffer) {
+	return pack.Slice(0, pack.Len-rows).As(wide), pack.From(pack.Len - rows)
 }
 
 type sampleSetting struct {
@@ -118,9 +117,9 @@ func (o SampledPart) Define(in adapter.Operands) (adapter.Def, error) {
 		}
 	}
 	return adapter.Def{Dtype: dt, Shape: o.Shape, Forward: func(a adapter.Args) kernel.Call {
-		logProbs, ids := sampledParts(a.In[0], rows)
+		logProbs, ids := SampledParts(a.In[0], rows, a.Out.Type)
 		if o.LogProbs {
-			return kernel.Copy{Src: logProbs.As(a.Out.Type), Dst: a.Out}
+			return kernel.Copy{Src: logProbs, Dst: a.Out}
 		}
 		return kernel.Copy{Src: ids, Dst: a.Out}
 	}}, nil

@@ -1,4 +1,4 @@
-// Package generate runs a pretrained model to produce tokens or text, on the CPU.
+// Package generate runs a pretrained model to produce tokens or text, on the CPU or a GPU.
 //
 // Requests from any number of goroutines share the model's steps, each with an adapter and sampling settings
 // of its own. A request's tokens depend only on the request: alone or in any batch, its logits are the same
@@ -28,7 +28,7 @@ type Generator struct {
 }
 
 // New returns a generator for a model, whose weights must not change until it is closed.
-// It reads them in the type that they have, and computes in float32, or in float64 if that is their type.
+// It reads them in the type that they have. The CPU computes in float32, or in float64 if that is their type.
 func New(model *pretrained.Model, opts ...Option) (*Generator, error) {
 	s, err := newSettings(model, opts)
 	if err != nil {
@@ -44,7 +44,7 @@ func New(model *pretrained.Model, opts ...Option) (*Generator, error) {
 // ContextLength is the most tokens that a request may have, its prompt included.
 func (g *Generator) ContextLength() int { return min(g.context, g.cacheSize) }
 
-// Close waits for the step in progress, ends every request with [ErrClosed], and drops the cache.
+// Close waits for the step in progress, ends every request with [ErrClosed], and frees the cache and all else on a GPU.
 func (g *Generator) Close() error {
 	g.mu.Lock()
 	g.closed = true
@@ -53,7 +53,14 @@ func (g *Generator) Close() error {
 
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if g.scheduler == nil {
+		return nil
+	}
+	r := g.scheduler.runner
 	g.scheduler = nil
+	if err := r.close(); err != nil {
+		return fmt.Errorf("generate.Close: %w", err)
+	}
 	return nil
 }
 

@@ -2,6 +2,7 @@ package generate
 
 import (
 	"context"
+	"errors"
 	"math"
 	"runtime"
 	"slices"
@@ -204,8 +205,8 @@ func TestManyMixedRequestsInFlatMemory(t *testing.T) {
 		}
 		group.Wait()
 		requireIdle(t, g)
-		clear(g.scheduler.runner.bodies) // which sizes have been built depends on chance
-		clear(g.scheduler.runner.heads)
+		// Which sizes have been built depends on chance.
+		require.NoError(t, errors.Join(g.scheduler.runner.dropBodies(func(*body) bool { return true }), g.scheduler.runner.dropHeads()))
 		var stats runtime.MemStats
 		runtime.GC()
 		runtime.GC()

@@ -1,80 +1,112 @@
 package generate
 
 import (
-	"gorgonia.org/gorgonia"
-
+	"github.com/fusegrad/fusegrad/internal/adapter"
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/machine"
+	"github.com/fusegrad/fusegrad/internal/op"
 	"github.com/fusegrad/fusegrad/internal/value"
-	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/nn"
 )
 
 // head draws a token from each of some rows of hidden states. A row that a step does not fill is computed in vain.
 type head struct {
-	hidden                           kernel.Buffer
+	*graph
+	seeds, topK                      *input[int64]
+	temperature, topP, minP, penalty *input[float64]
+	history                          *input[int32]
+	hidden                           kernel.Buffer // on the device
 	width                            int
-	seeds, topK, history             input[int]
-	temperature, topP, minP, penalty input[float64]
-	sampled                          ops.Sampled
-	vm                               *machine.Machine
+	sampled                          *nn.Node
+	received                         kernel.Buffer // the host's copy of sampled
 }
 
 func (r *runner) newHead(rows int) (h *head, err error) {
-	g := gorgonia.NewGraph()
+	g := newGraph(r.device)
 	h = &head{
-		width: r.model.Config().Width,
-		seeds: newInput[int](g, "seeds", rows), topK: newInput[int](g, "top-k", rows),
-		history:     newInput[int](g, "history", rows, min(r.context, r.cacheSize)),
+		graph: g, width: r.model.Config().Width,
+		seeds: newInput[int64](g, "seeds", rows), topK: newInput[int64](g, "top-k", rows),
 		temperature: newInput[float64](g, "temperature", rows), penalty: newInput[float64](g, "penalty", rows),
 		topP: newInput[float64](g, "top-p", rows), minP: newInput[float64](g, "min-p", rows),
+		history: newInput[int32](g, "history", rows, min(r.context, r.cacheSize)),
 	}
 	spec := value.Spec{Dtype: r.computeType, Shape: []int{rows, h.width}}
-	h.hidden = spec.NewHost()
-	logits, err := r.output.Forward(leaf(g, "hidden", spec.Dense(h.hidden)))
-	if err != nil {
-		return nil, err
-	}
-	h.sampled, err = ops.Sample(logits, h.seeds.node, ops.Sampling{
-		RepetitionPenalty: h.penalty.node, History: h.history.node,
-		Temperature: h.temperature.node, TopK: h.topK.node, TopP: h.topP.node, MinP: h.minP.node,
+	offset := g.reserve(spec)
+	hidden := g.leaf("hidden", spec.Dtype, spec.Shape, func() kernel.Buffer {
+		h.hidden = g.memory.From(offset).As(spec.Type())
+		return h.hidden
 	})
+	// Logits of a half type would often tie.
+	logits, err := nn.Sequential{nn.Cast{To: value.Compute(r.computeType)}, r.output}.Forward(hidden)
 	if err != nil {
 		return nil, err
 	}
-	h.vm, err = compile(g)
-	return h, err
+	// The op itself gives the ids and their log-probabilities in one vector, which takes one copy.
+	h.sampled, err = adapter.ApplyOp(op.Sample{Temperature: true, TopK: true, TopP: true, MinP: true, Penalty: true, History: true},
+		logits, h.seeds.node, h.temperature.node, h.topK.node, h.topP.node, h.minP.node, h.penalty.node, h.history.node)
+	if err != nil {
+		return nil, err
+	}
+	h.received = value.SpecOf(h.sampled).NewHost()
+	return h, g.compile(h.sampled)
 }
 
-// run appends a token for each share that finishes its sequence. hidden has a row for every token of the shares.
-func (h *head) run(drawn []event, shares []share, hidden kernel.Buffer) ([]event, error) {
+// start has the device draw a token for each share that finishes its sequence. hidden has a row for every token of the shares.
+func (h *head) start(shares []share, hidden kernel.Buffer) error {
 	clear(h.temperature.values)
 	clear(h.penalty.values)
+	var copies []kernel.Copy
 	rows, read := 0, 0
-	for _, part := range shares {
+	for i, part := range shares {
 		read += part.count
-		if part.finishes() {
-			h.setRow(rows, part.sequence, hidden.Slice((read-1)*h.width, h.width))
-			rows++
+		if !part.finishes() {
+			continue
+		}
+		if i > 0 && shares[i-1].finishes() && part.count == 1 { // its row follows the last one
+			last := &copies[len(copies)-1]
+			last.Src.Len, last.Dst.Len = last.Src.Len+h.width, last.Dst.Len+h.width
+		} else {
+			copies = append(copies, kernel.Copy{Src: hidden.Slice((read-1)*h.width, h.width), Dst: h.hidden.Slice(rows*h.width, h.width)})
+		}
+		if err := h.setRow(rows, part.sequence); err != nil {
+			return err
+		}
+		rows++
+	}
+	for _, c := range copies {
+		if err := h.device.Run("taking the last hidden states", c); err != nil {
+			return err
 		}
 	}
-	if err := h.vm.RunAll(); err != nil {
-		return nil, err
+	if err := h.upload(0, h.history.offset); err != nil {
+		return err
 	}
-	ids, logProbs := elementsOf(h.sampled.IDs), elementsOf(h.sampled.LogProbs)
+	if err := h.Start(); err != nil {
+		return err
+	}
+	return h.device.DownloadLater(h.received, h.BufferOf(h.sampled))
+}
+
+// setRow uploads the history at once, since a step needs little of it.
+func (h *head) setRow(row int, s *sequence) error {
+	h.seeds.values[row] = int64(s.random.Uint64())
+	h.temperature.values[row], h.penalty.values[row] = s.Temperature, s.RepetitionPenalty
+	h.topK.values[row], h.topP.values[row], h.minP.values[row] = int64(s.TopK), s.TopP, s.MinP
+	if s.RepetitionPenalty == 0 || s.RepetitionPenalty == 1 {
+		return nil
+	}
+	start := row * h.history.node.Shape()[1]
+	for i, token := range s.tokens {
+		h.history.values[start+i] = int32(token)
+	}
+	h.history.values[start+len(s.tokens)] = -1
+	return h.upload(h.history.offsetOf(start), h.history.offsetOf(start+len(s.tokens)+1))
+}
+
+// appendDrawn gives the tokens of the first rows, once the device has finished.
+func (h *head) appendDrawn(drawn []event, rows int) []event {
+	logProbs, ids := op.SampledParts(h.received, len(h.seeds.values), h.hidden.Type.Compute())
 	for row := range rows {
 		drawn = append(drawn, event{token: int(ids.Index(row)), logProb: logProbs.Float(row)})
 	}
-	return drawn, nil
-}
-
-func (h *head) setRow(row int, s *sequence, hidden kernel.Buffer) {
-	copy(kernel.Elements[byte](h.hidden.From(row*h.width)), kernel.Elements[byte](hidden))
-	h.seeds.values[row] = int(s.random.Uint64())
-	h.temperature.values[row], h.penalty.values[row] = s.Temperature, s.RepetitionPenalty
-	h.topK.values[row], h.topP.values[row], h.minP.values[row] = s.TopK, s.TopP, s.MinP
-	if s.RepetitionPenalty != 0 {
-		history := h.history.values[row*h.history.node.Shape()[1]:]
-		copy(history, s.tokens)
-		history[len(s.tokens)] = -1
-	}
+	return drawn
 }

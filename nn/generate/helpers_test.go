@@ -41,6 +41,9 @@ func tinyModel(t *testing.T, family string, opts ...pretrained.Option) *pretrain
 
 func newGenerator(t *testing.T, model *pretrained.Model, opts ...Option) *Generator {
 	t.Helper()
+	if testGPU != nil {
+		opts = append(opts, WithDevice(testGPU))
+	}
 	g := must(New(model, opts...))
 	t.Cleanup(func() { require.NoError(t, g.Close()) })
 	return g
@@ -60,7 +63,7 @@ func randomIDs(r *rand.Rand, n int) []int {
 func trainedAdapter(model *pretrained.Model, rank int, targets ...string) *pretrained.Adapter {
 	a, r := must(model.NewAdapter(pretrained.AdapterConfig{Rank: rank, Alpha: 6, Targets: targets, Seed: uint64(rank)})), seeded(rank)
 	for _, p := range a.Params().All() {
-		weights := weightsOf(&nn.Linear{Weight: p})
+		weights := must(weightsOf(&nn.Linear{Weight: p}))
 		for i := range weights.Len {
 			weights.SetFloat(i, r.NormFloat64()/8)
 		}
@@ -124,7 +127,7 @@ func logitsDuring(t *testing.T, g *Generator, requests ...Request) (done []*sequ
 	r, latest := g.scheduler.runner, map[*gorgonia.Value]bool{}
 	output := r.output
 	defer func() { r.output = output }()
-	clear(r.heads)
+	require.NoError(t, r.dropHeads())
 	r.output = nn.Sequential{output, nn.Func(func(logits *nn.Node) (*nn.Node, error) {
 		read := new(gorgonia.Value)
 		gorgonia.Read(logits, read)

@@ -99,7 +99,11 @@ func TestLogitsHaveTheSameBitsInAnyBatch(t *testing.T) {
 		}
 		requireSameInAnyBatch(t, tinyModel(t, "llama"), batches...)
 	})
-	for _, isa := range simd.Available() {
+	instructionSets := simd.Available()
+	if testGPU != nil {
+		instructionSets = instructionSets[:1]
+	}
+	for _, isa := range instructionSets {
 		for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 			t.Run(fmt.Sprint(isa.Name, " ", dt), func(t *testing.T) {
 				defer cpu.Force(isa)()

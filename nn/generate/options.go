@@ -10,6 +10,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/decoder"
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/internal/option"
 	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
@@ -28,6 +29,8 @@ type settings struct {
 	context, batch, cacheSize int // cacheSize is in tokens, and a whole number of pages
 	computeType, cacheType    tensor.Dtype
 	tokenizer                 *tokenizer.Tokenizer
+	device                    *machine.Device
+	onGPU                     bool
 
 	vocabulary int
 	endTokens  []int
@@ -74,6 +77,21 @@ func WithCacheDtype(dt tensor.Dtype) Option {
 	}
 }
 
+// A Device is a *cuda.Device. It is passed as a value, so that a program that opens no GPU links no kernels for one.
+type Device interface{ machine.Holder }
+
+// WithDevice generates on a GPU, which must stay open until the generator is closed.
+// There the computing, the cache and the adapters' copies have the type of the model's weights.
+func WithDevice(d Device) Option {
+	return func(s *settings) error {
+		s.device, s.onGPU = machine.DeviceOf(d), true
+		if s.device == nil {
+			return errors.New("the device is nil or empty; get one from cuda.Open")
+		}
+		return nil
+	}
+}
+
 // WithTokenizer gives the model's tokenizer, which [Generator.Text] needs.
 func WithTokenizer(t *tokenizer.Tokenizer) Option {
 	return func(s *settings) error {
@@ -91,17 +109,20 @@ func newSettings(model *pretrained.Model, opts []Option) (settings, error) {
 	}
 	c := model.Config()
 	s := settings{
-		context: min(c.Context, defaultContext), batch: defaultBatch, computeType: value.Compute(c.Dtype),
+		context: min(c.Context, defaultContext), batch: defaultBatch, computeType: value.Compute(c.Dtype), device: machine.NewHost(),
 		vocabulary: c.Vocabulary, endTokens: model.Generation().EndTokens, modules: map[string]decoder.Module{},
 	}
-	s.cacheType = s.computeType
 	if err := option.Apply(&s, opts); err != nil {
 		return s, err
 	}
+	if s.onGPU {
+		s.computeType = c.Dtype
+	}
+	s.cacheType = cmp.Or(s.cacheType, s.computeType)
 	if s.context > c.Context {
 		return s, fmt.Errorf("the context length is %d; the model's is at most %d", s.context, c.Context)
 	}
-	if value.Compute(s.cacheType) != s.computeType {
+	if value.Compute(s.cacheType) != value.Compute(s.computeType) {
 		return s, fmt.Errorf("the cache's type is %v, and the model computes in %v; want float64 for both or for neither", s.cacheType, s.computeType)
 	}
 	whole := pagesFor(s.context) * ops.PageSize

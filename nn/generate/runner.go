@@ -1,16 +1,11 @@
 package generate
 
 import (
+	"errors"
 	"fmt"
-	"maps"
 	"slices"
 
-	"gorgonia.org/gorgonia"
-	"gorgonia.org/tensor"
-
 	"github.com/fusegrad/fusegrad/internal/kernel"
-	"github.com/fusegrad/fusegrad/internal/machine"
-	"github.com/fusegrad/fusegrad/internal/value"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 	"github.com/fusegrad/fusegrad/ops"
@@ -53,8 +48,10 @@ func newRunner(model *pretrained.Model, s settings) (*runner, error) {
 	for _, m := range first.modules {
 		r.modules[m.Name] = m
 	}
-	_, err = r.headFor(1)
-	return r, err
+	if _, err := r.headFor(1); err != nil {
+		return nil, errors.Join(err, r.close())
+	}
+	return r, nil
 }
 
 func (r *runner) bodyFor(kind bodyKind) (*body, error) {
@@ -81,12 +78,10 @@ func (r *runner) headFor(rows int) (*head, error) {
 
 // run reads the shares, in a graph of some rows. It returns, in their order, a token for each that finishes its sequence.
 func (r *runner) run(shares []share, rows int) ([]event, error) {
-	maps.DeleteFunc(r.bodies, func(kind bodyKind, b *body) bool { return kind.adapted && b.layout != r.adapters.layout })
-	b, err := r.bodyFor(bodyKind{rows, slices.ContainsFunc(shares, func(part share) bool { return part.slot.index != 0 })})
-	if err != nil {
+	if err := r.dropBodies(func(b *body) bool { return b.adapted && b.layout != r.adapters.layout }); err != nil {
 		return nil, err
 	}
-	hidden, err := b.run(shares)
+	b, err := r.bodyFor(bodyKind{rows, slices.ContainsFunc(shares, func(part share) bool { return part.slot.index != 0 })})
 	if err != nil {
 		return nil, err
 	}
@@ -97,35 +92,51 @@ func (r *runner) run(shares []share, rows int) ([]event, error) {
 		}
 	}
 	if finished == 0 {
-		return nil, nil
+		return nil, r.onDevice(func() error { return b.start(shares) })
 	}
 	_, rows = graphSizes(finished)
 	h, err := r.headFor(rows)
 	if err != nil {
 		return nil, err
 	}
-	r.drawn, err = h.run(r.drawn[:0], shares, hidden)
+	err = r.onDevice(func() error {
+		if err := b.start(shares); err != nil {
+			return err
+		}
+		return h.start(shares, b.BufferOf(b.hidden))
+	})
+	r.drawn = h.appendDrawn(r.drawn[:0], finished)
 	return r.drawn, err
 }
 
-// compile leaves out the pass that joins products, since whether it does depends on their rows.
-func compile(g *gorgonia.ExprGraph) (*machine.Machine, error) {
-	return machine.New(machine.NewHost(), g, machine.Config{Skip: []string{"products"}})
+// onDevice starts some work, and waits for it even if that fails, so that no fault is left for the next step.
+func (r *runner) onDevice(start func() error) error {
+	return r.device.Use(func() error { return errors.Join(start(), r.device.Sync()) })
 }
 
-// input is a leaf of a graph, and its elements, which are set before each run.
-type input[T int | float64] struct {
-	node   *nn.Node
-	values []T
+func (r *runner) dropBodies(stale func(*body) bool) (err error) {
+	for kind, b := range r.bodies {
+		if stale(b) {
+			delete(r.bodies, kind)
+			err = errors.Join(err, b.close())
+		}
+	}
+	return err
 }
 
-func newInput[T int | float64](g *gorgonia.ExprGraph, name string, shape ...int) input[T] {
-	values := make([]T, kernel.Product(shape))
-	return input[T]{leaf(g, name, tensor.New(tensor.WithShape(shape...), tensor.WithBacking(values))), values}
+func (r *runner) dropHeads() (err error) {
+	for _, h := range r.heads {
+		err = errors.Join(err, h.close())
+	}
+	clear(r.heads)
+	return err
 }
 
-func leaf(g *gorgonia.ExprGraph, name string, t *tensor.Dense) *nn.Node {
-	return gorgonia.NewTensor(g, t.Dtype(), t.Dims(), gorgonia.WithName(name), gorgonia.WithShape(t.Shape()...), gorgonia.WithValue(t))
+// close has nothing to do if the device was closed first.
+func (r *runner) close() error {
+	err := errors.Join(r.dropBodies(func(*body) bool { return true }), r.dropHeads(), r.device.Use(func() error { return r.adapters.free(r.adapters.stacks) }))
+	if errors.Is(err, kernel.ErrClosed) {
+		return nil
+	}
+	return err
 }
-
-func elementsOf(result *nn.Node) kernel.Buffer { return value.SpecOf(result).Packed(result.Value()) }

@@ -95,7 +95,7 @@ func TestPrefixesAreReused(t *testing.T) {
 	r.Adapter = a
 	require.Zero(t, reused(r), "an adapter changes the keys")
 	require.Equal(t, 64, reused(r))
-	weightsOf(&nn.Linear{Weight: a.Params().All()[1]}).SetFloat(0, 3)
+	must(weightsOf(&nn.Linear{Weight: a.Params().All()[1]})).SetFloat(0, 3)
 	require.Zero(t, reused(r), "and so does training it")
 }
 
@@ -139,7 +139,7 @@ func TestNaNFailsItsRequestAloneAndSpoilsNoPage(t *testing.T) {
 	model := tinyModel(t, "llama")
 	g, broken := newGenerator(t, model, WithCacheSize(3*ops.PageSize)), sampled(1, 120, 5)
 	broken.Adapter = trainedAdapter(model, 2)
-	weightsOf(&nn.Linear{Weight: broken.Adapter.Params().All()[0]}).SetFloat(0, math.NaN())
+	must(weightsOf(&nn.Linear{Weight: broken.Adapter.Params().All()[0]})).SetFloat(0, math.NaN())
 	failed, beside, later := enqueue(g, broken), enqueue(g, sampled(2, 5, 5)), enqueue(g, sampled(3, 130, 5))
 	g.serve()
 	require.Len(t, failed.unread, 1)

@@ -33,7 +33,11 @@ var ErrNoDevice = backend.ErrNoDevice
 type Device struct {
 	gpu      *backend.Device
 	machines *machine.Device
+	handle
 }
+
+// handle lets package generate reach the device.
+type handle = machine.Handle
 
 // Count is the number of GPUs, which is 0 if there is no driver.
 func Count() int {
@@ -50,7 +54,8 @@ func Open(index int) (*Device, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cuda.Open: %w", err)
 	}
-	return &Device{gpu, machine.NewDevice(gpu)}, nil
+	machines := machine.NewDevice(gpu)
+	return &Device{gpu, machines, machine.NewHandle(machines)}, nil
 }
 
 func visibleIndex(index, count int) int {
