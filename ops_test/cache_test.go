@@ -1,6 +1,7 @@
 package ops_test
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -274,7 +275,7 @@ func TestCachedAttentionRefusesBadPlaces(t *testing.T) {
 
 // These heads suit a GPU's tensor cores, and the longer sequence has three of its spans.
 func TestCachedAttentionOfHalfTypesAcrossSpans(t *testing.T) {
-	onEachGeneration(t, fastest(), func(t *testing.T, b backend) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
 		for i, sizes := range []struct{ group, dim, window int }{{4, 64, 0}, {3, 128, 530}, {1, 40, 7}, {2, 256, 0}, {16, 96, 100}} {
 			if i > 0 && !usesGPU(b) {
 				break
@@ -295,6 +296,40 @@ func TestCachedAttentionOfHalfTypesAcrossSpans(t *testing.T) {
 					same := slices.EqualFunc(want[sequence], got, func(x, y float64) bool { return x == y || x != x && y != y })
 					require.True(t, same, "%v in runs of %d", c, width)
 				}
+			}
+		}
+	})
+}
+
+// A GPU lengthens its spans from position 16,384 on, and again from 32,768.
+func TestCachedAttentionLateInALongSequence(t *testing.T) {
+	const length, dim = 32790, 8
+	onEach(t, []backend{onGPU}, func(t *testing.T, b backend) {
+		for _, dt := range []tensor.Dtype{half.Float16, tensor.Float32} {
+			r := seeded(1)
+			q, k, v := rounded(dt, normals(r, length*dim, 2)), rounded(dt, normals(r, length*dim, 1)), rounded(dt, normals(r, length*dim, 1))
+			cache := get(ops.NewKVCache(dt, length/ops.PageSize+1, 1, dim))
+			attend := func(from, to int) []float64 {
+				g := gorgonia.NewGraph()
+				piece := func(name string, x []float64) *node {
+					return leaf(g, name, valueOf(dt, x[from*dim:to*dim], 1, 1, to-from, dim))
+				}
+				positions := leaf(g, "positions", labelsOf(mappedInts(to-from, func(i int) int { return from + i }), 1, to-from))
+				out := must(ops.CachedAttention(piece("q", q), piece("k", k), piece("v", v), cache, ops.Places{Positions: positions}, ops.WithScale(1)))
+				vm := b.start(t, g, nil)
+				require.NoError(t, errors.Join(vm.RunAll(), vm.Close()))
+				return floats(out.Value())
+			}
+			whole := attend(0, length)
+			for _, piece := range [][2]int{{16383, 16384}, {16384, 16385}, {16379, 16390}, {32760, 32775}, {length - 1, length}} {
+				require.Equal(t, whole[piece[0]*dim:piece[1]*dim], attend(piece[0], piece[1]), "%v at %v", dt, piece)
+				sum, total := make([]float64, dim), 0.0
+				for j := range piece[1] {
+					weight := math.Exp(dotOf(q[(piece[1]-1)*dim:][:dim], k[j*dim:][:dim]))
+					addScaledTo(sum, v[j*dim:][:dim], weight)
+					total += weight
+				}
+				requireNear(t, fmt.Sprint(dt, " at ", piece), dt, whole[(piece[1]-1)*dim:][:dim], mapped(sum, func(_ int, s float64) float64 { return s / total }), 0)
 			}
 		}
 	})

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"regexp"
 	"strconv"
@@ -49,6 +50,7 @@ func (d *Device) overlappingFunction(k kernelName, dynamicShared bool) (uintptr,
 	if err := d.checkType(k.stored); err != nil {
 		return 0, err
 	}
+	slog.Debug("fusegrad: loading a GPU kernel", slog.String("source", k.source), slog.String("name", k.name), slog.Any("type", k.stored))
 	text, err := readPTX(fmt.Sprintf("%s_%v.ptx.gz", k.source, k.stored))
 	if err != nil {
 		return 0, err

@@ -112,9 +112,9 @@ func (h *hopperProjectArgs) describe(c kernel.Project, rows int) error {
 	err := h.maps.x.encode(c.X.Device, uint32(rows), []int{c.K, c.Rows, 1}, 2*c.K, 2*c.K*c.Rows)
 	for i, p := range c.Parts {
 		if c.Transposed {
-			err = errors.Join(err, h.maps.weights[i].stack(p.Weights, 1, c.K, p.N))
+			err = errors.Join(err, h.maps.weights[i].stack(p.Weights, 1, c.K, p.N, boxSide))
 		} else {
-			err = errors.Join(err, h.maps.weights[i].stack(p.Weights, 1, p.N, c.K))
+			err = errors.Join(err, h.maps.weights[i].stack(p.Weights, 1, p.N, c.K, boxSide))
 		}
 	}
 	return err
@@ -128,9 +128,9 @@ func (h *hopperProjectArgs) plan(l limits, rows, tiles int) grid {
 	if a.rank > 0 && rows <= mostRowsBesideAdapters {
 		g.threads = hopperAdaptedThreads
 	}
-	ring := tune("RING", 110) << 10
+	ring := tune("RING", 200) << 10
 	if a.splits > 1 {
-		ring = tune("RING2", 110) << 10
+		ring = tune("RING2", 200) << 10
 	}
 	h.window, h.earlyWindow = int64(tune("WIN", 4)), int64(tune("EARLY", 2))
 	switch {

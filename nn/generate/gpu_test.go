@@ -3,6 +3,7 @@ package generate
 import (
 	"flag"
 	"fmt"
+	"log/slog"
 	"math"
 	"os"
 	"slices"
@@ -11,26 +12,34 @@ import (
 	"github.com/stretchr/testify/require"
 	"gorgonia.org/tensor"
 
+	gpu "github.com/fusegrad/fusegrad/internal/cuda"
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/internal/modeltest"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 	"github.com/fusegrad/fusegrad/ops/cuda"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
-var gpuOnly = flag.Bool("gpu", false, "leave out the run on the CPU")
+var gpuOnly = flag.Bool("gpu", false, "leave out the run on the CPU, and log the kernels that are loaded")
 
-// testGPU is what newGenerator runs on, or nil for the CPU.
-var testGPU *cuda.Device
+// newGenerator runs on these, or on the CPU while they are nil.
+var (
+	testGPU    *gpu.Device
+	testDevice Device
+)
 
 // TestMain runs every test on the CPU, and again on a GPU if there is one.
 func TestMain(m *testing.M) {
 	flag.Parse()
 	status := 0
-	if !*gpuOnly {
+	if *gpuOnly {
+		slog.SetLogLoggerLevel(slog.LevelDebug)
+	} else {
 		status = m.Run()
 	}
 	if cuda.Count() > 0 {
-		testGPU = must(cuda.Open(0))
+		testGPU = must(gpu.Open(0))
+		testDevice = machine.NewHandle(machine.NewDevice(testGPU))
 		status = max(status, m.Run())
 	}
 	os.Exit(status)
@@ -57,23 +66,37 @@ func TestAGPUDrawsTheTokensOfTheCPU(t *testing.T) {
 	}
 }
 
-// These have several tiles of columns, splits of the depth and spans of the cache.
-var largerModels = map[string]string{
-	"larger llama": `{"model_type": "llama", "vocab_size": 300, "max_position_embeddings": 800, "hidden_size": 576, "intermediate_size": 2120,
-		"num_hidden_layers": 2, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": true}`,
-	"larger gpt2": `{"model_type": "gpt2", "vocab_size": 301, "n_positions": 800, "n_embd": 320, "n_layer": 1, "n_head": 4}`,
+// The first two have several tiles of columns, splits of the depth and spans of the cache. The next has no row of
+// whole vectors, and the last has so many columns that its gate needs no kernel of its own.
+var ownModels = []struct{ name, config string }{
+	{"larger llama", `{"model_type": "llama", "vocab_size": 300, "max_position_embeddings": 800, "hidden_size": 576, "intermediate_size": 2120,
+		"num_hidden_layers": 2, "num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": true}`},
+	{"larger gpt2", `{"model_type": "gpt2", "vocab_size": 301, "n_positions": 800, "n_embd": 320, "n_layer": 1, "n_head": 4}`},
+	{"odd llama", `{"model_type": "llama", "vocab_size": 97, "max_position_embeddings": 400, "hidden_size": 54, "intermediate_size": 61,
+		"num_hidden_layers": 2, "num_attention_heads": 3, "num_key_value_heads": 1}`},
+	{"wide llama", `{"model_type": "llama", "vocab_size": 96, "max_position_embeddings": 400, "hidden_size": 1024, "intermediate_size": 4360,
+		"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 1}`},
 }
 
+// onEachHalfModel also runs the kernels of older cards.
 func onEachHalfModel(t *testing.T, test func(t *testing.T, model *pretrained.Model)) {
 	t.Helper()
 	needGPU(t)
-	for i, name := range append([]string{"larger llama", "larger gpt2"}, modeltest.Families...) {
-		config, isLarger := largerModels[name]
-		if !isLarger {
-			config = modeltest.WithContext(name, testContext)
-		}
-		dt := []tensor.Dtype{half.BFloat16, half.Float16}[i%2]
+	run := func(name, config string, dt tensor.Dtype) {
 		t.Run(fmt.Sprint(name, " ", dt), func(t *testing.T) { test(t, modelOf(t, config, pretrained.WithDtype(dt))) })
+	}
+	types := []tensor.Dtype{half.BFloat16, half.Float16}
+	for i, family := range modeltest.Families {
+		run(family, modeltest.WithContext(family, testContext), types[i%2])
+	}
+	for i, m := range ownModels {
+		run(m.name, m.config, types[i%2])
+	}
+	for _, major := range []int{8, 7} {
+		defer testGPU.Pretend(major)()
+		for _, m := range ownModels[:2] {
+			run(fmt.Sprint(m.name, " on sm", major, "0"), m.config, half.Float16)
+		}
 	}
 }
 
@@ -88,7 +111,6 @@ func TestHalfTypesOnAGPUFollowAWholePass(t *testing.T) {
 			for i, logit := range slices.Concat(got...) {
 				off, size = math.Hypot(off, float64(logit-want[i])), math.Hypot(size, float64(want[i]))
 			}
-			t.Log(off / size)
 			require.Less(t, off/size, allowed, "with an adapter: %v", a != nil)
 		}
 	})
@@ -130,6 +152,7 @@ func TestCloseFreesTheGPU(t *testing.T) {
 
 	device := must(cuda.Open(0))
 	g := must(New(model, WithDevice(device)))
+	require.Len(t, must(collect(t, g, sampled(1, 3, 2))), 2)
 	require.NoError(t, device.Close())
 	_, err := collect(t, g, Request{Prompt: []int{1}})
 	require.ErrorContains(t, err, "the device is closed")

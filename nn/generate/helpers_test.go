@@ -42,7 +42,7 @@ func tinyModel(t *testing.T, family string, opts ...pretrained.Option) *pretrain
 func newGenerator(t *testing.T, model *pretrained.Model, opts ...Option) *Generator {
 	t.Helper()
 	if testGPU != nil {
-		opts = append(opts, WithDevice(testGPU))
+		opts = append(opts, WithDevice(testDevice))
 	}
 	g := must(New(model, opts...))
 	t.Cleanup(func() { require.NoError(t, g.Close()) })

@@ -102,26 +102,36 @@ template <int N> struct Finisher {
     return sum;
   }
 
-  INLINE void addAdapter(Pack<A, N> &sum, int part, int column) const {
-    constexpr int batch = 8; // it divides the rank
-    const int rank = a.rank, chunks = a.chunks, pitch = a.part[part].columns;
-    const Stored *up = upOf(a.part[part], column);
+  // adapterTerm takes a column of all the parts side by side, and the part that it is in.
+  // It waits for the earlier kernels itself, once it has asked for its first weights.
+  INLINE Pack<A, N> adapterTerm(int part, int column) const {
+    constexpr int batch = 16, four = 4; // of the rank, which is a multiple of 8
+    const ProjectionArgs &p = a.part[part];
+    const int rank = slot && p.up ? a.rank : 0, chunks = a.chunks, pitch = p.columns;
+    const Stored *up = upOf(p, column - p.firstColumn);
     const A *shrunk = a.shrunk + (row * a.parts + part) * chunks * rank;
+    Pack<A, N> sum = {};
 #pragma unroll 1
     for (int first = 0; first < rank; first += batch) {
-      Pack<Stored, N> weights[batch];
+      Pack<Stored, N> weights[batch] = {};
 #pragma unroll
-      for (int j = 0; j < batch; j++, up += pitch) weights[j] = read<N>(up);
-      const auto factors = sumOf<batch, 3>(shrunk + first, chunks, rank);
+      for (int j = 0; j < batch; j++, up += pitch)
+        if (first + j / 8 * 8 < rank) weights[j] = read<N>(up);
+      awaitEarlier();
 #pragma unroll
-      for (int j = 0; j < batch; j++)
+      for (int j = 0; j < batch; j += four) {
+        const auto factors = first + j < rank ? sumOf<four, 3>(shrunk + first + j, chunks, rank) : Pack<A, four>{};
 #pragma unroll
-        for (int e = 0; e < N; e++) sum.at[e] = fma(factors.at[j], weights[j].get(e), sum.at[e]);
+        for (int i = 0; i < four; i++)
+#pragma unroll
+          for (int e = 0; e < N; e++) sum.at[e] = fma(factors.at[i], weights[j + i].get(e), sum.at[e]);
+      }
     }
+    awaitEarlier();
+    return sum;
   }
 
-  // at takes a column of all the parts side by side, and the part that it is in.
-  INLINE Pack<A, N> at(int part, int column) const {
+  INLINE Pack<A, N> at(int part, int column, const Pack<A, N> &term) const {
     const ProjectionArgs &p = a.part[part];
     Pack<A, N> sum = sumOf<N, 7>(a.partials + row * a.columns + column, a.splits, a.rows * a.columns);
     if (p.bias) {
@@ -129,11 +139,11 @@ template <int N> struct Finisher {
 #pragma unroll
       for (int e = 0; e < N; e++) sum.at[e] += bias.get(e);
     }
-    if (slot && p.up) addAdapter(sum, part, column - p.firstColumn);
+    add(sum, term);
     return sum;
   }
 
-  INLINE Pack<Stored, N> roundedAt(int part, int column) const { return Pack<Stored, N>::of(at(part, column).at); }
+  INLINE Pack<Stored, N> roundedAt(int part, int column, const Pack<A, N> &term) const { return Pack<Stored, N>::of(at(part, column, term).at); }
 
   template <class F> INLINE void eachColumn(F work) const {
 #pragma unroll 1
@@ -143,13 +153,11 @@ template <int N> struct Finisher {
 
 template <int N> INLINE void finish(const FinishArgs &f) {
   const Finisher<N> row(f, f.products.columns);
-  row.prefetchAdapter();
-  awaitEarlier();
   row.eachColumn([&](int column) {
     const int part = f.products.partAt(column);
     const ProjectionArgs &p = f.products.part[part];
     const i64 at = row.row * p.columns + column - p.firstColumn;
-    const auto sums = row.at(part, column);
+    const auto sums = row.at(part, column, row.adapterTerm(part, column));
     if (f.isWide) write<N>((A *)p.y + at, sums);
     else write<N>((Stored *)p.y + at, Pack<Stored, N>::of(sums.at));
   });
@@ -158,10 +166,11 @@ template <int N> INLINE void finish(const FinishArgs &f) {
 template <int N> INLINE void finishGated(const FinishArgs &f) {
   const i64 width = f.products.part[0].columns;
   const Finisher<N> row(f, width);
-  row.prefetchAdapter();
   row.prefetchAdapter(width);
-  awaitEarlier();
-  row.eachColumn([&](int column) { write<N>(f.out + row.row * width + column, swiGLU(row.roundedAt(0, column), row.roundedAt(1, width + column))); });
+  row.eachColumn([&](int column) {
+    const auto gateTerm = row.adapterTerm(0, column), upTerm = row.adapterTerm(1, width + column);
+    write<N>(f.out + row.row * width + column, swiGLU(row.roundedAt(0, column, gateTerm), row.roundedAt(1, width + column, upTerm)));
+  });
   TRACE(5);
 }
 
@@ -171,14 +180,13 @@ template <int N> INLINE void finishNormalised(const FinishArgs &f) {
   const Finisher<N> row(f, width);
   const double share = 1.0 / width;
   A *values = staged, *gains = values + width;
-  row.prefetchAdapter();
   if (threadIdx.x == 0) prefetch(f.gain, width * sizeof(A));
-  awaitEarlier();
   double sum = 0, squares = 0;
   row.eachColumn([&](int column) {
+    const auto term = row.adapterTerm(0, column);
     const auto residual = f.residual ? read<N>(f.residual + row.row * width + column) : Pack<Stored, N>{};
     const auto gain = read<N>(f.gain + column);
-    const auto projected = row.roundedAt(0, column);
+    const auto projected = row.roundedAt(0, column, term);
     A x[N];
 #pragma unroll
     for (int e = 0; e < N; e++) x[e] = projected.get(e) + residual.get(e);
@@ -222,13 +230,13 @@ template <int N> INLINE void finishHeads(const FinishArgs &f) {
   const int head = (column - int(f.products.part[part].firstColumn)) / dim, element = column % dim;
   const bool present = column < row.to, turns = present && part < 2 && pairs;
   const i64 to = part == 0 ? (row.row * c.heads + head) * dim + element : part == 1 ? c.keyAt(page, place, head, element) : c.valueAt(page, place, head, element);
-  row.prefetchAdapter();
+  const auto term = present ? row.adapterTerm(part, column) : Pack<A, N>{};
   awaitEarlier();
   if (row.from == 0) c.clearArrivals(row.row);
   Pack<A, N> cosines = {}, sines = {}, own = {};
   if (turns) cosines = read<N>(f.cosines + row.row * dim + element), sines = read<N>(f.sines + row.row * dim + element);
   if (present) {
-    const auto projected = row.roundedAt(part, column);
+    const auto projected = row.roundedAt(part, column, term);
 #pragma unroll
     for (int e = 0; e < N; e++) own.at[e] = projected.get(e);
     write<N>(staged + threadIdx.x * N, own);

@@ -78,22 +78,25 @@ struct Shrinkers {
     if (threadIdx.x % 32 == 0 && a.fetches & 1) eachProduct(a, [](A &, const Stored *, const Stored *down, int depth) { ::prefetch(down, depth * sizeof(Stored)); });
   }
 
+  // shrink waits for the earlier kernels itself, once it has asked for its first weights.
   template <int N> INLINE void shrink(const ProjectArgs &a) const {
     eachProduct(a, [](A &shrunk, const Stored *x, const Stored *down, int depth) {
-      constexpr int batch = 4; // of vectors that are loaded at once
+      constexpr int batch = 8; // of vectors that are loaded at once
       A sum = 0;
 #pragma unroll 1
-      for (int first = threadIdx.x % 32 * N; first < depth; first += batch * 32 * N) {
-        Pack<Stored, N> left[batch] = {}, right[batch] = {};
-#pragma unroll
-        for (int j = 0; j < batch; j++) {
-          const int k = first + j * 32 * N;
-          if (k < depth) left[j] = read<N>(x + k), right[j] = read<N>(down + k);
-        }
+      for (int start = 0; start < depth; start += batch * 32 * N) {
+        const int first = start + threadIdx.x % 32 * N;
+        Pack<Stored, N> weights[batch] = {};
 #pragma unroll
         for (int j = 0; j < batch; j++)
+          if (first + j * 32 * N < depth) weights[j] = read<N>(down + first + j * 32 * N);
+        awaitEarlier();
 #pragma unroll
-          for (int e = 0; e < N; e++) sum = fma(left[j].get(e), right[j].get(e), sum);
+        for (int j = 0; j < batch; j++) {
+          const auto own = first + j * 32 * N < depth ? read<N>(x + first + j * 32 * N) : Pack<Stored, N>{};
+#pragma unroll
+          for (int e = 0; e < N; e++) sum = fma(own.get(e), weights[j].get(e), sum);
+        }
       }
       sum = warpReduce(sum, 32, Add());
       if (threadIdx.x % 32 == 0) shrunk = sum;

@@ -192,7 +192,6 @@ template <int Rows, bool Transposed> INLINE void multiply(const HopperProjectArg
   if (warp < loader) { block.multiply(); TRACE(5); }
   if (!a.slots || warp < loader && !shrinksLast) return;
   if (!shrinksLast) shrinkers.prefetch(a);
-  awaitEarlier();
   shrinkers.shrink<vector>(a);
   TRACE(6);
 }

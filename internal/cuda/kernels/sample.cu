@@ -172,11 +172,11 @@ struct Row {
   // Boundary is the highest key such that the logits which reach it measure some goal or more, with the measures of those above it and at it.
   struct Boundary {
     Key key;
-    i64 goal, above, at;
+    i64 above, at;
   };
 
-  // select finds it digit by digit. The measure must be 0 below a floor, and goalFor makes the goal of its total.
-  template <class F, class G> INLINE Boundary select(Key floor, F measure, G goalFor) const {
+  // select finds it digit by digit, among the keys from a floor on. Those must reach the goal.
+  template <class F> INLINE Boundary select(Key floor, F measure, i64 goal) const {
     __shared__ Boundary found;
     Boundary b = {};
     for (int unknown = 8 * sizeof(Key); unknown > 0; unknown -= digitBits) {
@@ -202,9 +202,8 @@ struct Row {
       const auto massOf = [&](int bin) { return i64(high[bin]) << 32 | low[bin]; };
       const int upper = bins - 1 - 2 * threadIdx.x; // a thread has two bins, and the first thread the highest
       i64 total = b.above, above = blockScan(massOf(upper) + massOf(upper - 1), total);
-      if (unknown == 8 * sizeof(Key)) b.goal = max(min(goalFor(total), total), 1ll);
       for (int bin = upper; bin > upper - 2; above += massOf(bin--))
-        if (above < b.goal && b.goal <= above + massOf(bin)) found = {b.key | Key(bin) << shift, b.goal, above, massOf(bin)};
+        if (above < goal && goal <= above + massOf(bin)) found = {b.key | Key(bin) << shift, above, massOf(bin)};
       __syncthreads();
       b = found;
     }
@@ -226,7 +225,7 @@ INLINE i64 draw(const Row &row, const Settings &s, A peak, double u) {
   // A gain of 0 or Inf would make NaN of a logit that is −Inf, or the peak.
   const A gain = fmin(fmax(CUDART_L2E / s.temperature, 1e-37), double(CUDART_MAX_NORMAL_F)), minP = s.minP;
   const A unit = A(1ull << (__clzll(row.classes) - 2)); // the weight of the likeliest, with which no sum overflows
-  const auto floorOf = [&](double weight) { return keyOf(A(peak + s.temperature * log(weight / 2))); };
+  const auto floorOf = [&](double weight) { return keyOf(A(peak + log2(weight / 2) / gain)); };
   const auto shareOf = [&](A logit) { return pow2((logit - peak) * gain); };
   Key floor = 0;
   i64 lastTie = row.classes;
@@ -235,13 +234,16 @@ INLINE i64 draw(const Row &row, const Settings &s, A peak, double u) {
     return key > floor || key == floor && id <= lastTie ? i64(shareOf(logit) * unit) : 0;
   };
   if (s.topK > 0 && s.topK < row.classes)
-    floor = row.select(row.floorOfTop(s.topK), [&](i64 id, A) { return id < row.classes; }, [&](i64) { return s.topK; }).key;
+    floor = row.select(row.floorOfTop(s.topK), [&](i64 id, A) { return id < row.classes; }, s.topK).key;
   if (s.topP > 0 && s.topP < 1) {
-    const auto b = row.select(floor, weight, [&](i64 total) { return i64(ceil(s.topP * total)); });
+    const i64 total = blockReduce(row.massOfOwnChunk(floor, weight), 0ll, Add()), goal = min(max(i64(ceil(s.topP * total)), 1ll), total);
+    // All the logits below this weigh less together than top-p drops.
+    const Key negligible = floorOf(double(total - goal) / unit / row.classes);
+    const auto b = row.select(max(floor, negligible), weight, goal);
     floor = b.key;
-    if (b.above + b.at > b.goal) {
+    if (b.above + b.at > goal) {
       const auto tied = [&](i64 id, A logit) { return keyOf(logit) == b.key ? weight(id, logit) : 0; };
-      lastTie = row.passing(floor, tied, [&](i64) { return b.goal - b.above - 1; });
+      lastTie = row.passing(floor, tied, [&](i64) { return goal - b.above - 1; });
     }
   }
   const auto kept = [&](i64 id, A logit) { return shareOf(logit) >= minP ? weight(id, logit) : 0; };
