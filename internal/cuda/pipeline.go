@@ -2,9 +2,6 @@ package cuda
 
 import (
 	"fmt"
-	"os"
-	"strconv"
-	"strings"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -14,13 +11,6 @@ const (
 	pipelineKeyRows = 128
 	warpGroup       = 4 * warp
 )
-
-func envInt(name string, or int) int {
-	if v, err := strconv.Atoi(os.Getenv(name)); err == nil {
-		return v
-	}
-	return or
-}
 
 // inSections cuts a launch's heads into equal sections of at most so many.
 func (a *attentionArgs) inSections(most int) {
@@ -35,13 +25,10 @@ func (p *attentionPass) launchPipelined(source, name string, pieces, groups int,
 }
 
 func (p *attentionPass) launchPipelinedForward(a attentionArgs) error {
-	name, groups := "forward"+os.Getenv("XF"), 2
-	if strings.Contains(name, "3") {
-		groups = 3
-	}
-	cached := envInt("XFS", 16) << 20
-	a.inSections(cached / (int(a.keys) * p.plan.width * 4) * int(a.heads/a.keyHeads))
-	return p.launchPipelined("pipelineforward", name, a.blocks(false, groups*attentionSide), groups+1, pipelineArgs{attention: a})
+	const groups, cached = 2, 16 << 20
+	keysAndValues := 2 * int(a.keys) * p.plan.width * p.stored.Size()
+	a.inSections(cached / keysAndValues * int(a.heads/a.keyHeads))
+	return p.launchPipelined("pipelineforward", "forward", a.blocks(false, groups*attentionSide), groups+1, pipelineArgs{attention: a})
 }
 
 func (p *attentionPass) launchPipelinedBackward() error {
@@ -51,6 +38,9 @@ func (p *attentionPass) launchPipelinedBackward() error {
 		return err
 	}
 	a := p.args.owning(true)
-	a.inSections(envInt("XBS", max(16, (32<<20)/(int(a.paddedQueries*a.heads/a.keyHeads)*p.plan.width*8))))
+	// The fewer heads a section has, the more of its blocks wait for their turns.
+	const fewest, cached = 16, 32 << 20
+	streamed := int(a.paddedQueries*a.heads/a.keyHeads) * p.plan.width * (2*p.stored.Size() + kernel.Float32.Size())
+	a.inSections(max(cached/streamed, fewest))
 	return p.launchPipelined("pipelinebackward", "backward", a.blocks(true, pipelineKeyRows), groups, pipelineArgs{attention: a, partialSums: sums, turns: turns})
 }

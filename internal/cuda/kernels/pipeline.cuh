@@ -7,6 +7,7 @@
 #include "tiles.cuh"
 
 constexpr int width = VARIANT;
+constexpr bool narrow = width == 64;
 
 MIRRORED constexpr int pipelineShared = 231424; // bytes
 
@@ -54,6 +55,7 @@ template <int Registers> INLINE void keepRegisters() { asm volatile("setmaxnreg.
 
 // sharedAs lays out the dynamic shared memory. With none that is static, it is aligned as the swizzle needs.
 template <class Layout> INLINE Layout &sharedAs() {
+  static_assert(sizeof(Layout) <= pipelineShared);
   extern __shared__ __align__(1024) char dynamicShared[];
   if (sharedAddress(dynamicShared) % 1024 != 0) __trap();
   return *(Layout *)dynamicShared;

@@ -85,8 +85,6 @@ INLINE void makeFinite(SharedTile<keyRows, width> keys) {
 
 // Narrow heads leave room to hold the keys and values in registers, and to load the next ones early.
 // Wide ones have registers for only one tile of scores, so their dScore comes from the rounded probabilities.
-constexpr bool narrow = width == 64;
-
 struct Backward {
   typedef Side<true, keyRows> Keys;
   static constexpr int owns = narrow ? 2 : 1, stages = narrow ? 4 : 2;
@@ -290,7 +288,6 @@ struct Backward {
   }
 
   INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
-    static_assert(sizeof(Backward) <= pipelineShared);
     if (threadIdx.x == 0) {
       ownRing.open(1, 4), stepRing.open(1, 8), scoreRing.open(8, 4);
       for (Barrier &b : told) b.init(1);

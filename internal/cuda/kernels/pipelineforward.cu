@@ -1,11 +1,11 @@
-// The forward pass of pipeline.cuh. Each of some warp groups owns 64 queries. They take turns at the tensor
-// cores, and each starts a step's scores before the last step's product with v, also from one piece of
-// work to the next. So exponentials overlap products.
+// The forward pass of pipeline.cuh. Two warp groups own 64 queries each. A group starts a step's scores before the
+// last step's product with v, also from one piece of work to the next, so that its softmax overlaps that product.
+// With wide heads the products take longest, and the groups take turns at them. With narrow ones the softmax does.
 // targets: float16:90a bfloat16:90a
 // variants: 64 128
 #include "pipeline.cuh"
 
-constexpr int stepRows = 128;
+constexpr int groups = 2, stepRows = 128, stages = narrow ? 4 : 2;
 
 // RunningSoftMax is a thread's part of two rows ("Online normalizer calculation for softmax", Milakov and Gimelshein, 2018).
 // As in FlashAttention-4, a row's shift follows its maximum only in large rises, so the output is seldom rescaled.
@@ -13,38 +13,47 @@ struct RunningSoftMax {
   static constexpr float slack = 8;
   float top[2] = {-CUDART_INF_F, -CUDART_INF_F}, total[2] = {};
 
-  // add turns dot products into terms, and gives what the earlier terms are to be multiplied by.
-  INLINE float2 add(Accumulator<stepRows> &s, float rate) {
-    float peaks[2][2], shifts[2], decays[2], parts[2][2];
+  // rise takes dot products, and gives what the earlier terms are to be multiplied by.
+  INLINE float2 rise(const Accumulator<stepRows> &s, float rate) {
+    float peaks[8], decays[2];
 #pragma unroll
-    for (int e = 0; e < stepRows / 2; e++) peaks[e / 2 % 2][e % 2] = e < 4 ? s[e] : fmaxf(peaks[e / 2 % 2][e % 2], s[e]);
+    for (int e = 0; e < stepRows / 2; e++) peaks[e % 8] = e < 8 ? s[e] : fmaxf(peaks[e % 8], s[e]);
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      const float peak = __fmul_rn(warpReduce(fmaxf(peaks[i][0], peaks[i][1]), 4, Max()), rate);
+      const float own = fmaxf(fmaxf(peaks[2 * i], peaks[2 * i + 1]), fmaxf(peaks[2 * i + 4], peaks[2 * i + 5]));
+      const float peak = __fmul_rn(warpReduce(own, 4, Max()), rate);
       const bool rises = peak - top[i] > slack;
-      decays[i] = rises ? pow2(top[i] - peak) : 1, top[i] = rises ? peak : top[i];
-      shifts[i] = top[i] == -infinity<A>() ? 0 : top[i];
+      decays[i] = rises ? pow2(top[i] - peak) : 1, top[i] = rises ? peak : top[i], total[i] *= decays[i];
     }
+    return {decays[0], decays[1]};
+  }
+
+  // add turns the dot products into terms. For narrow heads each eight seem to depend on the sums of earlier ones,
+  // or the assembler would put all the exponentials in a row, with nothing to fill the time that each takes.
+  INLINE void add(Accumulator<stepRows> &s, float rate) {
+    constexpr int lag = 2;
+    float shifts[stepRows / 16 + lag][2], parts[2] = {};
+#pragma unroll
+    for (int e = 0; e < 2 * lag; e++) shifts[e / 2][e % 2] = top[e % 2] == -infinity<A>() ? 0 : -top[e % 2];
 #pragma unroll
     for (int e = 0; e < stepRows / 2; e++) {
-      s[e] = pow2(fmaf(s[e], rate, -shifts[e / 2 % 2]));
-      parts[e / 2 % 2][e % 2] = e < 4 ? s[e] : parts[e / 2 % 2][e % 2] + s[e];
+      const int i = e / 2 % 2;
+      s[e] = pow2(fmaf(s[e], rate, shifts[e / 8][i]));
+      parts[i] += s[e];
+      if (e % 8 == 5 || e % 8 == 7) shifts[e / 8 + lag][i] = narrow ? fmaf(parts[i], 0, shifts[0][i]) : shifts[0][i];
     }
-#pragma unroll
-    for (int i = 0; i < 2; i++) total[i] = fmaf(total[i], decays[i], parts[i][0] + parts[i][1]);
-    return {decays[0], decays[1]};
+    total[0] += parts[0], total[1] += parts[1];
   }
 };
 
-// pipeline.go knows the size of this.
-template <int Groups, int Stages, bool Turns> struct Forward {
-  static constexpr int rows = 64 * Groups;
+struct Forward {
+  static constexpr int rows = 64 * groups;
   typedef Side<false, rows> Queries;
   Tiles<2, rows> q;
-  Tiles<Stages, stepRows> k, v;
-  Step steps[Stages];
+  Tiles<stages, stepRows> k, v;
+  Step steps[stages];
   Ring<2> qRing;
-  Ring<Stages> kRing, vRing;
+  Ring<stages> kRing, vRing;
 
   INLINE void produce(const PipelineArgs &f, const HeadMaps &maps) {
     const AttentionArgs &a = f.attention;
@@ -62,7 +71,7 @@ template <int Groups, int Stages, bool Turns> struct Forward {
       const Span seen = Queries::seenByAny(a, batch, own.y);
       for (int key = seen.lo; key == seen.lo || key < seen.hi; key += stepRows, n++) {
         Arrival &kFull = kRing.awaitEmpty(n);
-        steps[n % Stages] = {(key == seen.lo ? firstOfWork : 0u) | (key + stepRows >= seen.hi ? lastOfWork : 0u), batch, own.x, keyHead, own.y, key};
+        steps[n % stages] = {(key == seen.lo ? firstOfWork : 0u) | (key + stepRows >= seen.hi ? lastOfWork : 0u), batch, own.x, keyHead, own.y, key};
         kFull.arriveExpecting(k.bytes);
         kFull.load<stepRows>(k[n], GlobalTile{maps.k, a.k, 0, keyBatch, keyHead, key});
         Arrival &vFull = vRing.awaitEmpty(n);
@@ -71,7 +80,7 @@ template <int Groups, int Stages, bool Turns> struct Forward {
       }
     }
     Arrival &kFull = kRing.awaitEmpty(n);
-    steps[n % Stages].flags = stop;
+    steps[n % stages].flags = stop;
     kFull.arrive();
   }
 
@@ -84,8 +93,8 @@ template <int Groups, int Stages, bool Turns> struct Forward {
   INLINE void consume(const AttentionArgs &a) {
     const int group = warpGroup();
     const float rate = a.scale * CUDART_L2E;
-    auto awaitTurn = [&] { if (Turns) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); };
-    auto passTurn = [&] { if (Turns) asm volatile("bar.arrive %0, 256;" ::"r"(group + 1 == Groups ? 1 : group + 2) : "memory"); };
+    auto awaitTurn = [&] { if (!narrow) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); };
+    auto passTurn = [&] { if (!narrow) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
     unsigned n = 0, work = ~0u;
     Step step;
     Rows own, done;
@@ -95,7 +104,7 @@ template <int Groups, int Stages, bool Turns> struct Forward {
 
     auto next = [&] {
       kRing.awaitFull(n);
-      step = steps[n % Stages];
+      step = steps[n % stages];
       step.flags = __shfl_sync(~0u, step.flags, 0);
       if (step.is(firstOfWork)) {
         done = own, own = {step.batch, step.head, step.query + rowInTile()};
@@ -108,16 +117,17 @@ template <int Groups, int Stages, bool Turns> struct Forward {
       kRing.release(n);
       if (step.is(lastOfWork)) qRing.release(work);
       if (__any_sync(~0u, !Span{spans[1].lo, spans[0].hi}.covers(step.key, stepRows))) Chosen::of(spans[0], spans[1], step.key).fillOthers(s, -infinity<A>());
-      return own.softMax.add(s, rate);
+      return own.softMax.rise(s, rate);
     };
 
     if (!next()) return;
-    if (group == Groups - 1) passTurn();
+    if (group == groups - 1) passTurn();
     awaitTurn();
     mmaQK(s, q[work], group, k[n]);
     passTurn();
     await<0>(s);
     weigh();
+    own.softMax.add(s, rate);
     LeftFragment<stepRows> p(s);
     vRing.awaitFull(0);
     for (n = 1; next(); n++) {
@@ -127,10 +137,11 @@ template <int Groups, int Stages, bool Turns> struct Forward {
       passTurn();
       await<1>(s);
       const float2 decays = weigh();
-      pin(s);
-      vRing.awaitFull(n); // this loop also keeps the assembler from moving the next wait up before the exponentials
+      if (!narrow) own.softMax.add(s, rate), pin(s);
+      vRing.awaitFull(n); // this loop also keeps the assembler from moving the next wait up before the softmax
       await<0>(out);
       vRing.release(n - 1);
+      if (narrow) own.softMax.add(s, rate);
       p = LeftFragment<stepRows>(s);
       if (step.is(firstOfWork)) {
         storeOutput(a, done.batch, done.head, done.query, out, done.softMax.top, done.softMax.total);
@@ -147,25 +158,16 @@ template <int Groups, int Stages, bool Turns> struct Forward {
   }
 
   INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
-    if (threadIdx.x == 0) qRing.open(1, 4 * Groups), kRing.open(1, 4 * Groups), vRing.open(1, 4 * Groups), fenceForCopies();
+    if (threadIdx.x == 0) qRing.open(1, 4 * groups), kRing.open(1, 4 * groups), vRing.open(1, 4 * groups), fenceForCopies();
     __syncthreads();
-    if (warpGroup() == Groups) {
-      keepRegisters<Groups == 2 ? 40 : 32>();
+    if (warpGroup() == groups) {
+      keepRegisters<40>();
       if (threadIdx.x % 128 == 0) produce(f, maps);
     } else {
-      takeRegisters<Groups == 2 ? 232 : 160>();
+      takeRegisters<232>();
       consume(f.attention);
     }
   }
 };
 
-#define FORWARD(name, groups, stages, turns) \
-extern "C" __global__ void __launch_bounds__(128 * groups + 128, 1) name(const __grid_constant__ PipelineArgs f) { sharedAs<Forward<groups, stages, turns>>().run(f, MAPS_OF(name)); }
-#if VARIANT == 64
-FORWARD(forward, 2, 4, true)
-FORWARD(forwardFree, 2, 4, false)
-FORWARD(forward3, 3, 4, true)
-#else
-FORWARD(forward, 2, 2, true)
-FORWARD(forwardFree, 2, 2, false)
-#endif
+extern "C" __global__ void __launch_bounds__(128 * (groups + 1), 1) forward(const __grid_constant__ PipelineArgs f) { sharedAs<Forward>().run(f, MAPS_OF(forward)); }
