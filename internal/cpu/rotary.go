@@ -55,11 +55,14 @@ func (c *rotateBody[T]) Run(lo, hi int) {
 		row, n := i/c.tiles*c.run+first, min(c.perTile, c.run-first)*c.Width
 		x, y := r.read(rotatedArea, c.X, row*c.Width, n), r.target(turnedArea, c.Y, row*c.Width, n)
 		cosines, sines := c.angles(r, cosinesArea, c.Cosines, row, n), c.angles(r, sinesArea, c.Sines, row, n)
-		r.run(&r.Product, simd.Tile[T]{X: x, Y: cosines, Out: y, A: r.zeros[:], K: 1, Rows: 1, Cols: n})
+		// Each pass prefetches a tensor's next tile.
+		next, size := row+n/c.Width, c.X.Type.Size()
+		nextX, nextY := rowAddress(&c.X, next, c.Width), rowAddress(&c.Y, next, c.Width)
+		r.run(&r.Product, simd.Tile[T]{X: x, Y: cosines, Out: y, A: r.zeros[:], K: 1, Rows: 1, Cols: n, Next: nextX, NextToo: nextX, NextSize: size})
 		if c.Interleaved {
 			c.addNeighbours(r, x, sines, parity, y)
 		} else {
-			c.addHalves(r, x, sines, y)
+			c.addHalves(r, x, sines, y, nextY)
 		}
 		r.write(c.Y, row*c.Width, y)
 	}
@@ -86,14 +89,16 @@ func repeatRow[T any](s []T, width int) {
 }
 
 // addHalves adds to each element of y its partner in x, which is in the other half, times its sine.
-func (c *rotateBody[T]) addHalves(r rows[T], x, sines, y []T) {
-	half := c.Pairs()
+func (c *rotateBody[T]) addHalves(r rows[T], x, sines, y []T, next uintptr) {
+	half, size := c.Pairs(), c.Y.Type.Size()
 	for _, to := range [...]int{0, half} {
 		sine := to
 		if c.Back {
 			sine = half - to
 		}
-		r.run(&r.MulAdd, simd.Tile[T]{X: x[half-to:], Y: sines[sine:], Z: y[to:], Out: y[to:], Rows: len(y) / c.Width, Cols: half, Stride: c.Width})
+		r.run(&r.MulAdd, simd.Tile[T]{
+			X: x[half-to:], Y: sines[sine:], Z: y[to:], Out: y[to:], Rows: len(y) / c.Width, Cols: half, Stride: c.Width, Next: next + uintptr(to*size), NextSize: size,
+		})
 	}
 }
 
