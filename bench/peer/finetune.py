@@ -1,7 +1,5 @@
 """Fine-tunes a model with transformers and peft: one JSON request in, one reply out."""
 
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -30,8 +28,7 @@ def train() -> None:
     if job["Liger"]:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-        with redirect_stdout(sys.stderr):
-            apply_liger_kernel_to_llama()
+        apply_liger_kernel_to_llama()
     base, model = load(job)
     model.train()
 

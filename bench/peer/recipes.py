@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sparse_attention
+from experts import grouped_ways
 
 Function = Callable[..., Tensor]
 Ways = dict[str, Function]
@@ -210,11 +211,15 @@ def ragged(w: Workload) -> tuple[Ways, list[Tensor]]:
 
 
 def experts(w: Workload) -> tuple[Ways, list[Tensor]]:
-    """Gives each expert tensors of its own, which spares autograd the stacking of their gradients."""
+    """On the CPU, gives each expert tensors of its own, which spares autograd the stacking of their gradients."""
     tokens, width, hidden, count, top_k = w.shape
 
-    def weight(rows: int, columns: int) -> Tensor:
-        return (w.constant(rows, columns) * (3 * columns) ** -0.5).requires_grad_(w.backward)
+    def weight(*shape: int) -> Tensor:
+        return (w.constant(*shape) * (3 * shape[-1]) ** -0.5).requires_grad_(w.backward)
+
+    if w.device != "cpu":
+        stacks = [weight(count, 2 * hidden, width), weight(count, width, hidden)]
+        return grouped_ways(top_k), [w.variable(tokens, width), weight(count, width), *stacks]
 
     def loop(x: Tensor, router: Tensor, *matrices: Tensor) -> Tensor:
         logits, chosen = F.linear(x, router).topk(top_k)
