@@ -596,6 +596,7 @@ type productSumArgs struct {
 	_          structs.HostLayout
 	maps       [mostSumMaps]tensorMap
 	terms      [mostSumTerms]termOfSum
+	mapCount   int64
 	termCount  int64
 	m          int64
 	n          int64
@@ -731,6 +732,10 @@ type rotateArgs struct {
 	back        int64
 	rowsEach    int64
 	positions   int64
+	heads       int64
+	length      int64
+	xStrides    [3]int64
+	yStrides    [3]int64
 	x           uint64
 	cosines     uint64
 	sines       uint64
@@ -928,6 +933,7 @@ type panel struct {
 	rank          int64
 	length        int64
 	parts         int64
+	sharers       int64
 	factorStrides [2]int64
 	outStrides    [2]int64
 	scale         float64

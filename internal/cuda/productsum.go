@@ -87,30 +87,34 @@ func (p sumPlan) arguments() (a productSumArgs, err error) {
 	a.termCount, a.m, a.n, a.gate, a.up = int64(len(p.terms)), int64(p.m), int64(p.n), p.gate.Device, p.up.Device
 	a.biases = [2]uint64{p.biases[0].Device, p.biases[1].Device}
 	a.out = [3]uint64{p.out[0].Device, p.out[1].Device, p.out[2].Device}
-	maps := int64(0)
-	mapOf := func(b kernel.Buffer, rows, columns int, boxRows uint32) int64 {
-		if !b.Present() {
-			return -1
-		}
-		err = errors.Join(err, a.maps[maps].encode(b.Device, boxRows, []int{columns, rows, 1}, 2*columns, 2*columns*rows))
-		maps++
-		return maps - 1
-	}
 	for i, t := range p.terms {
 		a.steps += int64(kernel.CeilDiv(t.depth, boxSide))
 		if i == 0 || t.depth > briefDepth {
 			a.wholeSteps = a.steps
 		}
-		term := &a.terms[i]
-		term.depth, term.left = int64(t.depth), mapOf(t.left, p.m, t.depth, sumTileSide/2)
+	}
+	mapOf := func(b kernel.Buffer, rows, columns int, boxRows, boxColumns uint32) int64 {
+		if !b.Present() {
+			return -1
+		}
+		err = errors.Join(err, a.maps[a.mapCount].encodeBoxes(b.Device, boxColumns, boxRows, []int{columns, rows, 1}, 2*columns, 2*columns*rows))
+		a.mapCount++
+		return a.mapCount - 1
+	}
+	for i, t := range p.terms {
+		term, stepDepth := &a.terms[i], uint32(boxSide)
+		if int64(len(p.terms)-i) <= a.steps-a.wholeSteps {
+			stepDepth = briefDepth
+		}
+		term.depth, term.left = int64(t.depth), mapOf(t.left, p.m, t.depth, sumTileSide/2, stepDepth)
 		for half, b := range t.right {
 			switch {
 			case half > 0 && b == t.right[0]:
 				term.right[half] = term.right[0]
 			case p.transB:
-				term.right[half] = mapOf(b, p.n, t.depth, sumTileSide/2)
+				term.right[half] = mapOf(b, p.n, t.depth, sumTileSide/2, stepDepth)
 			default:
-				term.right[half] = mapOf(b, t.depth, p.n, boxSide)
+				term.right[half] = mapOf(b, t.depth, p.n, stepDepth, boxSide)
 			}
 		}
 	}

@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"math"
 	"slices"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -22,9 +21,9 @@ var thinKernels = map[[2]int]thinKernel{
 
 // takesThin leaves higher ranks to cuBLAS, since each few panels take another read of X.
 func (l limits) takesThin(c kernel.ThinProducts) bool {
-	const fewestRows, narrowest, highestRank, vector = 256, 128, 2 * panelRank, vectorBytes / 2
+	const fewestRows, narrowest, longest, highestRank, vector = 256, 128, 1 << 22, 2 * panelRank, vectorBytes / 2
 	return l.computeMajor >= 8 && c.X.Type.IsHalf() && c.Rows >= fewestRows && c.Width >= narrowest && c.Rows%4 == 0 && c.Width%vector == 0 &&
-		c.Rows|c.Width < math.MaxInt32/2 && !slices.ContainsFunc(c.Products, func(p kernel.ThinProduct) bool { return p.Rank > highestRank || p.Rank%2 != 0 })
+		c.Rows|c.Width < longest && !slices.ContainsFunc(c.Products, func(p kernel.ThinProduct) bool { return p.Rank > highestRank || p.Rank%2 != 0 })
 }
 
 func (d *Device) thinProducts(c kernel.ThinProducts) error {
@@ -66,7 +65,7 @@ func panelsOf(c kernel.ThinProducts) (along, across []panel) {
 
 // multiplyPanels gives each SM one block.
 func (d *Device) multiplyPanels(c kernel.ThinProducts, along, across []panel) error {
-	const slabRows, groupColumns, padding, sumsPerBlock = 16, 32, 4, 16
+	const slabRows, groupColumns, padding, placesTogether, partsPerThread = 16, 32, 4, 16, 8
 	k, floatBytes := thinKernels[[2]int{len(along), len(across)}], kernel.Float32.Size()
 	g := grid{
 		blocks: kernel.CeilDiv(c.Width, thinWarps*k.groups*groupColumns), threads: thinWarps * warp,
@@ -78,14 +77,17 @@ func (d *Device) multiplyPanels(c kernel.ThinProducts, along, across []panel) er
 
 	a := thinArgs{x: c.X.Device, rows: int64(c.Rows), width: int64(c.Width), rowsPerBlock: int64(rowsPerBlock)}
 	panels := append(append(a.panels[:0], along...), across...)
-	bytes, longest := 0, 0
+	bytes, threads := 0, 0
 	for i := range panels {
 		p := &panels[i]
 		p.parts, p.partials = int64(g.blocks), uint64(bytes)
 		if i >= len(along) {
 			p.parts = int64(g.blocksY)
 		}
-		bytes, longest = bytes+int(p.parts*p.length)*panelRank*floatBytes, max(longest, int(p.length))
+		sharers := min(ceilPow2(kernel.CeilDiv(int(p.parts), partsPerThread)), warp)
+		p.sharers = int64(sharers)
+		bytes += int(p.parts*p.length) * panelRank * floatBytes
+		threads = max(threads, kernel.CeilDiv(int(p.length), placesTogether)*placesTogether/4*panelRank*sharers)
 	}
 	work, err := d.workspace(bytes)
 	if err != nil {
@@ -97,5 +99,7 @@ func (d *Device) multiplyPanels(c kernel.ThinProducts, along, across []panel) er
 	if err := launch(d, kernelOf("thin", k.name, c.X.Type), g, a); err != nil {
 		return err
 	}
-	return launch(d, kernelOf("thin", "sumPanels", c.X.Type), grid{blocks: kernel.CeilDiv(longest, sumsPerBlock), blocksY: len(panels), threads: defaultThreads}, a)
+	g = oneEach(threads)
+	g.blocksY = len(panels)
+	return launch(d, kernelOf("thin", "sumPanels", c.X.Type), g, a)
 }

@@ -15,6 +15,7 @@ MIRRORED constexpr int sumThreads = 384;
 MIRRORED constexpr int sumSharedBytes = 230400;
 
 constexpr int halfSide = sumTileSide / 2, halfBytes = 2 * boxBytes, stageBytes = 3 * halfBytes, stages = 4;
+constexpr int briefBytes = halfSide * briefDepth * 2;
 constexpr int groups = 2, consumers = groups * 128, vector = 8;
 constexpr int piecesAhead = 4; // of the gradient's inputs, in shared memory
 static_assert(sumSharedBytes == 1024 + stages * stageBytes + piecesAhead * 2 * consumers * 16);
@@ -28,7 +29,7 @@ MIRRORED struct TermOfSum {
 MIRRORED struct ProductSumArgs {
   TensorMap maps[mostSumMaps];
   TermOfSum terms[mostSumTerms];
-  i64 termCount, m, n;
+  i64 mapCount, termCount, m, n;
   i64 steps, wholeSteps; // of a tile; the rest come last, and are terms of at most briefDepth
   const Stored *biases[2]; // for each half
   const Stored *gate, *up;
@@ -87,19 +88,20 @@ template <Epilogue epilogue, bool AlongK> INLINE void feed(const ProductSumArgs 
   Ring ring;
   for (Tiles<epilogue> tiles(a); tiles.more(); tiles.next()) {
     const int2 corner = tiles.corner();
-    for (int i = 0; i < a.termCount; i++) {
+    for (int i = 0, step = 0; i < a.termCount; i++) {
       const TermOfSum &term = a.terms[i];
       const bool zeros = term.right[tiles.rank] < 0;
       const TensorMap &left = maps[term.left], &right = maps[term.right[zeros ? 1 - tiles.rank : tiles.rank]];
       const int column = zeros ? a.n : corner.x + (epilogue == gated ? 0 : tiles.rank * halfSide);
       for (int k = 0; k < term.depth; k += box, ring.next()) {
-        const unsigned stage = memory + ring.stage() * stageBytes, own = stage + (1 + tiles.rank) * halfBytes;
+        const int bytes = step++ < a.wholeSteps ? halfBytes : briefBytes; // of the left factor, and of each half of the right
+        const unsigned stage = memory + ring.stage() * stageBytes, own = stage + halfBytes + tiles.rank * bytes;
         Barrier &full = s.full[ring.stage()];
         s.empty[ring.stage()].wait(ring.parity() ^ 1);
-        full.arriveExpecting(stageBytes);
+        full.arriveExpecting(3 * bytes);
         loadBox(stage, left, {k, corner.y, 0}, full);
         if (AlongK) loadBoxForBoth(own, right, k, column, full);
-        else loadBoxForBoth(own, right, column, k, full), loadBoxForBoth(own + boxBytes, right, column + box, k, full);
+        else loadBoxForBoth(own, right, column, k, full), loadBoxForBoth(own + bytes / 2, right, column + box, k, full);
       }
     }
   }
@@ -122,55 +124,56 @@ INLINE Vector transposeInQuad(const unsigned *pairs) {
   return v;
 }
 
-// Gate is SwiGLU as activation has it, but with the hardware's reciprocal, since a division would be a call.
+// Gate is SwiGLU with the limits that activation has, but only as exact as a half type needs, and in fewer instructions.
 struct Gate {
-  float x, value, rest;
-  INLINE explicit Gate(float x) : x(x) {
-    const float e = pow2(fabsf(x) * float(-CUDART_L2E)), r = roughInverse(1 + e);
-    value = x > 0 ? r : e * r, rest = x > 0 ? e * r : r;
-  }
-  INLINE float silu() const { return clampedBelow(x) * value; }
-  INLINE float slope() const { return value * (1 + clamped(x) * rest); }
+  float sigmoid, silu;
+  INLINE explicit Gate(float x) : sigmoid(roughInverse(1 + pow2(x * float(-CUDART_L2E)))), silu(clampedBelow(x) * sigmoid) {}
+  INLINE float slope() const { return fmaf(fminf(silu, 1024), 1 - sigmoid, sigmoid); }
 };
 
 // Outgoing is a thread's part of a finished tile. A piece is a vector for each thread: 32 columns of 8 rows for a warp.
+// Pieces are always named by constants, since registers have no index.
 template <Epilogue epilogue> struct Outgoing {
-  static constexpr int perPiece = epilogue == gated ? 8 : 4, pieces = 64 / perPiece;
-  unsigned held[64];
-  int piece = pieces, row, column;
-  unsigned inputs; // this thread's slots in shared memory
+  static constexpr int across = Tiles<epilogue>::width / 32, pieces = 2 * across;
+  unsigned held[2][sumTileSide / vector];
+  i64 start = 0;                     // of the first piece, in any matrix
+  int rowsLeft = 0, columnsLeft = 0; // from there
+  unsigned inputs;                   // this thread's slots in shared memory
 
-  INLINE bool more() const { return piece < pieces; }
-
-  // place is where a piece lies in a matrix, or −1.
-  INLINE i64 place(const ProductSumArgs &a, int p) const {
-    const int i = row + p % 2 * 8, j = column + p / 2 * 32;
-    return p < pieces && i < a.m && j < a.n ? i64(i) * int(a.n) + j : -1;
-  }
-
+  INLINE bool has(int p) const { return p < pieces && p / across * 8 < rowsLeft && p % across * 32 < columnsLeft; }
+  INLINE i64 place(const ProductSumArgs &a, int p) const { return start + p / across * 8 * a.n + p % across * 32; }
   INLINE unsigned slot(int p, int input) const { return inputs + (p % piecesAhead * 2 + input) * consumers * 16; }
 
   INLINE void requestInputs(const ProductSumArgs &a, int p) const {
-    if (const i64 at = place(a, p); at >= 0)
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;\n"
-                   "cp.async.cg.shared.global [%2], [%3], 16;" ::"r"(slot(p, 0)), "l"(a.gate + at), "r"(slot(p, 1)), "l"(a.up + at) : "memory");
+    if (has(p))
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n"
+                   "cp.async.cg.shared.global.L2::128B [%2], [%3], 16;"
+                   ::"r"(slot(p, 0)), "l"(a.gate + place(a, p)), "r"(slot(p, 1)), "l"(a.up + place(a, p)) : "memory");
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
-  INLINE Vector input(int i) const {
+  INLINE Vector input(int p, int i) const {
     Vector v;
-    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(v.pairs[0]), "=r"(v.pairs[1]), "=r"(v.pairs[2]), "=r"(v.pairs[3]) : "r"(slot(piece, i)) : "memory");
+    asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(v.pairs[0]), "=r"(v.pairs[1]), "=r"(v.pairs[2]), "=r"(v.pairs[3]) : "r"(slot(p, i)) : "memory");
     return v;
+  }
+
+  // aim is for the tile that take will be given.
+  INLINE void aim(const ProductSumArgs &a, int2 corner) {
+    const int row = corner.y + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = corner.x + threadIdx.x % 4 * vector;
+    start = row * a.n + column, rowsLeft = a.m - row, columnsLeft = a.n - column;
+#pragma unroll
+    for (int p = 0; epilogue == gatedGrad && p < piecesAhead - 1; p++) requestInputs(a, p);
   }
 
   // biasOf is for this thread's pair in one of the tile's vectors of columns.
   INLINE Pack<Stored, 2> biasOf(const ProductSumArgs &a, int tileColumn, int v) const {
     const Stored *bias = a.biases[v * vector / halfSide];
-    const int j = tileColumn + (epilogue == gated ? v * vector % halfSide : v * vector) + threadIdx.x % 4 * 2;
-    return bias && j < a.n ? *(const Pack<Stored, 2> *)(bias + j) : Pack<Stored, 2>{};
+    const int j = tileColumn + v * vector % Tiles<epilogue>::width + threadIdx.x % 4 * 2;
+    return {bias && j < a.n ? *(const unsigned *)(bias + j) : 0};
   }
 
-  template <bool Biased> INLINE void round(const ProductSumArgs &a, const Sums &d, int tileColumn) {
+  template <bool Biased> INLINE void take(const ProductSumArgs &a, const Sums &d, int tileColumn) {
 #pragma unroll
     for (int v = 0; v < sumTileSide / vector; v++) {
       const Pack<Stored, 2> bias = Biased ? biasOf(a, tileColumn, v) : Pack<Stored, 2>{};
@@ -178,52 +181,45 @@ template <Epilogue epilogue> struct Outgoing {
       for (int lower = 0; lower < 2; lower++) {
         float pair[2] = {d[4 * v + 2 * lower], d[4 * v + 2 * lower + 1]};
         if (Biased) pair[0] += bias.get(0), pair[1] += bias.get(1);
-        const int p = v / 4 * 2 + lower;
-        held[p % pieces * perPiece + p / pieces * 4 + v % 4] = Pack<Stored, 2>::of(pair).pairs[0];
+        held[lower][v] = Pack<Stored, 2>::of(pair).pairs[0];
       }
     }
   }
 
-  INLINE void take(const ProductSumArgs &a, const Sums &d, int2 corner) {
-    if (epilogue != gatedGrad && (a.biases[0] || a.biases[1])) round<true>(a, d, corner.x);
-    else round<false>(a, d, corner.x);
-    piece = 0, row = corner.y + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = corner.x + threadIdx.x % 4 * vector;
-    for (int p = 0; epilogue == gatedGrad && p < piecesAhead - 1; p++) requestInputs(a, p);
-  }
-
-  INLINE void writePiece(const ProductSumArgs &a) {
-    const i64 at = place(a, piece);
+  INLINE void writePiece(const ProductSumArgs &a, int p) {
     auto write = [&](int output, Vector v) {
-      if (at >= 0 && a.out[output])
-        asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(a.out[output] + at), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]));
+      if (has(p) && (epilogue != gated || a.out[output]))
+        asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(a.out[output] + place(a, p)), "r"(v.pairs[0]), "r"(v.pairs[1]), "r"(v.pairs[2]), "r"(v.pairs[3]));
     };
-    unsigned pairs[perPiece]; // chosen by comparisons, since registers have no index
-#pragma unroll
-    for (int i = 0; i < 64; i++)
-      if (i < perPiece || i / perPiece == piece) pairs[i % perPiece] = held[i];
+    const unsigned *pairs = held[p / across] + p % across * 4;
     const Vector sum = transposeInQuad(pairs);
     float first[vector], second[vector];
     if constexpr (epilogue == plain) {
       write(0, sum);
     } else if constexpr (epilogue == gated) {
-      const Vector up = transposeInQuad(pairs + 4);
+      const Vector up = transposeInQuad(pairs + halfSide / vector);
 #pragma unroll
-      for (int e = 0; e < vector; e++) first[e] = Gate(sum.get(e)).silu() * up.get(e);
+      for (int e = 0; e < vector; e++) first[e] = Gate(sum.get(e)).silu * up.get(e);
       write(0, sum), write(1, up), write(2, Vector::of(first));
     } else {
-      requestInputs(a, piece + piecesAhead - 1);
+      requestInputs(a, p + piecesAhead - 1);
       asm volatile("cp.async.wait_group %0;" ::"n"(piecesAhead - 1) : "memory");
-      const Vector gate = input(0), up = input(1);
+      const Vector gate = input(p, 0), up = input(p, 1);
 #pragma unroll
       for (int e = 0; e < vector; e++) {
         const Gate g(gate.get(e));
-        first[e] = g.slope() * up.get(e) * sum.get(e), second[e] = g.silu() * sum.get(e);
+        first[e] = g.slope() * up.get(e) * sum.get(e), second[e] = g.silu * sum.get(e);
       }
       write(0, Vector::of(first)), write(1, Vector::of(second));
     }
-    piece++;
   }
 };
+
+// describeBrief is describe for rows of briefDepth, which are 32 bytes.
+INLINE i64 describeBrief(unsigned address) {
+  constexpr i64 swizzle32 = 3, eightRows = 8 * 32;
+  return swizzle32 << 62 | eightRows >> 4 << 32 | 1 << 16 | address >> 4;
+}
 
 // multiplyOrStart is multiplyAsync, but sets d unless it adds.
 template <bool AlongK> INLINE void multiplyOrStart(Sums &d, i64 a, i64 b, bool adds) {
@@ -240,37 +236,49 @@ template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumAr
   auto releasePrevious = [&] {
     if (threadIdx.x % 32 < 2) arriveInBlock(s.empty[ring.previousStage()], threadIdx.x % 2);
   };
-  Outgoing<epilogue> outgoing;
+  Outgoing<epilogue> outgoing = {};
   outgoing.inputs = memory + stages * stageBytes + threadIdx.x * 16;
-  const unsigned first = (memory & 0x3ffff) / 16;
+  const unsigned first = (memory & 0x3ffff) / 16; // as a descriptor has an address
   Sums d;
   for (Tiles<epilogue> tiles(a); tiles.more(); tiles.next()) {
     int step = 0;
-    auto multiply = [&](auto parts) {
-      // A descriptor ends in its address, in units of 16 bytes.
-      const unsigned stage = ring.stage() * (stageBytes / 16);
+    auto multiply = [&](bool brief) {
+      const unsigned stage = first + ring.stage() * (stageBytes / 16);
       s.full[ring.stage()].wait(ring.parity());
       beginProducts(d);
+      if (brief)
+        multiplyOrStart<AlongK>(d, describeBrief(group * briefBytes / 2) + stage, (AlongK ? describeBrief(halfBytes) : describe<false, briefBytes / 2>(halfBytes, 0)) + stage, true);
 #pragma unroll
-      for (int part = 0; part < parts.value; part++)
-        multiplyOrStart<AlongK>(d, describe<true>(group * boxBytes, part) + (first + stage), describe<AlongK>(halfBytes, part) + (first + stage), part > 0 || step > 0);
+      for (int part = 0; !brief && part < box / briefDepth; part++)
+        multiplyOrStart<AlongK>(d, describe<true>(group * boxBytes, part) + stage, describe<AlongK>(halfBytes, part) + stage, part > 0 || step > 0);
       commitProducts();
       awaitEarlierProducts();
       if (step++ > 0) releasePrevious();
       ring.next();
     };
-    do { // a loop that might not run would make the assembler serialise the products
-      multiply(std::integral_constant<int, box / briefDepth>());
-      if (step > 1 && outgoing.more() && (epilogue != gated || step % 2)) outgoing.writePiece(a);
-    } while (step < int(a.wholeSteps));
-    while (step < int(a.steps)) multiply(std::integral_constant<int, 1>());
-    while (outgoing.more()) outgoing.writePiece(a);
+    auto multiplyUntil = [&](int end) {
+#pragma unroll 1
+      while (step < end) multiply(false);
+    };
+    multiply(false);
+    // The groups write by turns, so that one keeps the tensor cores busy.
+#pragma unroll
+    for (int p = 0; p < outgoing.pieces; p++) {
+      multiplyUntil((2 * p + group + 1) * int(a.wholeSteps - 1) / (2 * outgoing.pieces));
+      outgoing.writePiece(a, p);
+    }
+    multiplyUntil(a.wholeSteps);
     const int2 corner = tiles.corner();
+    outgoing.aim(a, corner);
+#pragma unroll 1
+    while (step < int(a.steps)) multiply(true);
     awaitProducts(d);
     releasePrevious();
-    outgoing.take(a, d, corner);
+    if (epilogue != gatedGrad && (a.biases[0] || a.biases[1])) outgoing.template take<true>(a, d, corner.x);
+    else outgoing.template take<false>(a, d, corner.x);
   }
-  while (outgoing.more()) outgoing.writePiece(a);
+#pragma unroll
+  for (int p = 0; p < outgoing.pieces; p++) outgoing.writePiece(a, p);
 }
 
 template <Epilogue epilogue, bool AlongK> INLINE void productSum(const ProductSumArgs &a, const TensorMap *maps) {
@@ -278,6 +286,7 @@ template <Epilogue epilogue, bool AlongK> INLINE void productSum(const ProductSu
   __shared__ Shared s;
   const unsigned memory = (sharedAddress(dynamicShared) + 1023) & ~1023u; // as the swizzle needs
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (threadIdx.x - consumers < a.mapCount) asm volatile("prefetch.tensormap [%0];" ::"l"(maps + threadIdx.x - consumers));
   if (threadIdx.x < stages) s.full[threadIdx.x].init(1), s.empty[threadIdx.x].init(2 * consumers / 32);
   fenceForCopies();
   syncCluster();

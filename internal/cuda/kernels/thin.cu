@@ -16,6 +16,7 @@ MIRRORED struct Panel {
   Stored *out;
   float *partials; // [parts][panelRank][length]
   i64 rank, length, parts;
+  i64 sharers; // the threads of sumPanels that share the parts of a sum
   i64 factorStrides[2], outStrides[2];
   double scale;
 };
@@ -142,10 +143,19 @@ template <int Along, int Across, int Groups, int Slabs> INLINE void thinProducts
 #pragma unroll
       for (int high = 0; high < 2; high++) {
         const float(&sums)[4][4] = ofColumns[p][g];
-        float4 *to = (float4 *)(a.panels[Along + p].partials + (blockIdx.y * panelRank + high * 8 + quad) * a.width + column + g * groupColumns);
-        if (column + g * groupColumns >= width) continue;
-        to[0] = {sums[0][2 * high], sums[0][2 * high + 1], sums[1][2 * high], sums[1][2 * high + 1]};
-        to[1] = {sums[2][2 * high], sums[2][2 * high + 1], sums[3][2 * high], sums[3][2 * high + 1]};
+        // A thread has eight sums in a row. Two neighbours trade four, so that each store fills whole sectors.
+        float4 fours[2];
+        float *const own = (float *)fours;
+#pragma unroll
+        for (int e = 0; e < 4; e++) {
+          const float low = sums[e / 2][2 * high + e % 2], rest = sums[2 + e / 2][2 * high + e % 2];
+          const float received = __shfl_xor_sync(~0u, inQuad % 2 ? low : rest, 1);
+          own[e] = inQuad % 2 ? received : low, own[4 + e] = inQuad % 2 ? rest : received;
+        }
+        const int j = column + g * groupColumns - inQuad % 2 * 4;
+        float *to = a.panels[Along + p].partials + (blockIdx.y * panelRank + high * 8 + quad) * a.width + j;
+        if (j < width) __stcg((float4 *)to, fours[0]);
+        if (j + 8 < width) __stcg((float4 *)(to + 8), fours[1]);
       }
 }
 
@@ -162,24 +172,22 @@ THIN_KERNEL(along0Across3, 0, 3, 2, 3)
 THIN_KERNEL(along1Across1, 1, 1, 2, 4)
 THIN_KERNEL(along2Across2, 2, 2, 2, 2)
 
-// sumPanels has a block for each 16 places along a panel. Neighbouring threads share the parts of four sums.
+// In sumPanels, some neighbouring threads share the parts of four sums. Their neighbours take the rest of 16 places, and then the next rank.
 extern "C" __global__ void __launch_bounds__(256) sumPanels(const __grid_constant__ ThinArgs a) {
-  constexpr int sharers = 4;
   const Panel &p = a.panels[blockIdx.y];
-  const int share = threadIdx.x % sharers, rank = threadIdx.x / 16;
-  const i64 at = blockIdx.x * 16 + threadIdx.x % 16 / sharers * 4;
-  if (blockIdx.x * 16 >= p.length) return;
+  const int sharers = p.sharers, thread = blockIdx.x * blockDim.x + threadIdx.x, share = thread & (sharers - 1), unit = thread >> (__ffs(sharers) - 1);
+  const int rank = unit / 4 % panelRank, at = unit / (4 * panelRank) * 16 + unit % 4 * 4;
+  if (__all_sync(~0u, at >= p.length)) return;
+  const bool inside = rank < p.rank && at < p.length;
   float sums[4] = {};
 #pragma unroll 8
-  for (int part = share; part < p.parts && at < p.length; part += sharers) {
+  for (int part = share; inside && part < p.parts; part += sharers) {
     const float4 v = *(const float4 *)(p.partials + (part * panelRank + rank) * p.length + at);
     sums[0] += v.x, sums[1] += v.y, sums[2] += v.z, sums[3] += v.w;
   }
-  float own;
 #pragma unroll
   for (int e = 0; e < 4; e++) {
     const float sum = warpReduce(sums[e], sharers, Add());
-    if (e == share) own = sum;
+    if (inside && e % sharers == share) p.out[rank * p.outStrides[0] + (at + e) * p.outStrides[1]] = Stored(sum * float(p.scale));
   }
-  if (rank < p.rank && at < p.length) p.out[rank * p.outStrides[0] + (at + share) * p.outStrides[1]] = Stored(own * float(p.scale));
 }
