@@ -13,6 +13,8 @@ func (d *Device) Prepare(op string, call kernel.Call) (kernel.Task, error) {
 		return d.prepareMap(c)
 	case kernel.ThinProducts:
 		return func() error { return d.thinProducts(c) }, nil
+	case kernel.RotateHeads:
+		return func() error { return d.rotateHeads(c) }, nil
 	case kernel.Sequence:
 		return d.prepareSequence(op, c)
 	default:
@@ -45,7 +47,7 @@ func (d *Device) Takes(call kernel.Call) bool {
 	switch c := call.(type) {
 	case kernel.ThinProducts:
 		return d.takesThin(c)
-	case kernel.GatherGrad:
+	case kernel.GatherGrad, kernel.RotateHeads:
 		return true
 	default:
 		return false

@@ -61,7 +61,7 @@ func New(d *Device, g *gorgonia.ExprGraph, config Config) (*Machine, error) {
 		if err != nil {
 			return err
 		}
-		m.program, err = optimise(m.program, d.isHost(), config)
+		m.program, err = optimise(m.program, d, config)
 		if err != nil {
 			return err
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/program"
 )
 
@@ -14,7 +15,20 @@ type Pass struct {
 }
 
 // target is what a pass may need to know of the machine.
-type target struct{ onHost, limited bool }
+type target struct {
+	onHost, limited bool
+	fuser           kernel.Fuser // or nil
+}
+
+// whereTaken is for a pass that makes the calls of a kernel.Fuser.
+func whereTaken(pass func(program.Program, kernel.Fuser) program.Program) func(program.Program, target) program.Program {
+	return func(p program.Program, t target) program.Program {
+		if t.fuser == nil {
+			return p
+		}
+		return pass(p, t.fuser)
+	}
+}
 
 func anywhere(pass func(program.Program) program.Program) func(program.Program, target) program.Program {
 	return func(p program.Program, _ target) program.Program { return pass(p) }
@@ -26,8 +40,10 @@ func anywhere(pass func(program.Program) program.Program) func(program.Program, 
 var Passes = []Pass{
 	{"dead code", anywhere(program.DropDeadCode)},
 	{"views", anywhere(program.FoldViews)},
+	{"products", whereTaken(program.FuseBeforeJoining)},
 	{"products", anywhere(program.JoinProducts)},
 	{"views", anywhere(program.FoldViews)},
+	{"products", whereTaken(program.FuseAfterJoining)},
 	{"strides", anywhere(program.UseStrides)},
 	{"schedule", anywhere(program.Schedule)},
 	{"fuse", anywhere(program.Fuse)},
@@ -43,10 +59,12 @@ var Passes = []Pass{
 // How many flops take as long as moving a byte, roughly. They only rank what is cheap to recompute.
 const hostBalance, deviceBalance = 10, 200
 
-func optimise(p program.Program, onHost bool, config Config) (program.Program, error) {
+func optimise(p program.Program, d *Device, config Config) (program.Program, error) {
+	t := target{onHost: d.isHost(), limited: config.MemoryLimit != nil}
+	t.fuser, _ = d.Device.(kernel.Fuser)
 	for _, pass := range Passes {
 		if !slices.Contains(config.Skip, pass.Name) {
-			p = pass.run(p, target{onHost, config.MemoryLimit != nil})
+			p = pass.run(p, t)
 		}
 	}
 	switch {
@@ -54,7 +72,7 @@ func optimise(p program.Program, onHost bool, config Config) (program.Program, e
 		return p, nil
 	case *config.MemoryLimit < 0:
 		return nil, fmt.Errorf("the memory limit is %d bytes; want 0 or more", *config.MemoryLimit)
-	case onHost:
+	case t.onHost:
 		return program.Recompute(p, *config.MemoryLimit, hostBalance)
 	default:
 		return program.Recompute(p, *config.MemoryLimit, deviceBalance)

@@ -4,6 +4,8 @@
 MIRRORED struct RotateArgs {
   i64 rows, width, pairs, interleaved, back;
   i64 rowsEach, positions; // of a sequence, in x and in the tables
+  i64 heads, length;
+  i64 xStrides[3], yStrides[3]; // as kernel.HeadStrides
   const Stored *x;
   const A *cosines, *sines;
   Stored *y;
@@ -16,8 +18,10 @@ template <int N> INLINE void rotate(const RotateArgs &a) {
   if (row >= a.rows) return;
   const bool kept = j >= a.pairs, apart = !kept && !a.interleaved;
   const i64 first = apart ? j : 2 * j, second = apart ? j + a.pairs : min(2 * j + N, a.width - N);
-  const Stored *x = a.x + row * a.width;
-  Stored *y = a.y + row * a.width;
+  i64 batch = row;
+  const i64 position = takeRemainder(batch, a.length), head = takeRemainder(batch, a.heads);
+  const Stored *x = a.x + batch * a.xStrides[0] + head * a.xStrides[1] + position * a.xStrides[2];
+  Stored *y = a.y + batch * a.yStrides[0] + head * a.yStrides[1] + position * a.yStrides[2];
   const Pack<Stored, N> runs[2] = {read<N>(x + first), read<N>(x + second)};
   if (kept) return write(y + first, runs[0]), write(y + second, runs[1]);
 
