@@ -193,12 +193,14 @@ func TestDivergenceWithRandomOptions(t *testing.T) {
 
 // A GPU keeps such rows in shared memory, and each of its blocks takes several.
 func TestDivergenceOfManyLongRows(t *testing.T) {
-	heavy(t)
 	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
-		for beta, classes := range []int{29000, 50304} {
-			c := divergenceCase{dt: half.BFloat16, shape: []int{280, classes}, beta: float64(beta), scale: 1, reduction: ops.ReduceSum, ignore: -100}
+		for beta, shape := range [][]int{{140, 29440}, {280, 50304}} {
+			if beta > 0 {
+				heavy(t)
+			}
+			c := divergenceCase{dt: half.BFloat16, shape: shape, beta: float64(beta), scale: 1, reduction: ops.ReduceSum, ignore: -100}
 			c.labels = mappedInts(c.rows(), func(row int) int { return c.ignore * int(truth(row%5 > 1)) })
-			r := seeded(classes)
+			r := seeded(beta)
 			c.student, c.teacher = floats(randomValue(r, c.dt, 2, c.shape...)), floats(randomValue(r, c.dt, 2, c.shape...))
 			got := c.trial().run(t, b).results()
 			for i, want := range c.want() {

@@ -2,6 +2,7 @@ package ops_test
 
 import (
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -11,8 +12,11 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/grad/native"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/cuda"
 	"github.com/fusegrad/fusegrad/ops/dist"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
@@ -301,9 +305,112 @@ func TestVocabularyParallelDivergence(t *testing.T) {
 			}
 			for _, m := range all {
 				c.verifyOn(t, []backend{plainTape, planned}[seed/4%2], m)
+				if cuda.Count() > 0 {
+					c.verifyOn(t, onGPU, m)
+				}
 			}
 		}
 	})
+}
+
+// Two shards take the stages of a sharded divergence on one device, and the host does their exchanges. That needs no MPI.
+func TestTheStagesOfAShardedDivergence(t *testing.T) {
+	const rows, classes, ignored = 5, 2 * 41, 3
+	onEachDevice(t, func(t *testing.T, d *machine.Device) {
+		for i, beta := range []float64{0, 0.3, 1, 0, 0.3, 1} {
+			r := seeded(i)
+			c := divergenceCase{dt: tensor.Float32, shape: []int{rows, classes}, beta: beta, scale: 0.5, reduction: ops.ReduceNone, upstream: repeated(1, rows), ignore: 1}
+			c.labels = mappedInts(rows, func(row int) int { return int(truth(row == ignored)) })
+			c.student, c.teacher = floats(randomValue(r, c.dt, 3, c.shape...)), floats(randomValue(r, c.dt, 3, c.shape...))
+			for at := range c.student {
+				if i >= 3 && at%classes < classes/2 { // the first shard is ruled out
+					c.student[at], c.teacher[at] = -inf, -inf
+				}
+			}
+			require.NoError(t, d.Use(func() error {
+				c.verifyInTwoShards(t, d)
+				return nil
+			}))
+		}
+	})
+}
+
+func (c divergenceCase) verifyInTwoShards(t *testing.T, d kernel.Device) {
+	t.Helper()
+	rows, width := c.rows(), c.classes()/2
+	var buffers []kernel.Buffer
+	put := func(b kernel.Buffer, values []float64) {
+		host := kernel.NewHost(kernel.Float32, b.Len)
+		for i, v := range values {
+			host.SetFloat(i, v)
+		}
+		require.NoError(t, d.Upload(b, host))
+	}
+	fetch := func(b kernel.Buffer) []float64 {
+		host := kernel.NewHost(kernel.Float32, b.Len)
+		require.NoError(t, d.Download(host, b))
+		return mapped(make([]float64, b.Len), func(i int, _ float64) float64 { return host.Float(i) })
+	}
+	alloc := func(values []float64) kernel.Buffer {
+		buffers = append(buffers, get(d.Alloc(kernel.Float32, len(values))))
+		put(buffers[len(buffers)-1], values)
+		return buffers[len(buffers)-1]
+	}
+	shardOf := func(whole []float64, shard int) []float64 {
+		return mapped(make([]float64, rows*width), func(i int, _ float64) float64 { return whole[(i/width*2+shard)*width+i%width] })
+	}
+	// The bits of the float32 0 and 2^-149 are the labels 0 and 1.
+	labels := alloc(mapped(make([]float64, rows), func(row int, _ float64) float64 { return float64(c.labels[row]) * math.SmallestNonzeroFloat32 })).As(kernel.Int32)
+	var calls [2]kernel.Divergence
+	var merges [2]kernel.DivergenceShards
+	for shard := range calls {
+		room := alloc(make([]float64, kernel.DivergenceStatsLen(rows)))
+		merges[shard] = kernel.DivergenceShards{Scale: c.scale, Beta: c.beta, Room: room, Labels: labels, Ignore: 1}
+		calls[shard] = kernel.Divergence{
+			Lines: kernel.Lines{Outer: rows, Length: width, Inner: 1}, Scale: c.scale, Beta: c.beta, Factor: 1, Labels: labels, Ignore: 1,
+			Student: alloc(shardOf(c.student, shard)), Teacher: alloc(shardOf(c.teacher, shard)), Loss: alloc(make([]float64, rows)), Stats: kernel.DivergenceStatsIn(room),
+		}
+	}
+	stage := func(s kernel.DivergenceStage) {
+		for _, call := range calls {
+			if call.Stage = s; s == kernel.DivergenceGradients {
+				call.Grad, call.TeacherGrad = call.Student, call.Teacher
+			}
+			require.NoError(t, d.Run("", call))
+		}
+	}
+	exchange := func(a, b kernel.Buffer, combine func(x, y float64) float64) {
+		other := fetch(b)
+		both := mapped(fetch(a), func(i int, v float64) float64 { return combine(v, other[i]) })
+		put(a, both)
+		put(b, both)
+	}
+	add := func(x, y float64) float64 { return x + y }
+
+	stage(kernel.DivergenceShard)
+	for shard, merge := range merges {
+		put(merge.OwnPeaks(), fetch(calls[shard].Stats.Peaks))
+	}
+	exchange(calls[0].Stats.Peaks, calls[1].Stats.Peaks, math.Max)
+	require.NoError(t, d.Run("", kernel.Sequence{merges[0], merges[1]}))
+	exchange(calls[0].Stats.Sums, calls[1].Stats.Sums, add)
+	if kernel.Mixes(c.beta) {
+		stage(kernel.DivergenceMeans)
+	}
+	exchange(calls[0].Stats.Means, calls[1].Stats.Means, add)
+	merges[0].Loss, merges[1].Loss = calls[0].Loss, calls[1].Loss
+	require.NoError(t, d.Run("", kernel.Sequence{merges[0], merges[1]}))
+	stage(kernel.DivergenceGradients)
+
+	want := c.want()
+	for shard, call := range calls {
+		requireClose(t, c.String(), c.dt, fetch(call.Loss), want[0])
+		requireClose(t, c.String(), c.dt, fetch(call.Student), shardOf(want[1], shard))
+		requireClose(t, c.String(), c.dt, fetch(call.Teacher), shardOf(want[2], shard))
+	}
+	for _, b := range buffers {
+		require.NoError(t, d.Free(b))
+	}
 }
 
 func (c linearDivergenceCase) verifyOn(t *testing.T, b backend, m *dist.Mesh) {
