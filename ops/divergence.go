@@ -20,7 +20,7 @@ func KLDivergence(student, teacher *Node, opts ...LossOption) (*Node, error) {
 //
 //	β·KL(p ‖ m) + (1 − β)·KL(q ‖ m), where m = β·p + (1 − β)·q
 //
-// for beta in (0, 1). By convention, as in TRL, it is KL(p ‖ q) at 0 and KL(q ‖ p) at 1. It runs only on the CPU.
+// for beta in (0, 1). By convention, as in TRL, it is KL(p ‖ q) at 0 and KL(q ‖ p) at 1.
 func JSDivergence(student, teacher *Node, beta float64, opts ...LossOption) (*Node, error) {
 	return divergence(student, teacher, true, beta, opts)
 }

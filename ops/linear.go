@@ -12,7 +12,7 @@ import (
 // Linear returns x·weightᵀ + bias, of shape [..., out], where x is [..., in], weight is [out, in] and bias is [out] or nil.
 // The three have one type, except that a float32 weight or bias is cast to that of a half x, and that a float32 x
 // takes a weight of a half type, with a bias of either. Such a weight is widened as it is read, and never copied whole;
-// the result is float32. The GPU lacks that product, and gives an error that wraps [errors.ErrUnsupported].
+// the result is float32. A GPU has no tensor cores for that product, so there a half x is far faster.
 func Linear(x, weight, bias *Node) (*Node, error) {
 	linear := op.Linear{}
 	weight, weightErr := narrowed(weight, x)

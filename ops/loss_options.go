@@ -166,7 +166,7 @@ func WithTeacherBias(bias *Node) LossOption {
 
 // WithLabels gives a divergence the class labels that a cross-entropy would take, one for each row.
 // A row whose label is the ignore index then has no loss and no gradient, whatever it holds, and the
-// mean is over the others. Any other label must be in [0, V), and has no effect. It works only on the CPU.
+// mean is over the others. Any other label must be in [0, V), and has no effect.
 func WithLabels(labels *Node) LossOption {
 	return lossOption("WithLabels", func(o *option.Loss) error {
 		o.Labels = labels
@@ -185,7 +185,7 @@ func WithTargetGradient() LossOption {
 	})
 }
 
-// WithPredictions fills in Likeliest and Entropy of [LossParts]. It works only on the CPU.
+// WithPredictions fills in Likeliest and Entropy of [LossParts].
 func WithPredictions() LossOption {
 	return lossOption("WithPredictions", func(o *option.Loss) error {
 		o.Predictions = true

@@ -28,7 +28,7 @@ func SoftMin(x *Node, axes ...int) (*Node, error) {
 }
 
 // SparseMax returns the probabilities that lie nearest to x, along an axis as for [SoftMax]: max(x − τ, 0), for the τ
-// that makes their sum 1. Most are exactly 0. Rows with NaN or infinities go as in SoftMax. It runs only on the CPU.
+// that makes their sum 1. Most are exactly 0. Rows with NaN or infinities go as in SoftMax.
 func SparseMax(x *Node, axes ...int) (*Node, error) {
 	axis, err := axisOrLast(axes)
 	if err != nil {

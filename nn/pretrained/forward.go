@@ -18,7 +18,7 @@ import (
 type ForwardOption func(*decoder.Pass) error
 
 // WithComputeDtype sets the type of the activations, which is otherwise that of the weights. Float32 weights are cast
-// to a half type on the way, and stay float32 for the optimiser. On the CPU, float32 activations read half weights as they are.
+// to a half type on the way, and stay float32 for the optimiser. Float32 activations read half weights as they are.
 func WithComputeDtype(dt tensor.Dtype) ForwardOption {
 	return func(p *decoder.Pass) error {
 		p.Dtype = dt

@@ -71,7 +71,7 @@ func (s *settings) rotaryLayer(p rotaryParameters) (nn.Layer, error) {
 	switch p.Type {
 	case "default":
 		layer.Frequencies, err = ops.PlainFrequencies(dim, p.Base)
-		if dim == s.headSize() { // which a GPU has a kernel for
+		if dim == s.headSize() { // whose table is a constant
 			return nn.Rotary{Base: p.Base}, err
 		}
 	case "linear":

@@ -46,7 +46,7 @@ func (p Partition) linearCrossEntropy(name string, x, weight, labels *Node, opts
 }
 
 // LinearKLDivergence is [ops.LinearKLDivergence], where p cuts both models' logits as for [Partition.LinearCrossEntropy].
-// The states and any labels have this rank's rows, and the weights and any biases its classes. It runs only on the CPU.
+// The states and any labels have this rank's rows, and the weights and any biases its classes.
 func (p Partition) LinearKLDivergence(student, studentWeight, teacher, teacherWeight *Node, opts ...ops.LossOption) (*Node, error) {
 	states, opts, err := p.linearDivergence("dist.LinearKLDivergence", student, studentWeight, teacher, teacherWeight, 0, opts)
 	if err != nil {
