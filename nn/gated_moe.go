@@ -30,7 +30,7 @@ type GatedMoEConfig struct {
 //	y = Σ p[e] · Down[e](silu(Gate[e]·x) · Up[e]·x)
 //
 // The router works in float32 even if x is of a half type. Ties go to the lower index, and no token is
-// dropped. A token's output has the same bits whatever the other tokens.
+// dropped. On the CPU, a token's output has the same bits whatever the other tokens.
 type GatedMoE struct {
 	Router      *Linear
 	GateUp      *Param        // [experts, 2·hidden, width]: each expert's rows of Gate, and then those of Up
@@ -192,9 +192,10 @@ func (l *GatedMoE) logits(x adapter.Operand) Layer {
 }
 
 func (l *GatedMoE) mix(x *Node, r gatedRouting) (*Node, error) {
-	weighing := Sequential{Func(rowSoftMax), gatedPiece(op.Take{}, r.choice)}
+	chosen := gatedPiece(op.Take{Chosen: true}, r.choice)
+	weighing := Sequential{Func(rowSoftMax), chosen}
 	if l.Renormalize {
-		weighing = Sequential{gatedPiece(op.Take{}, r.choice), r.byToken(), Func(rowSoftMax)}
+		weighing = Sequential{chosen, r.byToken(), Func(rowSoftMax)}
 	}
 	weights, weightsErr := weighing.Forward(r.logits)
 	gateUp, gateUpErr := l.GateUp.nodeFor(x)
@@ -242,10 +243,14 @@ func (r gatedRouting) statistics(padding *Node) (parts GatedMoEParts, err error)
 	mean := func(columns int, shape ...int) Layer {
 		return gatedPiece(op.MatMul{Batch: 1, M: columns, N: 1, K: tokens, TransA: true, Shape: shape}, weights)
 	}
-	// Σ f·P is the mean, over the chosen pairs, of their experts' P.
+	// This is topK·f: the share of the tokens that chose each expert.
+	shares, err := Sequential{gatedPiece(op.ChoiceMask{}, r.choice), mean(experts, experts)}.Forward(r.logits)
+	if err != nil {
+		return parts, err
+	}
 	parts.BalanceLoss, err = Sequential{
-		Func(rowSoftMax), mean(experts, experts), gatedPiece(op.Take{}, r.expert), mean(r.topK, r.topK),
-		gatedPiece(op.SumAlong([]int{r.topK}, 0)), gatedPiece(op.Scale{Factor: float64(experts) / float64(r.topK)}),
+		Func(rowSoftMax), mean(experts, experts), gatedPiece(op.Mul{}, shares),
+		gatedPiece(op.SumAlong([]int{experts}, 0)), gatedPiece(op.Scale{Factor: float64(experts) / float64(r.topK)}),
 	}.Forward(r.logits)
 	if err == nil {
 		parts.ZLoss, err = Sequential{gatedPiece(op.LogSumExp{Axis: 1}), gatedPiece(op.Square{}), mean(1)}.Forward(r.logits)

@@ -93,7 +93,7 @@ func (l *MoE) forward(x *Node, balanced bool) (parts MoEParts, err error) {
 	if err != nil {
 		return parts, err
 	}
-	weights, err := Sequential{piece(op.Take{}, r.choice), Cast{in.Dtype}}.Forward(p)
+	weights, err := Sequential{piece(op.Take{Chosen: true}, r.choice), Cast{in.Dtype}}.Forward(p)
 	if err != nil {
 		return parts, err
 	}

@@ -28,7 +28,7 @@ func TopK(x *Node, k, axis int) (values, indices *Node, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	values, err = adapter.ApplyAs(top.Name(), op.Take{}, rows, found[1])
+	values, err = adapter.ApplyAs(top.Name(), op.Take{Chosen: true}, rows, found[1])
 	if err != nil {
 		return nil, nil, err
 	}

@@ -68,9 +68,11 @@ func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {
 
 func (d *Device) gather(op string, c kernel.Gather) error {
 	a := newGatherArgs(c.Width, c.IDs, c.Table, c.Y)
-	a.fault, a.call = d.faults.expectIndex(op, "id", int(a.choices))
-	if err := launch(d, kernelOf("layout", "checkIDs", c.Y.Type), oneBlock, a); err != nil {
-		return err
+	if !c.Valid {
+		a.fault, a.call = d.faults.expectIndex(op, "id", int(a.choices))
+		if err := launch(d, kernelOf("layout", "checkIDs", c.Y.Type), oneBlock, a); err != nil {
+			return err
+		}
 	}
 	return launch(d, kernelOf("layout", "gather", c.Y.Type), oneEach(c.IDs.Len*warp), a)
 }

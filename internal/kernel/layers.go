@@ -47,6 +47,7 @@ type Axpby struct {
 type Gather struct {
 	Width         int
 	Table, IDs, Y Buffer
+	Valid         bool // the ids are known to be in range, so a back end need not check them
 }
 
 // GatherGrad is the backward pass of Gather. Repeated ids add up in order.

@@ -111,6 +111,24 @@ func (RouterLogits) Define(in adapter.Operands) (adapter.Def, error) {
 	}, nil
 }
 
+// ChoiceMask has the type and shape of its first operand, the scores of a [Route]. It is 1 at each Choice, its second, and 0 elsewhere.
+type ChoiceMask struct{}
+
+func (ChoiceMask) Name() string { return "op.ChoiceMask" }
+
+func (ChoiceMask) Define(in adapter.Operands) (adapter.Def, error) {
+	scores, scoresErr := in.Float(0, "scores")
+	_, choiceErr := indices(in, 1, "choice")
+	return adapter.Def{
+		Dtype: scores.Dtype, Shape: scores.Shape,
+		Forward: func(a adapter.Args) kernel.Call {
+			return withScratch(a.Out.Type, []int{a.In[1].Len}, func(ones []kernel.Buffer) kernel.Call {
+				return kernel.Sequence{kernel.Fill{Dst: ones[0], Value: 1}, amongZeros(a.Out, a.In[1], ones[0])}
+			})
+		},
+	}, cmp.Or(scoresErr, choiceErr)
+}
+
 // ExpertLoad is a [kernel.ExpertLoad]. Its operands are Expert of a [Route], and the padding.
 type ExpertLoad struct{ Tokens, Experts int }
 
