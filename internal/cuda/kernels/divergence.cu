@@ -227,12 +227,19 @@ template <int Batches> INLINE void awaitBatch(int later) {
   else if constexpr (Batches > 0) awaitBatch<Batches - 1>(later);
 }
 
+struct OneWarp {
+  template <class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, 32, f); }
+};
+
 // rollingLoop is the line loop for rows of whole vectors that fill an SM's shared memory, where no second block can load
 // while the first computes. So each block takes many rows, and as it emits a batch it starts to load the next row's in that place.
 template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
   typedef Rows<Stored>::Vector Vector;
   constexpr int width = Rows<Stored>::width;
   extern __shared__ int4 dynamicShared[];
+  typedef decltype(Op::state) State;
+  __shared__ A ofWarps[2][rollingThreads / 32 * sizeof(State) / sizeof(A)];
+  int parity = 0;
   Rows<Stored> place(a.partition);
   const int vectors = a.partition.length / width;
   const i64 pitch = a.partition.pitch;
@@ -272,7 +279,13 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
       }
       op.gather(values);
     }
-    op.reduce(place);
+    // One barrier serves: the next row uses the other half of ofWarps.
+    op.reduce(OneWarp());
+    State *const states = (State *)ofWarps[parity ^= 1];
+    if (threadIdx.x % 32 == 0) states[threadIdx.x / 32] = op.state;
+    __syncthreads();
+    op.state = threadIdx.x % 32 < blockDim.x / 32 ? states[threadIdx.x % 32] : State();
+    op.reduce(OneWarp());
     op.finish(place);
     for (int batch = 0; batch < rollingBatches; batch++) {
 #pragma unroll
