@@ -143,19 +143,10 @@ template <int Along, int Across, int Groups, int Slabs> INLINE void thinProducts
 #pragma unroll
       for (int high = 0; high < 2; high++) {
         const float(&sums)[4][4] = ofColumns[p][g];
-        // A thread has eight sums in a row. Two neighbours trade four, so that each store fills whole sectors.
-        float4 fours[2];
-        float *const own = (float *)fours;
-#pragma unroll
-        for (int e = 0; e < 4; e++) {
-          const float low = sums[e / 2][2 * high + e % 2], rest = sums[2 + e / 2][2 * high + e % 2];
-          const float received = __shfl_xor_sync(~0u, inQuad % 2 ? low : rest, 1);
-          own[e] = inQuad % 2 ? received : low, own[4 + e] = inQuad % 2 ? rest : received;
-        }
-        const int j = column + g * groupColumns - inQuad % 2 * 4;
-        float *to = a.panels[Along + p].partials + (blockIdx.y * panelRank + high * 8 + quad) * a.width + j;
-        if (j < width) __stcg((float4 *)to, fours[0]);
-        if (j + 8 < width) __stcg((float4 *)(to + 8), fours[1]);
+        float4 *to = (float4 *)(a.panels[Along + p].partials + (blockIdx.y * panelRank + high * 8 + quad) * a.width + column + g * groupColumns);
+        if (column + g * groupColumns >= width) continue;
+        to[0] = {sums[0][2 * high], sums[0][2 * high + 1], sums[1][2 * high], sums[1][2 * high + 1]};
+        to[1] = {sums[2][2 * high], sums[2][2 * high + 1], sums[3][2 * high], sums[3][2 * high + 1]};
       }
 }
 
