@@ -10,27 +10,8 @@ func (b Backend) Prepare(op string, call kernel.Call) (kernel.Task, error) {
 	case kernel.Map:
 		return prepareMap(c)
 	case kernel.Sequence:
-		return b.prepareSequence(op, c)
+		return c.PrepareOn(b, op)
 	default:
 		return func() error { return b.Run(op, call) }, nil
 	}
-}
-
-func (b Backend) prepareSequence(op string, calls kernel.Sequence) (kernel.Task, error) {
-	tasks := make([]kernel.Task, len(calls))
-	for i, call := range calls {
-		task, err := b.Prepare(op, call)
-		if err != nil {
-			return nil, err
-		}
-		tasks[i] = task
-	}
-	return func() error {
-		for _, task := range tasks {
-			if err := task(); err != nil {
-				return err
-			}
-		}
-		return nil
-	}, nil
 }

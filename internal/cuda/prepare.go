@@ -16,27 +16,10 @@ func (d *Device) Prepare(op string, call kernel.Call) (kernel.Task, error) {
 	case kernel.RotateHeads:
 		return func() error { return d.rotateHeads(c) }, nil
 	case kernel.Sequence:
-		return d.prepareSequence(op, c)
+		return c.PrepareOn(d, op)
 	default:
 		return func() error { return d.Run(op, call) }, nil
 	}
-}
-
-func (d *Device) prepareSequence(op string, calls kernel.Sequence) (_ kernel.Task, err error) {
-	tasks := make([]kernel.Task, len(calls))
-	for i, call := range calls {
-		if tasks[i], err = d.Prepare(op, call); err != nil {
-			return nil, err
-		}
-	}
-	return func() error {
-		for _, task := range tasks {
-			if err := task(); err != nil {
-				return err
-			}
-		}
-		return nil
-	}, nil
 }
 
 // Takes implements kernel.Fuser.

@@ -13,6 +13,26 @@ func (s Sequence) RunOn(b Backend, op string) error {
 	return nil
 }
 
+// PrepareOn prepares each call, and gives the task that runs them in order.
+func (s Sequence) PrepareOn(p Preparer, op string) (Task, error) {
+	tasks := make([]Task, len(s))
+	for i, c := range s {
+		task, err := p.Prepare(op, c)
+		if err != nil {
+			return nil, err
+		}
+		tasks[i] = task
+	}
+	return func() error {
+		for _, task := range tasks {
+			if err := task(); err != nil {
+				return err
+			}
+		}
+		return nil
+	}, nil
+}
+
 // Invalid stands for a call that could not be made. Running it gives Err.
 type Invalid struct{ Err error }
 
