@@ -18,8 +18,8 @@ import (
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 )
 
-// finetunedLlama has the sizes of Llama 3.2 1B.
-const finetunedLlama = `{"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "hidden_size": 2048, "intermediate_size": 8192,
+// llama1B has the sizes of Llama 3.2 1B.
+const llama1B = `{"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "hidden_size": 2048, "intermediate_size": 8192,
 	"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": true}`
 
 // adapterRank is that of the adapter, which is on every projection.
@@ -43,7 +43,7 @@ func (s *suite) compareFinetuning(out io.Writer, config string, length int) erro
 // Each side draws its own weights, since files of them would take longer than the steps.
 func (s *suite) compareFinetuningOnGPU(out io.Writer) error {
 	const rows, length, steps = 4, 2048, 12
-	full, err := s.newFinetuningJob(finetunedLlama, "bfloat16", rows, length, steps)
+	full, err := s.newFinetuningJob(llama1B, "bfloat16", rows, length, steps)
 	if err != nil {
 		return err
 	}

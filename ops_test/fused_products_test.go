@@ -1,6 +1,7 @@
 package ops_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -69,6 +70,9 @@ func (s fusingSimulator) Run(op string, call kernel.Call) error {
 	case kernel.ProductSum:
 		sum(c)
 	case kernel.GatedProducts:
+		if c.Gate.Terms[0].A != c.Up.Terms[0].A {
+			return errors.New("the gate and up have different inputs")
+		}
 		activate(kernel.SwiGLU, c.Y, sum(c.Gate), sum(c.Up))
 	case kernel.GatedProductsGrad:
 		dy := sum(c.Upstream)
@@ -192,26 +196,58 @@ func TestAdaptersAndGatesAreFusedIntoTheirProducts(t *testing.T) {
 	})
 }
 
+func smallIntegers(seed int, shape ...int) gorgonia.Value {
+	r := seeded(seed)
+	return valueOf(half.Float16, mapped(make([]float64, kernel.Product(shape)), func(int, float64) float64 { return float64(r.IntN(3) - 1) }), shape...)
+}
+
+// evaluated runs a graph that has no gradient.
+func evaluated(t *testing.T, b backend, inputs []gorgonia.Value, build func(in []*node) *node) (output []float64, program string) {
+	t.Helper()
+	g := gorgonia.NewGraph()
+	var in []*node
+	for i, v := range inputs {
+		in = append(in, leaf(g, fmt.Sprint("input ", i), v))
+	}
+	y := build(in)
+	vm := b.start(t, g, nil)
+	defer func() { require.NoError(t, vm.Close()) }()
+	require.NoError(t, vm.RunAll())
+	return floats(y.Value()), fmt.Sprint(vm)
+}
+
 func TestAGateWithoutAGradientKeepsNoOperands(t *testing.T) {
 	onEach(t, []backend{fusing, onGPUUnpooled}, func(t *testing.T, b backend) {
 		run := adaptedBlock{dt: half.Float16, rows: 300, width: 136, hidden: 200, rank: 16}.trial()
-		evaluate := func(b backend) (y []float64, program string) {
-			g := gorgonia.NewGraph()
-			var in []*node
-			for i, v := range run.inputs {
-				in = append(in, leaf(g, fmt.Sprint("input ", i), v))
-			}
-			output := run.build(in)[0]
-			vm := b.start(t, g, nil)
-			defer func() { require.NoError(t, vm.Close()) }()
-			require.NoError(t, vm.RunAll())
-			return floats(output.Value()), fmt.Sprint(vm)
-		}
-		want, _ := evaluate(planned)
-		got, program := evaluate(b)
+		build := func(in []*node) *node { return run.build(in)[0] }
+		want, _ := evaluated(t, planned, run.inputs, build)
+		got, program := evaluated(t, b, run.inputs, build)
 		modeltest.Near(t, want, got, 0.002, "the output")
 		if !usesGPU(b) || isHopper(t) {
 			require.Equal(t, 1, strings.Count(program, "float16[300 200]"), program)
+		}
+	})
+}
+
+// On an H100 or H200 these take our own kernel and not cuBLAS: with a bias, with a residual, and with the
+// padded rows of a linear loss. The inputs are small integers, so that every sum is exact.
+func TestShallowProductsOfManyTiles(t *testing.T) {
+	const rows, in, out = 1020, 72, 8184
+	inputs := []gorgonia.Value{smallIntegers(1, rows, in), smallIntegers(2, out, in), smallIntegers(3, out), smallIntegers(4, rows, out), smallIntegers(5, out+3, in), labelsOf(make([]int, rows), rows)}
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for name, build := range map[string]func(in []*node) *node{
+			"bias":     func(in []*node) *node { return must(ops.Linear(in[0], in[1], in[2])) },
+			"residual": func(in []*node) *node { return must(ops.Add(must(ops.Linear(in[0], in[1], in[2])), in[3])) },
+			"[in, out]": func(nodes []*node) *node {
+				return must(ops.Add(must(adapter.ApplyOp(op.MatMul{Batch: 1, M: rows, N: out, K: in, Shape: []int{rows, out}}, nodes[0], nodes[1])), nodes[3]))
+			},
+			"loss": func(in []*node) *node {
+				return must(ops.LinearCrossEntropy(in[0], in[4], in[5], ops.WithReduction(ops.ReduceNone)))
+			},
+		} {
+			want, _ := evaluated(t, planned, inputs, build)
+			got, _ := evaluated(t, b, inputs, build)
+			modeltest.Near(t, want, got, 1e-6, name)
 		}
 	})
 }
@@ -223,4 +259,51 @@ func TestFusedProductsOfManyTiles(t *testing.T) {
 		adaptedBlock{dt: half.Float16, rows: 4092, width: 128, hidden: 2056, rank: 16}.verify(t, b)
 		adaptedBlock{dt: half.BFloat16, rows: 2040, width: 2040, hidden: 4088, rank: 16}.verify(t, b)
 	})
+}
+
+// Each graph is one step from a pattern that is fused.
+func TestNearMissesOfFusedProducts(t *testing.T) {
+	const rows, width, rank = 256, 128, 8
+	inputs := []gorgonia.Value{
+		smallIntegers(1, rows, width), smallIntegers(2, rows, width), smallIntegers(3, width, width), smallIntegers(4, width, width),
+		smallIntegers(5, rank, width), smallIntegers(6, width, rank), smallIntegers(7, width),
+	}
+	linear := func(x, weight *node) *node { return must(ops.Linear(x, weight, nil)) }
+	add := func(a, b *node) *node { return must(ops.Add(a, b)) }
+	for name, build := range map[string]func(x, other, w, v, down, up, bias *node) *node{
+		"two biases": func(x, _, w, _, down, up, bias *node) *node {
+			return add(must(ops.Linear(x, w, bias)), must(ops.Linear(linear(x, down), up, bias)))
+		},
+		"a term that is needed again": func(x, _, w, _, down, up, _ *node) *node {
+			base := linear(x, w)
+			return must(ops.Sub(add(base, linear(linear(x, down), up)), must(ops.Abs(base))))
+		},
+		"a residual between the terms": func(x, other, w, _, down, up, _ *node) *node {
+			return add(add(linear(x, w), other), linear(linear(x, down), up))
+		},
+		"a thin product that is needed unscaled": func(x, _, _, _, down, up, _ *node) *node {
+			thin := linear(x, down)
+			return linear(must(ops.Sub(must(ops.Scale(thin, 2)), thin)), up)
+		},
+		"a gate and an up of two inputs": func(x, other, w, v, _, _, _ *node) *node { return must(ops.SwiGLU(linear(x, w), linear(other, v))) },
+		"a gate that is its own up": func(x, _, w, _, _, _, _ *node) *node {
+			both := linear(x, w)
+			return must(ops.SwiGLU(both, both))
+		},
+		"a gate that is read first": func(x, _, w, v, _, _, _ *node) *node {
+			gate := linear(x, w)
+			return add(must(ops.Abs(gate)), must(ops.SwiGLU(gate, linear(x, v))))
+		},
+		"a gate that is read afterwards": func(x, _, w, v, _, _, _ *node) *node {
+			gate := linear(x, w)
+			return add(must(ops.SwiGLU(gate, linear(x, v))), must(ops.Abs(gate)))
+		},
+	} {
+		apply := func(in []*node) *node { return build(in[0], in[1], in[2], in[3], in[4], in[5], in[6]) }
+		want, _ := evaluated(t, planned, inputs, apply)
+		onEach(t, []backend{fusing, onGPUUnpooled}, func(t *testing.T, b backend) {
+			got, program := evaluated(t, b, inputs, apply)
+			modeltest.Near(t, want, got, 1e-3, name+"\n"+program)
+		})
+	}
 }

@@ -179,9 +179,9 @@ func TestLinearDivergenceUnderEveryLimit(t *testing.T) {
 	})
 }
 
-// With tiles of so many rows, a device keeps half of the float32 sums in the half gradient itself.
+// With tiles of so many rows, a GPU keeps half of the float32 sums in the half gradient itself.
 func TestSumsThatLieInTheirGradient(t *testing.T) {
-	onEach(t, []backend{simulated, onGPUUnpooled}, func(t *testing.T, b backend) {
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
 		c := randomLinearDivergence(seeded(3), half.BFloat16, 7, 8, 1100, 261)
 		c.limit, c.labels = 720<<10, nil
 		c.verify(t, b, 6)

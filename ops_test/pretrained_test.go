@@ -14,6 +14,7 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/internal/modeltest"
 	"github.com/fusegrad/fusegrad/nn/finetune"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
@@ -97,15 +98,38 @@ func TestEveryFamilyOnTheGPU(t *testing.T) {
 	}
 }
 
-// This model is wide enough for every call of a kernel.Fuser, and has rows enough for its projections to be joined.
+// fusibleModel is wide enough for every call of a kernel.Fuser.
+const fusibleModel = `{"model_type": "qwen2", "vocab_size": 96, "hidden_size": 128, "intermediate_size": 264, "num_hidden_layers": 2,
+	"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": true}`
+
+// With so many rows, the projections are joined too.
 func TestAModelOfFusedCalls(t *testing.T) {
-	folder := modeltest.FolderOf(t, `{"model_type": "qwen2", "vocab_size": 96, "hidden_size": 128, "intermediate_size": 264, "num_hidden_layers": 2,
-		"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": true}`)
+	folder := modeltest.FolderOf(t, fusibleModel)
 	onEach(t, []backend{fusing, onGPU}, func(t *testing.T, b backend) {
 		c := tuningCase{folder: folder, stored: tensor.Float32, computed: half.Float16, rows: 6, length: 130}
 		c.compare(t, b, 0.01)
 		c.stored, c.rank = half.Float16, 8
 		c.compare(t, b, 0.01)
+	})
+}
+
+func TestFusedCallsKeepTheirBitsUnderAMemoryLimit(t *testing.T) {
+	c := tuningCase{folder: modeltest.FolderOf(t, fusibleModel), stored: half.BFloat16, computed: half.BFloat16, rank: 16, rows: 2, length: 130}
+	onEachDevice(t, func(t *testing.T, d *machine.Device) {
+		if s, isSimulated := d.Device.(*simulator); isSimulated {
+			d = machine.NewDevice(fusingSimulator{s})
+		}
+		var config machine.Config
+		var programs []string
+		b := backend{start: func(t *testing.T, g *gorgonia.ExprGraph, _ gorgonia.Nodes) gorgonia.VM {
+			vm := newMachine(t, d, g, config)
+			config.MemoryLimit, programs = new(vm.IntermediateBytes()*2/3), append(programs, vm.String())
+			return vm
+		}}
+		want := c.results(t, b)
+		require.Equal(t, want, c.results(t, b))
+		require.Contains(t, programs[0], " into place(")
+		require.Greater(t, strings.Count(programs[1], "\n"), strings.Count(programs[0], "\n"))
 	})
 }
 

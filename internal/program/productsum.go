@@ -38,7 +38,7 @@ func sumProducts(p Program, fuser kernel.Fuser, needed func(product) bool) Progr
 
 // isUniform reports whether all of p's matrices are of one type.
 func (p product) isUniform() bool {
-	return p.A.Type == p.B.Type && p.A.Type == p.C.Type && (p.bias == nil || p.Bias.Type == p.A.Type)
+	return !p.Mixed() && p.C.Type == p.A.Type && (p.bias == nil || p.Bias.Type == p.A.Type)
 }
 
 func (j *productJoiner) sum(tree sumTree, fuser kernel.Fuser) {
