@@ -603,8 +603,8 @@ type productSumArgs struct {
 	steps      int64
 	wholeSteps int64
 	biases     [2]uint64
-	gate       uint64
-	up         uint64
+	pitch      int64
+	in         [2]uint64
 	out        [3]uint64
 }
 

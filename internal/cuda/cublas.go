@@ -171,6 +171,9 @@ func (d *Device) multiply(c kernel.MatMul) error {
 	if err := d.readyCUBLAS(c); err != nil {
 		return err
 	}
+	if done, err := d.multiplyShallow(c, kernel.Buffer{}); done {
+		return err
+	}
 	// On plain products cuBLASLt is no faster.
 	if c.Accumulate && c.A.Type.IsHalf() {
 		if done, err := d.multiplyAndAdd(c, c.C); done || err != nil {

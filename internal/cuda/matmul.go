@@ -80,6 +80,9 @@ func (d *Device) matMulWithEpilogue(c kernel.MatMul) error {
 		if isRow {
 			fused.Bias, addend = addend, kernel.Buffer{}
 		}
+		if done, err := d.multiplyShallow(fused, addend); done {
+			return err
+		}
 		if done, err := d.multiplyAndAdd(fused, addend); done || err != nil {
 			return err
 		}

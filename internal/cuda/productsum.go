@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"math"
 
@@ -15,7 +16,8 @@ type sumPlan struct {
 	transB    bool
 	terms     []sumFactors
 	biases    [2]kernel.Buffer
-	gate, up  kernel.Buffer
+	in        [2]kernel.Buffer
+	strides   [3]int // of the left factors, of the right ones, and of the rest; or 0 if they are packed
 	out       [3]kernel.Buffer
 }
 
@@ -46,7 +48,7 @@ func sumPlanOf(call kernel.Call) (p sumPlan, ok bool) {
 		}
 	case kernel.GatedProductsGrad:
 		p, _ = sumPlanOf(c.Upstream)
-		p.epilogue, p.gate, p.up, p.out = "gatedGrad", c.Gate, c.Up, [3]kernel.Buffer{c.DGate, c.DUp}
+		p.epilogue, p.in, p.out = "gatedGrad", [2]kernel.Buffer{c.Gate, c.Up}, [3]kernel.Buffer{c.DGate, c.DUp}
 	default:
 		return p, false
 	}
@@ -57,6 +59,36 @@ func (p sumPlan) stored() kernel.Type { return p.terms[0].left.Type }
 
 func (p sumPlan) tiles() int {
 	return kernel.CeilDiv(p.m, sumTileSide) * kernel.CeilDiv(p.n, p.tileWidth)
+}
+
+// rounds is how many tiles the busiest cluster takes, and use is the share of the card's time in those that is not wasted.
+func (l limits) rounds(p sumPlan) (rounds int, use float64) {
+	clusters := l.multiprocessors / 2
+	rounds = kernel.CeilDiv(p.tiles(), clusters)
+	return rounds, float64(p.m) * float64(p.n) / float64(rounds*clusters*sumTileSide*p.tileWidth)
+}
+
+// multiplyShallow does nothing unless c, with any addend, is faster as a sum of one term than by cuBLAS. That is where a
+// cluster takes several tiles of little depth, since much of cuBLAS's time then goes to writing them.
+func (d *Device) multiplyShallow(c kernel.MatMul, addend kernel.Buffer) (done bool, err error) {
+	const deepest, leastUse = 4096, 0.9
+	if c.Batch > 1 || c.TransA || c.Accumulate || c.K > deepest || !c.C.Type.IsHalf() || c.Mixed() || c.Bias.Present() && c.Bias.Type != c.C.Type {
+		return false, nil
+	}
+	p, _ := sumPlanOf(kernel.ProductSum{M: c.M, N: c.N, TransB: c.TransB, Terms: []kernel.Factors{{K: c.K, A: c.A, B: c.B}}, Bias: c.Bias, C: c.C})
+	p.strides[0], p.strides[1], p.strides[2] = c.Strides()
+	if addend.Present() {
+		p.epilogue, p.in[0] = "adding", addend
+	}
+	offsets := c.A.Device | c.B.Device | c.C.Device | c.Bias.Device | addend.Device | uint64(2*(p.strides[0]|p.strides[1]|p.strides[2]))
+	if rounds, use := d.rounds(p); rounds < 2 || use < leastUse || offsets%vectorBytes != 0 || !d.takesSum(p) {
+		return false, nil
+	}
+	task, err := d.prepareSum(p)
+	if err != nil {
+		return true, err
+	}
+	return true, task()
 }
 
 // takesSum leaves to cuBLAS, which has smaller tiles, a long product that would keep much of the card idle.
@@ -71,10 +103,8 @@ func (d *Device) takesSum(p sumPlan) bool {
 		sides*p.stored().Size()%vectorBytes != 0 || p.m < fewestRows || p.m|sides > math.MaxInt32/2 {
 		return false
 	}
-	clusters := d.multiprocessors / 2
-	waves := kernel.CeilDiv(p.tiles(), clusters)
-	use := float64(p.m) * float64(p.n) / float64(waves*clusters*sumTileSide*p.tileWidth)
-	return (use >= leastUse || waves*steps <= briefSteps) && d.hasTMA()
+	rounds, use := d.rounds(p)
+	return (use >= leastUse || rounds*steps <= briefSteps) && d.hasTMA()
 }
 
 // hasTMA asks the driver ahead of time, since a fused call has no other kernel to turn to.
@@ -84,7 +114,8 @@ func (d *Device) hasTMA() bool {
 }
 
 func (p sumPlan) arguments() (a productSumArgs, err error) {
-	a.termCount, a.m, a.n, a.gate, a.up = int64(len(p.terms)), int64(p.m), int64(p.n), p.gate.Device, p.up.Device
+	a.termCount, a.m, a.n, a.pitch = int64(len(p.terms)), int64(p.m), int64(p.n), int64(cmp.Or(p.strides[2], p.n))
+	a.in = [2]uint64{p.in[0].Device, p.in[1].Device}
 	a.biases = [2]uint64{p.biases[0].Device, p.biases[1].Device}
 	a.out = [3]uint64{p.out[0].Device, p.out[1].Device, p.out[2].Device}
 	for i, t := range p.terms {
@@ -93,11 +124,12 @@ func (p sumPlan) arguments() (a productSumArgs, err error) {
 			a.wholeSteps = a.steps
 		}
 	}
-	mapOf := func(b kernel.Buffer, rows, columns int, boxRows, boxColumns uint32) int64 {
+	mapOf := func(b kernel.Buffer, rows, columns, stride int, boxRows, boxColumns uint32) int64 {
 		if !b.Present() {
 			return -1
 		}
-		err = errors.Join(err, a.maps[a.mapCount].encodeBoxes(b.Device, boxColumns, boxRows, []int{columns, rows, 1}, 2*columns, 2*columns*rows))
+		pitch := 2 * cmp.Or(stride, columns)
+		err = errors.Join(err, a.maps[a.mapCount].encodeBoxes(b.Device, boxColumns, boxRows, []int{columns, rows, 1}, pitch, pitch*rows))
 		a.mapCount++
 		return a.mapCount - 1
 	}
@@ -106,15 +138,15 @@ func (p sumPlan) arguments() (a productSumArgs, err error) {
 		if int64(len(p.terms)-i) <= a.steps-a.wholeSteps {
 			stepDepth = briefDepth
 		}
-		term.depth, term.left = int64(t.depth), mapOf(t.left, p.m, t.depth, sumTileSide/2, stepDepth)
+		term.depth, term.left = int64(t.depth), mapOf(t.left, p.m, t.depth, p.strides[0], sumTileSide/2, stepDepth)
 		for half, b := range t.right {
 			switch {
 			case half > 0 && b == t.right[0]:
 				term.right[half] = term.right[0]
 			case p.transB:
-				term.right[half] = mapOf(b, p.n, t.depth, sumTileSide/2, stepDepth)
+				term.right[half] = mapOf(b, p.n, t.depth, p.strides[1], sumTileSide/2, stepDepth)
 			default:
-				term.right[half] = mapOf(b, t.depth, p.n, stepDepth, boxSide)
+				term.right[half] = mapOf(b, t.depth, p.n, p.strides[1], stepDepth, boxSide)
 			}
 		}
 	}

@@ -1,4 +1,4 @@
-// Sums of products on compute capability 9.0, with SwiGLU or its gradient applied on the way out.
+// Sums of products on compute capability 9.0, with an addition, SwiGLU or its gradient applied on the way out.
 //
 // A cluster of two blocks takes tiles of 256×256 in turn. Each block has half of the rows, and loads half of the right
 // factor for both. One thread feeds a ring of stages through TMA, and two warp groups multiply. They round a finished
@@ -17,8 +17,8 @@ MIRRORED constexpr int sumSharedBytes = 230400;
 constexpr int halfSide = sumTileSide / 2, halfBytes = 2 * boxBytes, stageBytes = 3 * halfBytes, stages = 4;
 constexpr int briefBytes = halfSide * briefDepth * 2;
 constexpr int groups = 2, consumers = groups * 128, vector = 8;
-constexpr int piecesAhead = 4; // of the gradient's inputs, in shared memory
-static_assert(sumSharedBytes == 1024 + stages * stageBytes + piecesAhead * 2 * consumers * 16);
+constexpr int inputSlots = 8; // in shared memory, of a vector for each thread
+static_assert(sumSharedBytes == 1024 + stages * stageBytes + inputSlots * consumers * 16);
 
 // A term's factors are indices of maps. It has a right factor for each half of a tile's columns, of which −1 is zeros.
 MIRRORED struct TermOfSum {
@@ -32,14 +32,16 @@ MIRRORED struct ProductSumArgs {
   i64 mapCount, termCount, m, n;
   i64 steps, wholeSteps; // of a tile; the rest come last, and are terms of at most briefDepth
   const Stored *biases[2]; // for each half
-  const Stored *gate, *up;
+  i64 pitch; // of the inputs and the outputs
+  const Stored *in[2];
   Stored *out[3];
 };
 
 enum Epilogue {
   plain,     // out[0] is the sum
+  adding,    // out[0] is the sum, rounded, plus in[0]
   gated,     // the halves are the same columns of two sums, out[0] and out[1], and out[2] is their SwiGLU
-  gatedGrad, // the sum is the upstream gradient, and out[0] and out[1] are those of the gate and of up
+  gatedGrad, // the sum is the upstream gradient, in[0] and in[1] are the gate and up, and out[0] and out[1] their gradients
 };
 
 template <Epilogue epilogue> struct Tiles {
@@ -135,20 +137,20 @@ struct Gate {
 // Pieces are always named by constants, since registers have no index.
 template <Epilogue epilogue> struct Outgoing {
   static constexpr int across = Tiles<epilogue>::width / 32, pieces = 2 * across;
+  static constexpr int inputCount = epilogue == gatedGrad ? 2 : epilogue == adding, ahead = inputCount ? inputSlots / inputCount : 1;
   unsigned held[2][sumTileSide / vector];
   i64 start = 0;                     // of the first piece, in any matrix
   int rowsLeft = 0, columnsLeft = 0; // from there
   unsigned inputs;                   // this thread's slots in shared memory
 
   INLINE bool has(int p) const { return p < pieces && p / across * 8 < rowsLeft && p % across * 32 < columnsLeft; }
-  INLINE i64 place(const ProductSumArgs &a, int p) const { return start + p / across * 8 * a.n + p % across * 32; }
-  INLINE unsigned slot(int p, int input) const { return inputs + (p % piecesAhead * 2 + input) * consumers * 16; }
+  INLINE i64 place(const ProductSumArgs &a, int p) const { return start + p / across * 8 * a.pitch + p % across * 32; }
+  INLINE unsigned slot(int p, int input) const { return inputs + (p % ahead * inputCount + input) * consumers * 16; }
 
   INLINE void requestInputs(const ProductSumArgs &a, int p) const {
-    if (has(p))
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;\n"
-                   "cp.async.cg.shared.global.L2::128B [%2], [%3], 16;"
-                   ::"r"(slot(p, 0)), "l"(a.gate + place(a, p)), "r"(slot(p, 1)), "l"(a.up + place(a, p)) : "memory");
+#pragma unroll
+    for (int i = 0; i < inputCount; i++)
+      if (has(p)) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(slot(p, i)), "l"(a.in[i] + place(a, p)) : "memory");
     asm volatile("cp.async.commit_group;" ::: "memory");
   }
 
@@ -161,9 +163,9 @@ template <Epilogue epilogue> struct Outgoing {
   // aim is for the tile that take will be given.
   INLINE void aim(const ProductSumArgs &a, int2 corner) {
     const int row = corner.y + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, column = corner.x + threadIdx.x % 4 * vector;
-    start = row * a.n + column, rowsLeft = a.m - row, columnsLeft = a.n - column;
+    start = row * a.pitch + column, rowsLeft = a.m - row, columnsLeft = a.n - column;
 #pragma unroll
-    for (int p = 0; epilogue == gatedGrad && p < piecesAhead - 1; p++) requestInputs(a, p);
+    for (int p = 0; p < ahead - 1; p++) requestInputs(a, p);
   }
 
   // biasOf is for this thread's pair in one of the tile's vectors of columns.
@@ -194,16 +196,23 @@ template <Epilogue epilogue> struct Outgoing {
     const unsigned *pairs = held[p / across] + p % across * 4;
     const Vector sum = transposeInQuad(pairs);
     float first[vector], second[vector];
+    if constexpr (inputCount > 0) {
+      requestInputs(a, p + ahead - 1);
+      asm volatile("cp.async.wait_group %0;" ::"n"(ahead - 1) : "memory");
+    }
     if constexpr (epilogue == plain) {
       write(0, sum);
+    } else if constexpr (epilogue == adding) {
+      const Vector addend = input(p, 0);
+#pragma unroll
+      for (int e = 0; e < vector; e++) first[e] = sum.get(e) + addend.get(e);
+      write(0, Vector::of(first));
     } else if constexpr (epilogue == gated) {
       const Vector up = transposeInQuad(pairs + halfSide / vector);
 #pragma unroll
       for (int e = 0; e < vector; e++) first[e] = Gate(sum.get(e)).silu * up.get(e);
       write(0, sum), write(1, up), write(2, Vector::of(first));
     } else {
-      requestInputs(a, p + piecesAhead - 1);
-      asm volatile("cp.async.wait_group %0;" ::"n"(piecesAhead - 1) : "memory");
       const Vector gate = input(p, 0), up = input(p, 1);
 #pragma unroll
       for (int e = 0; e < vector; e++) {
@@ -313,5 +322,6 @@ template <Epilogue epilogue, bool AlongK> INLINE void productSum(const ProductSu
 #define SUM_KERNELS(epilogue) SUM_KERNEL(epilogue##Sum, epilogue, false) SUM_KERNEL(epilogue##SumTransposed, epilogue, true)
 
 SUM_KERNELS(plain)
+SUM_KERNELS(adding)
 SUM_KERNELS(gated)
 SUM_KERNELS(gatedGrad)
