@@ -220,8 +220,8 @@ func TestABiasGetsItsGradientFromAFewHeadsAtATime(t *testing.T) {
 	heavy(t)
 	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
 		r := seeded(1)
-		o := scoreOptions{dt: halfTypes[0], batch: 3, heads: 2, queries: 1800, keys: 1800, scale: 0.5, window: []int{9, 3}, biasShape: []int{1, 2, 1, 1800}}
-		o.bias = rounded(o.dt, normals(r, 2*1800, 1))
+		o := scoreOptions{dt: halfTypes[0], batch: 3, heads: 2, queries: 3400, keys: 3400, scale: 0.5, window: []int{9, 3}, biasShape: []int{1, 2, 1, 3400}}
+		o.bias = rounded(o.dt, normals(r, 2*3400, 1))
 		optionCase{scoreOptions: o, keyBatch: 3, keyHeads: 1, dim: 8, valueDim: 8}.filledFinitely(r, false).check(t, b)
 	})
 }

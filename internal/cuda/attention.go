@@ -197,10 +197,17 @@ func (p *attentionPass) backward(c *kernel.AttentionGrad, s *attentionStaging) e
 			return err
 		}
 	}
+	// A cap's slope is part of the queries' gradient and not of the bias's, so one launch cannot give both.
+	if c.DQ.Present() && (!c.DBias.Present() || c.Masks.Cap != 0) {
+		if err := p.queryGrads(p.args.owning(false)); err != nil {
+			return err
+		}
+		p.args.dq.data = 0
+	}
 	if c.DBias.Present() {
 		return p.queryAndBiasGrads(s.bias)
 	}
-	return p.queryGrads(p.args.owning(false))
+	return nil
 }
 
 func (p *attentionPass) keyGrads() error {

@@ -3,7 +3,7 @@ package cuda
 import "github.com/fusegrad/fusegrad/internal/kernel"
 
 // mostScoreBytes bounds the gradient of the scores that is held for a bias, unless one head's is larger.
-const mostScoreBytes = 64 << 20
+const mostScoreBytes = 256 << 20
 
 // biasRoom is the memory in which a bias's gradient is summed, for so many heads at a time.
 type biasRoom struct {

@@ -80,27 +80,36 @@ template <int N, int Pitch> INLINE void addPV(A (&sums)[rows][run], const A (&ow
   for (int e = 0; e < rows * N; e++) weights[e / N][lane + e % N * across] = own[e / N][e % N];
   __syncwarp();
   A part[rows][run] = {}; // summed apart, which keeps the error of a long sequence down
+  if (infinite) {
 #pragma unroll 1
-  for (int k = 0; infinite && k < N * across; k++) {
-    const Run y = runAt(streamed[k] + lane * run);
+    for (int k = 0; k < N * across; k++) {
+      const Run y = runAt(streamed[k] + lane * run);
 #pragma unroll
-    for (int e = 0; e < rows * run; e++)
-      if (weights[e / run][k] != 0) part[e / run][e % run] += weights[e / run][k] * y.at[e % run];
-  }
+      for (int e = 0; e < rows * run; e++)
+        if (weights[e / run][k] != 0) part[e / run][e % run] += weights[e / run][k] * y.at[e % run];
+    }
+  } else {
 #pragma unroll 2
-  for (int k = 0; !infinite && k < N * across; k += run) {
-    Run y[run];
+    for (int k = 0; k < N * across; k += run) {
+      Run y[run];
 #pragma unroll
-    for (int e = 0; e < run; e++) y[e] = runAt(streamed[k + e] + lane * run);
+      for (int e = 0; e < run; e++) y[e] = runAt(streamed[k + e] + lane * run);
 #pragma unroll
-    for (int i = 0; i < rows; i++) {
-      const Run x = runAt(weights[i] + k);
+      for (int i = 0; i < rows; i++) {
+        const Run x = runAt(weights[i] + k);
 #pragma unroll
-      for (int e = 0; e < run * run; e++) part[i][e % run] += x.at[e / run] * y[e / run].at[e % run];
+        for (int e = 0; e < run * run; e++) part[i][e % run] += x.at[e / run] * y[e / run].at[e % run];
+      }
     }
   }
 #pragma unroll
   for (int e = 0; e < rows * run; e++) sums[e / run][e % run] += part[e / run][e % run];
+}
+
+// scoreOf applies everything but what hides, and is in base 2.
+INLINE A scoreOf(const AttentionArgs &a, A dot, int head, int2 place) {
+  const A score = product(a.cap == 0 ? dot : tanhOf(dot * A(a.scaleOverCap)), a.scoreFactor());
+  return inBase2(score + a.read(a.add, head, place.x, place.y) + a.read(a.bias, head, place.x, place.y));
 }
 
 // A block computes one slice of its rows' result, so wider heads repeat the scores.
@@ -117,6 +126,7 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a, const 
   A sums[rows][run] = {}, dValues[rows][run] = {}, top[rows], total[rows] = {};
 #pragma unroll
   for (int i = 0; i < rows; i++) top[i] = -infinity<A>();
+  const Span whole = work.first + side <= work.length(a) ? work.wholeSpan(a, work.first, side) : Span{};
 
   for (int step = 0; step < work.steps; step++) {
     const int2 at = work.at(a, step);
@@ -139,52 +149,61 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a, const 
       if (!forward) addQK(dP, s.own[1], s.streamed[1], min(depth, width));
     }
 
-    unsigned seen = 0, dropped = 0;
+    unsigned seen = ~0u, dropped = 0;
+    if (!whole.covers(at.y, Step)) {
+#pragma unroll 1
+      for (int e = 0; e < rows * columns; e += columns) {
+        const int own = work.first + row + e / columns;
+        const Span span = own < work.length(a) ? work.spanOf(a, queryHead / int(a.heads), own) : Span{};
 #pragma unroll
-    for (int i = 0; i < rows; i++) {
-      const int own = work.first + row + i;
-      const Span span = work.spanOf(a, queryHead / int(a.heads), own);
-#pragma unroll
-      for (int j = 0; j < columns; j++) seen |= unsigned(own < work.length(a) && span.has(at.y + lane + j * across)) << (i * columns + j);
+        for (int j = 0; j < columns; j++) seen &= ~(unsigned(!span.has(at.y + lane + j * across)) << (e + j));
+      }
     }
+    A *scores = p[0], *dScores = dP[0];
     // The general way goes through memory, so that there is one copy of the masks' code.
     auto parked = [&](int e) -> A & { return s.weights[row + e / columns][lane + e % columns * across]; };
-    A dots[rows * columns];
-    if (a.general) {
-      const size_t origin = a.dropout.seed.data ? a.dropout.origin() : 0;
+    auto kept = [&](int e, A x) { return dropped >> e & 1 ? 0 : x * A(a.dropout.factor); };
+    if (a.dropout.seed.data) {
+      const size_t origin = a.dropout.origin();
+#pragma unroll 1
+      for (int e = 0; e < rows * columns; e++) dropped |= unsigned(!a.dropout.keeps(origin, a.scoreAt(queryHead, positionOf(e).x, positionOf(e).y))) << e;
 #pragma unroll
-      for (int e = 0; e < rows * columns; e++) parked(e) = dots[e] = p[e / columns][e % columns];
+      for (int e = 0; e < rows * columns && !forward; e++) dScores[e] = kept(e, dScores[e]);
+    }
+    auto queryOf = [&](int e) { return min(positionOf(e).x, int(a.queries) - 1); };
+#pragma unroll
+    for (int e = 0; e < rows * columns && !forward; e++) dScores[e] -= a.deltaOf(queryHead, queryOf(e));
+    if (!forward && a.cap != 0 && !a.dScores) {
+#pragma unroll
+      for (int e = 0; e < rows * columns; e++) {
+        const A t = tanhOf(scores[e] * A(a.scaleOverCap));
+        dScores[e] *= 1 - t * t;
+      }
+    }
+    if (a.general) {
+#pragma unroll
+      for (int e = 0; e < rows * columns; e++) parked(e) = scores[e];
 #pragma unroll 1
       for (int e = 0; e < rows * columns; e++) {
-        const int2 place = positionOf(e);
-        if (a.hide.data && a.hides(queryHead, place.x, place.y)) seen &= ~(1u << e);
-        if (a.dropout.seed.data && !a.dropout.keeps(origin, a.scoreAt(queryHead, place.x, place.y))) dropped |= 1u << e;
-        parked(e) = scoreOf(a, parked(e), queryHead, place.x, place.y).value;
+        if (a.hide.data && a.hides(queryHead, positionOf(e).x, positionOf(e).y)) seen &= ~(1u << e);
+        parked(e) = scoreOf(a, parked(e), queryHead, positionOf(e));
       }
 #pragma unroll
-      for (int e = 0; e < rows * columns; e++) p[e / columns][e % columns] = parked(e);
+      for (int e = 0; e < rows * columns; e++) scores[e] = parked(e);
     }
-    auto kept = [&](int e, A x) { return dropped >> e & 1 ? 0 : x * A(a.dropout.factor); };
     const A factor = a.general ? 1 : rate;
 #pragma unroll
     for (int e = 0; e < rows * columns; e++) {
-      const bool visible = seen >> e & 1;
-      A &x = p[e / columns][e % columns], &dScore = dP[e / columns][e % columns];
-      x = !visible ? -infinity<A>() : sizeof(A) == 4 ? __fmul_rn(x, factor) : __dmul_rn(x, factor);
+      scores[e] = seen >> e & 1 ? product(scores[e], factor) : -infinity<A>();
       if (forward) continue;
-      const int query = min(positionOf(e).x, int(a.queries) - 1);
-      const Pair saved = a.saved[queryHead * a.queries + query];
-      const A delta = a.deltaOf(queryHead, query), term = pow2(x - saved.first - saved.second);
-      x = visible ? kept(e, term) : 0, dScore = visible && term != 0 ? term * (kept(e, dScore) - delta) : 0;
+      const Pair saved = a.saved[queryHead * a.queries + queryOf(e)];
+      scores[e] = seen >> e & 1 ? pow2(scores[e] - saved.first - saved.second) : 0;
+      dScores[e] = scores[e] != 0 ? scores[e] * dScores[e] : 0;
     }
-    if (!forward && (a.cap != 0 || a.dScores)) {
+    if (Wants == queryGrads && a.dScores && blockIdx.y == 0) {
 #pragma unroll
-      for (int e = 0; e < rows * columns; e++) {
-        if (!(seen >> e & 1)) continue;
-        A &dScore = dP[e / columns][e % columns];
-        if (!ownsKeys && a.dScores && blockIdx.y == 0) a.dScores[a.scoreAt(queryHead - a.firstHead, positionOf(e).x, positionOf(e).y)] = dScore;
-        if (a.cap != 0) dScore *= capped(a, dots[e]).slope;
-      }
+      for (int e = 0; e < rows * columns; e++)
+        if (seen >> e & 1) a.dScores[a.scoreAt(queryHead - a.firstHead, positionOf(e).x, positionOf(e).y)] = dScores[e];
     }
 #pragma unroll
     for (int i = 0; i < rows && forward; i++) {
@@ -194,13 +213,14 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a, const 
       next = warpReduce(next, across, Max());
       const A shift = next == -infinity<A>() ? 0 : next, decay = pow2(top[i] - shift);
 #pragma unroll
-      for (int j = 0; j < columns; j++) {
-        const A term = pow2(p[i][j] - shift);
-        part += term, p[i][j] = kept(i * columns + j, term);
-      }
+      for (int j = 0; j < columns; j++) part += p[i][j] = pow2(p[i][j] - shift);
 #pragma unroll
       for (int j = 0; j < run; j++) sums[i][j] *= decay;
       top[i] = next, total[i] = total[i] * decay + part;
+    }
+    if (Wants != queryGrads && a.dropout.seed.data) {
+#pragma unroll
+      for (int e = 0; e < rows * columns; e++) scores[e] = kept(e, scores[e]);
     }
     if (Wants != queryGrads) addPV(forward ? sums : dValues, p, s.weights + row, s.streamed[1], forward && infinite);
     if (!forward) addPV(sums, dP, s.weights + row, s.streamed[0], !ownsKeys && infinite);

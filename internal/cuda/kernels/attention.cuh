@@ -60,13 +60,13 @@ MIRRORED struct AttentionArgs {
   i64 behind, ahead; // query i sees the keys from i + behind to i + ahead
   const int2 *documents;
   i64 documentsPerBatch;
-  i64 general; // each score must go through scoreOf
+  i64 general; // there is more to a score than a positive scale and bounds
   HeadTensor q, k, v, dOut, out, dq, dk, dv;
   Pair *saved;      // shift and logSum
   Offsets *offsets; // of the padded queries
   A *lse;
   const A *dLSE;
-  A *dScores;             // of the launch's heads, for a bias
+  A *dScores;             // of the launch's heads, for a bias; any cap's slope is then left out of dq too
   char *spoiled;          // for each 16 padded queries, whether tensor cores gave a result that is not finite
   ScoreMask hide, add, bias, sinks;
   Draws dropout;
@@ -94,28 +94,15 @@ MIRRORED struct AttentionArgs {
   INLINE A read(const ScoreMask &m, int head, int query, int key) const { return m.data ? either<Stored>(m.data, m.type, maskAt(m, head, query, key)) : 0; }
   INLINE Offsets &offsetsOf(int head, int query) const { return offsets[(head * paddedQueries + query) >> 1]; }
   INLINE A deltaOf(int head, int query) const { return offsetsOf(head, query).deltas[query % 2]; }
+  INLINE A scoreFactor() const { return cap == 0 ? scale : cap; }
   INLINE i64 scoreAt(int head, int query, int key) const { return (head * queries + query) * keys + key; }
-};
-
-// Score has the slope of any cap.
-struct Score {
-  A value, slope;
 };
 
 __device__ __noinline__ A tanhOf(A x) { return tanh(x); }
 
-// capped is over the cap.
-INLINE Score capped(const AttentionArgs &a, A dot) {
-  const A t = tanhOf(dot * A(a.scaleOverCap));
-  return {t, 1 - t * t};
-}
-
-// scoreOf applies everything but what hides, and is in base 2.
-INLINE Score scoreOf(const AttentionArgs &a, A dot, int head, int query, int key) {
-  const Score s = a.cap == 0 ? Score{dot, 1} : capped(a, dot);
-  const A added = a.read(a.add, head, query, key) + a.read(a.bias, head, query, key);
-  return {inBase2(fma(s.value, A(a.cap == 0 ? a.scale : a.cap), added)), s.slope};
-}
+// product rounds, whatever is added next. So a score has the same bits in both passes, even beside a mask of −1e9.
+INLINE float product(float x, float y) { return __fmul_rn(x, y); }
+INLINE double product(double x, double y) { return __dmul_rn(x, y); }
 
 // closeRow adds any sink to a query's sum of 2^(score − top), and gives the factor of its output.
 // A query that saw nothing gets a logSum that makes every p 0.
@@ -175,6 +162,11 @@ template <int Wants, int Rows, int Step> struct Work : Side<(Wants & (keyGrads |
 
   // documentsBatch is −1 for keys that the batch shares, whose steps differ in their documents.
   INLINE int documentsBatch(const AttentionArgs &a) const { return !ownsKeys ? head / int(a.heads) : a.keyBatch < a.batch ? -1 : head / int(a.keyHeads); }
+
+  // wholeSpan is what so many of the rows, from some row on, all see in every step.
+  INLINE Span wholeSpan(const AttentionArgs &a, int row, int rows) const {
+    return documentsBatch(a) >= 0 || !a.documents ? this->seenByAll(a, documentsBatch(a), row, rows) : Span{};
+  }
 
   // at gives a step's head and first row.
   INLINE int2 at(const AttentionArgs &a, int step) const {

@@ -47,7 +47,7 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
     if (threadIdx.x % 128 == 0) {
       const int batch = this->documentsBatch(a), groupFirst = first + 64 * group;
       signals.any[group] = groupFirst < this->length(a) ? this->seenByAny(a, batch, groupFirst, 64) : Span{};
-      signals.all[group] = batch >= 0 || !a.documents ? this->seenByAll(a, batch, groupFirst, 64) : Span{};
+      signals.all[group] = this->wholeSpan(a, groupFirst, 64);
     }
     __syncthreads();
     if (threadIdx.x < 32) {
@@ -85,12 +85,6 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
     }
   }
 
-  // positionOf gives the query and the key of element e.
-  INLINE int2 positionOf(int e, int2 at) const {
-    const int own = row + e / 2 % 2 * 8, other = at.y + threadIdx.x % 4 * 2 + e / 4 * 8 + e % 2;
-    return ownsKeys ? int2{other, own} : int2{own, other};
-  }
-
   INLINE int queryHead(int2 at) const { return ownsKeys ? at.x : head; }
 
   // Own rows past the end are never stored, so only streamed ones need hiding.
@@ -100,39 +94,90 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
     return Chosen::of(this->spanOf(a, batch, row), this->spanOf(a, batch, row + 8), at.y);
   }
 
-  // These two loop, so that there is one copy of their code.
+  // Places are where a thread's scores lie in a tensor that is laid over them.
+  struct Places {
+    i64 upper, toLower, perStreamed;
+    INLINE i64 operator[](int e) const { return upper + (e / 2 % 2 ? toLower : 0) + (e / 4 * 8 + e % 2) * perStreamed; }
+  };
+  INLINE Places placesIn(i64 head, i64 perQuery, i64 perKey, int2 at) const {
+    const i64 perOwn = ownsKeys ? perKey : perQuery, perStreamed = ownsKeys ? perQuery : perKey;
+    return {head + row * perOwn + (at.y + threadIdx.x % 4 * 2) * perStreamed, 8 * perOwn, perStreamed};
+  }
+  INLINE Places placesIn(const ScoreMask &m, int2 at) const { return placesIn(a.maskAt(m, queryHead(at), 0, 0), m.perQuery, m.perKey, at); }
+  INLINE Places placesInScores(int head, int2 at) const { return placesIn(a.scoreAt(head, 0, 0), a.keys, 1, at); }
+
+  // readMask gives use each element of a mask, of type T, that is seen, and 0 for the others.
+  template <class T, class F> INLINE void readMask(const ScoreMask &m, Chosen seen, int2 at, F use) const {
+    const Places places = placesIn(m, at);
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) use(e, seen.has(e) ? __ldg((const T *)m.data + places[e]) : T());
+  }
+
   INLINE Chosen visible(int2 at) const {
-    Chosen chosen = inBounds(at);
-#pragma unroll 4
-    for (int e = 0; a.hide.data && e < stepRows / 2; e++)
-      if (a.hides(queryHead(at), positionOf(e, at).x, positionOf(e, at).y)) chosen.remove(e);
-    return chosen;
+    Chosen seen = inBounds(at);
+    seen = {row < this->length(a) ? seen.upper : 0, row + 8 < this->length(a) ? seen.lower : 0};
+    if (!a.hide.data) return seen;
+    // By its bits, a float is above 0 if it lies between 0 and the NaNs.
+    const i64 type = a.hide.type;
+    auto hideUpTo = [&](auto most) { readMask<decltype(most)>(a.hide, seen, at, [&](int e, auto bits) { if (bits != 0 && bits <= most) seen.remove(e); }); };
+    if (type == kernel::Uint8) hideUpTo((unsigned char)0xff);
+    else if (type == kernel::Float32) hideUpTo(0x7f800000u);
+    else if (type == kernel::Float64) hideUpTo(0x7ff0000000000000ull);
+    else hideUpTo((unsigned short)(type == kernel::Float16 ? 0x7c00 : 0x7f80));
+    return seen;
   }
+
   INLINE Chosen kept(int2 at) const {
-    Chosen chosen = {~0u, ~0u};
-    if (!a.dropout.seed.data) return chosen;
+    const Places places = placesInScores(queryHead(at), at);
     const size_t origin = a.dropout.origin();
-#pragma unroll 4
+    Chosen chosen = {~0u, ~0u};
+#pragma unroll 8
     for (int e = 0; e < stepRows / 2; e++)
-      if (!a.dropout.keeps(origin, a.scoreAt(queryHead(at), positionOf(e, at).x, positionOf(e, at).y))) chosen.remove(e);
+      if (!a.dropout.keeps(origin, places[e])) chosen.remove(e);
     return chosen;
   }
-  INLINE Score scoreOf(float dot, int e, int2 at) const { return ::scoreOf(a, dot, queryHead(at), positionOf(e, at).x, positionOf(e, at).y); }
+
+  // score turns dot products into scores in base 2. It gives the slope of any cap to withSlope.
+  template <class F> INLINE void score(Accumulator<stepRows> &s, Chosen seen, int2 at, F withSlope) const {
+    if (a.cap != 0) {
+#pragma unroll
+      for (int e = 0; e < stepRows / 2; e++) s[e] = tanhf(s[e] * float(a.scaleOverCap)), withSlope(e, 1 - s[e] * s[e]);
+    }
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) s[e] = product(s[e], a.scoreFactor());
+#pragma unroll 1
+    for (int i = 0; i < 2; i++) {
+      const ScoreMask m = i ? a.bias : a.add;
+      if (m.data && m.type == kernel::Float32) readMask<float>(m, seen, at, [&](int e, float x) { s[e] += x; });
+      else if (m.data) readMask<unsigned short>(m, seen, at, [&](int e, unsigned x) { s[e] += Pack<Stored, 2>{{x}}.get(0); });
+    }
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) s[e] = inBase2(s[e]);
+  }
 
   // differentiate turns dot products into the weights of the values, and the gradient of those into that of the scaled scores.
-  template <class F> INLINE void differentiate(Accumulator<stepRows> &s, Accumulator<stepRows> &dP, int2 at, F deltaOf) const {
-    const Chosen seen = visible(at), keep = kept(at);
-    const int queries = a.queries;
+  template <class F> INLINE void differentiate(Accumulator<stepRows> &s, Accumulator<stepRows> &dP, int2 at, F offsetOf) const {
+    const Chosen seen = visible(at), keep = a.dropout.seed.data ? kept(at) : Chosen{~0u, ~0u};
+    const float factor = a.dropout.factor;
+    if (a.dropout.seed.data) keep.fillOthers(dP, 0);
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) dP[e] = fmaf(dP[e], factor, -offsetOf(e).second);
+    score(s, seen, at, [&](int e, float slope) { dP[e] *= a.dScores ? 1 : slope; });
+    const Pair *saved = a.saved + queryHead(at) * a.queries;
 #pragma unroll
     for (int e = 0; e < stepRows / 2; e++) {
-      const int2 place = positionOf(e, at);
-      const Score score = scoreOf(s[e], e, at);
-      const Pair saved = a.saved[queryHead(at) * a.queries + min(place.x, queries - 1)];
-      const float p = seen.has(e) ? pow2(__fsub_rn(score.value, saved.first) - saved.second) : 0, factor = a.dropout.factor;
-      const float dScore = p * ((keep.has(e) ? dP[e] * factor : 0) - deltaOf(e));
-      if (!ownsKeys && a.dScores && p != 0 && place.x < queries) a.dScores[a.scoreAt(head - a.firstHead, place.x, place.y)] = dScore;
-      s[e] = keep.has(e) ? p * factor : 0, dP[e] = p != 0 ? dScore * score.slope : 0;
+      const int query = ownsKeys ? at.y + threadIdx.x % 4 * 2 + e / 4 * 8 + e % 2 : row + e / 2 % 2 * 8;
+      const float logSum = __ldg(&saved[min(query, int(a.queries) - 1)].second);
+      s[e] = seen.has(e) ? pow2(__fsub_rn(s[e], offsetOf(e).first) - logSum) : 0;
+      dP[e] = s[e] != 0 ? s[e] * dP[e] : 0;
     }
+    if (!ownsKeys && a.dScores) {
+      const Places places = placesInScores(head - a.firstHead, at);
+#pragma unroll
+      for (int e = 0; e < stepRows / 2; e++)
+        if (seen.has(e)) a.dScores[places[e]] = dP[e];
+    }
+    if (ownsKeys && a.dropout.seed.data) keep.fillOthers(s, 0);
   }
 
   INLINE void store(const HeadTensor &tensor, const Accumulator<width> &sums, float factor) const {
@@ -154,9 +199,9 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
     mmaQK(s, b.ownTile(0), b.group, b.stepTile(step, 0));
     await<0>(s);
     if constexpr (General) {
-#pragma unroll
-      for (int e = 0; e < stepRows / 2; e++) s[e] = b.scoreOf(s[e], e, at).value;
-      b.visible(at).fillOthers(s, -infinity<A>());
+      const Chosen seen = b.visible(at);
+      b.score(s, seen, at, [](int, float) {});
+      seen.fillOthers(s, -infinity<A>());
     } else if (!b.seesAll(at)) {
       b.inBounds(at).fillOthers(s, -infinity<A>());
     }
@@ -176,7 +221,7 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
 #pragma unroll
       for (int j = 0; j < width / 4; j++) out[j / 2 * 4 + 2 * i + j % 2] *= decay;
     }
-    if (General) b.kept(at).fillOthers(s, 0);
+    if (General && a.dropout.seed.data) b.kept(at).fillOthers(s, 0);
     LeftFragment<stepRows> p(s);
     mmaPV(out, p, b.stepTile(step, 1));
     await<0>(out);
@@ -209,7 +254,7 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
       if (ofScores) await<0>(dP);
 #pragma unroll
       for (int e = 0; !ofScores && e < stepRows / 2; e++) dP[e] = 0;
-      b.differentiate(s, dP, at, [&](int e) { return offset(e).second; });
+      b.differentiate(s, dP, at, offset);
     } else {
       await<ofScores>(s);
 #pragma unroll
@@ -228,7 +273,7 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
     if (ofScores) await<0>(dOwn);
   });
   if (ofScores) b.store(B::ownsKeys ? a.dk : a.dq, dOwn, scale);
-  if (ofValues) b.store(a.dv, dValues, 1);
+  if (ofValues) b.store(a.dv, dValues, a.dropout.factor);
 }
 
 // FLASH defines a kernel in its general form, and FLASH_TOO also in one for bounds alone. flash.go lists the same shapes.
