@@ -11,7 +11,7 @@
 // across runs changes: clone what must last. For the same reason a graph belongs
 // to one goroutine at a time.
 //
-// The environment variable FUSEGRAD_CPU (portable, neon, avx2 or avx512) caps the
+// The environment variable FUSEGRAD_CPU (portable, neon, avx2, avx512 or amx) caps the
 // instruction set, and the build tag purego leaves out all assembly.
 package ops
 

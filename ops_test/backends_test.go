@@ -153,9 +153,6 @@ func allBackends() []backend { return append(kernelBackends(), machineBackends()
 
 func usesGPU(b backend) bool { return b.name == onGPU.name || b.name == onGPUUnpooled.name }
 
-// onCPU is for the ops that a GPU lacks.
-func onCPU(backends []backend) []backend { return slices.DeleteFunc(backends, usesGPU) }
-
 func onEach(t *testing.T, backends []backend, test func(t *testing.T, b backend)) {
 	t.Helper()
 	for _, b := range backends {
