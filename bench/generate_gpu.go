@@ -19,10 +19,6 @@ import (
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
-// generatingLlama has the sizes of Llama 3.2 1B.
-const generatingLlama = `{"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "hidden_size": 2048, "intermediate_size": 8192,
-	"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": true}`
-
 var gpuGenerations = []generation{{1, 128, 256, 0}, {32, 128, 256, 0}, {32, 128, 256, 16}, {1, 128, 0, 0}, {1, 2048, 0, 0}}
 
 // longAttention has the layers, the heads of queries and of keys, the cached tokens and the size of a head.
@@ -32,12 +28,15 @@ var longAttention = forward("cached-attention", "bfloat16", 8, 32, 8, 32768, 128
 const longAttentionName = "attention of one query on 32,768 tokens, 32 heads on 8, of 128"
 
 func (s *suite) compareGeneratingOnGPU(out io.Writer, filter *regexp.Regexp) (err error) {
-	if err := os.WriteFile(s.modelConfig(), []byte(generatingLlama), 0o600); err != nil {
+	if err := os.WriteFile(s.modelConfig(), []byte(finetunedLlama), 0o600); err != nil {
 		return err
 	}
-	if s.limits, err = s.measureLimits(); err != nil {
+	copying := forward("copy", "float32", 1<<17, 1<<12)
+	copied, err := s.alone(copying, recipes[copying.Op].fused)
+	if err != nil {
 		return err
 	}
+	s.limits.bytes = copying.traffic() / copied.seconds
 	about := fmt.Sprintf("%s; a copy moves %.0f GB/s; bfloat16", s.dev.name, s.limits.bytes/1e9)
 	if len(s.pythons) > 0 {
 		if err := s.startPeer(s.script(s.pythons[0], "generate.py", s.folder), false); err != nil {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/fusegrad/fusegrad/internal/modeltest"
 	"github.com/fusegrad/fusegrad/nn/finetune"
+	"github.com/fusegrad/fusegrad/ops/cuda"
 )
 
 // wholeCharacters is a terminal that refuses a write with part of a character.
@@ -28,6 +29,9 @@ func (w *wholeCharacters) Write(text []byte) (int, error) {
 
 func command(t *testing.T, input string, args ...string) (text, notes string, err error) {
 	t.Helper()
+	if cuda.Count() > 0 {
+		args = append([]string{"-device", "cuda"}, args...)
+	}
 	o, err := parse(args, io.Discard)
 	if err != nil {
 		return "", "", err

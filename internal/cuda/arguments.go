@@ -615,6 +615,12 @@ const plainRows = 16
 const finishVector = 4
 
 // From project.cu.
+const finishThreads = 256
+
+// From project.cu.
+const normaliseThreads = 512
+
+// From project.cu.
 type finishArgs struct {
 	_            structs.HostLayout
 	products     projectArgs
@@ -631,14 +637,9 @@ type finishArgs struct {
 	interleaved  int64
 	cosines      uint64
 	sines        uint64
+	headGains    [2]uint64
 	attention    cacheArgs
 }
-
-// From project.cu.
-const finishThreads = 256
-
-// From project.cu.
-const normaliseThreads = 512
 
 // From project.cuh.
 const mostProjections = 3
@@ -678,7 +679,6 @@ type projectArgs struct {
 	rank       int64
 	chunks     int64
 	slotCount  int64
-	fetches    int64
 	x          uint64
 	slots      uint64
 	partials   uint64
@@ -713,13 +713,11 @@ type projectMaps struct {
 
 // From project90.cu.
 type hopperProjectArgs struct {
-	_           structs.HostLayout
-	maps        projectMaps
-	products    projectArgs
-	stages      int64
-	window      int64
-	earlyWindow int64
-	gated       uint64
+	_        structs.HostLayout
+	maps     projectMaps
+	products projectArgs
+	stages   int64
+	gated    uint64
 }
 
 // From rotary.cu.

@@ -47,7 +47,7 @@ func (d *Device) planCache(op string, c kernel.CachedAttention) cachePlan {
 		p.kernel, p.grid, p.args.tokenBlocks = kernelOf("cache80", name, stored), g, int64(g.blocks/c.KeyHeads)
 	}
 	spans := mostSpans(c)
-	p.blocksY = min(spans, kernel.CeilDiv(tune("SPLITS", 2)*d.multiprocessors, p.blocks))
+	p.blocksY = min(spans, kernel.CeilDiv(2*d.multiprocessors, p.blocks))
 	if p.blocksY == 1 {
 		spans = min(spans, 2)
 	}
@@ -58,7 +58,7 @@ func (d *Device) planCache(op string, c kernel.CachedAttention) cachePlan {
 	return p
 }
 
-// mostSpans bounds those of a run, whose first may begin before its window.
+// mostSpans bounds those of a run. A window may begin within one, and moves on from token to token.
 func mostSpans(c kernel.CachedAttention) int {
 	seen := c.PagesEach * kernel.PageSize
 	if c.Window > 0 && c.Window < seen {

@@ -88,7 +88,11 @@ func (d *Device) load(k kernelName) (uintptr, error) {
 	if err != nil {
 		return 0, err
 	}
-	return d.compile(onlyKernel(text, k.name), k.name)
+	text, err = d.uncovered(onlyKernel(text, k.name))
+	if err != nil {
+		return 0, err
+	}
+	return d.compile(text, k.name)
 }
 
 // compile has the driver compile PTX, and finds a kernel in it.

@@ -2,12 +2,8 @@ package cuda
 
 import (
 	"bytes"
-	"errors"
-	"fmt"
-	"log/slog"
-	"os"
+	"math"
 	"regexp"
-	"strconv"
 	"structs"
 	"sync"
 	"unsafe"
@@ -27,53 +23,33 @@ var graphsHoldOverlaps = sync.OnceValue(func() bool {
 	return err == nil && version >= 12030
 })
 
-var ptxHook = func(_ *Device, _ string, text []byte) []byte { return text }
-
-func tune(name string, usual int) int {
-	if n, err := strconv.Atoi(os.Getenv(name)); err == nil {
-		return n
-	}
-	return usual
-}
-
-func (d *Device) overlaps() bool {
-	return d.computeMajor >= 9 && graphsHoldOverlaps() && tune("PDL", 1) == 1
-}
-
 var ptxTarget = regexp.MustCompile(`\n\.target sm_\d+`)
 
-// overlappingFunction loads a kernel that is built on overlap.cuh, with its instructions for this card uncovered.
+// uncovered gives a kernel that is built on overlap.cuh its instructions for this card.
+// That is the real one, since the kernel outlasts any pretence.
+func (d *Device) uncovered(text []byte) ([]byte, error) {
+	cover := []byte("// sm_90:")
+	if !bytes.Contains(text, cover) {
+		return text, nil
+	}
+	var major int32
+	if err := call(cuDeviceGetAttr, uintptr(unsafe.Pointer(&major)), attrComputeMajor, uintptr(d.handle)); err != nil || major < 9 {
+		return text, err
+	}
+	return bytes.ReplaceAll(ptxTarget.ReplaceAll(text, []byte("\n.target sm_90")), cover, nil), nil
+}
+
+// overlappingFunction is function for a kernel that is built on overlap.cuh.
 func (d *Device) overlappingFunction(k kernelName, dynamicShared bool) (uintptr, error) {
 	if f, ok := d.functions[k]; ok {
 		return f, nil
 	}
-	if err := d.checkType(k.stored); err != nil {
-		return 0, err
-	}
-	slog.Debug("fusegrad: loading a GPU kernel", slog.String("source", k.source), slog.String("name", k.name), slog.Any("type", k.stored))
-	text, err := readPTX(fmt.Sprintf("%s_%v.ptx.gz", k.source, k.stored))
+	f, err := d.function(k, dynamicShared)
 	if err != nil {
 		return 0, err
 	}
-	text = onlyKernel(text, k.name)
-	// Even while it pretends to be older, since the kernel outlasts that.
-	var major int32
-	if err := call(cuDeviceGetAttr, uintptr(unsafe.Pointer(&major)), attrComputeMajor, uintptr(d.handle)); err != nil {
-		return 0, err
-	}
-	if major >= 9 {
-		text = bytes.ReplaceAll(ptxTarget.ReplaceAll(text, []byte("\n.target sm_90")), []byte("// sm_90:"), nil)
-	}
-	f, err := d.compile(ptxHook(d, k.name, text), k.name)
-	if err == nil && dynamicShared {
-		err = call(cuFuncSetAttribute, f, funcMaxDynamicShared, uintptr(d.sharedPerBlock-staticShared))
-	}
-	// Kernels share a multiprocessor only if they divide its memory alike between the cache and shared memory.
-	if err = errors.Join(err, call(cuFuncSetAttribute, f, funcSharedCarveout, 100)); err != nil {
-		return 0, fmt.Errorf("kernel %s: %w", k.name, err)
-	}
-	d.functions[k] = f
-	return f, nil
+	// Kernels run side by side on a multiprocessor only if they give shared memory the same percentage of its cache.
+	return f, call(cuFuncSetAttribute, f, funcSharedCarveout, 100)
 }
 
 // launchConfig is CUlaunchConfig, followed by its one CUlaunchAttribute.
@@ -88,13 +64,13 @@ type launchConfig struct {
 	attribute [9]uint64
 }
 
-// launchOverlapping is launch for a kernel that is built on overlap.cuh.
+// launchOverlapping is launch for a kernel that is built on overlap.cuh, and so may start before the one ahead of it has ended.
 func launchOverlapping[Args any](d *Device, k kernelName, g grid, args Args) error {
 	f, err := d.overlappingFunction(k, g.mayShare)
 	if err != nil {
 		return err
 	}
-	if !d.overlaps() || g.blocks > 1<<31-1 {
+	if d.computeMajor < 9 || !graphsHoldOverlaps() || g.blocks > math.MaxInt32 {
 		return launch(d, k, g, args)
 	}
 	config := &launchConfig{

@@ -46,10 +46,10 @@ func loadsInVectors(c kernel.Project) bool {
 
 // newProjectArgs cuts the depth so that even a lone row has blocks for all of a large card. Neither the rows nor the card have a say.
 func newProjectArgs(c kernel.Project, onTensorCores bool) (a projectArgs, tiles int) {
-	const shallowest = 256
+	const enoughBlocks, shallowest = 132, 256
 	a = projectArgs{
 		rows: int64(c.Rows), depth: int64(c.K), parts: int64(len(c.Parts)), transposed: flag(c.Transposed), x: c.X.Device,
-		rank: int64(c.Rank), chunks: int64(kernel.CeilDiv(c.K, shrinkDepth)), slots: c.Slots.Device, fetches: int64(tune("FETCH", 3)),
+		rank: int64(c.Rank), chunks: int64(kernel.CeilDiv(c.K, shrinkDepth)), slots: c.Slots.Device,
 	}
 	for i, p := range c.Parts {
 		a.part[i] = projectionArgs{
@@ -62,7 +62,7 @@ func newProjectArgs(c kernel.Project, onTensorCores bool) (a projectArgs, tiles 
 			a.slotCount = int64(p.Down.Len / (c.Rank * c.K))
 		}
 	}
-	blocks := tune("BLOCKS", 132)
+	blocks := enoughBlocks
 	if !onTensorCores { // that kernel loads less at a time
 		blocks *= 4
 	}
@@ -94,9 +94,10 @@ func (d *Device) multiplyParts(c kernel.Project, a projectArgs, tiles int, onTen
 		g.blocks = tiles * kernel.CeilDiv(c.Rows, plainRows)
 		return finished, launchOverlapping(d, kernelOf("project", "multiplyPlainly", c.X.Type), g, a)
 	}
-	k, rows := kernelFor("project90", c, 8, 32, 64, 128, tune("MOSTROWS", 256))
-	if h := (hopperProjectArgs{products: a}); d.computeMajor == 9 && tune("TMA", 1) == 1 && !d.refusesTMA(h.describe(c, rows)) {
-		if whole && c.Gated.Present() && first.N%finishVector == 0 && tune("GATE", 1) == 1 {
+	k, rows := kernelFor("project90", c, 8, 32, 64, 128, 256)
+	h := hopperProjectArgs{products: a}
+	if d.computeMajor == 9 && !d.refusesTMA(h.describe(c, rows)) {
+		if whole && c.Gated.Present() && first.N%finishVector == 0 {
 			finished, h.gated, tiles = true, c.Gated.Device, kernel.CeilDiv(first.N, boxSide)
 		}
 		g := h.plan(d.limits, rows, tiles)
@@ -120,43 +121,34 @@ func (h *hopperProjectArgs) describe(c kernel.Project, rows int) error {
 	return err
 }
 
-// plan sets the stages. Blocks that outnumber the multiprocessors go two to each, so that one loads while the other starts or ends.
+// plan sets the stages. A block takes most of a multiprocessor, or else the next kernel's blocks would pair up on some and
+// leave others idle. But blocks that outnumber them do go in pairs, so that one loads while the other starts or ends.
 func (h *hopperProjectArgs) plan(l limits, rows, tiles int) grid {
-	const alignment, halfBytes, fewestStages = 1 << 10, 2, 3
+	const alignment, alone, fewestStages, mostRowsInPairs = 1 << 10, 200 << 10, 3, 128
 	a := &h.products
 	g := grid{blocks: tiles * kernel.CeilDiv(int(a.rows), rows), blocksY: int(a.splits), threads: hopperProjectThreads, mayShare: true}
 	if a.rank > 0 && rows <= mostRowsBesideAdapters {
 		g.threads = hopperAdaptedThreads
 	}
-	ring := tune("RING", 200) << 10
-	if a.splits > 1 {
-		ring = tune("RING2", 200) << 10
-	}
-	h.window, h.earlyWindow = int64(tune("WIN", 4)), int64(tune("EARLY", 2))
-	switch {
-	case rows > 64:
-		h.window, h.earlyWindow = mostProjectStages, int64(tune("EARLY", 2))
-		ring = l.sharedPerBlock - staticShared - alignment
-		if rows == 128 && g.blocks*g.blocksY > l.multiprocessors {
-			ring = l.sharedPerSM/2 - 4*alignment
-		}
-	case g.blocks*g.blocksY > l.multiprocessors:
+	ring := alone
+	if rows <= mostRowsInPairs && g.blocks*g.blocksY > l.multiprocessors {
 		ring = l.sharedPerSM/2 - 4*alignment
 	}
-	stageBytes := (projectColumns + rows) * stageDepth * halfBytes
+	stageBytes := (projectColumns + rows) * stageDepth * kernel.BFloat16.Size()
 	stages := min(ring/stageBytes, mostProjectStages, max(int(a.splitDepth)/stageDepth, fewestStages))
 	h.stages, g.shared = int64(stages), stages*stageBytes+alignment
 	return g
 }
 
 func (d *Device) finishProjections(c kernel.Project, f finishArgs) error {
+	const fewRows = 8
 	width, variant := finishVector, "Vectors"
 	if !finishesInVectors(c) {
 		width, variant = 1, "Singly"
 	}
 	name, columns, threads, staged := "finish", c.Columns(), finishThreads, 0
-	if c.Rows <= 8 {
-		threads = tune("FEW", 64)
+	if c.Rows <= fewRows { // they then still reach many multiprocessors
+		threads = 2 * warp
 	}
 	blockColumns := threads * width
 	switch {
@@ -170,10 +162,8 @@ func (d *Device) finishProjections(c kernel.Project, f finishArgs) error {
 		dim := c.Attention.Dim
 		name, threads = "finishHeads", max(threads, kernel.CeilDiv(dim, width*warp)*warp)
 		blockColumns = threads * width / dim * dim
-		f.out, staged = c.Attention.Out.Device, blockColumns
-		if r := c.Rotation; r != nil {
-			f.pairs, f.interleaved, f.cosines, f.sines = int64(r.Pairs()), flag(r.Interleaved), r.Cosines.Device, r.Sines.Device
-		}
+		f.out, staged = c.Attention.Out.Device, threads*(width+2) // and a float64 for each thread
+		f.setHeads(c)
 	default:
 		f.isWide = flag(c.Parts[0].Y.Type != c.X.Type)
 	}
@@ -186,6 +176,13 @@ func (d *Device) finishProjections(c kernel.Project, f finishArgs) error {
 func (f *finishArgs) setNorm(n *kernel.Norm) {
 	f.centred, f.epsilon = flag(n.Centred), n.Epsilon
 	f.residual, f.sum, f.gain, f.bias, f.out = n.Addends[0].Device, n.X.Device, n.Gain.Device, n.Bias.Device, n.Y.Device
+}
+
+func (f *finishArgs) setHeads(c kernel.Project) {
+	f.headGains, f.epsilon = [2]uint64{c.HeadNorms.QueryGain.Device, c.HeadNorms.KeyGain.Device}, c.HeadNorms.Epsilon
+	if r := c.Rotation; r != nil {
+		f.pairs, f.interleaved, f.cosines, f.sines = int64(r.Pairs()), flag(r.Interleaved), r.Cosines.Device, r.Sines.Device
+	}
 }
 
 // finishesInVectors takes it that the operands are whole values, and so aligned.

@@ -26,8 +26,16 @@ type Project struct {
 	Norm *Norm
 	// Attention has a Length of 1, and three parts for its Q, K and V.
 	Attention *CachedAttention
-	// Rotation, if set, first turns the queries and the keys of Attention. Its tables have a row for each of Rows.
-	Rotation *Rotate
+
+	// These are optional, and apply to the queries and the keys of Attention, in this order.
+	HeadNorms HeadNorms
+	Rotation  *Rotate // its tables have a row for each of Rows
+}
+
+// HeadNorms is an RMS norm of each head of queries and of keys. The gains are as in Norm.
+type HeadNorms struct {
+	Epsilon            float64
+	QueryGain, KeyGain Buffer
 }
 
 // Projection is one matrix of a Project. All its buffers have the type of X, but Y may have the one that X is computed in.

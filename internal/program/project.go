@@ -180,29 +180,53 @@ func (e *projector) takeNorm(i int, c kernel.Norm) {
 	}
 }
 
+// heads is the way from a projection to the queries or the keys of attention. Either step may be left out.
+type heads struct {
+	source   *projection
+	norm     kernel.Norm
+	rotation kernel.Rotate
+	at       []int // the steps' instructions
+}
+
+// traceHeads goes back from an operand of attention. It leaves no X or Y in the steps.
+func (e *projector) traceHeads(b kernel.Buffer, reader int) (h heads) {
+	call, at := e.sourceOf(b, reader)
+	if c, ok := call.(kernel.Rotate); ok {
+		b, reader, h.at = c.X, at, append(h.at, at)
+		c.X, c.Y = kernel.Buffer{}, kernel.Buffer{}
+		h.rotation = c
+		call, at = e.sourceOf(b, reader)
+	}
+	if c, ok := call.(kernel.Norm); ok && c.X.Type != kernel.Float64 {
+		b, reader, h.at = c.X, at, append(h.at, at)
+		c.X, c.Y = kernel.Buffer{}, kernel.Buffer{}
+		h.norm = c
+	}
+	h.source = e.projectionFor(b, reader)
+	return h
+}
+
+// suits reports whether a kernel.Project can do the steps for some attention, given those of its queries.
+func (h heads) suits(c kernel.CachedAttention, queries heads) bool {
+	r := h.rotation
+	byToken := !r.Back && r.Width == c.Dim && r.Sequences == c.Batch && r.Cosines.Len == c.Batch*c.Dim
+	byHead := h.norm == kernel.Norm{Width: c.Dim, Epsilon: queries.norm.Epsilon, Gain: h.norm.Gain}
+	return r == queries.rotation && (r.Width == 0 || byToken) && h.norm.Width == queries.norm.Width && (h.norm.Width == 0 || byHead)
+}
+
 func (e *projector) takeAttention(i int, c kernel.CachedAttention) {
-	if c.Length != 1 || !e.areInputs(c.Positions, c.Sequences, c.Pages) {
+	q, k := e.traceHeads(c.Q, i), e.traceHeads(c.K, i)
+	p, ok := joined(q.source, k.source, e.projectionFor(c.V, i))
+	if !ok || c.Length != 1 || !e.areInputs(c.Positions, c.Sequences, c.Pages) || !q.suits(c, q) || !k.suits(c, q) {
 		return
 	}
-	queries, keys, queriesFor, keysFor := c.Q, c.K, i, i
-	var rotation *kernel.Rotate
-	var rotations []int
-	queryCall, queryAt := e.sourceOf(c.Q, i)
-	keyCall, keyAt := e.sourceOf(c.K, i)
-	if q, ok := queryCall.(kernel.Rotate); ok {
-		k, _ := keyCall.(kernel.Rotate)
-		queries, keys, queriesFor, keysFor = q.X, k.X, queryAt, keyAt
-		q.X, q.Y, k.X, k.Y = kernel.Buffer{}, kernel.Buffer{}, kernel.Buffer{}, kernel.Buffer{}
-		if q != k || q.Back || q.Width != c.Dim || q.Sequences != c.Batch || q.Cosines.Len != c.Batch*c.Dim {
-			return
-		}
-		rotation, rotations = &q, []int{queryAt, keyAt}
+	c.Q, c.K, c.V = kernel.Buffer{}, kernel.Buffer{}, kernel.Buffer{}
+	p.Attention, p.at = &c, slices.Concat(p.at, q.at, k.at)
+	p.HeadNorms = kernel.HeadNorms{Epsilon: q.norm.Epsilon, QueryGain: q.norm.Gain, KeyGain: k.norm.Gain}
+	if q.rotation.Width > 0 {
+		p.Rotation = &q.rotation
 	}
-	if p, ok := joined(e.projectionFor(queries, queriesFor), e.projectionFor(keys, keysFor), e.projectionFor(c.V, i)); ok {
-		c.Q, c.K, c.V = kernel.Buffer{}, kernel.Buffer{}, kernel.Buffer{}
-		p.Attention, p.Rotation, p.at = &c, rotation, append(p.at, rotations...)
-		e.replace(p, " and attention", i)
-	}
+	e.replace(p, " and attention", i)
 }
 
 // takeNeighbours replaces a projection that nothing has taken in, together with others of the same input.
@@ -271,7 +295,7 @@ func (o projectOp) Call(reads, writes []kernel.Buffer) kernel.Call {
 
 // withBuffers returns a copy of c, in which visit has seen each buffer that is present, and may have changed it.
 func withBuffers(c kernel.Project, visit func(b *kernel.Buffer, written bool)) kernel.Project {
-	reads, writes := []*kernel.Buffer{&c.X, &c.Slots}, []*kernel.Buffer{&c.Gated}
+	reads, writes := []*kernel.Buffer{&c.X, &c.Slots, &c.HeadNorms.QueryGain, &c.HeadNorms.KeyGain}, []*kernel.Buffer{&c.Gated}
 	c.Parts = slices.Clone(c.Parts)
 	for i := range c.Parts {
 		p := &c.Parts[i]

@@ -203,9 +203,7 @@ template <int N, int batch> INLINE void finishRun(const CacheArgs &a, const Run 
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(a.arrivals + run.token * a.heads + run.head) : "memory");
     isLast = earlier == blocks - 1;
   }
-  TRACE(5);
   if (!__syncthreads_or(isLast)) return;
-  TRACE(8);
   for (int i = threadIdx.x * N; i < run.rows() * dim; i += blockDim.x * N) {
     const int row = i / dim, element = i % dim;
     const A *records = recordOf(a, run, row, 0);
@@ -220,5 +218,4 @@ template <int N, int batch> INLINE void finishRun(const CacheArgs &a, const Run 
     }
     emit(a, run, row, element, all);
   }
-  TRACE(9);
 }

@@ -212,17 +212,14 @@ template <int D, int Stages> INLINE void attendRun(const CacheArgs &a, const Run
     for (int i = 0; i < pages.count; i++) {
       awaitCopies<Stages - 2>();
       __syncthreads();
-      if (i == 0) TRACE(3);
       load(i + Stages - 1);
       if (i + Stages - 1 == pages.count) next.prefetchFirst(a, keyHead, Stages - 1);
       queries.attend(a, stageOf(i), (pages.first + i) * pageSize);
     }
     pages = next;
-    TRACE(4);
     __syncthreads();
     queries.save(a, run, shared);
     finishSpan<4>(a, run, span, shared);
-    TRACE(6);
   }
   finishRun<4, D == 64 ? 8 : usualSpans>(a, run);
 }
@@ -247,7 +244,7 @@ MIRRORED constexpr int cacheStages128 = 3;
 MIRRORED constexpr int cacheStages256 = 2;
 
 #define ATTEND(D) \
-  extern "C" __global__ void __launch_bounds__(2 * 32 * spanWarps) attend##D(const __grid_constant__ CacheArgs a) { attend<D, cacheStages##D>(a); }
+  extern "C" __global__ void __launch_bounds__(2 * 32 * spanWarps, D == 64 ? 2 : 1) attend##D(const __grid_constant__ CacheArgs a) { attend<D, cacheStages##D>(a); }
 ATTEND(64)
 ATTEND(128)
 ATTEND(256)

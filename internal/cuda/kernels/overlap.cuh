@@ -12,8 +12,6 @@ INLINE void admitNext() { asm volatile("// sm_90: griddepcontrol.launch_dependen
 // awaitEarlier returns when the kernels before this one have ended. Until then, nothing may be written.
 INLINE void awaitEarlier() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
 
-#define TRACE(n) asm volatile("// trace " #n ";" ::: "memory")
-
 // prefetch starts to bring the whole vectors among some bytes into the second-level cache.
 INLINE void prefetch(const void *from, int bytes) {
   const int skipped = -(size_t)from % 16, whole = (bytes - skipped) / 16 * 16;

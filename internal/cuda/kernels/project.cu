@@ -33,10 +33,12 @@ extern "C" __global__ void __launch_bounds__(projectThreads) multiplyPlainly(con
   }
 #pragma unroll
   for (int i = 0; i < own; i++) tile.store(a, firstRow + i, column, sums[i]);
-  allWarps().shrink<1>(a);
+  shrink<1>(a, threadIdx.x / 32, projectThreads / 32);
 }
 
 MIRRORED constexpr int finishVector = 4;
+MIRRORED constexpr int finishThreads = 256;
+MIRRORED constexpr int normaliseThreads = 512;
 
 // A block finishes so many columns of one row.
 MIRRORED struct FinishArgs {
@@ -51,7 +53,7 @@ MIRRORED struct FinishArgs {
   const A *gain, *bias;
 
   i64 pairs, interleaved;
-  const A *cosines, *sines;
+  const A *cosines, *sines, *headGains[2];
   CacheArgs attention;
 };
 
@@ -70,17 +72,6 @@ template <int N> struct Finisher {
     from = blockIdx.x % blocks * f.blockColumns;
     to = min(from + int(f.blockColumns), columns);
     slot = a.slotOf(row);
-  }
-
-  INLINE const Stored *upOf(const ProjectionArgs &p, int column) const { return p.up + slot * a.rank * p.columns + column; }
-
-  // prefetchAdapter fetches what the block's columns need, were they some more to the right.
-  INLINE void prefetchAdapter(int shift = 0) const {
-    for (int part = 0; slot && a.fetches & 2 && part < a.parts; part++) {
-      const ProjectionArgs &p = a.part[part];
-      const int first = max(from + shift - int(p.firstColumn), 0), end = min(to + shift - int(p.firstColumn), int(p.columns));
-      for (int r = threadIdx.x; p.up && r < a.rank; r += blockDim.x) prefetch(upOf(p, first) + r * p.columns, (end - first) * int(sizeof(Stored)));
-    }
   }
 
   template <int M> static INLINE void add(Pack<A, M> &sum, const Pack<A, M> &more) {
@@ -107,8 +98,12 @@ template <int N> struct Finisher {
   INLINE Pack<A, N> adapterTerm(int part, int column) const {
     constexpr int batch = 16, four = 4; // of the rank, which is a multiple of 8
     const ProjectionArgs &p = a.part[part];
-    const int rank = slot && p.up ? a.rank : 0, chunks = a.chunks, pitch = p.columns;
-    const Stored *up = upOf(p, column - p.firstColumn);
+    if (!slot || !p.up) {
+      awaitEarlier();
+      return {};
+    }
+    const int rank = a.rank, chunks = a.chunks, pitch = p.columns;
+    const Stored *up = p.up + slot * rank * pitch + column - p.firstColumn;
     const A *shrunk = a.shrunk + (row * a.parts + part) * chunks * rank;
     Pack<A, N> sum = {};
 #pragma unroll 1
@@ -127,7 +122,6 @@ template <int N> struct Finisher {
           for (int e = 0; e < N; e++) sum.at[e] = fma(factors.at[i], weights[j + i].get(e), sum.at[e]);
       }
     }
-    awaitEarlier();
     return sum;
   }
 
@@ -166,12 +160,10 @@ template <int N> INLINE void finish(const FinishArgs &f) {
 template <int N> INLINE void finishGated(const FinishArgs &f) {
   const i64 width = f.products.part[0].columns;
   const Finisher<N> row(f, width);
-  row.prefetchAdapter(width);
   row.eachColumn([&](int column) {
     const auto gateTerm = row.adapterTerm(0, column), upTerm = row.adapterTerm(1, width + column);
     write<N>(f.out + row.row * width + column, swiGLU(row.roundedAt(0, column, gateTerm), row.roundedAt(1, width + column, upTerm)));
   });
-  TRACE(5);
 }
 
 // finishNormalised has a block for each row. It takes the moments in float64, where no square of a float32 overflows.
@@ -200,7 +192,6 @@ template <int N> INLINE void finishNormalised(const FinishArgs &f) {
       squares = fma(value, value, squares);
     }
   });
-  TRACE(3);
   double mean = 0;
   if (f.centred) {
     mean = blockReduce(sum, 0.0, Add()) * share;
@@ -216,20 +207,39 @@ template <int N> INLINE void finishNormalised(const FinishArgs &f) {
     for (int e = 0; e < N; e++) y[e] = fma(A((values[column + e] - mean) * factor), gains[column + e], f.bias ? f.bias[column + e] : 0);
     write<N>(f.out + row.row * width + column, Pack<Stored, N>::of(y));
   });
-  TRACE(5);
 }
 
-// finishHeads has blocks of whole heads, with a thread for each N elements. It turns the queries and the keys,
+// normaliseHead is the RMS norm of the heads that have a gain. Each thread of the block has N elements of one.
+template <int N> INLINE void normaliseHead(Pack<A, N> &own, const A *gain, double epsilon, int element, int dim) {
+  double *squaresOf = (double *)(staged + blockDim.x * N);
+  const auto gains = gain ? read<N>(gain + element) : Pack<A, N>{};
+  double squares = 0;
+#pragma unroll
+  for (int e = 0; e < N; e++) squares = fma(double(own.at[e]), double(own.at[e]), squares);
+  squaresOf[threadIdx.x] = squares;
+  __syncthreads();
+  if (!gain) return;
+  squares = 0;
+  for (int i = 0; i < dim / N; i++) squares += squaresOf[threadIdx.x - element / N + i];
+  const double factor = rsqrt(squares / dim + epsilon);
+#pragma unroll
+  for (int e = 0; e < N; e++) own.at[e] = A(Stored(A(own.at[e] * factor) * gains.at[e]));
+}
+
+// finishHeads has blocks of whole heads, with a thread for each N elements. It normalises and turns the queries and the keys,
 // and puts the keys and the values in the cache.
 template <int N> INLINE void finishHeads(const FinishArgs &f) {
+  enum { queries, keys, values };
   const CacheArgs &c = f.attention;
   const Finisher<N> row(f, f.products.columns);
   const Place place = c.placeOf(row.row);
   const i64 page = place.sequence < 0 ? -1 : c.pageOf(place.sequence, place.position / pageSize);
   const int column = row.from + threadIdx.x * N, part = f.products.partAt(column), dim = c.dim, pairs = f.pairs;
   const int head = (column - int(f.products.part[part].firstColumn)) / dim, element = column % dim;
-  const bool present = column < row.to, turns = present && part < 2 && pairs;
-  const i64 to = part == 0 ? (row.row * c.heads + head) * dim + element : part == 1 ? c.keyAt(page, place, head, element) : c.valueAt(page, place, head, element);
+  const bool present = column < row.to, turns = present && part != values && pairs;
+  const i64 to = part == queries ? (row.row * c.heads + head) * dim + element
+                 : part == keys  ? c.keyAt(page, place, head, element)
+                                 : c.valueAt(page, place, head, element);
   const auto term = present ? row.adapterTerm(part, column) : Pack<A, N>{};
   awaitEarlier();
   if (row.from == 0) c.clearArrivals(row.row);
@@ -239,22 +249,18 @@ template <int N> INLINE void finishHeads(const FinishArgs &f) {
     const auto projected = row.roundedAt(part, column, term);
 #pragma unroll
     for (int e = 0; e < N; e++) own.at[e] = projected.get(e);
-    write<N>(staged + threadIdx.x * N, own);
   }
-  TRACE(3);
+  if (f.headGains[queries]) normaliseHead(own, present && part != values ? f.headGains[part] : nullptr, f.epsilon, element, dim);
+  if (present) write<N>(staged + threadIdx.x * N, own);
   __syncthreads();
 #pragma unroll
   for (int e = 0; e < N; e++) {
     const int i = element + e, partner = f.interleaved ? i ^ 1 : i < pairs ? i + pairs : i - pairs;
     if (turns && i < 2 * pairs) own.at[e] = A(Stored(fma(own.at[e], cosines.at[e], staged[threadIdx.x * N - element + partner] * sines.at[e])));
   }
-  if (present && part == 0) write<N>(f.out + to, Pack<Stored, N>::of(own.at));
-  else if (present && page >= 0) storeInCache(c, to, part == 1 ? pageSize : 1, own);
-  TRACE(5);
+  if (present && part == queries) write<N>(f.out + to, Pack<Stored, N>::of(own.at));
+  else if (present && page >= 0) storeInCache(c, to, part == keys ? pageSize : 1, own);
 }
-
-MIRRORED constexpr int finishThreads = 256;
-MIRRORED constexpr int normaliseThreads = 512;
 
 #define FINISH(name, threads)                                                                                          \
   extern "C" __global__ void __launch_bounds__(threads, 1024 / threads) name##Singly(const __grid_constant__ FinishArgs f) { name<1>(f); } \

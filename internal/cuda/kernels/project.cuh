@@ -22,7 +22,7 @@ MIRRORED struct ProjectionArgs {
 
 MIRRORED struct ProjectArgs {
   i64 rows, depth, columns, parts, splits, splitDepth, transposed;
-  i64 rank, chunks, slotCount, fetches;
+  i64 rank, chunks, slotCount;
   const Stored *x;
   const int *slots;
   A *partials; // splits × rows × columns
@@ -60,51 +60,42 @@ struct Tile {
   }
 };
 
-// Shrinkers are the warps that multiply by the adapters' first matrices: so many of each block, of which this is one.
-struct Shrinkers {
-  int own, warps;
-
-  template <class F> INLINE void eachProduct(const ProjectArgs &a, F work) const {
-    const unsigned blocks = gridDim.x * gridDim.y, rank = a.rank, chunks = a.chunks, parts = a.parts;
-    for (unsigned i = (blockIdx.y * gridDim.x + blockIdx.x) * warps + own; i < a.rows * parts * chunks * rank; i += blocks * warps) {
-      const int from = i / rank % chunks * shrinkDepth, row = i / rank / chunks / parts;
-      const Stored *down = a.part[i / rank / chunks % parts].down;
-      const i64 slot = a.slotOf(row);
-      if (down && slot) work(a.shrunk[i], a.x + row * a.depth + from, down + (slot * rank + i % rank) * a.depth + from, min(shrinkDepth, int(a.depth) - from));
+// dot has a warp multiply some of a row by some weights. It waits for the earlier kernels only once it has asked for the first of those.
+template <int N> INLINE A dot(const Stored *x, const Stored *weights, int depth) {
+  constexpr int batch = 8; // of vectors that are loaded at once
+  A sum = 0;
+#pragma unroll 1
+  for (int start = 0; start < depth; start += batch * 32 * N) {
+    const auto load = [&](const Stored *from, int j) {
+      const int k = start + (j * 32 + threadIdx.x % 32) * N;
+      return k < depth ? read<N>(from + k) : Pack<Stored, N>{};
+    };
+    Pack<Stored, N> right[batch];
+#pragma unroll
+    for (int j = 0; j < batch; j++) right[j] = load(weights, j);
+    awaitEarlier();
+#pragma unroll
+    for (int j = 0; j < batch; j++) {
+      const auto left = load(x, j);
+#pragma unroll
+      for (int e = 0; e < N; e++) sum = fma(left.get(e), right[j].get(e), sum);
     }
   }
+  return warpReduce(sum, 32, Add());
+}
 
-  INLINE void prefetch(const ProjectArgs &a) const {
-    if (threadIdx.x % 32 == 0 && a.fetches & 1) eachProduct(a, [](A &, const Stored *, const Stored *down, int depth) { ::prefetch(down, depth * sizeof(Stored)); });
+// shrink multiplies the rows by their adapters' first matrices. So many warps of each block share the work, and this is one of them.
+template <int N> INLINE void shrink(const ProjectArgs &a, int warp, int warps) {
+  const unsigned blocks = gridDim.x * gridDim.y, rank = a.rank, chunks = a.chunks, parts = a.parts;
+  for (unsigned i = (blockIdx.y * gridDim.x + blockIdx.x) * warps + warp; i < a.rows * parts * chunks * rank; i += blocks * warps) {
+    const int from = i / rank % chunks * shrinkDepth, row = i / rank / chunks / parts;
+    const Stored *down = a.part[i / rank / chunks % parts].down;
+    const i64 slot = a.slotOf(row);
+    if (!down || !slot) continue;
+    const A sum = dot<N>(a.x + row * a.depth + from, down + (slot * rank + i % rank) * a.depth + from, min(shrinkDepth, int(a.depth) - from));
+    if (threadIdx.x % 32 == 0) a.shrunk[i] = sum;
   }
-
-  // shrink waits for the earlier kernels itself, once it has asked for its first weights.
-  template <int N> INLINE void shrink(const ProjectArgs &a) const {
-    eachProduct(a, [](A &shrunk, const Stored *x, const Stored *down, int depth) {
-      constexpr int batch = 8; // of vectors that are loaded at once
-      A sum = 0;
-#pragma unroll 1
-      for (int start = 0; start < depth; start += batch * 32 * N) {
-        const int first = start + threadIdx.x % 32 * N;
-        Pack<Stored, N> weights[batch] = {};
-#pragma unroll
-        for (int j = 0; j < batch; j++)
-          if (first + j * 32 * N < depth) weights[j] = read<N>(down + first + j * 32 * N);
-        awaitEarlier();
-#pragma unroll
-        for (int j = 0; j < batch; j++) {
-          const auto own = first + j * 32 * N < depth ? read<N>(x + first + j * 32 * N) : Pack<Stored, N>{};
-#pragma unroll
-          for (int e = 0; e < N; e++) sum = fma(own.get(e), weights[j].get(e), sum);
-        }
-      }
-      sum = warpReduce(sum, 32, Add());
-      if (threadIdx.x % 32 == 0) shrunk = sum;
-    });
-  }
-};
-
-INLINE Shrinkers allWarps() { return {int(threadIdx.x) / 32, projectThreads / 32}; }
+}
 
 template <int N> INLINE Pack<Stored, N> swiGLU(Pack<Stored, N> gate, Pack<Stored, N> up) {
   A y[N];

@@ -49,7 +49,7 @@ template <int Rows, int Stages, bool Transposed> INLINE void multiply(const Proj
   for (int step = 0; step < Stages - 1; step++) startWeights(step);
   awaitEarlier();
   for (int step = 0; step < Stages - 1; step++) startRows(step);
-  allWarps().shrink<vector>(a);
+  shrink<vector>(a, warp, projectThreads / 32);
 
   float sums[sixteens][eights][4] = {};
   for (int step = 0; step < steps; step++) {

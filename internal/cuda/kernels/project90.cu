@@ -18,30 +18,21 @@ MIRRORED struct alignas(64) ProjectMaps {
 MIRRORED struct HopperProjectArgs {
   ProjectMaps maps;
   ProjectArgs products;
-  i64 stages, window, earlyWindow;
+  i64 stages;
   Stored *gated; // if set, a block has the same columns of both parts, and finishes them
 };
 
 constexpr int multipliers = 2 * 128;
 
-INLINE void boundedWait(Barrier &b, int parity) {
-  for (int tries = 0, done = 0; ; tries++) {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(done) : "r"(sharedAddress(&b)), "r"(parity) : "memory");
-    if (done) return;
-    if (tries > 3000000) __trap();
-  }
-}
-
 template <int Rows, bool Transposed> INLINE void multiplyByRows(float (&d)[Rows / 2], i64 a, i64 b) {
-#define OPERANDS "l"(a), "l"(b), "n"(int(Transposed))
   if constexpr (Rows == 8) {
-    WGMMA(8, "{%0,%1,%2,%3}, %4, %5, 1, 1, 1, %6, 0", "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : OPERANDS);
+    WGMMA(8, "{%0,%1,%2,%3}, %4, %5, 1, 1, 1, %6, 0", "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "l"(a), "l"(b), "n"(int(Transposed)));
   } else if constexpr (Rows == 32) {
-    WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, 1, 1, 1, %18, 0", EIGHT(0), EIGHT(8) : OPERANDS);
+    WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, 1, 1, 1, %18, 0", EIGHT(0), EIGHT(8) : "l"(a), "l"(b), "n"(int(Transposed)));
   } else if constexpr (Rows == 64) {
-    WGMMA(64, "{" NAMES_32 "}, %32, %33, 1, 1, 1, %34, 0", THIRTY_TWO(0) : OPERANDS);
+    WGMMA(64, "{" NAMES_32 "}, %32, %33, 1, 1, 1, %34, 0", THIRTY_TWO(0) : "l"(a), "l"(b), "n"(int(Transposed)));
   } else if constexpr (Rows == 128) {
-    WGMMA(128, "{" NAMES_64 "}, %64, %65, 1, 1, 1, %66, 0", THIRTY_TWO(0), THIRTY_TWO(32) : OPERANDS);
+    WGMMA(128, "{" NAMES_64 "}, %64, %65, 1, 1, 1, %66, 0", THIRTY_TWO(0), THIRTY_TWO(32) : "l"(a), "l"(b), "n"(int(Transposed)));
   } else {
     multiplyAsync<!Transposed, true>(d, a, b);
   }
@@ -86,14 +77,15 @@ template <int Rows, bool Transposed> struct Block {
 
   INLINE unsigned addressOf(Turn turn) const { return sharedAddress(ring) + turn.stage * stageBytes; }
 
-  // loadWeights keeps only a few stages under way, and fewer before the block's turn. Any more
-  // would only lengthen the memory's queues, in which the loads of the earlier kernels wait too.
+  // loadWeights keeps only a few stages under way, and fewer while the earlier kernels run. Any more
+  // would only lengthen the memory's queues, in which the loads of those wait too.
   INLINE void loadWeights() const {
+    constexpr int window = 6, earlyWindow = 2;
     Turn turn, arrived;
     for (int step = 0, underWay = 0; step < steps; step++, underWay++, turn.next(stages)) {
-      for (; underWay >= min(int(signals.started ? h.window : h.earlyWindow), stages); underWay--, arrived.next(stages))
-        boundedWait(signals.weights[arrived.stage], arrived.parity);
-      if (step >= stages) boundedWait(signals.empty[turn.stage], turn.parity ^ 1);
+      for (; underWay >= min(signals.started ? window : earlyWindow, stages); underWay--, arrived.next(stages))
+        signals.weights[arrived.stage].wait(arrived.parity);
+      if (step >= stages) signals.empty[turn.stage].wait(turn.parity ^ 1);
       const int k = tile.from + step * box;
       signals.weights[turn.stage].arriveExpecting(2 * boxBytes);
 #pragma unroll
@@ -107,38 +99,37 @@ template <int Rows, bool Transposed> struct Block {
   INLINE void loadRows() const {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&maps.x));
     awaitEarlier();
-    TRACE(2);
     signals.started = true;
     Turn turn;
     for (int step = 0; step < steps; step++, turn.next(stages)) {
-      if (step >= stages) boundedWait(signals.empty[turn.stage], turn.parity ^ 1);
+      if (step >= stages) signals.empty[turn.stage].wait(turn.parity ^ 1);
       signals.rows[turn.stage].arriveExpecting(stageBytes - 2 * boxBytes);
       loadBox(addressOf(turn) + 2 * boxBytes, maps.x, make_int3(tile.from + step * box, tile.firstRow, 0), signals.rows[turn.stage]);
     }
   }
 
   // multiply needs no wait of its own for the earlier kernels, since the rows arrive only after that.
-  INLINE void multiply() const {
-    const int side = threadIdx.x / 128, lane = threadIdx.x % 32;
+  INLINE void multiply(int side) const {
+    const int lane = threadIdx.x % 32;
     float sums[Rows / 2] = {};
     Turn turn;
+#pragma unroll 1
     for (int step = 0, previous = 0; step < steps; step++, previous = turn.stage, turn.next(stages)) {
-      const unsigned start = addressOf(turn);
-      boundedWait(signals.weights[turn.stage], turn.parity);
-      boundedWait(signals.rows[turn.stage], turn.parity);
-      if (step == 0) TRACE(3);
+      // A descriptor counts in 16 bytes, so adding to it steps along the depth.
+      constexpr int along = 16 * 2 / 16, across = 16 * box * 2 / 16;
+      const i64 weights = describe<!Transposed>(addressOf(turn) + side * boxBytes, 0), rows = describe<true>(addressOf(turn) + 2 * boxBytes, 0);
+      signals.weights[turn.stage].wait(turn.parity);
+      signals.rows[turn.stage].wait(turn.parity);
       settle(sums);
       asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-      for (int k = 0; k < box / 16; k++)
-        multiplyByRows<Rows, Transposed>(sums, describe<!Transposed>(start + side * boxBytes, k), describe<true>(start + 2 * boxBytes, k));
+      for (int k = 0; k < box / 16; k++) multiplyByRows<Rows, Transposed>(sums, weights + k * (Transposed ? across : along), rows + k * along);
       commitProducts();
       awaitEarlierProducts();
       if (step > 0 && lane == 0) signals.empty[previous].arrive();
     }
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     settle(sums);
-    TRACE(4);
     const int firstColumn = threadIdx.x / 32 * 16 + lane / 4, firstRow = lane % 4 * 2;
     if (h.gated) return gate(sums, firstRow, firstColumn);
     const int rowsLeft = a.rows - tile.firstRow - firstRow, columnsLeft = tile.of.columns - tile.firstColumn - firstColumn, pitch = a.columns;
@@ -183,17 +174,17 @@ template <int Rows, bool Transposed> INLINE void multiply(const HopperProjectArg
     fenceForCopies();
   }
   __syncthreads();
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), loader = multipliers / 32;
-  if (threadIdx.x == multipliers) block.loadWeights();
-  if (threadIdx.x == multipliers + 32) block.loadRows();
-  if (warp == loader || warp == loader + 1) return;
-  const bool shrinksLast = Rows > mostRowsBesideAdapters;
-  const Shrinkers shrinkers = shrinksLast ? Shrinkers{warp, loader} : Shrinkers{warp - loader - 2, int(blockDim.x) / 32 - loader - 2};
-  if (warp < loader) { block.multiply(); TRACE(5); }
-  if (!a.slots || warp < loader && !shrinksLast) return;
-  if (!shrinksLast) shrinkers.prefetch(a);
-  shrinkers.shrink<vector>(a);
-  TRACE(6);
+  constexpr int multiplying = multipliers / 32, loading = 2;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), extra = warp - multiplying - loading;
+  if (warp < multiplying) {
+    block.multiply(warp / 4);
+    if (Rows > mostRowsBesideAdapters) shrink<vector>(a, warp, multiplying);
+  } else if (extra < 0) {
+    if (threadIdx.x == multipliers) block.loadWeights();
+    if (threadIdx.x == multipliers + 32) block.loadRows();
+  } else if (Rows <= mostRowsBesideAdapters) {
+    shrink<vector>(a, extra, blockDim.x / 32 - multiplying - loading);
+  }
 }
 
 #define MULTIPLY(name, Rows, Transposed)                                                                               \
