@@ -171,6 +171,20 @@ func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
 // workspace returns memory that is the caller's until the next kernel call.
 func (d *Device) workspace(bytes int) (kernel.Buffer, error) { return d.grow(&d.work, bytes) }
 
+// workspaceParts is workspace, cut into parts of some bytes. It gives their addresses.
+func (d *Device) workspaceParts(sizes ...int) (parts [4]uint64, err error) {
+	end := 0
+	for i, bytes := range sizes {
+		parts[i] = uint64(end)
+		end += kernel.CeilDiv(bytes, kernel.Alignment) * kernel.Alignment
+	}
+	work, err := d.workspace(end)
+	for i := range sizes {
+		parts[i] += work.Device
+	}
+	return parts, err
+}
+
 // WithScratch implements kernel.Executor.
 func (d *Device) WithScratch(bytes int, use func(kernel.Buffer) error) error {
 	scratch, err := d.grow(&d.scratch, bytes)
@@ -250,7 +264,7 @@ func (d *Device) Run(op string, c kernel.Call) error {
 	case kernel.Divergence:
 		return d.divergence(c)
 	case kernel.MatMul:
-		return d.product(c)
+		return d.matMul(c)
 	case kernel.SegmentMatMul:
 		return d.segmentMatMul(op, c)
 	case kernel.SegmentWeightGrad:
@@ -321,7 +335,13 @@ func (d *Device) Run(op string, c kernel.Call) error {
 		return d.documentPositions(c)
 	case kernel.RotaryAngles:
 		return d.rotaryAngles(op, c)
+	case kernel.CachedAttention:
+		return d.cachedAttention(op, c)
+	case kernel.Sample:
+		return d.sample(op, c)
+	case kernel.Project:
+		return d.project(op, c)
 	default:
-		return d.runDecoding(op, c)
+		return kernel.Unsupported(c)
 	}
 }
