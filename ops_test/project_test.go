@@ -3,6 +3,7 @@ package ops_test
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -60,14 +61,20 @@ func decode(t *testing.T, y *node) []float64 {
 	t.Helper()
 	d, spec := rawGPU(t), value.SpecOf(y)
 	decoder, host := get(machine.NewDecoder(d, y.Graph(), y)), spec.NewHost()
-	for _, fused := range []string{"project and attention", "project and norm", "project and gate"} {
-		require.Contains(t, decoder.String(), fused)
-	}
 	for range 3 { // as it is, captured, and replayed
 		require.NoError(t, d.Use(func() error { return errors.Join(decoder.Start(), d.Download(host, decoder.BufferOf(y)), d.Sync()) }))
 	}
 	require.NoError(t, decoder.Close())
 	return floats(spec.Wrap(host))
+}
+
+func TestProjectionsTakeInWhatFollowsThemForAnyRows(t *testing.T) {
+	for _, rows := range []int{1, 9} {
+		y := decodingBlock{half.BFloat16, 16, 8, 24, false}.build(rows)
+		decoder := get(machine.NewDecoder(machine.NewDevice(newSimulator()), y.Graph(), y))
+		work := regexp.MustCompile(`project[a-z ]*|MatMul|Norm|Pairs|CachedAttention|swiglu`).FindAllString(decoder.String(), -1)
+		require.Equal(t, []string{"project and attention", "project and norm", "project and gate", "project"}, work, decoder.String())
+	}
 }
 
 func TestProjectionsFollowTheCPUAndHaveTheSameBitsForAnyRows(t *testing.T) {

@@ -158,6 +158,7 @@ type cacheArgs struct {
 	dim           int64
 	window        int64
 	sequenceCount int64
+	positionCount int64
 	pagesEach     int64
 	cachePages    int64
 	cacheType     int64

@@ -1,6 +1,10 @@
 package cuda
 
-import "github.com/fusegrad/fusegrad/internal/kernel"
+import (
+	"math"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
 
 // cachePlan is the launch of the attention of a kernel.CachedAttention, and the workspace that it needs.
 type cachePlan struct {
@@ -111,16 +115,17 @@ func (l limits) cacheOnTensorCores(c kernel.CachedAttention) (name string, g gri
 }
 
 func (d *Device) newCacheArgs(op string, c kernel.CachedAttention) cacheArgs {
+	positions := min(c.PagesEach*kernel.PageSize, math.MaxInt32-2*longestSpan) // the kernels count them in 32 bits
 	a := cacheArgs{
 		tokens: int64(c.Batch * c.Length), length: int64(c.Length), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), dim: int64(c.Dim),
 		window: int64(c.Window), scale: c.Scale, cap: c.Cap,
-		sequenceCount: int64(c.SequenceCount()), pagesEach: int64(c.PagesEach), cachePages: int64(c.CachePages()),
+		sequenceCount: int64(c.SequenceCount()), positionCount: int64(positions), pagesEach: int64(c.PagesEach), cachePages: int64(c.CachePages()),
 		positions: indicesOf(c.Positions), sequences: indicesOf(c.Sequences), pages: indicesOf(c.Pages),
 		q: c.Q.Device, k: c.K.Device, v: c.V.Device, out: c.Out.Device,
 		cache: c.Cache.Device, cacheType: int64(c.Cache.Type), sinks: c.Sinks.Device, sinksType: int64(c.Sinks.Type),
 	}
 	a.fault, a.badSequence = d.faults.expectIndex(op, "sequence", c.SequenceCount())
-	_, a.badPosition = d.faults.expectIndex(op, "position", c.PagesEach*kernel.PageSize)
+	_, a.badPosition = d.faults.expectIndex(op, "position", positions)
 	a.badPage = d.faults.expect(op, func(entry, page int64) error {
 		return c.PageError(page, int(entry)/c.PagesEach, int(entry)%c.PagesEach)
 	})

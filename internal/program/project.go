@@ -13,14 +13,17 @@ func Project(p Program) Program {
 	for i := range p {
 		e.noteProjection(i)
 	}
+	for i := range p { // first, since the norm of a lone head could pass for that of a whole projection
+		if c, ok := e.callAt(i).(kernel.CachedAttention); ok {
+			e.takeAttention(i, c)
+		}
+	}
 	for i := range p {
 		switch c := e.callAt(i).(type) {
 		case kernel.Map:
 			e.takeGate(i, c)
 		case kernel.Norm:
 			e.takeNorm(i, c)
-		case kernel.CachedAttention:
-			e.takeAttention(i, c)
 		}
 	}
 	for _, in := range p {
@@ -159,7 +162,7 @@ func (e *projector) takeGate(i int, c kernel.Map) {
 }
 
 // widestFusedNorm is a row that fits in the shared memory of any GPU twice.
-const widestFusedNorm = 8192
+const widestFusedNorm = 7168
 
 func (e *projector) takeNorm(i int, c kernel.Norm) {
 	if c.Width > widestFusedNorm || c.X.Type == kernel.Float64 {
@@ -180,8 +183,8 @@ func (e *projector) takeNorm(i int, c kernel.Norm) {
 	}
 }
 
-// heads is the way from a projection to the queries or the keys of attention. Either step may be left out.
-type heads struct {
+// headSteps is the way from a projection to the queries or the keys of attention. Either step may be left out.
+type headSteps struct {
 	source   *projection
 	norm     kernel.Norm
 	rotation kernel.Rotate
@@ -189,7 +192,7 @@ type heads struct {
 }
 
 // traceHeads goes back from an operand of attention. It leaves no X or Y in the steps.
-func (e *projector) traceHeads(b kernel.Buffer, reader int) (h heads) {
+func (e *projector) traceHeads(b kernel.Buffer, reader int) (h headSteps) {
 	call, at := e.sourceOf(b, reader)
 	if c, ok := call.(kernel.Rotate); ok {
 		b, reader, h.at = c.X, at, append(h.at, at)
@@ -207,7 +210,7 @@ func (e *projector) traceHeads(b kernel.Buffer, reader int) (h heads) {
 }
 
 // suits reports whether a kernel.Project can do the steps for some attention, given those of its queries.
-func (h heads) suits(c kernel.CachedAttention, queries heads) bool {
+func (h headSteps) suits(c kernel.CachedAttention, queries headSteps) bool {
 	r := h.rotation
 	byToken := !r.Back && r.Width == c.Dim && r.Sequences == c.Batch && r.Cosines.Len == c.Batch*c.Dim
 	byHead := h.norm == kernel.Norm{Width: c.Dim, Epsilon: queries.norm.Epsilon, Gain: h.norm.Gain}
@@ -246,6 +249,7 @@ func (e *projector) takeNeighbours(first *projection) {
 }
 
 // replace puts one instruction at a position, in place of the one there and those of p.
+// The remark names what takes the projections, and is empty if nothing does.
 func (e *projector) replace(p projection, remark string, at int) {
 	call, in := p.Project, Instruction{}
 	name := NameOf(e.Program[at].Op)

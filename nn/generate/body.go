@@ -30,7 +30,8 @@ func (r *runner) newBody(kind bodyKind) (b *body, err error) {
 	g, sequences := newGraph(r.device), min(kind.rows, r.batch)
 	b = &body{
 		graph: g, bodyKind: kind, layout: r.adapters.layout,
-		ids: newInput[int32](g, "ids", kind.rows, 1), positions: newInput[int32](g, "positions", kind.rows, 1), sequences: newInput[int32](g, "sequences", kind.rows, 1),
+		ids: newInput[int32](g, "ids", kind.rows, 1), positions: newInput[int32](g, "positions", kind.rows, 1),
+		sequences: newInput[int32](g, "sequences", kind.rows, 1),
 	}
 	if kind.adapted && r.onGPU {
 		b.slots = newInput[int32](g, "slots", kind.rows)

@@ -1,7 +1,8 @@
 // What the kernels of kernel.CachedAttention share.
 //
-// A sequence is cut into spans at positions that depend only on the token's own. Each of four warps takes a fixed part of a span, from nothing.
-// The warps are merged in order, and then the spans. So it changes no bit which block takes a span, or with what other tokens.
+// What a token sees is cut into spans, at places that depend only on its position. Each of four warps takes
+// a fixed part of a span, from nothing. The warps are merged in order, and then the spans. So it
+// changes no bit which block takes a span, or with what other tokens.
 #pragma once
 
 #include "overlap.cuh"
@@ -23,7 +24,7 @@ struct Place {
 
 MIRRORED struct CacheArgs {
   i64 tokens, length, heads, keyHeads, dim, window;
-  i64 sequenceCount, pagesEach, cachePages, cacheType, sinksType;
+  i64 sequenceCount, positionCount, pagesEach, cachePages, cacheType, sinksType;
   Indices positions, sequences, pages;
   double scale, cap;
   const Stored *q, *k, *v;
@@ -40,7 +41,7 @@ MIRRORED struct CacheArgs {
   INLINE i64 sequenceOf(int token) const { return sequences.data ? sequences[token] : token / int(length); }
   INLINE Place placeOf(int token) const {
     const i64 sequence = sequenceOf(token), position = positions[token];
-    const bool valid = sequence >= 0 && sequence < sequenceCount && position >= 0 && position < pagesEach * pageSize;
+    const bool valid = sequence >= 0 && sequence < sequenceCount && position >= 0 && position < positionCount;
     return valid ? Place{int(sequence), int(position)} : Place{-1, 0};
   }
   INLINE int firstVisible(int position) const { return window && position >= window ? position + 1 - int(window) : 0; }

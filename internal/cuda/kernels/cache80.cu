@@ -244,7 +244,9 @@ MIRRORED constexpr int cacheStages128 = 3;
 MIRRORED constexpr int cacheStages256 = 2;
 
 #define ATTEND(D) \
-  extern "C" __global__ void __launch_bounds__(2 * 32 * spanWarps, D == 64 ? 2 : 1) attend##D(const __grid_constant__ CacheArgs a) { attend<D, cacheStages##D>(a); }
+  extern "C" __global__ void __launch_bounds__(2 * 32 * spanWarps, D == 64 ? 2 : 1) attend##D(const __grid_constant__ CacheArgs a) { \
+    attend<D, cacheStages##D>(a); \
+  }
 ATTEND(64)
 ATTEND(128)
 ATTEND(256)
