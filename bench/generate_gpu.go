@@ -28,7 +28,7 @@ var longAttention = forward("cached-attention", "bfloat16", 8, 32, 8, 32768, 128
 const longAttentionName = "attention of one query on 32,768 tokens, 32 heads on 8, of 128"
 
 func (s *suite) compareGeneratingOnGPU(out io.Writer, filter *regexp.Regexp) (err error) {
-	if err := os.WriteFile(s.modelConfig(), []byte(finetunedLlama), 0o600); err != nil {
+	if err := os.WriteFile(s.modelConfig(), []byte(llama1B), 0o600); err != nil {
 		return err
 	}
 	copying := forward("copy", "float32", 1<<17, 1<<12)

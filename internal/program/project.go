@@ -264,7 +264,7 @@ func (e *projector) replace(p projection, remark string, at int) {
 		e.set(i, Instruction{})
 	}
 	withBuffers(call, func(b *kernel.Buffer, written bool) {
-		v, _ := e.draft.locate(*b)
+		v, _ := e.locate(*b)
 		if written {
 			in.Writes = append(in.Writes, v)
 		} else if !slices.Contains(in.Reads, v) {
@@ -273,7 +273,7 @@ func (e *projector) replace(p projection, remark string, at int) {
 	})
 	operands := draft{slices.Concat(in.Reads, in.Writes)}
 	in.Op = projectOp{name, "project" + remark, withBuffers(call, func(b *kernel.Buffer, _ bool) {
-		v, offset := e.draft.locate(*b)
+		v, offset := e.locate(*b)
 		*b = operands.buffer(v).Slice(offset, b.Len)
 	})}
 	e.set(at, in)
