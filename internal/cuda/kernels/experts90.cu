@@ -72,7 +72,7 @@ struct Gatherer {
 
 struct Gathering {
   static constexpr bool gathers = true;
-  static constexpr int blocks = 1;
+  static constexpr int blocks = 1, stepsPerChore = 2;
   const GatheringArgs &g, &maps;
 
   INLINE void finish(const Sums &d, const Tile &t, Outbox &outbox) const { outbox.hold(d, t, outbox.top); }
@@ -112,7 +112,7 @@ struct GateAndUp : Gathering {
 // overwrites them by their gradient and sends them. The weighted units wait in the first box's registers, and follow.
 struct HiddenGrad : Gathering {
   static constexpr Form form = byRowMajor;
-  static constexpr int columns = width, parts = box / 16;
+  static constexpr int columns = width, parts = box / 16, stepsPerChore = 1;
   // The chores of a box. The loads have a step to arrive in.
   enum Phase { loading, pausing, differentiating, sendingUnits = differentiating + parts };
   float weight[2], dot[2]; // of the thread's two rows

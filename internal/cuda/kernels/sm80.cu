@@ -11,15 +11,15 @@ constexpr int leftBytes = height * depth * 2, stageBytes = (height + width) * de
 // placeOf is where a vector of a line lies, in bytes. It is swizzled, so that ldmatrix meets no bank twice.
 template <int Vectors> INLINE unsigned placeOf(int line, int v) { return (line * Vectors + (v ^ line % 8)) * 16; }
 
-// held keeps a number in a register. The assembler would compute it again in each step.
-INLINE unsigned held(unsigned n) { return __shfl_sync(~0u, n, threadIdx.x); }
+// pinned keeps a number in a register. The assembler would compute it again in each step.
+INLINE unsigned pinned(unsigned n) { return __shfl_sync(~0u, n, threadIdx.x); }
 
 // Panel is a thread's share of one factor, of which a stage holds Side × depth elements.
 template <int Side, bool AlongK> struct Panel {
   static constexpr int vectors = (AlongK ? depth : Side) / vector, linesAtOnce = threads / vectors;
   const Stored *source;
   int size; // what the factor has along i, from this thread's first element on
-  unsigned place = held(placeOf<vectors>(line(), along() / vector));
+  unsigned place = pinned(placeOf<vectors>(line(), along() / vector));
 
   INLINE static int line() { return threadIdx.x / vectors; }
   INLINE static int along() { return threadIdx.x % vectors * vector; }
@@ -50,7 +50,7 @@ template <int Side, bool AlongK> struct Panel {
   template <bool IFirst> INLINE static unsigned corner(int i) {
     const int lane = threadIdx.x % 32, low = lane / 8 % 2 * 8, high = lane / 16 * 8, k = IFirst ? high : low;
     i += IFirst ? low : high;
-    return held(AlongK ? placeOf<vectors>(i + lane % 8, k / vector) : placeOf<vectors>(k + lane % 8, i / vector));
+    return pinned(AlongK ? placeOf<vectors>(i + lane % 8, k / vector) : placeOf<vectors>(k + lane % 8, i / vector));
   }
 
   // read takes the squares that lie at (i, k) from a corner.

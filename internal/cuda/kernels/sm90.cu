@@ -11,6 +11,7 @@ template <Form F, int Blocks = 1> struct SegmentProduct {
   static constexpr Form form = F;
   static constexpr bool gathers = false;
   static constexpr int blocks = Blocks, columns = width;
+  static constexpr int stepsPerChore = form == weightGrad ? 1 : 2; // a weight's gradient often has few steps
   const HopperArgs &h, &maps;
 
   INLINE void load(const Tile &t, unsigned stage, Barrier &full) const {

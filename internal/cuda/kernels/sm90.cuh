@@ -1,6 +1,6 @@
 // The loop of a segment product on compute capability 9.0. Each SM keeps one block, in which a warp group of producers
 // feeds a ring of stages, and two of consumers each multiply half of a tile with wgmma. A finished tile is only rounded
-// into other registers. Its epilogue is cut into chores, one of which follows each step of the next tile, while the tensor cores work.
+// into other registers. Its epilogue is cut into chores, which are done between the steps of the next tile, while the tensor cores work.
 #pragma once
 
 #include <initializer_list>
@@ -112,7 +112,9 @@ template <class Product> struct JobQueue {
 template <Form form, int Blocks = 1> INLINE void loadRight(unsigned boxes, int j, const TensorMap &map, const Tile &t, Barrier &full) {
   if (j * box >= t.columns || j % Blocks != blockIdx.x % Blocks) return;
   const int column = t.column + j * box;
-  const int3 at = form == weightGrad ? inWindow(column, t.at, min(t.left, box)) : form == byRowMajor ? int3{column, t.at, t.weight} : int3{t.at, column, t.weight};
+  const int3 at = form == weightGrad   ? inWindow(column, t.at, min(t.left, box))
+                  : form == byRowMajor ? int3{column, t.at, t.weight}
+                                       : int3{t.at, column, t.weight};
   if (Blocks == 1) return loadBox(boxes + j * boxBytes, map, at, full, form != weightGrad && t.alone ? evictFirst : evictNormally);
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2,%3,%4}], [%5], 3;"
                ::"r"(boxes + j * boxBytes), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(sharedAddress(&full)) : "memory");
@@ -175,6 +177,7 @@ struct Outbox {
 
 template <class Product> INLINE void sum(Sums &d, int steps, Ring<Product::blocks> &ring, int group, Product &product, Outbox &outbox) {
   constexpr bool leftAlongK = Product::form != weightGrad, rightAlongK = Product::form == byColumnMajor;
+  constexpr unsigned period = Product::stepsPerChore;
   int previous = -1;
 #pragma unroll 1
   do { // a loop that might not run would make the assembler serialise the products
@@ -188,7 +191,7 @@ template <class Product> INLINE void sum(Sums &d, int steps, Ring<Product::block
     awaitEarlierProducts();
     if (previous >= 0) ring.release(previous);
     previous = ring.stage, ring.next();
-    if (outbox.hasChores()) product.doChore(outbox);
+    if (outbox.hasChores() && (steps + group * period / 2) % period == 0) product.doChore(outbox);
   } while (--steps > 0);
   awaitProducts(d);
   ring.release(previous);
@@ -231,6 +234,7 @@ template <int Blocks> INLINE void syncCluster() {
 //   form, columns          what it multiplies, and the width of a tile of the result
 //   blocks                 those of a cluster, 1 or 2. Two share the right factor of a tile of twice the height.
 //   gathers                whether every producer copies, by cp.async; otherwise one warp does, by TMA
+//   stepsPerChore          if more than 1, the warp groups take turns, so that one of them keeps the tensor cores busy
 //   feed(t, ring)          which fills the stages of a tile
 //   finish(d, t, outbox)   which puts the sums in the empty outbox
 //   doChore(outbox)        which takes them a little further on their way
