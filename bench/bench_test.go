@@ -58,6 +58,8 @@ func TestNoGPUCaseFitsTheCache(t *testing.T) {
 		switch {
 		case w.Op == "attention":
 			elements *= 3
+		case w.Op == "experts": // three matrices each
+			elements = 3 * s[1] * s[2] * s[3]
 		case w.hasProducts(): // the weights alone
 			elements = s[len(s)-2] * s[len(s)-1]
 			if len(s) == 4 {
