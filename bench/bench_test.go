@@ -21,6 +21,9 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 		if w.Documents != nil {
 			w = w.packed()
 		}
+		if w.Op == "experts" && w.Dtype != "float32" {
+			w = w.onCompile() // the tape machine cannot add two half gradients
+		}
 		if w.Lengths != nil {
 			w = w.ragged()
 		}

@@ -106,8 +106,12 @@ func (w workload) traffic() float64 {
 
 func (w workload) hasProducts() bool { return w.flops() > 0 || w.Lengths != nil }
 
-// meanKeys is the length of the document that a query of attention is in, on average.
+// meanKeys is the length of the document that a query of attention is in, on average. A causal query sees half as many keys.
 func (w workload) meanKeys() (mean float64) {
+	if w.Window != 0 {
+		window := float64(min(w.Window, w.Shape[2]))
+		return window * (2 - window/float64(w.Shape[2]))
+	}
 	if w.Documents == nil {
 		return float64(w.Shape[2])
 	}

@@ -68,6 +68,11 @@ func (s *suite) prepare(w workload, build func(*graph) (*node, error)) (*contend
 		saved := slices.Clone(data)
 		c.restore = func() { copy(data, saved) }
 	}
+	if s.dev.gpu != nil { // or what an earlier case left would not count for this one
+		if err := s.dev.gpu.FreeWorkingMemory(); err != nil {
+			return nil, err
+		}
+	}
 	before := s.dev.allocated()
 	for _, n := range g.tensors {
 		if s.dev.gpu != nil && n.IsVar() {

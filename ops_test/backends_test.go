@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"log/slog"
+	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -25,13 +26,16 @@ import (
 
 var (
 	large   = flag.Bool("large", false, "also run the cases that need minutes and many gigabytes")
-	gpuOnly = flag.Bool("gpu", false, "of each test's back ends, run only those on a GPU, and log the kernels that they load")
+	gpuOnly = flag.Bool("gpu", false, "of each test's back ends, run only those on a GPU")
 )
 
+// kernelLogVariable names a file for .ci/gpu, to which the GPU kernels that are loaded are logged, by MPI ranks too.
+const kernelLogVariable = "FUSEGRAD_KERNEL_LOG"
+
 func TestMain(m *testing.M) {
-	flag.Parse()
-	if *gpuOnly {
-		slog.SetLogLoggerLevel(slog.LevelDebug)
+	if path := os.Getenv(kernelLogVariable); path != "" {
+		file := get(os.OpenFile(path, os.O_APPEND|os.O_CREATE|os.O_WRONLY, 0o644))
+		slog.SetDefault(slog.New(slog.NewTextHandler(file, &slog.HandlerOptions{Level: slog.LevelDebug})))
 	}
 	m.Run()
 }

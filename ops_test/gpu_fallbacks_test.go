@@ -8,10 +8,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"gorgonia.org/gorgonia"
+	"gorgonia.org/tensor"
 
 	gpu "github.com/fusegrad/fusegrad/internal/cuda"
 	"github.com/fusegrad/fusegrad/internal/mpi"
 	"github.com/fusegrad/fusegrad/internal/mpitest"
+	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/cuda"
 	"github.com/fusegrad/fusegrad/ops/dist"
 )
@@ -86,4 +88,18 @@ func TestRanksOnRealGPUsAgreeOrEnd(t *testing.T) {
 		require.Equal(t, []float64{0, 3}, floats(y.Value()))
 		return d.Close()
 	}))
+}
+
+// No other short test has sizes that choose these kernels.
+func TestNormsAndSumsOfUnusualWidths(t *testing.T) {
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		r := seeded(1)
+		for _, width := range []int{384, 131} { // three vectors for each thread of a warp; no whole vectors
+			inputs := []gorgonia.Value{randomValue(r, tensor.Float32, 1, 300, width), randomValue(r, tensor.Float32, 1, width)}
+			build := func(in []*node) *node { return must(gorgonia.Sum(must(ops.RMSNorm(in[0], in[1], 1e-5)), 0)) }
+			want, _ := evaluated(t, planned, inputs, build)
+			got, _ := evaluated(t, b, inputs, build)
+			requireNear(t, fmt.Sprint("a width of ", width), tensor.Float32, got, want, 0)
+		}
+	})
 }

@@ -116,8 +116,8 @@ func TestLayersWithJoinedProductsAgreeWithSeparateOnes(t *testing.T) {
 			for _, dt := range []tensor.Dtype{tensor.Float32, half.BFloat16} {
 				params := nn.NewParams(value.Compute(dt), 1)
 				run := layerTrial(dt, params, c.layer(params), 8, 50, 32)
-				want, before := run(t, open(), "products", "strides", "epilogues")
-				got, after := run(t, open())
+				want, before := run(t, open(), "fused calls", "products", "strides", "epilogues")
+				got, after := run(t, open(), "fused calls") // which on a GPU would take products this small first
 				for i := range want {
 					requireNear(t, fmt.Sprint(name, " ", dt, " ", i), dt, got[i], want[i], 0)
 				}

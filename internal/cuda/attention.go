@@ -237,7 +237,7 @@ func (p *attentionPass) plainGrid(a attentionArgs, owned int, ofKeys, shortSteps
 	step := sliceBytes / size >> flag(shortSteps)
 	return grid{
 		blocks: a.blocks(ofKeys, attentionSide), blocksY: kernel.CeilDiv(int(max(a.q.dim, a.v.dim))*size, sliceBytes), threads: threads,
-		shared: attentionSide*(step*size+vectorBytes) + (2*step+owned*attentionSide)*(sliceBytes+vectorBytes), mayShare: true,
+		shared: attentionSide*((3+step)*size+vectorBytes) + (2*step+owned*attentionSide)*(sliceBytes+vectorBytes), mayShare: true,
 	}
 }
 

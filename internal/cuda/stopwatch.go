@@ -91,6 +91,20 @@ func (s *Stopwatch) Sync() error {
 	return errors.Join(s.recordStop(), s.Device.Sync())
 }
 
+// FreeWorkingMemory gives back what the device keeps between calls, so that Allocated shows what the next ones take.
+func (s *Stopwatch) FreeWorkingMemory() error {
+	return s.Use(func() (err error) {
+		s.graphs.moves++
+		for _, b := range []*kernel.Buffer{&s.work, &s.scratch, &s.attentionWork} {
+			if b.Present() {
+				err = errors.Join(err, s.Free(*b))
+			}
+			*b = kernel.Buffer{}
+		}
+		return err
+	})
+}
+
 func (s *Stopwatch) recordStop() error {
 	if s.stopped {
 		return nil

@@ -20,7 +20,7 @@ type Decoder struct {
 // NewDecoder compiles g for d. What it stores in a cache of keys and values is never copied back.
 func NewDecoder(d *Device, g *gorgonia.ExprGraph, result *Node) (*Decoder, error) {
 	// Whether products are joined depends on their rows.
-	decoder, config := new(Decoder), Config{Keep: append(g.Inputs(), result), Skip: []string{"products"}}
+	decoder, config := new(Decoder), Config{Keep: append(g.Inputs(), result), Skip: []string{"fused calls", "products"}}
 	if !d.isHost() {
 		config.Skip = append(config.Skip, "strides", "side by side", "epilogues")
 	}

@@ -50,6 +50,8 @@ struct Matrix {
 
 // attention.go knows the size of this. The forward pass does without the last own tile.
 template <int Step> struct alignas(16) Shared {
+  Pair saved[side]; // of the step's queries, for a gradient
+  A deltas[side];
   A weights[side][Step + run];
   Line streamed[2][Step], own[2][side];
 };
@@ -142,6 +144,10 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a, const 
       const int slice = (blockIdx.y + left) % slices, depth = max(a.q.dim, a.v.dim) - slice * width;
       __syncthreads();
       for (int which = 0; which < (forward ? 1 : 2) && (step == 0 || slices > 1); which++) matrix(ownsKeys, which, {work.head, work.first}).copyTo(s.own[which], slice);
+      if (!forward && (ownsKeys || step == 0) && threadIdx.x < side) {
+        const int query = min((ownsKeys ? at.y : work.first) + int(threadIdx.x), int(a.queries) - 1);
+        s.saved[threadIdx.x] = a.saved[queryHead * a.queries + query], s.deltas[threadIdx.x] = a.deltaOf(queryHead, query);
+      }
       const bool infiniteKey = matrix(!ownsKeys, 0, at).copyTo(s.streamed[0], slice);
       const bool infiniteValue = (!forward || left == 0) && matrix(!ownsKeys, 1, at).copyTo(s.streamed[1], slice);
       infinite = __syncthreads_or(forward ? infiniteValue : !ownsKeys && infiniteKey);
@@ -170,9 +176,9 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a, const 
 #pragma unroll
       for (int e = 0; e < rows * columns && !forward; e++) dScores[e] = kept(e, dScores[e]);
     }
-    auto queryOf = [&](int e) { return min(positionOf(e).x, int(a.queries) - 1); };
+    auto queryOf = [&](int e) { return ownsKeys ? lane + e % columns * across : row + e / columns; };
 #pragma unroll
-    for (int e = 0; e < rows * columns && !forward; e++) dScores[e] -= a.deltaOf(queryHead, queryOf(e));
+    for (int e = 0; e < rows * columns && !forward; e++) dScores[e] -= s.deltas[queryOf(e)];
     if (!forward && a.cap != 0 && !a.dScores) {
 #pragma unroll
       for (int e = 0; e < rows * columns; e++) {
@@ -196,7 +202,7 @@ template <int Wants, int Step> INLINE void attend(const AttentionArgs &a, const 
     for (int e = 0; e < rows * columns; e++) {
       scores[e] = seen >> e & 1 ? product(scores[e], factor) : -infinity<A>();
       if (forward) continue;
-      const Pair saved = a.saved[queryHead * a.queries + queryOf(e)];
+      const Pair saved = s.saved[queryOf(e)];
       scores[e] = seen >> e & 1 ? pow2(scores[e] - saved.first - saved.second) : 0;
       dScores[e] = scores[e] != 0 ? scores[e] * dScores[e] : 0;
     }
