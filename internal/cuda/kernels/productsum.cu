@@ -4,6 +4,7 @@
 // factor for both. One thread feeds a ring of stages through TMA, and two warp groups multiply. They round a finished
 // tile into spare registers, and write it piece by piece during the next, so that the tensor cores do not wait for that.
 // targets: float16:90a bfloat16:90a
+#include "argument.cuh"
 #include "functions.cuh"
 #include "hopper.cuh"
 
@@ -312,11 +313,10 @@ template <Epilogue epilogue, bool AlongK> INLINE void productSum(const ProductSu
   }
 }
 
-// The maps are found as MAPS_OF in tiles.cuh does, for the same reason.
 #define SUM_KERNEL(name, ...)                                                                                          \
   extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(sumThreads, 1) name(const __grid_constant__ ProductSumArgs a) { \
     const TensorMap *maps;                                                                                             \
-    asm("mov.b64 %0, " #name "_param_0;\ncvta.param.u64 %0, %0;" : "=l"(maps));                                        \
+    FIND_ARGUMENT(maps, name);                                                                                         \
     productSum<__VA_ARGS__>(a, maps);                                                                                  \
   }
 #define SUM_KERNELS(epilogue) SUM_KERNEL(epilogue##Sum, epilogue, false) SUM_KERNEL(epilogue##SumTransposed, epilogue, true)

@@ -1,6 +1,7 @@
 // The products of kernel.Project on compute capability 9.0. Two threads fill a ring of stages by TMA, with weights
 // even before the earlier kernels have ended. Two warp groups multiply a box of weights each, as the left factor.
 // targets: float16:90a bfloat16:90a
+#include "argument.cuh"
 #include "hopper.cuh"
 #include "project.cuh"
 
@@ -190,8 +191,8 @@ template <int Rows, bool Transposed> INLINE void multiply(const HopperProjectArg
 #define MULTIPLY(name, Rows, Transposed)                                                                               \
   extern "C" __global__ void __launch_bounds__(Rows > mostRowsBesideAdapters ? hopperProjectThreads : hopperAdaptedThreads, Rows > 128 ? 1 : 2) \
       name##Rows(const __grid_constant__ HopperProjectArgs h) {                                                        \
-    const ProjectMaps *maps; /* found as MAPS_OF in tiles.cuh does, and for its reason */                              \
-    asm("mov.b64 %0, " #name #Rows "_param_0;\ncvta.param.u64 %0, %0;" : "=l"(maps));                                  \
+    const ProjectMaps *maps;                                                                                            \
+    FIND_ARGUMENT(maps, name##Rows);                                                                                   \
     multiply<Rows, Transposed>(h, *maps);                                                                              \
   }
 #define BOTH_LAYOUTS(Rows) MULTIPLY(multiply, Rows, false) MULTIPLY(multiplyTransposed, Rows, true)

@@ -5,6 +5,7 @@
 
 #include <initializer_list>
 
+#include "argument.cuh"
 #include "hopper.cuh"
 #include "segments.cuh"
 
@@ -263,11 +264,10 @@ template <class Product> INLINE void runProduct(Product product, const SegmentAr
   syncCluster<Product::blocks>(); // a block must outlive the other's arrivals at its barriers
 }
 
-// HOPPER_KERNEL gives a Product the kernel's argument twice. The second is for its maps, and is found behind the compiler's
-// back. If nvcc 12.0 sees an address within the argument escape, it reads all the other fields through memory too.
+// HOPPER_KERNEL gives a Product the kernel's argument twice. The second is for its maps.
 #define HOPPER_KERNEL(name, Args, Product, ...)                                                                        \
   extern "C" __global__ void __VA_ARGS__ __launch_bounds__(consumers + 128, 1) name(const __grid_constant__ Args a) {  \
     const Args *maps;                                                                                                  \
-    asm("mov.b64 %0, " #name "_param_0;\ncvta.param.u64 %0, %0;" : "=l"(maps));                                        \
+    FIND_ARGUMENT(maps, name);                                                                                         \
     runProduct(Product{a, *maps}, a.product);                                                                          \
   }

@@ -3,6 +3,7 @@
 // The layouts are those of NVIDIA's "Parallel Thread Execution ISA", under its matrix fragments.
 #pragma once
 
+#include "argument.cuh"
 #include "attention.cuh"
 
 // SharedTile is cut into strips of 64 columns, each Rows × 128 bytes and swizzled.
@@ -18,12 +19,11 @@ MIRRORED struct alignas(64) HeadMaps {
   TensorMap q, k, v, dOut;
 };
 
-// MAPS_OF finds a kernel's HeadMaps behind the compiler's back. If nvcc 12.0 sees an address within
-// the argument escape, it reads all the other fields through memory too, and not as constants.
+// MAPS_OF gives a kernel's HeadMaps.
 #define MAPS_OF(kernel)                                                                                                \
   [] {                                                                                                                 \
     const HeadMaps *maps;                                                                                              \
-    asm("mov.b64 %0, " #kernel "_param_0;\ncvta.param.u64 %0, %0;" : "=l"(maps));                                      \
+    FIND_ARGUMENT(maps, kernel);                                                                                       \
     return maps;                                                                                                       \
   }()[0]
 
