@@ -53,6 +53,7 @@ func For(tasks int, run func(task int)) {
 	latest.Store(j)
 	// A miscount here costs only parallelism: the caller takes whatever is left.
 	for range helpers - lingering.Load() {
+		lingering.Add(1) // until it starts, or on a busy machine every call would add more
 		go j.helper()
 	}
 	j.work()
@@ -79,7 +80,10 @@ func Tasks(n, grain int) int {
 
 func (j *job) setUp() {
 	j.finished = make(chan struct{}, 1)
-	j.helper = func() { help(j) }
+	j.helper = func() {
+		lingering.Add(-1)
+		help(j)
+	}
 }
 
 func help(j *job) {

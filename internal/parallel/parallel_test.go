@@ -2,6 +2,7 @@ package parallel
 
 import (
 	"runtime"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -18,4 +19,24 @@ func TestAPanicReachesTheCaller(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestHelpersDoNotPileUpWhileEveryThreadIsBusy(t *testing.T) {
+	const workers = 4
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(workers))
+	var stop atomic.Bool
+	defer stop.Store(true)
+	for range workers {
+		go func() {
+			for !stop.Load() {
+				continue
+			}
+		}()
+	}
+	before, most := runtime.NumGoroutine(), 0
+	for range 1000 {
+		For(workers, func(int) {})
+		most = max(most, runtime.NumGoroutine()-before)
+	}
+	require.Less(t, most, 4*workers)
 }
