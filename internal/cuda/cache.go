@@ -30,7 +30,7 @@ func (d *Device) cachedAttention(op string, c kernel.CachedAttention) error {
 		return err
 	}
 	p.args.records, p.args.arrivals = parts[0], parts[1]
-	g := grid{blocks: c.Batch * c.Length, threads: min(kernel.CeilDiv(c.KeyHeads*c.Dim, warp)*warp, maxThreads)}
+	g := grid{blocks: c.Batch * c.Length, threads: threadsFor(c.KeyHeads * c.Dim)}
 	if err := launchOverlapping(d, kernelOf("cache", "storeTokens", c.Q.Type), g, p.args); err != nil {
 		return err
 	}

@@ -7,7 +7,7 @@ func newDocumentsArgs(ids kernel.Buffer, length int) documentsArgs {
 }
 
 func (d *Device) findDocuments(a documentsArgs) error {
-	threads := min(kernel.CeilDiv(int(a.length), warp)*warp, maxThreads)
+	threads := threadsFor(int(a.length))
 	return launch(d, kernelOf("documents", "findDocuments", kernel.Float32), grid{blocks: int(a.rows), threads: threads}, a)
 }
 
