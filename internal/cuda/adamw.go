@@ -13,12 +13,14 @@ func (d *Device) adamWStep(c *kernel.AdamWStep) error {
 		return err
 	}
 	table, tiles := d.tableOf(c.Tensors)
-	const clipBytes, bytesPerTile = 256, 16
-	work, err := d.workspace(clipBytes + tiles*bytesPerTile + table.Bytes())
+	var clip, squares, tensors kernel.Buffer
+	err := d.cutWorkspace(func(s *kernel.Scratch) {
+		clip = s.Take(kernel.Uint8, int(unsafe.Sizeof(adamWClip{})))
+		squares, tensors = s.Take(kernel.Float64, 2*tiles), s.Take(kernel.Uint8, table.Bytes())
+	})
 	if err != nil {
 		return err
 	}
-	clip, squares, tensors := work.Slice(0, clipBytes), work.From(clipBytes), work.From(clipBytes+tiles*bytesPerTile)
 	if err := d.Upload(tensors, table); err != nil {
 		return err
 	}

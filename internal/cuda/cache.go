@@ -25,16 +25,20 @@ const warpQueries = 16
 
 func (d *Device) cachedAttention(op string, c kernel.CachedAttention) error {
 	p := d.planCache(op, c)
-	parts, err := d.workspaceParts(p.recordBytes, p.arrivalBytes)
-	if err != nil {
+	if err := d.cutWorkspace(p.layOut); err != nil {
 		return err
 	}
-	p.args.records, p.args.arrivals = parts[0], parts[1]
 	g := grid{blocks: c.Batch * c.Length, threads: threadsFor(c.KeyHeads * c.Dim)}
 	if err := launchOverlapping(d, kernelOf("cache", "storeTokens", c.Q.Type), g, p.args); err != nil {
 		return err
 	}
 	return p.attend(d)
+}
+
+// layOut takes the workspace.
+func (p *cachePlan) layOut(s *kernel.Scratch) {
+	p.args.records = s.Take(kernel.Uint8, p.recordBytes).Device
+	p.args.arrivals = s.Take(kernel.Uint8, p.arrivalBytes).Device
 }
 
 // attend must follow the kernel that has stored the keys and values.

@@ -171,18 +171,18 @@ func (d *Device) Alloc(t kernel.Type, n int) (kernel.Buffer, error) {
 // workspace returns memory that is the caller's until the next kernel call.
 func (d *Device) workspace(bytes int) (kernel.Buffer, error) { return d.grow(&d.work, bytes) }
 
-// workspaceParts is workspace, cut into parts of some bytes. It gives their addresses.
-func (d *Device) workspaceParts(sizes ...int) (parts [4]uint64, err error) {
-	end := 0
-	for i, bytes := range sizes {
-		parts[i] = uint64(end)
-		end += kernel.CeilDiv(bytes, kernel.Alignment) * kernel.Alignment
+// cutWorkspace is workspace for several parts. It calls layOut twice, and the parts of the second call have addresses.
+func (d *Device) cutWorkspace(layOut func(*kernel.Scratch)) error { return d.cut(&d.work, layOut) }
+
+// cutScratch is cutWorkspace for memory that must outlast other kernel calls. Those must not borrow any more.
+func (d *Device) cutScratch(layOut func(*kernel.Scratch)) error { return d.cut(&d.scratch, layOut) }
+
+func (d *Device) cut(b *kernel.Buffer, layOut func(*kernel.Scratch)) error {
+	memory, err := d.grow(b, max(kernel.ScratchBytes(layOut), 1))
+	if err == nil {
+		layOut(&kernel.Scratch{Memory: memory})
 	}
-	work, err := d.workspace(end)
-	for i := range sizes {
-		parts[i] += work.Device
-	}
-	return parts, err
+	return err
 }
 
 // WithScratch implements kernel.Executor.

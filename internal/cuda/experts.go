@@ -35,16 +35,17 @@ func ifWanted(gradient kernel.Buffer, steps ...step) step {
 
 func (d *Device) gatedExperts(op string, c kernel.GatedExperts) error {
 	e := &experts{GatedExpertsGrad: kernel.GatedExpertsGrad{GatedExperts: c}, device: d, op: op}
-	parts := []scratchPart{e.bySlot(&e.rows, c.Width), e.bySlot(&e.units, c.Hidden)}
-	return d.withParts(parts, func() error {
-		if e.suitsHopper() {
-			return (&hopperExperts{experts: e}).forward()
-		}
-		return runSteps(
-			e.spread(c.X), e.multiply(e.gateAndUp(e.rows)), e.alongRows("swiGLU", c.Hidden, c.Token.Len, e.arguments()),
-			e.multiply(e.down()), e.combine(c.Y, c.Weights),
-		)
-	})
+	err := d.cutScratch(func(s *kernel.Scratch) { e.rows, e.units = e.bySlot(s, c.Width), e.bySlot(s, c.Hidden) })
+	if err != nil {
+		return err
+	}
+	if e.suitsHopper() {
+		return (&hopperExperts{experts: e}).forward()
+	}
+	return runSteps(
+		e.spread(c.X), e.multiply(e.gateAndUp(e.rows)), e.alongRows("swiGLU", c.Hidden, c.Token.Len, kernel.Buffer{}, e.arguments()),
+		e.multiply(e.down()), e.combine(c.Y, c.Weights),
+	)
 }
 
 // gatedExpertsGrad needs no expert's output: a weight's gradient is the dot
@@ -54,41 +55,23 @@ func (d *Device) gatedExpertsGrad(op string, c kernel.GatedExpertsGrad) error {
 	if e.suitsHopper() {
 		return (&hopperExperts{experts: e}).backward()
 	}
-	parts := []scratchPart{e.bySlot(&e.rows, c.Width), e.bySlot(&e.units, c.Hidden), e.bySlot(&e.dSaved, 2*c.Hidden)}
-	return d.withParts(parts, func() error {
-		return runSteps(
-			e.spread(c.DY), e.multiply(e.hiddenGrad(e.rows)), e.swiGLUGrad,
-			ifWanted(c.DDown, e.multiply(e.downGrad(e.rows))),
-			ifWanted(c.DGateUp, e.spread(c.X), e.multiply(e.gateUpGrad(e.rows))),
-			ifWanted(c.DX, e.multiply(e.inputGrad()), e.combine(c.DX, kernel.Buffer{})),
-		)
+	err := d.cutScratch(func(s *kernel.Scratch) {
+		e.rows, e.units, e.dSaved = e.bySlot(s, c.Width), e.bySlot(s, c.Hidden), e.bySlot(s, 2*c.Hidden)
 	})
-}
-
-// scratchPart asks for a buffer of scratch memory.
-type scratchPart struct {
-	to     *kernel.Buffer
-	stored kernel.Type
-	length int
-}
-
-func (e *experts) bySlot(to *kernel.Buffer, columns int) scratchPart {
-	return scratchPart{to, e.X.Type, e.Token.Len * columns}
-}
-
-// withParts sets the buffers of parts for the time of use.
-func (d *Device) withParts(parts []scratchPart, use step) error {
-	const alignment = 256
-	starts := make([]int, len(parts)+1)
-	for i, p := range parts {
-		starts[i+1] = starts[i] + kernel.CeilDiv(p.length*p.stored.Size(), alignment)*alignment
+	if err != nil {
+		return err
 	}
-	return d.WithScratch(starts[len(parts)], func(scratch kernel.Buffer) error {
-		for i, p := range parts {
-			*p.to = scratch.Slice(starts[i], p.length*p.stored.Size()).As(p.stored)
-		}
-		return use()
-	})
+	return runSteps(
+		e.spread(c.DY), e.multiply(e.hiddenGrad(e.rows)), e.swiGLUGrad,
+		ifWanted(c.DDown, e.multiply(e.downGrad(e.rows))),
+		ifWanted(c.DGateUp, e.spread(c.X), e.multiply(e.gateUpGrad(e.rows))),
+		ifWanted(c.DX, e.multiply(e.inputGrad()), e.combine(c.DX, kernel.Buffer{})),
+	)
+}
+
+// bySlot takes a row for each slot.
+func (e *experts) bySlot(s *kernel.Scratch, columns int) kernel.Buffer {
+	return s.Take(e.X.Type, e.Token.Len*columns)
 }
 
 // The six products. Those that read x or dy take it as an argument, since it may have been spread to the slots.
@@ -129,37 +112,26 @@ func (e *experts) arguments() expertArgs {
 	}
 }
 
-// kernelFor picks the kernel that takes whole vectors of rows of some length, if it can, and says how many elements it takes at once.
-func (e *experts) kernelFor(name string, length int, a expertArgs) (k kernelName, elements int) {
-	size := e.X.Type.Size()
-	if (a.byToken|a.saved|uint64(length*size))%vectorBytes == 0 {
-		return kernelOf("experts", name+"Vectors", e.X.Type), vectorBytes / size
-	}
-	return kernelOf("experts", name+"Singly", e.X.Type), 1
-}
-
-// alongRows gives a thread to each vector of some rows.
-func (e *experts) alongRows(name string, length, rows int, a expertArgs) step {
-	k, elements := e.kernelFor(name, length, a)
+// alongRows gives a thread to each vector of some rows. The tensor with a row for each token is optional.
+func (e *experts) alongRows(name string, length, rows int, byToken kernel.Buffer, a expertArgs) step {
+	a.byToken = byToken.Device
+	k, elements := widthFor("experts", name, length, e.rows, e.Saved, byToken)
 	return func() error { return launch(e.device, k, oneEach(rows*length/elements), a) }
 }
 
 // spread copies each token's row to its slots.
 func (e *experts) spread(byToken kernel.Buffer) step {
-	a := e.arguments()
-	a.byToken = byToken.Device
-	return e.alongRows("spread", e.Width, e.Token.Len, a)
+	return e.alongRows("spread", e.Width, e.Token.Len, byToken, e.arguments())
 }
 
 // combine sums the rows of each token's slots. The weights are optional.
 func (e *experts) combine(byToken, weights kernel.Buffer) step {
 	a := e.arguments()
-	a.byToken, a.weights = byToken.Device, weights.Device
-	return e.alongRows("combine", e.Width, e.Tokens, a)
+	a.weights = weights.Device
+	return e.alongRows("combine", e.Width, e.Tokens, byToken, a)
 }
 
 func (e *experts) swiGLUGrad() error {
-	a := e.arguments()
-	k, _ := e.kernelFor("swiGLUGrad", e.Hidden, a)
-	return launch(e.device, k, oneEach(e.Token.Len*warp), a)
+	k, _ := widthFor("experts", "swiGLUGrad", e.Hidden, e.rows, e.Saved)
+	return launch(e.device, k, oneEach(e.Token.Len*warp), e.arguments())
 }

@@ -30,21 +30,22 @@ func (h *hopperExperts) forward() error {
 }
 
 func (h *hopperExperts) backward() error {
-	slots := h.Token.Len
-	parts := []scratchPart{
-		h.bySlot(&h.rows, max(h.Width, h.Hidden)), h.bySlot(&h.dSaved, 2*h.Hidden),
-		{&h.slotWeights, kernel.Float32, slots}, {&h.dots, kernel.Float32, slots * kernel.CeilDiv(h.Hidden, sm90Tiling.columns)},
-	}
-	return h.device.withParts(parts, func() error {
-		h.units = h.rows // they are last read before the rows are written
-		return runSteps(
-			h.scheduleFor(h.gateUpGrad(h.X)), h.byPair("spreadWeights"), h.gatherToSavedGrad,
-			ifWanted(h.DWeights, h.byPair("sumDots")),
-			ifWanted(h.DDown, h.gatherToDownGrad),
-			ifWanted(h.DGateUp, h.gatherToGateUpGrad),
-			ifWanted(h.DX, h.multiplyLoaded(h.inputGrad()), h.combine(h.DX, kernel.Buffer{})),
-		)
+	err := h.device.cutScratch(func(s *kernel.Scratch) {
+		slots := h.Token.Len
+		h.rows, h.dSaved = h.bySlot(s, max(h.Width, h.Hidden)), h.bySlot(s, 2*h.Hidden)
+		h.slotWeights, h.dots = s.Take(kernel.Float32, slots), s.Take(kernel.Float32, slots*kernel.CeilDiv(h.Hidden, sm90Tiling.columns))
 	})
+	if err != nil {
+		return err
+	}
+	h.units = h.rows // they are last read before the rows are written
+	return runSteps(
+		h.scheduleFor(h.gateUpGrad(h.X)), h.byPair("spreadWeights"), h.gatherToSavedGrad,
+		ifWanted(h.DWeights, h.byPair("sumDots")),
+		ifWanted(h.DDown, h.gatherToDownGrad),
+		ifWanted(h.DGateUp, h.gatherToGateUpGrad),
+		ifWanted(h.DX, h.multiplyLoaded(h.inputGrad()), h.combine(h.DX, kernel.Buffer{})),
+	)
 }
 
 // scheduleFor makes a schedule that serves every product, if p is a gradient of weights, and otherwise all but those.

@@ -43,11 +43,15 @@ func launch[Args any](d *Device, k kernelName, g grid, args Args) error {
 	if g.blocks > math.MaxInt32 {
 		return fmt.Errorf("kernel %s needs %d blocks; the most is %d", k.name, g.blocks, math.MaxInt32)
 	}
-	a := &d.launchArgs
+	return call(cuLaunchKernel, f, uintptr(g.blocks), uintptr(max(g.blocksY, 1)), 1, uintptr(g.threads), 1, 1,
+		uintptr(g.shared), d.stream, pack(&d.launchArgs, args), 0)
+}
+
+// pack copies args to a, and gives the address of a list of that one argument.
+func pack[Args any](a *launchArgs, args Args) uintptr {
 	copy(a.words[:unsafe.Sizeof(args)/8], unsafe.Slice((*uint64)(unsafe.Pointer(&args)), unsafe.Sizeof(args)/8))
 	a.list[0] = unsafe.Pointer(&a.words)
-	return call(cuLaunchKernel, f, uintptr(g.blocks), uintptr(max(g.blocksY, 1)), 1, uintptr(g.threads), 1, 1,
-		uintptr(g.shared), d.stream, uintptr(unsafe.Pointer(&a.list)), 0)
+	return uintptr(unsafe.Pointer(&a.list))
 }
 
 func indicesOf(b kernel.Buffer) indices { return indices{data: b.Device, bytes: int64(b.Type.Size())} }

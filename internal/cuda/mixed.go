@@ -21,7 +21,7 @@ func (d *Device) mixedMatMul(c kernel.MatMul) error {
 	const vector = vectorBytes / 2
 	longest := max(m, n, k)
 	if inA+inB+inC <= mostWidened || longest < 2*vector {
-		return d.multiplyWidened(c, inA, inB, inC)
+		return d.multiplyWidened(c)
 	}
 	cut := cutDepth
 	switch longest {
@@ -48,26 +48,23 @@ func (d *Device) batchByBatch(c kernel.MatMul) error {
 	return nil
 }
 
-// multiplyWidened takes the number of elements in each matrix that is of a half type, and 0 for the others.
-func (d *Device) multiplyWidened(c kernel.MatMul, inA, inB, inC int) error {
-	const alignment = 64
-	work, err := d.workspace((inA + inB + inC + c.N + 4*alignment) * kernel.Float32.Size())
-	if err != nil {
+func (d *Device) multiplyWidened(c kernel.MatMul) error {
+	var calls kernel.Sequence
+	if err := d.cutWorkspace(func(s *kernel.Scratch) { calls = widenedProduct(c, s) }); err != nil {
 		return err
 	}
-	free := work.As(kernel.Float32)
-	take := func(n int) kernel.Buffer {
-		b := free.Slice(0, n)
-		free = free.From(kernel.CeilDiv(n, alignment) * alignment)
-		return b
-	}
+	return calls.RunOn(d, "")
+}
+
+// widenedProduct is c, between the copies of its half matrices to float32 and back.
+func widenedProduct(c kernel.MatMul, s *kernel.Scratch) kernel.Sequence {
 	var calls kernel.Sequence
 	widen := func(b *kernel.Buffer, stride *int, rows, columns int, transposed bool) {
 		if transposed {
 			rows, columns = columns, rows
 		}
 		if b.Type.IsHalf() {
-			wide := take(rows * columns)
+			wide := s.Take(kernel.Float32, rows*columns)
 			calls = append(calls, kernel.Map{Formula: kernel.Identity, Layouts: []kernel.Layout{matrixLayout(rows, columns, *stride)}, In: []kernel.Buffer{*b}, Out: []kernel.Buffer{wide}})
 			*b, *stride = wide, 0
 		}
@@ -76,14 +73,14 @@ func (d *Device) multiplyWidened(c kernel.MatMul, inA, inB, inC int) error {
 	widen(&wide.A, &wide.StrideA, c.M, c.K, c.TransA)
 	widen(&wide.B, &wide.StrideB, c.K, c.N, c.TransB)
 	widen(&wide.Bias, new(int), 1, c.N, false)
-	if inC == 0 {
-		return append(calls, wide).RunOn(d, "")
+	if !c.C.Type.IsHalf() {
+		return append(calls, wide)
 	}
-	wide.C, wide.StrideC = take(inC), 0
+	wide.C, wide.StrideC = s.Take(kernel.Float32, c.M*c.N), 0
 	return append(calls, wide, kernel.Map{
 		Formula: kernel.Identity, Layouts: []kernel.Layout{{}}, In: []kernel.Buffer{wide.C},
 		Out: []kernel.Buffer{c.C}, OutLayouts: []kernel.Layout{matrixLayout(c.M, c.N, c.StrideC)},
-	}).RunOn(d, "")
+	})
 }
 
 func matrixLayout(rows, columns, stride int) kernel.Layout {

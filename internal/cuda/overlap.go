@@ -79,8 +79,5 @@ func launchOverlapping[Args any](d *Device, k kernelName, g grid, args Args) err
 		attribute: [9]uint64{launchSerializesByProgram, 1},
 	}
 	config.attributes = &config.attribute
-	a := &d.launchArgs
-	*(*Args)(unsafe.Pointer(&a.words)) = args
-	a.list[0] = unsafe.Pointer(&a.words)
-	return call(cuLaunchKernelEx, uintptr(unsafe.Pointer(config)), f, uintptr(unsafe.Pointer(&a.list)), 0)
+	return call(cuLaunchKernelEx, uintptr(unsafe.Pointer(config)), f, pack(&d.launchArgs, args), 0)
 }

@@ -18,12 +18,15 @@ func (d *Device) project(op string, c kernel.Project) error {
 	if c.Attention != nil {
 		attention = d.planCache(op, *c.Attention)
 	}
-	wide := c.X.Type.Compute().Size()
-	parts, err := d.workspaceParts(int(a.splits*a.rows*a.columns)*wide, int(a.rows*a.parts*a.chunks*a.rank)*wide, attention.recordBytes, attention.arrivalBytes)
+	err := d.cutWorkspace(func(s *kernel.Scratch) {
+		wide := c.X.Type.Compute()
+		a.partials = s.Take(wide, int(a.splits*a.rows*a.columns)).Device
+		a.shrunk = s.Take(wide, int(a.rows*a.parts*a.chunks*a.rank)).Device
+		attention.layOut(s)
+	})
 	if err != nil {
 		return err
 	}
-	a.partials, a.shrunk, attention.args.records, attention.args.arrivals = parts[0], parts[1], parts[2], parts[3]
 	// A block of attention has read its queries before any result is written in their place.
 	attention.args.q = attention.args.out
 
@@ -67,7 +70,7 @@ func newProjectArgs(c kernel.Project, onTensorCores bool) (a projectArgs, tiles 
 		blocks *= 4
 	}
 	depth := max(kernel.CeilDiv(c.K, max(blocks/tiles, 1)), shallowest)
-	depth = kernel.CeilDiv(depth, stageDepth) * stageDepth
+	depth = kernel.RoundUp(depth, stageDepth)
 	a.splitDepth, a.splits = int64(depth), int64(kernel.CeilDiv(c.K, depth))
 	return a, tiles
 }

@@ -114,7 +114,7 @@ func TestEachKernelTakesOneMirroredStruct(t *testing.T) {
 			var inGo []int
 			for name := range texts {
 				for _, bytes := range sizes[name] {
-					inGo = append(inGo, kernel.CeilDiv(bytes, alignment)*alignment)
+					inGo = append(inGo, kernel.RoundUp(bytes, alignment))
 				}
 			}
 			require.Contains(t, inGo, size, "%s in %s", k[1], file)

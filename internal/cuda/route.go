@@ -21,7 +21,7 @@ func (d *Device) route(c kernel.Route) error {
 }
 
 // threadsFor is the size of a block that has a thread for each of n things, if any block can.
-func threadsFor(n int) int { return min(kernel.CeilDiv(n, warp)*warp, maxThreads) }
+func threadsFor(n int) int { return min(kernel.RoundUp(n, warp), maxThreads) }
 
 func (d *Device) expertLoad(c kernel.ExpertLoad) error {
 	return launch(d, kernelOf("route", "expertLoad", kernel.Float32), grid{blocks: c.Load.Len, threads: threadsFor(c.Expert.Len)}, routeArgs{

@@ -9,11 +9,13 @@ import (
 )
 
 func (d *Device) sample(op string, c kernel.Sample) error {
-	penalisedBytes := 0
-	if c.Penalty.Present() {
-		penalisedBytes = c.Rows * c.Classes * c.LogProbs.Type.Size()
-	}
-	parts, err := d.workspaceParts(c.Rows*int(unsafe.Sizeof(sampleVerdict{})), penalisedBytes)
+	var verdicts, penalised kernel.Buffer
+	err := d.cutWorkspace(func(s *kernel.Scratch) {
+		verdicts = s.Take(kernel.Uint8, c.Rows*int(unsafe.Sizeof(sampleVerdict{})))
+		if c.Penalty.Present() {
+			penalised = s.Take(c.LogProbs.Type, c.Rows*c.Classes)
+		}
+	})
 	if err != nil {
 		return err
 	}
@@ -22,7 +24,7 @@ func (d *Device) sample(op string, c kernel.Sample) error {
 		rows: int64(c.Rows), classes: int64(c.Classes), historyLength: int64(c.History.Len / c.Rows), logits: c.Logits.Device,
 		seeds: indicesOf(c.Seeds), topK: indicesOf(c.TopK), history: indicesOf(c.History),
 		temperature: floats(c.Temperature), topP: floats(c.TopP), minP: floats(c.MinP), penalty: floats(c.Penalty),
-		verdicts: parts[0], penalised: parts[1], ids: c.IDs.Device, logProbs: c.LogProbs.Device,
+		verdicts: verdicts.Device, penalised: penalised.Device, ids: c.IDs.Device, logProbs: c.LogProbs.Device,
 		fault: d.faults.address(), call: d.faults.expect(op, func(where, value int64) error { return sampleError(c.Classes, where, value) }),
 	}
 	if err := launchOverlapping(d, kernelOf("sample", "sample", c.Logits.Type), grid{blocks: c.Rows, threads: sampleThreads}, a); err != nil {

@@ -154,22 +154,19 @@ func (d *Device) scheduleSegments(op string, p segmentProduct, t tiling, parts i
 	if max(p.Rows, p.k, p.n, n, p.Weights) > math.MaxInt32/2 {
 		return segmentArgs{}, fmt.Errorf("a product of %d×%d by %d×%d×%d has a side too long for the GPU", p.Rows, p.k, p.Weights, p.k, p.n)
 	}
-	partialBytes := parts * p.k * p.n * p.c.Type.Compute().Size()
-	work, err := d.workspace(partialBytes + kernel.ScheduleBytes(n, p.Weights))
+	a := p.arguments(schedule{})
+	err := d.cutWorkspace(func(s *kernel.Scratch) {
+		ints := func(count int) uint64 { return s.Take(kernel.Int32, count).Device }
+		a.partials = s.Take(p.c.Type.Compute(), parts*p.k*p.n).Device
+		a.schedule = schedule{
+			segments: int64(n), weights: int64(p.Weights), parts: int64(parts),
+			start: ints(n + parts), length: ints(n + parts), next: ints(n + parts),
+			weight: ints(n), tilesBefore: ints(n + 1), first: ints(parts + p.Weights), splitWeight: ints(1), tilesTaken: ints(1),
+		}
+	})
 	if err != nil {
 		return segmentArgs{}, err
 	}
-	free := work.Device + uint64(partialBytes)
-	ints := func(count int) uint64 {
-		free += uint64(4 * count)
-		return free - uint64(4*count)
-	}
-	a := p.arguments(schedule{
-		segments: int64(n), weights: int64(p.Weights), parts: int64(parts),
-		start: ints(n + parts), length: ints(n + parts), next: ints(n + parts),
-		weight: ints(n), tilesBefore: ints(n + 1), first: ints(parts + p.Weights), splitWeight: ints(1), tilesTaken: ints(1),
-	})
-	a.partials = work.Device
 	return a, launch(d, kernelOf("segments", "schedule", kernel.Float32), grid{blocks: 1, threads: threadsFor(n)}, scheduleArgs{
 		schedule: a.schedule, bounds: indicesOf(p.Bounds), indices: indicesOf(p.Indices),
 		offsets: flag(p.Offsets), rows: int64(p.Rows), tileRows: int64(t.rows), lists: flag(p.form == weightGrad),

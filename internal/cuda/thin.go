@@ -87,7 +87,7 @@ func (d *Device) multiplyPanels(c kernel.ThinProducts, along, across []panel) er
 		sharers := min(ceilPow2(kernel.CeilDiv(int(p.parts), partsPerThread)), warp)
 		p.sharers = int64(sharers)
 		bytes += int(p.parts*p.length) * panelRank * floatBytes
-		threads = max(threads, kernel.CeilDiv(int(p.length), placesTogether)*placesTogether/4*panelRank*sharers)
+		threads = max(threads, kernel.RoundUp(int(p.length), placesTogether)/4*panelRank*sharers)
 	}
 	work, err := d.workspace(bytes)
 	if err != nil {

@@ -35,7 +35,7 @@ func (t *transfers) take(bytes int) kernel.Buffer {
 		return kernel.Buffer{}
 	}
 	b := kernel.Buffer{Type: kernel.Uint8, Len: bytes, Host: unsafe.Add(t.staging, t.used)}
-	t.used += kernel.CeilDiv(bytes, kernel.Alignment) * kernel.Alignment
+	t.used += kernel.RoundUp(bytes, kernel.Alignment)
 	return b
 }
 

@@ -32,6 +32,9 @@ func Product(shape []int) int {
 // CeilDiv is a/b, rounded up.
 func CeilDiv(a, b int) int { return (a + b - 1) / b }
 
+// RoundUp is the least multiple of step that is n or more.
+func RoundUp(n, step int) int { return CeilDiv(n, step) * step }
+
 // Quotient is how many tensors of a shape n elements make, or 0 if they make no
 // whole number or a size is not positive. Dividing cannot overflow, as Product could.
 func Quotient(n int, shape []int) int {

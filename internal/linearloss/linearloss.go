@@ -132,7 +132,7 @@ func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 	if kept == r.kept && r.scratchBytes > 0 {
 		return kept, r.scratchBytes, nil
 	}
-	r.kept, r.traversals, r.scratchBytes = kept, nil, alignment
+	r.kept, r.traversals, r.scratchBytes = kept, nil, kernel.ScratchAlignment
 	r.Sizes = r.Sizes.on(r.Heads[0].X.Host == nil)
 	if kept > 0 && r.wanted() != (traversal{}) { // a backward pass may be for the targets alone
 		r.traversals = r.Sizes.plan(r.wanted(), kept, r.ids.Present())
@@ -148,7 +148,7 @@ func (r *run) Load(w kernel.Executor, memory kernel.Buffer) error {
 	if !r.ids.Present() || r.traversals == nil {
 		return nil
 	}
-	return w.Upload(r.Sizes.layOut(&arena{memory: memory}, r.traversals[0], r.kept, true).ids, r.ids)
+	return w.Upload(r.Sizes.layOut(&kernel.Scratch{Memory: memory}, r.traversals[0], r.kept, true).ids, r.ids)
 }
 
 // Run implements kernel.Planner.
@@ -225,7 +225,7 @@ func (r *run) rowsCall() kernel.CrossEntropy {
 }
 
 func (r *run) runTraversal(memory kernel.Buffer) {
-	r.scratch = r.Sizes.layOut(&arena{memory: memory}, r.traversal, r.kept, r.ids.Present())
+	r.scratch = r.Sizes.layOut(&kernel.Scratch{Memory: memory}, r.traversal, r.kept, r.ids.Present())
 	for i, h := range r.Heads {
 		if r.dw.has(i) && h.DBias.Present() {
 			r.do(kernel.Fill{Dst: r.ones, Value: 1})

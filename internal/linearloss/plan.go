@@ -9,7 +9,6 @@ import (
 )
 
 const (
-	alignment = 256
 	// classStep keeps a tile's rows, and its part of the weights, aligned.
 	classStep = 8
 	// thinnest is the side of a tile below which a GEMM waits for memory.
@@ -104,9 +103,9 @@ func (s Sizes) budget() int {
 }
 
 func (s Sizes) bytes(w traversal, kept int, gathers bool) int {
-	var a arena
+	var a kernel.Scratch
 	s.layOut(&a, w, kept, gathers)
-	return a.used
+	return a.Used
 }
 
 // largest is the greatest n in [1, most] that fits, or 0.
@@ -131,7 +130,7 @@ func pitchOf(classes int) int {
 	if classes < widestAligned {
 		return classes
 	}
-	return kernel.CeilDiv(classes, step) * step
+	return kernel.RoundUp(classes, step)
 }
 
 // evenly is the size, a multiple of step if it can be, of as few equal parts of n as are at most most.
@@ -139,7 +138,7 @@ func evenly(n, most, step int) int {
 	if most == 0 || most >= n || most < step {
 		return min(most, n)
 	}
-	return kernel.CeilDiv(kernel.CeilDiv(n, kernel.CeilDiv(n, most/step*step)), step) * step
+	return kernel.RoundUp(kernel.CeilDiv(n, kernel.CeilDiv(n, most/step*step)), step)
 }
 
 func (s Sizes) byRows(w traversal, kept int, gathers bool) traversal {
@@ -179,23 +178,6 @@ func (s Sizes) plan(want traversal, kept int, gathers bool) []traversal {
 	return []traversal{rest}
 }
 
-// arena hands out aligned parts of scratch memory, or without any, just counts them.
-type arena struct {
-	memory kernel.Buffer
-	used   int
-}
-
-func (a *arena) take(needed bool, t kernel.Type, n int) (b kernel.Buffer) {
-	if !needed {
-		return b
-	}
-	if a.memory.Present() {
-		b = a.memory.Slice(a.used, n*t.Size()).As(t)
-	}
-	a.used += kernel.CeilDiv(n*t.Size(), alignment) * alignment
-	return b
-}
-
 // scratch is the memory of one traversal. What it does not need is absent.
 type scratch struct {
 	upstream, ids, ones kernel.Buffer
@@ -222,21 +204,27 @@ func classesInGradient(classes int) int {
 	return (classes/2 - 1) / classStep * classStep
 }
 
-func (s Sizes) layOut(a *arena, w traversal, kept int, gathers bool) (m scratch) {
+func (s Sizes) layOut(a *kernel.Scratch, w traversal, kept int, gathers bool) (m scratch) {
+	take := func(needed bool, t kernel.Type, n int) kernel.Buffer {
+		if !needed {
+			return kernel.Buffer{}
+		}
+		return a.Take(t, n)
+	}
 	wide := s.Type.Compute()
-	m.upstream, m.ids = a.take(true, wide, 1), a.take(gathers, kernel.Int32, kept)
-	m.ones = a.take(w.dw != 0, s.Type, w.rows)
+	m.upstream, m.ids = take(true, wide, 1), take(gathers, kernel.Int32, kept)
+	m.ones = take(w.dw != 0, s.Type, w.rows)
 	for i, sizes := range s.Heads {
 		h := &m.heads[i]
-		h.logits = a.take(true, s.Type, w.rows*pitchOf(w.classes))
-		h.x = a.take(gathers, s.Type, w.rows*sizes.Hidden)
-		h.sums.dx = a.take(w.dx.has(i) && w.byClasses && w.classes < s.Classes, wide, w.rows*sizes.Hidden)
+		h.logits = take(true, s.Type, w.rows*pitchOf(w.classes))
+		h.x = take(gathers, s.Type, w.rows*sizes.Hidden)
+		h.sums.dx = take(w.dx.has(i) && w.byClasses && w.classes < s.Classes, wide, w.rows*sizes.Hidden)
 		manyTiles := w.dw.has(i) && w.rows < kept
 		if manyTiles && sizes.Weights.IsHalf() && !w.byClasses && s.onGPU {
 			h.sums.inGradient = classesInGradient(w.classes)
 		}
-		h.sums.dw = a.take(manyTiles && sizes.Weights.IsHalf(), wide, (w.classes-h.sums.inGradient)*sizes.Hidden)
-		h.sums.dBias = a.take(manyTiles && (sizes.Weights.IsHalf() || s.Type.IsHalf()), wide, w.classes)
+		h.sums.dw = take(manyTiles && sizes.Weights.IsHalf(), wide, (w.classes-h.sums.inGradient)*sizes.Hidden)
+		h.sums.dBias = take(manyTiles && (sizes.Weights.IsHalf() || s.Type.IsHalf()), wide, w.classes)
 	}
 	return m
 }
