@@ -1,5 +1,6 @@
 // Divergences between the softmaxes q and p. The KL divergence is always KL(p ‖ q): the host chooses which is the teacher.
 // It takes one read of the logits. A mixture m takes one for the sums, and one for the means.
+#include "copies.cuh"
 #include "line_loop.cuh"
 
 typedef Compute<Stored> A;
@@ -223,7 +224,7 @@ MIRRORED constexpr int rollingBatches = 7;
 MIRRORED constexpr int rollingDepth = 2;
 
 template <int Batches> INLINE void awaitBatch(int later) {
-  if (later == Batches) asm volatile("cp.async.wait_group %0;" ::"n"(Batches) : "memory");
+  if (later == Batches) awaitCopies<Batches>();
   else if constexpr (Batches > 0) awaitBatch<Batches - 1>(later);
 }
 
@@ -245,16 +246,14 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
   const i64 pitch = a.partition.pitch;
   Vector *const qHeld = (Vector *)dynamicShared, *const pHeld = qHeld + vectors;
   auto vectorOf = [&](int batch, int d) { return (batch * rollingDepth + d) * blockDim.x + threadIdx.x; };
-  auto copy = [](Vector *to, const Stored *from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to)), "l"(from) : "memory");
-  };
+  auto copy = [](Vector *to, const Stored *from) { copyAsync(sharedAddress(to), from); };
   auto startBatch = [&](i64 line, int batch, bool wanted) {
 #pragma unroll
     for (int d = 0; d < rollingDepth; d++) {
       const int v = vectorOf(batch, d);
       if (wanted && v < vectors) copy(qHeld + v, a.q + line * pitch + v * width), copy(pHeld + v, a.p + line * pitch + v * width);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commitCopies();
   };
 
   for (int batch = 0; batch < rollingBatches; batch++) startBatch(place.line, batch, a.keeps(place.line));

@@ -36,36 +36,36 @@ struct Gatherer {
   // copy fills the i-th of this thread's rows, with zeros unless the source is present.
   INLINE void copy(unsigned boxes, int i, const char *source, bool present) const {
     const unsigned to = boxes + (i * rowsAtOnce + row) * 128 + (column / vector ^ row % 8) * 16;
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(source), "r"(present ? 16 : 0) : "memory");
+    copyAsync<256>(to, source, present);
   }
 
   // begin waits for an empty stage, and has one lane of each warp call load. The four load so many bytes in all.
-  template <class F> INLINE void begin(const Ring<> &ring, int bytes, F load) const {
-    ring.awaitEmpty();
+  template <class F> INLINE void begin(const Cursor<> &cursor, int bytes, F load) const {
+    cursor.awaitEmpty();
     if (leadsWarp()) {
-      if (warp == 0) ring.full().arriveExpecting(bytes);
+      if (warp == 0) cursor.full().arriveExpecting(bytes);
       load();
     }
   }
 
   // end arrives once this thread's copies have. As in CUTLASS, that alone orders them before wgmma.
-  INLINE void end(Ring<> &ring) const {
+  INLINE void end(Cursor<> &cursor) const {
     __syncwarp();
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(&ring.full())) : "memory");
-    ring.next();
+    arriveAfterCopies(&cursor.full());
+    cursor.next();
   }
 
   // feedRows fills the stages of a product whose rows are tokens.
-  template <class F> INLINE void feedRows(Tile t, Ring<> &ring, int bytes, F load) const {
+  template <class F> INLINE void feedRows(Tile t, Cursor<> &cursor, int bytes, F load) const {
     unsigned token[height / rowsAtOnce];
     readTokens(token, t.row, t.rows);
     for (; t.more(); t.at += box, t.left -= box) {
-      begin(ring, bytes, [&] { load(t); });
+      begin(cursor, bytes, [&] { load(t); });
       const int rows = column < t.left ? t.rows - row : 0;
       const Stored *start = g.product.a + (rows > 0 ? t.at + column : 0);
 #pragma unroll
-      for (int i = 0; i < height / rowsAtOnce; i++) copy(ring.address(), i, rowOf(token[i], start), i * rowsAtOnce < rows);
-      end(ring);
+      for (int i = 0; i < height / rowsAtOnce; i++) copy(cursor.address(), i, rowOf(token[i], start), i * rowsAtOnce < rows);
+      end(cursor);
     }
   }
 };
@@ -83,12 +83,12 @@ struct GateAndUp : Gathering {
   static constexpr Form form = byColumnMajor;
   static constexpr int columns = width / 2, boxes = columns / box;
 
-  INLINE void feed(const Tile &tile, Ring<> &ring) const {
+  INLINE void feed(const Tile &tile, Cursor<> &cursor) const {
     const Gatherer gatherer{g};
     const int half = gatherer.warp / 2;
-    gatherer.feedRows(tile, ring, 2 * bytesOfBoxes(tile.columns), [&](Tile t) {
+    gatherer.feedRows(tile, cursor, 2 * bytesOfBoxes(tile.columns), [&](Tile t) {
       t.weight = 2 * t.weight + half;
-      loadRight<form>(ring.address() + leftBytes + half * bytesOfBoxes(columns), gatherer.warp % 2, maps.loaded, t, ring.full());
+      loadRight<form>(cursor.address() + leftBytes + half * bytesOfBoxes(columns), gatherer.warp % 2, maps.loaded, t, cursor.full());
     });
   }
 
@@ -118,10 +118,10 @@ struct HiddenGrad : Gathering {
   float weight[2], dot[2]; // of the thread's two rows
   int parity = -1;         // of the warp's barrier, once that is set up
 
-  INLINE void feed(const Tile &tile, Ring<> &ring) const {
+  INLINE void feed(const Tile &tile, Cursor<> &cursor) const {
     const Gatherer gatherer{g};
-    gatherer.feedRows(tile, ring, bytesOfBoxes(tile.columns),
-                      [&](const Tile &t) { loadRight<form>(ring.address() + leftBytes, gatherer.warp, maps.loaded, t, ring.full()); });
+    gatherer.feedRows(tile, cursor, bytesOfBoxes(tile.columns),
+                      [&](const Tile &t) { loadRight<form>(cursor.address() + leftBytes, gatherer.warp, maps.loaded, t, cursor.full()); });
   }
 
   INLINE static Barrier &arrival(const Outbox &outbox) {
@@ -210,7 +210,7 @@ template <bool Transposed> struct MatrixGrad : Gathering {
   static constexpr int columns = width, rowsEach = box / rowsAtOnce;
 
   // An expert has one segment.
-  INLINE void feed(Tile t, Ring<> &ring) const {
+  INLINE void feed(Tile t, Cursor<> &cursor) const {
     if (!t.more()) return;
     const Gatherer gatherer{g};
     const int side = t.rows - gatherer.column;
@@ -218,7 +218,7 @@ template <bool Transposed> struct MatrixGrad : Gathering {
     unsigned token[rowsEach];
     gatherer.readTokens(token, t.at, t.left);
     for (; t.more(); t.at += box, t.left -= box) {
-      gatherer.begin(ring, bytesOfBoxes(t.columns), [&] { loadRight<form>(ring.address() + leftBytes, gatherer.warp, maps.loaded, t, ring.full()); });
+      gatherer.begin(cursor, bytesOfBoxes(t.columns), [&] { loadRight<form>(cursor.address() + leftBytes, gatherer.warp, maps.loaded, t, cursor.full()); });
       const char *source[rowsEach];
 #pragma unroll
       for (int i = 0; i < rowsEach; i++) source[i] = gatherer.rowOf(token[i], start);
@@ -227,8 +227,8 @@ template <bool Transposed> struct MatrixGrad : Gathering {
       for (int i = 0; i < rowsEach; i++)
 #pragma unroll
         for (int j = 0; j < groups; j++)
-          if (j * box < side) gatherer.copy(ring.address() + j * boxBytes, i, source[i] + j * box * 2, i * rowsAtOnce + gatherer.row < t.left);
-      gatherer.end(ring);
+          if (j * box < side) gatherer.copy(cursor.address() + j * boxBytes, i, source[i] + j * box * 2, i * rowsAtOnce + gatherer.row < t.left);
+      gatherer.end(cursor);
     }
   }
 

@@ -5,8 +5,9 @@
 // tile into spare registers, and write it piece by piece during the next, so that the tensor cores do not wait for that.
 // targets: float16:90a bfloat16:90a
 #include "argument.cuh"
+#include "copies.cuh"
 #include "functions.cuh"
-#include "hopper.cuh"
+#include "ring.cuh"
 
 MIRRORED constexpr int sumTileSide = 256;
 MIRRORED constexpr int mostSumTerms = 6;
@@ -61,34 +62,9 @@ template <Epilogue epilogue> struct Tiles {
   }
 };
 
-struct Ring {
-  unsigned count = 0;
-  INLINE int stage() const { return count % stages; }
-  INLINE int previousStage() const { return (count - 1) % stages; }
-  INLINE int parity() const { return count / stages % 2; }
-  INLINE void next() { count++; }
-};
-
-struct Shared {
-  Barrier full[stages], empty[stages];
-};
-
-INLINE void syncCluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
-
-INLINE void arriveInBlock(Barrier &b, int rank) {
-  asm volatile("{ .reg .b32 remote;\n"
-               "mapa.shared::cluster.u32 remote, %0, %1;\n"
-               "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(sharedAddress(&b)), "r"(rank) : "memory");
-}
-
-INLINE void loadBoxForBoth(unsigned to, const TensorMap &map, int column, int row, Barrier &full) {
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2,%3,%4}], [%5], %6;"
-               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(0), "r"(sharedAddress(&full)), "h"((unsigned short)3) : "memory");
-}
-
 // feed relies on TMA to read zeros outside a matrix.
-template <Epilogue epilogue, bool AlongK> INLINE void feed(const ProductSumArgs &a, const TensorMap *maps, Shared &s, unsigned memory) {
-  Ring ring;
+template <Epilogue epilogue, bool AlongK> INLINE void feed(const ProductSumArgs &a, const TensorMap *maps, Ring<stages> &ring, unsigned memory) {
+  unsigned use = 0;
   for (Tiles<epilogue> tiles(a); tiles.more(); tiles.next()) {
     const int2 corner = tiles.corner();
     for (int i = 0, step = 0; i < a.termCount; i++) {
@@ -96,15 +72,14 @@ template <Epilogue epilogue, bool AlongK> INLINE void feed(const ProductSumArgs 
       const bool zeros = term.right[tiles.rank] < 0;
       const TensorMap &left = maps[term.left], &right = maps[term.right[zeros ? 1 - tiles.rank : tiles.rank]];
       const int column = zeros ? a.n : corner.x + (epilogue == gated ? 0 : tiles.rank * halfSide);
-      for (int k = 0; k < term.depth; k += box, ring.next()) {
+      for (int k = 0; k < term.depth; k += box, use++) {
         const int bytes = step++ < a.wholeSteps ? halfBytes : briefBytes; // of the left factor, and of each half of the right
-        const unsigned stage = memory + ring.stage() * stageBytes, own = stage + halfBytes + tiles.rank * bytes;
-        Barrier &full = s.full[ring.stage()];
-        s.empty[ring.stage()].wait(ring.parity() ^ 1);
+        const unsigned stage = memory + use % stages * stageBytes, own = stage + halfBytes + tiles.rank * bytes;
+        Barrier &full = ring.awaitEmpty(use);
         full.arriveExpecting(3 * bytes);
         loadBox(stage, left, {k, corner.y, 0}, full);
-        if (AlongK) loadBoxForBoth(own, right, k, column, full);
-        else loadBoxForBoth(own, right, column, k, full), loadBoxForBoth(own + bytes / 2, right, column + box, k, full);
+        if (AlongK) loadBoxForBoth(own, right, {k, column, 0}, full);
+        else loadBoxForBoth(own, right, {column, k, 0}, full), loadBoxForBoth(own + bytes / 2, right, {column + box, k, 0}, full);
       }
     }
   }
@@ -151,8 +126,8 @@ template <Epilogue epilogue> struct Outgoing {
   INLINE void requestInputs(const ProductSumArgs &a, int p) const {
 #pragma unroll
     for (int i = 0; i < inputCount; i++)
-      if (has(p)) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(slot(p, i)), "l"(a.in[i] + place(a, p)) : "memory");
-    asm volatile("cp.async.commit_group;" ::: "memory");
+      if (has(p)) copyAsync<128>(slot(p, i), a.in[i] + place(a, p));
+    commitCopies();
   }
 
   INLINE Vector input(int p, int i) const {
@@ -199,7 +174,7 @@ template <Epilogue epilogue> struct Outgoing {
     float first[vector], second[vector];
     if constexpr (inputCount > 0) {
       requestInputs(a, p + ahead - 1);
-      asm volatile("cp.async.wait_group %0;" ::"n"(ahead - 1) : "memory");
+      awaitCopies<ahead - 1>();
     }
     if constexpr (epilogue == plain) {
       write(0, sum);
@@ -241,11 +216,8 @@ template <bool AlongK> INLINE void multiplyOrStart(Sums &d, i64 a, i64 b, bool a
   else MULTIPLY("f16");
 }
 
-template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumArgs &a, Shared &s, unsigned memory, int group) {
-  Ring ring;
-  auto releasePrevious = [&] {
-    if (threadIdx.x % 32 < 2) arriveInBlock(s.empty[ring.previousStage()], threadIdx.x % 2);
-  };
+template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumArgs &a, Ring<stages> &ring, unsigned memory, int group) {
+  unsigned use = 0;
   Outgoing<epilogue> outgoing = {};
   outgoing.inputs = memory + stages * stageBytes + threadIdx.x * 16;
   const unsigned first = (memory & 0x3ffff) / 16; // as a descriptor has an address
@@ -253,8 +225,8 @@ template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumAr
   for (Tiles<epilogue> tiles(a); tiles.more(); tiles.next()) {
     int step = 0;
     auto multiply = [&](bool brief) {
-      const unsigned stage = first + ring.stage() * (stageBytes / 16);
-      s.full[ring.stage()].wait(ring.parity());
+      const unsigned stage = first + use % stages * (stageBytes / 16);
+      ring.awaitFull(use);
       beginProducts(d);
       if (brief)
         multiplyOrStart<AlongK>(d, describeBrief(group * briefBytes / 2) + stage, (AlongK ? describeBrief(halfBytes) : describe<false, briefBytes / 2>(halfBytes, 0)) + stage, true);
@@ -263,8 +235,8 @@ template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumAr
         multiplyOrStart<AlongK>(d, describe<true>(group * boxBytes, part) + stage, describe<AlongK>(halfBytes, part) + stage, part > 0 || step > 0);
       commitProducts();
       awaitEarlierProducts();
-      if (step++ > 0) releasePrevious();
-      ring.next();
+      if (step++ > 0) ring.release<2>(use - 1);
+      use++;
     };
     auto multiplyUntil = [&](int end) {
 #pragma unroll 1
@@ -283,7 +255,7 @@ template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumAr
 #pragma unroll 1
     while (step < int(a.steps)) multiply(true);
     awaitProducts(d);
-    releasePrevious();
+    ring.release<2>(use - 1);
     if (epilogue != gatedGrad && (a.biases[0] || a.biases[1])) outgoing.template take<true>(a, d, corner.x);
     else outgoing.template take<false>(a, d, corner.x);
   }
@@ -293,22 +265,22 @@ template <Epilogue epilogue, bool AlongK> INLINE void consume(const ProductSumAr
 
 template <Epilogue epilogue, bool AlongK> INLINE void productSum(const ProductSumArgs &a, const TensorMap *maps) {
   extern __shared__ int4 dynamicShared[];
-  __shared__ Shared s;
+  __shared__ Ring<stages> ring;
   const unsigned memory = (sharedAddress(dynamicShared) + 1023) & ~1023u; // as the swizzle needs
   const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
   if (threadIdx.x - consumers < a.mapCount) asm volatile("prefetch.tensormap [%0];" ::"l"(maps + threadIdx.x - consumers));
-  if (threadIdx.x < stages) s.full[threadIdx.x].init(1), s.empty[threadIdx.x].init(2 * consumers / 32);
+  if (threadIdx.x == 0) ring.open(1, 2 * consumers / 32);
   fenceForCopies();
   syncCluster();
   // Neither block may end while the other can still signal to it.
   if (group == groups) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == consumers) feed<epilogue, AlongK>(a, maps, s, memory);
+    keepRegisters<40>();
+    if (threadIdx.x == consumers) feed<epilogue, AlongK>(a, maps, ring, memory);
     __syncwarp();
     syncCluster();
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<epilogue, AlongK>(a, s, memory, group);
+    takeRegisters<232>();
+    consume<epilogue, AlongK>(a, ring, memory, group);
     syncCluster();
   }
 }

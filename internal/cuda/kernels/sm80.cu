@@ -2,6 +2,7 @@
 // runs some stages ahead of mma.sync, from the end of one tile into the next.
 // targets: float16:80 bfloat16:80
 #include "ampere.cuh"
+#include "copies.cuh"
 #include "segments.cuh"
 
 constexpr int height = 128, width = 128, depth = 64, stages = 3;
@@ -35,7 +36,7 @@ template <int Side, bool AlongK> struct Panel {
       const Stored *from = source + size_t(unsigned(i)) * unsigned(stride);
       const int present = i < lines ? length : 0;
       if (Whole || (stride % vector == 0 && size_t(from) % 16 == 0)) {
-        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present > 0 ? 16 : 0) : "memory");
+        copyAsync<128>(to, from, present > 0);
       } else {
         Pack<Stored, vector> elements;
 #pragma unroll
@@ -105,7 +106,7 @@ template <Form form> struct Loader {
   template <bool Whole> INLINE void load(unsigned stage) {
     left.template load<Whole>(stage, a.k, t.left);
     right.template load<Whole>(stage + leftBytes, form == byColumnMajor ? a.k : a.n, t.left);
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commitCopies();
   }
 
   // advance moves on from the step that was loaded, and describes that.
@@ -181,7 +182,7 @@ template <Form form, bool Whole> INLINE void store(const Sums &sums, const Segme
 
 // awaitStage returns when the oldest stage has arrived, and every warp has read the one before it.
 INLINE void awaitStage() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(stages - 2) : "memory");
+  awaitCopies<stages - 2>();
   __syncthreads();
 }
 
@@ -233,7 +234,7 @@ template <Form form, bool Whole = true> INLINE void multiply(const SegmentArgs &
       __syncthreads();
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  awaitAllCopies();
 }
 
 PRODUCT_KERNELS(SegmentArgs, threads, 2)

@@ -25,10 +25,10 @@ template <Form F, int Blocks = 1> struct SegmentProduct {
     }
   }
 
-  INLINE void feed(Tile t, Ring<blocks> &ring) const {
-    for (; t.more(); t.advance(h.product.schedule, box), ring.next()) {
-      ring.awaitEmpty();
-      if (leadsWarp()) load(t, ring.address(), ring.full());
+  INLINE void feed(Tile t, Cursor<blocks> &cursor) const {
+    for (; t.more(); t.advance(h.product.schedule, box), cursor.next()) {
+      cursor.awaitEmpty();
+      if (leadsWarp()) load(t, cursor.address(), cursor.full());
     }
   }
 

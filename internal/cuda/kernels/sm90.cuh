@@ -6,7 +6,8 @@
 #include <initializer_list>
 
 #include "argument.cuh"
-#include "hopper.cuh"
+#include "copies.cuh"
+#include "ring.cuh"
 #include "segments.cuh"
 
 constexpr int height = 2 * box, width = 4 * box, stages = 4, groups = height / box, consumers = groups * 128;
@@ -35,35 +36,20 @@ INLINE unsigned placeInSlice(int part) {
 // read zeros, and write nothing, past the end of a segment.
 INLINE int3 inWindow(int column, int row, int rows, int skipped = 0) { return {column, height - rows + skipped, row + rows}; }
 
-struct Barriers {
-  Barrier full[stages], empty[stages];
-};
+// Cursor is one thread's place in a ring of stages, which producers fill and whole warps release, in each of Blocks blocks.
+template <int Blocks = 1> struct Cursor {
+  Ring<stages> &ring;
+  unsigned memory, use = 0;
 
-// Ring is one thread's place in a queue of stages, which producers fill and whole warps release, in each of Blocks blocks.
-template <int Blocks = 1> struct Ring {
-  Barriers &barriers;
-  unsigned memory;
-  int stage = 0, parity = 0;
-
-  INLINE unsigned address() const { return memory + stage * stageBytes; }
-  INLINE Barrier &full() const { return barriers.full[stage]; }
-  INLINE void awaitEmpty() const { barriers.empty[stage].wait(parity ^ 1); }
-  INLINE void awaitFull() const { full().wait(parity); }
-  INLINE void release(int used) const {
-    const int lane = threadIdx.x % 32;
-    if (lane >= Blocks) return;
-    if (Blocks == 1) return barriers.empty[used].arrive();
-    asm volatile("{ .reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\nmbarrier.arrive.shared::cluster.b64 _, [remote]; }"
-                 ::"r"(sharedAddress(barriers.empty + used)), "r"(lane) : "memory");
-  }
-  INLINE void next() {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
+  INLINE int stage() const { return use % stages; }
+  INLINE unsigned address() const { return memory + stage() * stageBytes; }
+  INLINE Barrier &full() const { return ring.full[stage()]; }
+  INLINE void awaitEmpty() const { ring.awaitEmpty(use); }
+  INLINE void awaitFull() const { ring.awaitFull(use); }
+  INLINE void next() { use++; }
+  INLINE void releasePrevious() const { ring.release<Blocks>(use - 1); }
   // pass gives up a stage that this warp has read, or has no use for.
-  INLINE void pass() {
-    __syncwarp();
-    release(stage), next();
-  }
+  INLINE void pass() { next(), releasePrevious(); }
 };
 
 // Job is a tile, with the number of stages that its sum takes. That is −1 when there are no more tiles.
@@ -74,7 +60,7 @@ struct Job : Tile {
 // JobQueue hands each job to every warp of a block. One thread finds them, so that the tensor cores need not wait for that.
 template <class Product> struct JobQueue {
   static constexpr int blocks = Product::blocks;
-  Ring<> ring;
+  Cursor<> cursor;
   Job *jobs;
   unsigned upcoming = blockIdx.x / blocks;
 
@@ -92,19 +78,19 @@ template <class Product> struct JobQueue {
     }
     job.steps = job.computed ? 0 : -1;
     for (Tile run = job; job.computed && run.more(); run.advance(a.schedule, run.left)) job.steps += ceilDiv(run.left, box);
-    ring.awaitEmpty();
-    jobs[ring.stage] = job;
-    ring.full().arrive();
+    cursor.awaitEmpty();
+    jobs[cursor.stage()] = job;
+    cursor.full().arrive();
   }
 
   // pop shuffles each number, which tells the assembler that a warp agrees on it. The descriptors of wgmma need that to be cheap.
   INLINE Job pop() {
-    ring.awaitFull();
-    Job job = jobs[ring.stage];
+    cursor.awaitFull();
+    Job job = jobs[cursor.stage()];
     for (int *n : {&job.steps, &job.at, &job.left, &job.following, &job.weight, &job.part, &job.row, &job.rows, &job.column, &job.columns})
       *n = __shfl_sync(~0u, *n, 0);
     job.alone = __shfl_sync(~0u, job.alone, 0);
-    ring.pass();
+    cursor.pass();
     return job;
   }
 };
@@ -117,8 +103,7 @@ template <Form form, int Blocks = 1> INLINE void loadRight(unsigned boxes, int j
                   : form == byRowMajor ? int3{column, t.at, t.weight}
                                        : int3{t.at, column, t.weight};
   if (Blocks == 1) return loadBox(boxes + j * boxBytes, map, at, full, form != weightGrad && t.alone ? evictFirst : evictNormally);
-  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, {%2,%3,%4}], [%5], 3;"
-               ::"r"(boxes + j * boxBytes), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(sharedAddress(&full)) : "memory");
+  loadBoxForBoth(boxes + j * boxBytes, map, at, full);
 }
 
 INLINE int bytesOfBoxes(int side) { return ceilDiv(side, box) * boxBytes; }
@@ -176,38 +161,38 @@ struct Outbox {
   }
 };
 
-template <class Product> INLINE void sum(Sums &d, int steps, Ring<Product::blocks> &ring, int group, Product &product, Outbox &outbox) {
+template <class Product> INLINE void sum(Sums &d, int steps, Cursor<Product::blocks> &cursor, int group, Product &product, Outbox &outbox) {
   constexpr bool leftAlongK = Product::form != weightGrad, rightAlongK = Product::form == byColumnMajor;
   constexpr unsigned period = Product::stepsPerChore;
-  int previous = -1;
+  bool first = true;
 #pragma unroll 1
   do { // a loop that might not run would make the assembler serialise the products
-    const i64 left = describe<leftAlongK>(ring.address() + group * boxBytes, 0), right = describe<rightAlongK>(ring.address() + leftBytes, 0);
-    ring.awaitFull();
+    const i64 left = describe<leftAlongK>(cursor.address() + group * boxBytes, 0), right = describe<rightAlongK>(cursor.address() + leftBytes, 0);
+    cursor.awaitFull();
     beginProducts(d);
 #pragma unroll
     for (int k = 0; k < box; k += 16) // a descriptor counts in 16 bytes
       multiplyAsync<leftAlongK, rightAlongK>(d, left + (leftAlongK ? k / 8 : k * 8), right + (rightAlongK ? k / 8 : k * 8));
     commitProducts();
     awaitEarlierProducts();
-    if (previous >= 0) ring.release(previous);
-    previous = ring.stage, ring.next();
+    if (!first) cursor.releasePrevious();
+    first = false, cursor.next();
     if (outbox.hasChores() && (steps + group * period / 2) % period == 0) product.doChore(outbox);
   } while (--steps > 0);
   awaitProducts(d);
-  ring.release(previous);
+  cursor.releasePrevious();
 }
 
-template <class Product> INLINE void consume(Product &product, Ring<Product::blocks> &ring, JobQueue<Product> &queue) {
+template <class Product> INLINE void consume(Product &product, Cursor<Product::blocks> &cursor, JobQueue<Product> &queue) {
   const int warp = warpIndex(), group = warp / 4;
-  Outbox outbox{ring.memory + stages * stageBytes + warp * 2 * sliceBytes, warp * sliceRows};
+  Outbox outbox{cursor.memory + stages * stageBytes + warp * 2 * sliceBytes, warp * sliceRows};
   while (true) {
     const Job job = queue.pop();
     Sums d = {};
     if (job.steps > 0 && group * box < job.rows) {
-      sum(d, job.steps, ring, group, product, outbox);
+      sum(d, job.steps, cursor, group, product, outbox);
     } else {
-      for (int step = 0; step < job.steps; step++) ring.awaitFull(), ring.pass();
+      for (int step = 0; step < job.steps; step++) cursor.awaitFull(), cursor.pass();
     }
     while (outbox.hasChores()) product.doChore(outbox);
     if (job.steps < 0) break;
@@ -216,19 +201,15 @@ template <class Product> INLINE void consume(Product &product, Ring<Product::blo
   awaitStores<0>();
 }
 
-template <class Product> INLINE void produce(const Product &product, const SegmentArgs &a, Ring<Product::blocks> &ring, JobQueue<Product> &queue) {
+template <class Product> INLINE void produce(const Product &product, const SegmentArgs &a, Cursor<Product::blocks> &cursor, JobQueue<Product> &queue) {
   while (true) {
     if (threadIdx.x == consumers) queue.push(a);
     __syncwarp();
     const Job job = queue.pop();
     if (job.steps < 0) break;
-    product.feed(job, ring);
+    product.feed(job, cursor);
   }
-  if (Product::gathers) asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-template <int Blocks> INLINE void syncCluster() {
-  if (Blocks > 1) asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+  if (Product::gathers) awaitAllCopies();
 }
 
 // runProduct is a whole kernel. A Product has:
@@ -236,32 +217,32 @@ template <int Blocks> INLINE void syncCluster() {
 //   blocks                 those of a cluster, 1 or 2. Two share the right factor of a tile of twice the height.
 //   gathers                whether every producer copies, by cp.async; otherwise one warp does, by TMA
 //   stepsPerChore          if more than 1, the warp groups take turns, so that one of them keeps the tensor cores busy
-//   feed(t, ring)          which fills the stages of a tile
+//   feed(t, cursor)          which fills the stages of a tile
 //   finish(d, t, outbox)   which puts the sums in the empty outbox
 //   doChore(outbox)        which takes them a little further on their way
 template <class Product> INLINE void runProduct(Product product, const SegmentArgs &a) {
   constexpr int producers = Product::gathers ? 128 : 32;
   extern __shared__ int4 dynamicShared[];
-  __shared__ Barriers ofStages, ofJobs;
+  __shared__ Ring<stages> ofStages, ofJobs;
   __shared__ Job jobs[stages];
-  if (threadIdx.x < stages) {
-    ofStages.full[threadIdx.x].init(Product::gathers ? 1 + producers : 1), ofStages.empty[threadIdx.x].init(Product::blocks * consumers / 32);
-    ofJobs.full[threadIdx.x].init(1), ofJobs.empty[threadIdx.x].init((consumers + producers) / 32);
+  if (threadIdx.x == 0) {
+    ofStages.open(Product::gathers ? 1 + producers : 1, Product::blocks * consumers / 32);
+    ofJobs.open(1, (consumers + producers) / 32);
   }
   fenceForCopies();
   __syncthreads();
-  syncCluster<Product::blocks>();
+  if (Product::blocks > 1) syncCluster();
 
-  Ring<Product::blocks> ring{ofStages, (sharedAddress(dynamicShared) + 1023) & ~1023u}; // as the swizzle needs
+  Cursor<Product::blocks> cursor{ofStages, (sharedAddress(dynamicShared) + 1023) & ~1023u}; // as the swizzle needs
   JobQueue<Product> queue{{ofJobs}, jobs};
   if (warpIndex() >= consumers / 32) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    if (warpIndex() < (consumers + producers) / 32) produce(product, a, ring, queue);
+    keepRegisters<56>();
+    if (warpIndex() < (consumers + producers) / 32) produce(product, a, cursor, queue);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    consume(product, ring, queue);
+    takeRegisters<224>();
+    consume(product, cursor, queue);
   }
-  syncCluster<Product::blocks>(); // a block must outlive the other's arrivals at its barriers
+  if (Product::blocks > 1) syncCluster(); // a block must outlive the other's arrivals at its barriers
 }
 
 // HOPPER_KERNEL gives a Product the kernel's argument twice. The second is for its maps.
