@@ -179,6 +179,17 @@ func TestLinearDivergenceUnderEveryLimit(t *testing.T) {
 	})
 }
 
+// The weights' gradients of both heads, or of one, hold that of some classes' logits between two traversals.
+func TestLinearDivergenceWithAStash(t *testing.T) {
+	onEach(t, []backend{simulated, onGPUUnpooled}, func(t *testing.T, b backend) {
+		for seed, wrt := range []int{2, 4, 6} {
+			c := randomLinearDivergence(seeded(seed), half.BFloat16, 24, 17, 40, 260)
+			c.limit, c.upstream, c.reduction = 24<<10, nil, ops.ReduceSum
+			c.verify(t, b, wrt)
+		}
+	})
+}
+
 // With tiles of so many rows, a GPU keeps half of the float32 sums in the half gradient itself.
 func TestSumsThatLieInTheirGradient(t *testing.T) {
 	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {

@@ -123,6 +123,40 @@ func TestLinearCrossEntropyUnderEveryLimit(t *testing.T) {
 	})
 }
 
+// Where float32 sums of a half gradient do not fit, the first of two traversals spares the second some or all of its logits.
+func TestLinearCrossEntropyInTwoTraversals(t *testing.T) {
+	for _, size := range []struct {
+		what                         string
+		rows, hidden, classes, limit int
+	}{
+		{"the weights' gradient holds every class but the odd ones", 40, 96, 531, 32 << 10},
+		{"each tile lies where its own result goes", 64, 64, 512, 24 << 10},
+		{"the gap before the tiles grows", 120, 57, 777, 64 << 10},
+		{"a CPU stashes in scratch memory too", 520, 208, 264, 250 << 10},
+		{"a GPU stashes in scratch memory too", 1300, 400, 520, 1400 << 10},
+	} {
+		backends := append(fastest(), simulated)
+		if size.rows > 1024 {
+			backends = []backend{onGPUUnpooled}
+		}
+		onEach(t, backends, func(t *testing.T, b backend) {
+			for seed, ignoresSome := range []bool{false, true} {
+				c := randomLinearLoss(seeded(seed), half.BFloat16, size.hidden, size.rows, size.classes)
+				c.limit, c.upstream, c.reduction, c.lse, c.ignore = size.limit, nil, ops.ReduceSum, nil, -100
+				c.labels = mappedInts(size.rows, func(row int) int { return row * 7 % size.classes })
+				for row := 0; ignoresSome && row < size.rows; row += 9 {
+					c.labels[row] = c.ignore
+				}
+				if ignoresSome && size.rows > 1024 {
+					c.limit += 1024 * size.hidden * 2 // for the kept rows of x
+				}
+				t.Log(size.what)
+				c.verify(t, b)
+			}
+		})
+	}
+}
+
 func TestLinearCrossEntropyAgainstNativeGraphAndFiniteDifferences(t *testing.T) {
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		for seed := range 16 {
@@ -223,7 +257,6 @@ func TestNoProductIsWasted(t *testing.T) {
 		{tensor.Float32, nil, 24 << 10, 1, 2},
 		{tensor.Float32, []float64{2}, 24 << 10, 2, 4},
 		{half.BFloat16, nil, 1 << 20, 2, 3},
-		{half.BFloat16, nil, 60 << 10, 2, 4},
 		{half.BFloat16, nil, 8 << 10, 2, 4},
 	} {
 		c := linearLossCase{x: dyadic(1, rows*hidden), w: dyadic(2, classes*hidden), hidden: hidden, limit: want.limit}
@@ -241,6 +274,17 @@ func TestNoProductIsWasted(t *testing.T) {
 		inputs: []gorgonia.Value{valueOf(tensor.Float32, nil, 2, 2), valueOf(tensor.Float32, nil, 1, 2, 2)}, upstream: [][]float64{dyadic(1, 4)},
 		build: func(in []*node) []*node { return []*node{must(segments.build(in[0], in[1]))} },
 	}).products, "the weights' gradient was not asked for")
+}
+
+func TestAStashSparesItsProduct(t *testing.T) {
+	const hidden, classes = 64, 512
+	for rows, products := range map[int]float64{64: 3, 128: 3.5} {
+		c := linearLossCase{x: dyadic(1, rows*hidden), w: dyadic(2, classes*hidden), hidden: hidden, limit: 56 << 10}
+		c.lossCase = lossCase{lossSpec: defaultLoss(make([]int, rows)...), logits: valueOf(half.BFloat16, nil, rows, classes)}
+		device := counted(t, c.trial())
+		require.Equal(t, int(products*hidden*classes)*rows, device.products)
+		require.LessOrEqual(t, device.scratch, c.limit)
+	}
 }
 
 func TestLinearCrossEntropyNeverHoldsTheLogits(t *testing.T) {

@@ -84,6 +84,16 @@ func (c Call) wanted() traversal {
 	return want
 }
 
+// lenders are the heads that get a gradient of their weights.
+func (c Call) lenders() (heads headSet) {
+	for i, h := range c.Heads {
+		if h.DW.Present() {
+			heads |= 1 << i
+		}
+	}
+	return heads
+}
+
 // run is a Call under way, and its kernel.Planner. After an error it makes no more calls.
 type run struct {
 	Call
@@ -91,7 +101,9 @@ type run struct {
 
 	ids          kernel.Buffer // of the kept rows, on the host; absent if those are all rows or none
 	kept         int
+	planner      planner
 	traversals   []traversal
+	tiles        [][]kernel.LossTile // across each traversal
 	scratchBytes int
 
 	backend kernel.Backend
@@ -132,13 +144,14 @@ func (r *run) Plan(w kernel.Executor) (variant, scratchBytes int, err error) {
 	if kept == r.kept && r.scratchBytes > 0 {
 		return kept, r.scratchBytes, nil
 	}
-	r.kept, r.traversals, r.scratchBytes = kept, nil, kernel.ScratchAlignment
-	r.Sizes = r.Sizes.on(r.Heads[0].X.Host == nil)
+	r.kept, r.traversals, r.tiles, r.scratchBytes = kept, nil, nil, kernel.ScratchAlignment
+	r.planner = planner{r.Sizes.on(r.Heads[0].X.Host == nil), kept, r.ids.Present()}
 	if kept > 0 && r.wanted() != (traversal{}) { // a backward pass may be for the targets alone
-		r.traversals = r.Sizes.plan(r.wanted(), kept, r.ids.Present())
+		r.traversals = r.planner.plan(r.wanted(), r.lenders())
 	}
-	for _, s := range r.traversals {
-		r.scratchBytes = max(r.scratchBytes, r.Sizes.bytes(s, kept, r.ids.Present()))
+	for _, w := range r.traversals {
+		r.tiles = append(r.tiles, r.planner.tilesAcross(w))
+		r.scratchBytes = max(r.scratchBytes, r.planner.bytes(w))
 	}
 	return kept, r.scratchBytes, nil
 }
@@ -148,7 +161,7 @@ func (r *run) Load(w kernel.Executor, memory kernel.Buffer) error {
 	if !r.ids.Present() || r.traversals == nil {
 		return nil
 	}
-	return w.Upload(r.Sizes.layOut(&kernel.Scratch{Memory: memory}, r.traversals[0], r.kept, true).ids, r.ids)
+	return w.Upload(r.planner.layOut(&kernel.Scratch{Memory: memory}, r.traversals[0]).ids, r.ids)
 }
 
 // Run implements kernel.Planner.
@@ -172,8 +185,9 @@ func (r *run) begin(b kernel.Backend, op string) {
 }
 
 func (r *run) runTraversals(memory kernel.Buffer) {
-	for _, r.traversal = range r.traversals {
-		r.runTraversal(memory)
+	for i := range r.traversals {
+		r.traversal = r.traversals[i]
+		r.runTraversal(memory, r.tiles[i])
 	}
 }
 
@@ -224,8 +238,8 @@ func (r *run) rowsCall() kernel.CrossEntropy {
 	return c
 }
 
-func (r *run) runTraversal(memory kernel.Buffer) {
-	r.scratch = r.Sizes.layOut(&kernel.Scratch{Memory: memory}, r.traversal, r.kept, r.ids.Present())
+func (r *run) runTraversal(memory kernel.Buffer, across []kernel.LossTile) {
+	r.scratch = r.planner.layOut(&kernel.Scratch{Memory: memory}, r.traversal)
 	for i, h := range r.Heads {
 		if r.dw.has(i) && h.DBias.Present() {
 			r.do(kernel.Fill{Dst: r.ones, Value: 1})
@@ -236,8 +250,7 @@ func (r *run) runTraversal(memory kernel.Buffer) {
 	} else if !r.loss {
 		r.do(kernel.Fill{Dst: r.upstream, Value: r.Constant})
 	}
-	for class := 0; class < r.Sizes.Classes; class += r.classes {
-		tile := kernel.LossTile{FirstClass: class, Classes: min(r.classes, r.Sizes.Classes-class)}
+	for _, tile := range across {
 		for tile.FirstRow = 0; tile.FirstRow < r.kept; tile.FirstRow += r.rows {
 			tile.Rows = min(r.rows, r.kept-tile.FirstRow)
 			if r.ids.Present() {

@@ -66,6 +66,7 @@ type traversal struct {
 	rows, classes int // of a tile
 	loss          bool
 	dx, dw        headSet
+	stash         stash
 }
 
 // on settles the limit.
@@ -86,8 +87,8 @@ func (s Sizes) Check() error {
 		return fmt.Errorf("x has %d rows; want at most %d", s.Rows, math.MaxInt32)
 	}
 	half, all := s.headSets()
-	least := max(s.bytes(traversal{rows: 1, classes: s.Classes, dx: all, dw: all &^ half}, s.Rows, true),
-		s.bytes(traversal{byClasses: true, rows: 1, classes: classStep, dw: all}, s.Rows, true))
+	p := planner{s, s.Rows, true}
+	least := max(p.bytes(traversal{rows: 1, classes: s.Classes, dx: all, dw: all &^ half}), p.bytes(traversal{byClasses: true, rows: 1, classes: classStep, dw: all}))
 	if least > s.budget() {
 		return fmt.Errorf("the scratch limit is %d bytes; %d rows of %d classes need %d or more", s.Limit, s.Rows, s.Classes, least*16/15+16)
 	}
@@ -102,11 +103,18 @@ func (s Sizes) budget() int {
 	return s.Limit - s.Limit/16
 }
 
-func (s Sizes) bytes(w traversal, kept int, gathers bool) int {
-	var a kernel.Scratch
-	s.layOut(&a, w, kept, gathers)
-	return a.Used
+// planner chooses the traversals of the rows that are kept.
+type planner struct {
+	Sizes
+	kept    int
+	gathers bool // those are not all the rows
 }
+
+func (p planner) bytes(w traversal) int {
+	return kernel.ScratchBytes(func(s *kernel.Scratch) { p.layOut(s, w) })
+}
+
+func (p planner) fits(w traversal) bool { return p.bytes(w) <= p.budget() }
 
 // largest is the greatest n in [1, most] that fits, or 0.
 func largest(most int, fits func(n int) bool) int {
@@ -141,90 +149,101 @@ func evenly(n, most, step int) int {
 	return kernel.RoundUp(kernel.CeilDiv(n, kernel.CeilDiv(n, most/step*step)), step)
 }
 
-func (s Sizes) byRows(w traversal, kept int, gathers bool) traversal {
-	w.classes = s.Classes
-	w.rows = largest(kept, func(n int) bool { w.rows = n; return s.bytes(w, kept, gathers) <= s.budget() })
-	w.rows = evenly(kept, w.rows, map[bool]int{true: widestAligned, false: 1}[w.rows >= 4*widestAligned])
+// stepOf is what the classes of a tile of about so many should be a multiple of.
+func stepOf(classes int) int {
+	if classes < widestAligned {
+		return classStep
+	}
+	return widestAligned
+}
+
+// inSteps rounds classes down to suit a tile.
+func inSteps(classes int) int { return classes - classes%stepOf(classes) }
+
+// mostRows is the height of the tallest tiles of whole rows that fit.
+func (p planner) mostRows(w traversal) int {
+	w.classes = p.Classes
+	return largest(p.kept, func(n int) bool { w.rows = n; return p.fits(w) })
+}
+
+// byRows gives w as few tiles as fit, of up to so many rows.
+func (p planner) byRows(w traversal, most int) traversal {
+	w.rows, w.classes = min(p.mostRows(w), most), p.Classes
+	w.rows = evenly(p.kept, w.rows, map[bool]int{true: widestAligned, false: 1}[w.rows >= 4*widestAligned])
 	return w
 }
 
-func (s Sizes) byClasses(w traversal, rows, kept int, gathers bool) traversal {
+// byClasses gives w the widest tiles that fit.
+func (p planner) byClasses(w traversal, rows int) traversal {
 	w.byClasses, w.rows = true, rows
-	w.classes = largest(s.Classes, func(n int) bool { w.classes = n; return s.bytes(w, kept, gathers) <= s.budget() })
-	w.classes = evenly(s.Classes, w.classes, map[bool]int{true: widestAligned, false: classStep}[w.classes >= widestAligned])
+	w.classes = largest(p.Classes, func(n int) bool { w.classes = n; return p.fits(w) })
+	w.classes = evenly(p.Classes, w.classes, stepOf(w.classes))
 	return w
 }
+
+// isThin reports whether the tiles of a traversal by classes are too narrow.
+func (p planner) isThin(w traversal) bool { return w.classes < min(p.Classes, thinnest) }
 
 // plan lists the traversals that give what is wanted, with as few products as the limit allows.
-func (s Sizes) plan(want traversal, kept int, gathers bool) []traversal {
+// lenders are the heads that have a gradient of their weights, which is free memory until it is written.
+func (p planner) plan(want traversal, lenders headSet) []traversal {
 	// With fewer rows than this, adding to float32 sums takes longer than another product.
-	fewestRows := map[bool]int{false: thinnest, true: 1024 / len(s.Heads)}[s.onGPU]
-	all := s.byRows(want, kept, gathers)
-	half, _ := s.headSets()
-	if want.dw == 0 || all.rows >= min(kept, fewestRows) || all.rows > 0 && want.dw&half == 0 && !s.Type.IsHalf() {
-		return []traversal{all}
+	fewestRows := map[bool]int{false: thinnest, true: 1024 / len(p.Heads)}[p.onGPU]
+	rows := p.mostRows(want)
+	half, _ := p.headSets()
+	if want.dw == 0 || rows >= min(p.kept, fewestRows) || rows > 0 && want.dw&half == 0 && !p.Type.IsHalf() {
+		return []traversal{p.byRows(want, rows)}
 	}
-	rest := s.byClasses(traversal{dx: want.dx, dw: want.dw}, kept, kept, gathers)
-	for rows := kept; rest.classes < min(s.Classes, thinnest); rows = kernel.CeilDiv(rows, 2) {
-		rest = s.byClasses(traversal{dw: want.dw}, rows, kept, gathers)
+	if want.loss && want.dw == lenders {
+		if both := p.stashing(want); both != nil {
+			return both
+		}
+	}
+	rest := p.byClasses(traversal{dx: want.dx, dw: want.dw}, p.kept)
+	for rows := p.kept; p.isThin(rest); rows = kernel.CeilDiv(rows, 2) {
+		rest = p.byClasses(traversal{dw: want.dw}, rows)
 		if rows == 1 {
 			break
 		}
 	}
 	first := traversal{loss: want.loss, dx: want.dx &^ rest.dx}
 	if first.loss || first.dx != 0 {
-		return []traversal{s.byRows(first, kept, gathers), rest}
+		return []traversal{p.byRows(first, p.kept), rest}
 	}
 	return []traversal{rest}
 }
 
-// scratch is the memory of one traversal. What it does not need is absent.
-type scratch struct {
-	upstream, ids, ones kernel.Buffer
-	heads               [maxHeads]headScratch
+// tallEnough is the height from which a tile's products run at full speed.
+func (p planner) tallEnough() int {
+	return min(p.kept, map[bool]int{false: 256, true: 1024}[p.onGPU])
 }
 
-type headScratch struct {
-	logits kernel.Buffer
-	x      kernel.Buffer // a tile's kept rows of x, and then of its gradient
-	sums   gradientSums
-}
-
-type gradientSums struct {
-	dx, dw, dBias kernel.Buffer
-	// inGradient is how many of the first classes have their sums in the weights' gradient itself, and not in dw.
-	inGradient int
-}
-
-// classesInGradient is how many rows of float32 sums a half gradient has room for, after a gap of one. See roundInPlace.
-func classesInGradient(classes int) int {
-	if classes < widestAligned {
-		return 0
+// stashing is a traversal by rows and one by classes that share a [stash], or nil if that would not pay.
+func (p planner) stashing(want traversal) []traversal {
+	const leastShare = 8 // of the classes, for the copies to pay
+	s := stash{heads: want.dw, inGradient: p.classesThatGradientsHold(want.dw)}
+	if s.inGradient*leastShare < p.Classes {
+		return nil
 	}
-	return (classes/2 - 1) / classStep * classStep
-}
-
-func (s Sizes) layOut(a *kernel.Scratch, w traversal, kept int, gathers bool) (m scratch) {
-	take := func(needed bool, t kernel.Type, n int) kernel.Buffer {
-		if !needed {
-			return kernel.Buffer{}
+	first := traversal{loss: true, dx: want.dx, stash: s}
+	rows := p.mostRows(first)
+	if rows < p.tallEnough() { // by classes, the product for x is then the faster
+		first.dx &^= s.heads
+	} else if rest := p.Classes - s.inGradient; rest > 0 { // what such tiles leave of the scratch memory holds more
+		first = p.byRows(first, p.tallEnough())
+		s.inScratch = largest(rest, func(n int) bool { first.stash.inScratch = n; return p.fits(first) })
+		if s.inScratch < rest {
+			s.inScratch = inSteps(s.inScratch)
 		}
-		return a.Take(t, n)
+		first.stash = s
 	}
-	wide := s.Type.Compute()
-	m.upstream, m.ids = take(true, wide, 1), take(gathers, kernel.Int32, kept)
-	m.ones = take(w.dw != 0, s.Type, w.rows)
-	for i, sizes := range s.Heads {
-		h := &m.heads[i]
-		h.logits = take(true, s.Type, w.rows*pitchOf(w.classes))
-		h.x = take(gathers, s.Type, w.rows*sizes.Hidden)
-		h.sums.dx = take(w.dx.has(i) && w.byClasses && w.classes < s.Classes, wide, w.rows*sizes.Hidden)
-		manyTiles := w.dw.has(i) && w.rows < kept
-		if manyTiles && sizes.Weights.IsHalf() && !w.byClasses && s.onGPU {
-			h.sums.inGradient = classesInGradient(w.classes)
-		}
-		h.sums.dw = take(manyTiles && sizes.Weights.IsHalf(), wide, (w.classes-h.sums.inGradient)*sizes.Hidden)
-		h.sums.dBias = take(manyTiles && (sizes.Weights.IsHalf() || s.Type.IsHalf()), wide, w.classes)
+	second := p.byClasses(traversal{dx: want.dx &^ first.dx, dw: want.dw, stash: s}, p.kept)
+	if p.isThin(second) {
+		first.dx = want.dx
+		second = p.byClasses(traversal{dw: want.dw, stash: s}, p.kept)
 	}
-	return m
+	if p.isThin(second) {
+		return nil
+	}
+	return []traversal{p.byRows(first, p.kept), second}
 }

@@ -11,28 +11,39 @@ func rowsOf(b kernel.Buffer, width, first, count int) kernel.Buffer {
 }
 
 func (r *run) runTile(t kernel.LossTile) {
-	t.Pitch = pitchOf(t.Classes)
 	if r.Labels.Type.IsFloat() { // probabilities are packed, and the logits must lie like them
 		t.Pitch = t.Classes
 	}
+	isStashed := r.byClasses && t.FirstClass < r.stash.classes()
 	var logits [maxHeads]kernel.Buffer
 	for i := range r.Heads {
-		logits[i] = r.tileOf(i, t).project()
+		r.tileOf(i, t).gather()
+		if !isStashed {
+			logits[i] = r.tileOf(i, t).project()
+		}
 	}
-	r.Objective.evaluate(r, t, logits)
+	if !isStashed {
+		r.Objective.evaluate(r, t, logits)
+	}
 	for i := range r.Heads {
+		h := r.tileOf(i, t)
+		if r.stash.heads.has(i) && isStashed {
+			h.logits = h.fromStash()
+		} else if r.stash.heads.has(i) && !r.byClasses {
+			h.addToStash()
+		}
 		if r.dw.has(i) {
-			r.tileOf(i, t).addWeightGradients()
+			h.addWeightGradients()
 		}
 		if r.dx.has(i) {
-			r.tileOf(i, t).addInputGradient()
+			h.addInputGradient()
 		}
 	}
 }
 
 // gradientIn is where a head's gradient of its logits goes, if the traversal wants it.
 func (r *run) gradientIn(logits [maxHeads]kernel.Buffer, head int) kernel.Buffer {
-	if !(r.dx | r.dw).has(head) {
+	if !(r.dx | r.dw | r.stash.heads).has(head) {
 		return kernel.Buffer{}
 	}
 	return logits[head]
@@ -43,28 +54,32 @@ type headTile struct {
 	kernel.LossTile
 	Head
 	r            *run
-	hidden       int
+	head, hidden int
 	x, w, logits kernel.Buffer
 	sums         gradientSums
 }
 
 func (r *run) tileOf(head int, t kernel.LossTile) headTile {
 	memory := &r.heads[head]
-	h := headTile{LossTile: t, Head: r.Heads[head], r: r, hidden: r.Sizes.Heads[head].Hidden, sums: memory.sums}
+	h := headTile{LossTile: t, Head: r.Heads[head], r: r, head: head, hidden: r.Sizes.Heads[head].Hidden, sums: memory.sums}
 	h.x, h.w = rowsOf(h.X, h.hidden, t.FirstRow, t.Rows), rowsOf(h.W, h.hidden, t.FirstClass, t.Classes)
-	h.logits = memory.logits.Slice(0, t.Rows*t.Pitch)
+	h.logits = memory.logits.Slice(0, min(t.Rows*t.Pitch, memory.logits.Len)) // a stashed tile may be wider
 	if t.RowIDs.Present() {
 		h.x = memory.x.Slice(0, h.x.Len)
 	}
 	return h
 }
 
+// gather fetches the kept rows of x, unless the tile before had the same.
+func (h headTile) gather() {
+	if h.RowIDs.Present() && (h.FirstClass == 0 || h.Rows < h.r.kept) {
+		h.r.do(kernel.Gather{Width: h.hidden, Table: h.X, IDs: h.RowIDs, Y: h.x, Valid: true})
+	}
+}
+
 // project computes the logits.
 func (h headTile) project() kernel.Buffer {
 	r := h.r
-	if h.RowIDs.Present() && (h.FirstClass == 0 || h.Rows < r.kept) {
-		r.do(kernel.Gather{Width: h.hidden, Table: h.X, IDs: h.RowIDs, Y: h.x})
-	}
 	r.do(kernel.MatMul{
 		Batch: 1, M: h.Rows, N: h.Classes, K: h.hidden, TransB: !r.Sizes.ColumnWeights,
 		A: h.x, B: h.w, Bias: rowsOf(h.Bias, 1, h.FirstClass, h.Classes), C: h.logits, StrideC: h.Pitch,
