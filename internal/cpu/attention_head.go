@@ -69,7 +69,7 @@ func (e engine[T]) newHead(c *kernel.AttentionArgs) head[T] {
 	return h
 }
 
-func (h *head[T]) padded(n int) int { return kernel.CeilDiv(n, h.panel) * h.panel }
+func (h *head[T]) padded(n int) int { return kernel.RoundUp(n, h.panel) }
 
 // queryHeads yields the heads of queries that read a head of keys. Both are counted through the batch.
 func (h *head[T]) queryHeads(index int) iter.Seq[int] {
@@ -175,7 +175,7 @@ func (h *head[T]) packAcross(area int, t kernel.HeadTensor, index, first, end in
 
 // packAlong packs rows [first, end) of a head into h.along, with room for a whole block in each panel.
 func (h *head[T]) packAlong(t kernel.HeadTensor, index, first, end int) {
-	h.along, h.alongSize, h.spoiled = h.area(alongDim, kernel.CeilDiv(h.Keys, keyBlock)*keyBlock*h.padded(t.Dim)), t.Dim, nil
+	h.along, h.alongSize, h.spoiled = h.area(alongDim, kernel.RoundUp(h.Keys, keyBlock)*h.padded(t.Dim)), t.Dim, nil
 	g := gemm[T]{converter: h.converter}
 	for lo := first; lo < end; lo += keyBlock {
 		size := min(keyBlock, end-lo)

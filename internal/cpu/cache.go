@@ -150,7 +150,7 @@ func (e engine[T]) cachedAttention(c kernel.CachedAttention) error {
 		return err
 	}
 	call := cachedCall[T]{CachedAttention: c, cachePlan: plan, e: e, group: c.Heads / c.KeyHeads}
-	call.pitch = kernel.CeilDiv(c.Dim, e.GEMM.Width) * e.GEMM.Width
+	call.pitch = kernel.RoundUp(c.Dim, e.GEMM.Width)
 	partLen := call.partLen(call.group)
 	if plan.parts > 0 {
 		space := borrow(plan.parts * partLen * sizeOf[T]())

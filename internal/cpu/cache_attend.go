@@ -24,7 +24,7 @@ const (
 type softmaxPart[T simd.Float] struct{ sums, peaks, totals []T }
 
 func (c *cachedCall[T]) partLen(rows int) int {
-	return kernel.CeilDiv(rows*(c.pitch+2), simd.HalfStep) * simd.HalfStep
+	return kernel.RoundUp(rows*(c.pitch+2), simd.HalfStep)
 }
 
 func (c *cachedCall[T]) partIn(space []T, rows int) softmaxPart[T] {

@@ -65,7 +65,7 @@ func (e engine[T]) multiplyAndScatter(s *schedule, token kernel.Buffer, c kernel
 	tokens, panels := c.Y.Len/c.N, kernel.CeilDiv(c.N, e.GEMM.Width)
 	// Cutting the tokens repeats the packing of the weights, so that comes last.
 	workers := parallel.Workers()
-	across := min(kernel.CeilDiv(kernel.CeilDiv(c.N, widestBlock(&e.GEMM, c.K)), workers)*workers, panels)
+	across := min(kernel.RoundUp(kernel.CeilDiv(c.N, widestBlock(&e.GEMM, c.K)), workers), panels)
 	body.width = kernel.CeilDiv(panels, across) * e.GEMM.Width
 	across = kernel.CeilDiv(c.N, body.width)
 	const tallest = 8192 // bounds a task's memory

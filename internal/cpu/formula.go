@@ -114,7 +114,7 @@ func (p *mapPlan[T]) evaluateRange(lo, hi int) {
 
 // newWorker takes scratch memory, which the caller must put back.
 func (p *mapPlan[T]) newWorker() mapWorker[T] {
-	w := mapWorker[T]{converter: p.converter(), plan: p, pitch: kernel.CeilDiv(p.tile, simd.HalfStep) * simd.HalfStep, n: p.tile}
+	w := mapWorker[T]{converter: p.converter(), plan: p, pitch: kernel.RoundUp(p.tile, simd.HalfStep), n: p.tile}
 	w.tile.Rows, w.tile.K = 1, tanhGain
 	memory := w.area(0, p.registers*w.pitch+p.scalars)
 	w.registers, w.scalars = memory, memory[p.registers*w.pitch:]

@@ -146,7 +146,7 @@ func (g *gemm[T]) sumInto(t target[T]) {
 func slabDepth[T simd.Float](g *simd.GEMM[T], depth int) int {
 	const multiple = 2 * simd.HalfStep
 	deepest := (g.Depth + g.Depth/4) * termsPerElement(g)
-	return min(kernel.CeilDiv(kernel.CeilDiv(depth, kernel.CeilDiv(depth, deepest)), multiple)*multiple, depth)
+	return min(kernel.RoundUp(kernel.CeilDiv(depth, kernel.CeilDiv(depth, deepest)), multiple), depth)
 }
 
 // sumRun sets each row of the sums to first, or to itself if first is nil, plus the product over a run of depth.

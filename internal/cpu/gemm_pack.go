@@ -100,7 +100,7 @@ func (g *gemm[T]) readA(row, rows, k, depth int) (a []T, stride int) {
 }
 
 // edgePitch is the width of a last panel of B that has only so many columns.
-func (g *gemm[T]) edgePitch(columns int) int { return kernel.CeilDiv(columns, g.Strip) * g.Strip }
+func (g *gemm[T]) edgePitch(columns int) int { return kernel.RoundUp(columns, g.Strip) }
 
 func (g *gemm[T]) packB(k, depth, column, width int) []T {
 	n := g.elements(depth)
@@ -164,7 +164,7 @@ func (g *gemm[T]) packStrip(dst []T, pitch, k, depth, column, width int) {
 	// What is left is padded with zeros to a whole strip and whole steps, and transposed aside.
 	n -= done
 	src, stride := g.read(g.b, stagedB, stored{column, width, k, depth}, true)
-	steps := kernel.CeilDiv(n, g.Plain.Step) * g.Plain.Step
+	steps := kernel.RoundUp(n, g.Plain.Step)
 	both := g.area(packedA, 2*g.Strip*steps)
 	padded, transposed := both[:g.Strip*steps], both[g.Strip*steps:]
 	clear(padded)

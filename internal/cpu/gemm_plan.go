@@ -104,7 +104,7 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	if spare > 1 {
 		width = kernel.CeilDiv(width/panel, spare) * panel
 	}
-	return kernel.CeilDiv(kernel.CeilDiv(c.M, down), rowsAtOnce) * rowsAtOnce, width
+	return kernel.RoundUp(kernel.CeilDiv(c.M, down), rowsAtOnce), width
 }
 
 // streamedWidth gives each worker as many columns, in as few tasks as can be: each begins with nothing prefetched.
@@ -113,7 +113,7 @@ func (e engine[T]) streamedWidth(c kernel.MatMul, workers int) int {
 	if c.TransB {
 		unit = e.GEMM.DotColumns
 	}
-	across := kernel.CeilDiv(kernel.CeilDiv(c.N*sizeOf[T](), widestBytes), workers) * workers
+	across := kernel.RoundUp(kernel.CeilDiv(c.N*sizeOf[T](), widestBytes), workers)
 	return kernel.CeilDiv(kernel.CeilDiv(c.N, unit), across) * unit
 }
 

@@ -15,7 +15,7 @@ const (
 	tiledDepth   = 1024
 )
 
-func inWholeTiles(n int) int { return kernel.CeilDiv(n, simd.TileSide) * simd.TileSide }
+func inWholeTiles(n int) int { return kernel.RoundUp(n, simd.TileSide) }
 
 // sumInTiles is sumInto, once first is known.
 func (g *gemm[T]) sumInTiles(t target[T], first []T) {

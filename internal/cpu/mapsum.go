@@ -11,7 +11,7 @@ import (
 // rowParts cuts rows into fixed parts whose columns are summed apart, so that the number of workers does not matter.
 // A part is a multiple of unit rows.
 func rowParts(rows, width, unit int) (parts, perPart int) {
-	perPart = kernel.CeilDiv(max(grain/width, int(math.Sqrt(float64(rows))), 1), unit) * unit
+	perPart = kernel.RoundUp(max(grain/width, int(math.Sqrt(float64(rows))), 1), unit)
 	return kernel.CeilDiv(rows, perPart), perPart
 }
 

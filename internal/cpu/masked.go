@@ -155,7 +155,7 @@ func (g *group[T]) trimStart(lo int, out kernel.Buffer) {
 }
 
 func (g *group[T]) trimEnd(hi int, out kernel.Buffer) {
-	g.length = min(kernel.CeilDiv(hi, simd.HalfStep)*simd.HalfStep, g.stride)
+	g.length = min(kernel.RoundUp(hi, simd.HalfStep), g.stride)
 	if !out.Present() {
 		return
 	}

@@ -63,7 +63,7 @@ func newArena(buffers, n int) *arena {
 
 // buffer begins skip elements past a cache line.
 func (a *arena) buffer(t kernel.Type, n, skip int) kernel.Buffer {
-	start := kernel.CeilDiv(a.used+guardBytes, kernel.Alignment)*kernel.Alignment + skip*t.Size()
+	start := kernel.RoundUp(a.used+guardBytes, kernel.Alignment) + skip*t.Size()
 	a.used = start + n*t.Size()
 	return a.memory.Slice(start, n*t.Size()).As(t)
 }

@@ -89,7 +89,7 @@ func (s *session) prepareData(ctx context.Context, tok *tokenizer.Tokenizer, fil
 	for _, r := range slices.Concat(d.training, d.heldOut) {
 		d.length = max(d.length, r.positions())
 	}
-	d.length = min(kernel.CeilDiv(d.length, 8)*8, s.Length) // whole vectors
+	d.length = min(kernel.RoundUp(d.length, 8), s.Length) // whole vectors
 	s.data, s.report.Steps = d, cmp.Or(s.Steps, s.Epochs*d.stepsPerEpoch())
 	s.say("%d tokens in %d rows of %d, with the loss on %d; %d more held out",
 		row(training).positions(), len(d.training), d.length, row(training).targets(), row(heldOut).positions())

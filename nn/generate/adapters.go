@@ -158,7 +158,7 @@ func (a *adapters) vacancy() int {
 
 // makeRoom moves the stacks to larger ones, if they lack a slot, the rank or a target. It is called inside Use.
 func (a *adapters) makeRoom(l lora, at int) error {
-	slots, rank := len(a.slots), max(a.rank, kernel.CeilDiv(l.rank, kernel.RankStep)*kernel.RankStep)
+	slots, rank := len(a.slots), max(a.rank, kernel.RoundUp(l.rank, kernel.RankStep))
 	if at == slots {
 		slots = max(2*slots-1, 2)
 	}

@@ -48,7 +48,7 @@ func (in *input[T]) offsetOf(i int) int { return in.offset + i*int(unsafe.Sizeof
 // reserve returns the offset of new room among the inputs.
 func (g *graph) reserve(s value.Spec) (offset int) {
 	offset = g.bytes
-	g.bytes += kernel.CeilDiv(s.Len()*s.Type().Size(), kernel.Alignment) * kernel.Alignment
+	g.bytes += kernel.RoundUp(s.Len()*s.Type().Size(), kernel.Alignment)
 	return offset
 }
 
