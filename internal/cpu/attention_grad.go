@@ -137,10 +137,15 @@ func (g *headGrad[T]) addTransposed(sums, strip, tile []T, lo, n int) {
 		clear(tile[i*scorePitch:][n:g.padded(n)])
 	}
 	dim := len(strip) / g.count
-	g.multiply(&g.GEMM.MultiplyInPlace, simd.Product[T]{
-		A: strip, ARow: g.count, B: tile, BRow: scorePitch, Depth: g.count, Panels: g.padded(n) / g.panel,
-		C: sums[lo/keyBlock*scorePitch*dim+lo%keyBlock:], Init: sums, CRow: scorePitch,
-	}, dim)
+	p := simd.Product[T]{ARow: g.count, BRow: scorePitch, Init: sums, CRow: scorePitch}
+	for j, first := 0, 0; j < n; j += p.Panels * g.panel {
+		for g.ends[first] <= lo+j { // the queries that end before these keys add nothing
+			first++
+		}
+		p.A, p.B, p.C = strip[first:], tile[first*scorePitch+j:], sums[lo/keyBlock*scorePitch*dim+lo%keyBlock+j:]
+		p.Depth, p.Panels = g.count-first, kernel.CeilDiv(min(g.ends[first]-lo, n)-j, g.panel)
+		g.multiply(&g.GEMM.MultiplyInPlace, &p, 0, dim)
+	}
 }
 
 func (g *headGrad[T]) storeTransposed(to kernel.HeadTensor, sums []T, index int, factor float64) {

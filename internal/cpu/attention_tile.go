@@ -11,13 +11,14 @@ import (
 
 func (h *head[T]) newTile(area int) []T { return h.area(area, stripRows*scorePitch) }
 
-// multiply runs a family of microkernels down n rows. Without Init the product is not added to anything.
-func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p simd.Product[T], n int) {
-	for i := 0; i < n; i += simd.PanelRows {
-		size, next := min(simd.PanelRows, n-i), &h.product
-		*next = p
+// multiply runs a family of microkernels on rows [first, first+n) of p. Without Init the product is not added to anything.
+func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p *simd.Product[T], first, n int) {
+	next := &h.product
+	next.B, next.Depth, next.Panels, next.ARow, next.BRow, next.CRow = p.B, p.Depth, p.Panels, p.ARow, p.BRow, p.CRow
+	next.Init, next.InitRow, next.Next = h.zeros[:], 0, uintptr(address(p.B))
+	for i, size := first, 0; i < first+n; i += size {
+		size = evenParts(first+n-i, simd.PanelRows, 1)
 		next.A, next.C = p.A[i*p.ARow:][:(size-1)*p.ARow+p.Depth], p.C[i*p.CRow:][:(size-1)*p.CRow+p.Panels*h.panel]
-		next.Init, next.InitRow, next.Next = h.zeros[:], 0, uintptr(address(p.B))
 		if p.Init != nil {
 			next.Init, next.InitRow = next.C, p.CRow
 		}
@@ -25,21 +26,44 @@ func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p sim
 	}
 }
 
-// dots multiplies the strip's rows by packed ones, into a tile.
+// seenFrom gives the queries of the microkernel's tile that begins at the i-th, and how many of n keys from lo on the last of them reaches.
+// So the products follow a causal strip's diagonal in small steps.
+func (h *head[T]) seenFrom(i, lo, n int) (queries, keys int) {
+	if h.ends[i] >= lo+n {
+		return h.count - i, n
+	}
+	queries = min(simd.PanelRows, h.count-i)
+	return queries, min(h.ends[i+queries-1]-lo, n)
+}
+
+// dots multiplies the strip's rows by packed ones, into a tile. What lies past a query's last key is stale.
 func (h *head[T]) dots(area int, strip, across []T, lo, n int) []T {
 	tile, dim := h.newTile(area), len(strip)/h.count
-	h.multiply(&h.GEMM.Multiply, simd.Product[T]{
-		A: strip, ARow: dim, B: across[lo*dim:][:h.padded(n)*dim], Depth: dim, Panels: h.padded(n) / h.panel, C: tile, CRow: scorePitch,
-	}, h.count)
+	p := simd.Product[T]{A: strip, ARow: dim, B: across[lo*dim:][:h.padded(n)*dim], Depth: dim, C: tile, CRow: scorePitch}
+	for i := 0; i < h.count; {
+		queries, keys := h.seenFrom(i, lo, n)
+		if keys > 0 {
+			p.Panels = kernel.CeilDiv(keys, h.panel)
+			h.multiply(&h.GEMM.Multiply, &p, i, queries)
+		}
+		i += queries
+	}
 	return tile
 }
 
 // addProduct adds to sums the product of a tile and its keys' rows of h.along.
 func (h *head[T]) addProduct(sums, tile []T, lo, n int) {
+	p := simd.Product[T]{A: tile, ARow: scorePitch, Panels: 1, Init: sums, CRow: h.padded(h.alongSize)}
 	for j := 0; j < h.alongSize; j += h.panel {
-		h.multiply(&h.GEMM.Multiply, simd.Product[T]{
-			A: tile, ARow: scorePitch, B: h.alongPanel(lo, n, j), Depth: n, Panels: 1, C: sums[j:], Init: sums, CRow: h.padded(h.alongSize),
-		}, h.count)
+		p.B, p.C = h.alongPanel(lo, n, j), sums[j:]
+		for i := 0; i < h.count; {
+			queries, keys := h.seenFrom(i, lo, n)
+			if keys > 0 {
+				p.Depth = keys
+				h.multiply(&h.GEMM.Multiply, &p, i, queries)
+			}
+			i += queries
+		}
 	}
 }
 
