@@ -24,7 +24,7 @@ func (e engine[T]) gatedExperts(c kernel.GatedExperts) error {
 		weights[slot] = kernel.Elements[T](c.Weights)[pair]
 	}
 	tasks := s.cutProducts(slots, kernel.MatMul{N: c.Hidden, K: c.Width, TransB: true}, e.blockOfC)
-	parallel.LoopBy(tasks, tasksPerRange(tasks, 2*s.work), gateUpBody[T]{c, e, s, hidden, weights})
+	parallel.LoopBy(tasks, s.tasksPerRange(tasks), gateUpBody[T]{c, e, s, hidden, weights})
 	e.multiplyAndScatter(s, c.Token, kernel.SegmentMatMul{K: c.Hidden, N: c.Width, TransW: true, X: bufferOf(hidden), W: c.Down, Y: c.Y})
 	return nil
 }
@@ -48,7 +48,9 @@ func (c *gateUpBody[T]) Run(lo, hi int) {
 		run := j.segments[0]
 		top, height, width := run.start+row, min(j.height, run.rows-row), min(j.width, c.Hidden-column)
 		g.b = packedMatrix(c.GateUp, run.weight, c.Width, 2*c.Hidden, true)
+		g.following = g.firstSlab(g.b, segment{rows: c.Width}, c.Hidden+column, width)
 		g.block(top, height, column, width)
+		g.following = g.firstSlab(g.b, segment{rows: c.Width}, column+width, width) // that of the next task, as a rule
 		g.block(top, height, c.Hidden+column, width)
 		for slot := top; slot < top+height; slot++ {
 			at, hidden := slot*2*c.Hidden+column, c.hidden[slot*c.Hidden+column:][:width]
@@ -92,7 +94,9 @@ func (c *scatteringBody[T]) Run(lo, hi int) {
 		height, width := min(c.height, c.Y.Len/c.N-top), min(c.width, c.N-column)
 		sums := g.area(tokenSums, height*width)
 		clear(sums)
-		for _, run := range c.segments {
+		for i, run := range c.segments {
+			next := packedMatrix(c.W, c.segments[(i+1)%len(c.segments)].weight, c.K, c.N, c.TransW)
+			g.following = g.firstSlab(next, segment{rows: c.K}, column, width)
 			c.addExpert(&g, sums, run, top, column, width)
 		}
 		g.narrow(c.Y, sums, rectangle{top*c.N + column, height, width, c.N, width})

@@ -26,6 +26,7 @@ const (
 	packedA
 	stagedA
 	stagedB
+	keptA
 	slabSums
 	wideC
 	tokenSums
@@ -60,6 +61,8 @@ type gemm[T simd.Float] struct {
 	depth      int
 	runs       []segment
 	epilogue   epilogue[T]
+	kept       keptRows[T]
+	following  slab // the first of the next block, if that is known
 }
 
 // newGEMM takes scratch memory, which the caller must put back.
@@ -135,6 +138,7 @@ func (g *gemm[T]) sumInto(t target[T]) {
 	runs := g.runs
 	if runs == nil {
 		runs = []segment{{rows: g.depth}}
+		g.keepA(t.row, t.height)
 	}
 	for _, run := range runs {
 		g.sumRun(t, first, run)
@@ -142,36 +146,46 @@ func (g *gemm[T]) sumInto(t target[T]) {
 	}
 }
 
+// evenParts is the size, rounded up to a multiple of step, of as few equal parts of n as are no larger than most.
+func evenParts(n, most, step int) int {
+	return kernel.RoundUp(kernel.CeilDiv(n, kernel.CeilDiv(n, most)), step)
+}
+
 // slabDepth cuts a depth evenly into slabs of about the size that the microkernels ask for.
 func slabDepth[T simd.Float](g *simd.GEMM[T], depth int) int {
 	const multiple = 2 * simd.HalfStep
 	deepest := (g.Depth + g.Depth/4) * termsPerElement(g)
-	return min(kernel.RoundUp(kernel.CeilDiv(depth, kernel.CeilDiv(depth, deepest)), multiple), depth)
+	return min(evenParts(depth, deepest, multiple), depth)
 }
 
 // sumRun sets each row of the sums to first, or to itself if first is nil, plus the product over a run of depth.
 func (g *gemm[T]) sumRun(t target[T], first []T, run segment) {
-	slab := slabDepth(g.GEMM, run.rows)
-	for k := 0; k < run.rows; k += slab {
-		part := t
-		part.final = t.final && k+slab >= run.rows
-		g.sumSlab(part, first, run.start+k, min(slab, run.rows-k))
+	depth := slabDepth(g.GEMM, run.rows)
+	for k := 0; k < run.rows; k += depth {
+		part, next := t, g.following
+		left := run.rows - k - depth
+		if left > 0 {
+			part.final, next = false, slabOf(g.b, run.start+k+depth, min(depth, left), t.column, t.width)
+		}
+		g.sumSlab(part, first, run.start+k, min(depth, run.rows-k), next)
 		first = nil
 	}
 }
 
-// sumSlab is sumRun for one slab.
-func (g *gemm[T]) sumSlab(t target[T], first []T, k, depth int) {
+// sumSlab is sumRun for one slab. It prefetches the next meanwhile.
+func (g *gemm[T]) sumSlab(t target[T], first []T, k, depth int, next slab) {
 	p := &g.product
 	p.B, p.Depth, p.CRow = g.packB(k, depth, t.column, t.width), g.elements(depth), t.stride
-	for top := 0; top < t.height; top += packedARows {
-		rows := min(packedARows, t.height-top)
+	fetch := paceFetch(p, next, kernel.CeilDiv(t.height, simd.PanelRows), t.width/g.Width*g.Width)
+	strip := evenParts(t.height, packedARows, simd.PanelRows)
+	for top := 0; top < t.height; top += strip {
+		rows := min(strip, t.height-top)
 		a, aRow := g.readA(t.row+top, rows, k, depth)
-		for i := 0; i < rows; i += simd.PanelRows {
-			n := min(simd.PanelRows, rows-i)
+		for i, n := 0, 0; i < rows; i += n {
+			n = g.tileRows(rows - i)
 			p.A, p.ARow = a[i*aRow:], aRow
-			p.Next = uintptr(address(p.A)) + uintptr(simd.PanelRows*aRow*sizeOf[T]())
-			p.C = t.sums[(top+i)*t.stride:][:(n-1)*t.stride+t.width]
+			p.Next = uintptr(address(p.A)) + uintptr(n*aRow*sizeOf[T]())
+			p.C, p.FetchStep = t.sums[(top+i)*t.stride:][:(n-1)*t.stride+t.width], fetch.nextStep()
 			beginAt(p, first)
 			g.multiply(p, n, t.width)
 		}
@@ -179,6 +193,14 @@ func (g *gemm[T]) sumSlab(t target[T], first []T, k, depth int) {
 			g.epilogue.finish(t.row+top, rows, t.column, t.width)
 		}
 	}
+}
+
+// tileRows is how many to take next of the rows that are left. Tiles are even, since a low one waits for its sums.
+func (g *gemm[T]) tileRows(left int) int {
+	if g.a.transposed { // its panels are whole
+		return min(left, simd.PanelRows)
+	}
+	return evenParts(left, simd.PanelRows, 1)
 }
 
 // beginAt has p add its sums to the row first, or if that is nil, to its own C.

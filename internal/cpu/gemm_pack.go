@@ -78,8 +78,32 @@ func (g *gemm[T]) readB(k, depth, column, width int) source[T] {
 	return source[T]{&g.Plain, values, stride}
 }
 
+// keptRows is a staged copy of whole rows of A, which serves each block of them in turn.
+type keptRows[T simd.Float] struct {
+	of            unsafe.Pointer
+	first, height int
+	values        []T
+}
+
+// keepA stages the rows of a block once, if they need that and can stay in the cache.
+func (g *gemm[T]) keepA(row, height int) {
+	inPlace := g.a.Type == typeOf[T]() && g.a.rows == nil
+	if inPlace || g.a.transposed || g.paired() || height > fewRows || height*g.depth*sizeOf[T]() > cachedABytes || g.keeps(row, height) {
+		return
+	}
+	values, _ := g.read(g.a, keptA, stored{row, height, 0, g.depth}, true)
+	g.kept = keptRows[T]{g.a.Host, row, height, values}
+}
+
+func (g *gemm[T]) keeps(row, height int) bool {
+	return g.kept.of == g.a.Host && row >= g.kept.first && row+height <= g.kept.first+g.kept.height
+}
+
 // readA returns rows of A, each of which begins stride elements after the last: row-major, or else in panels.
 func (g *gemm[T]) readA(row, rows, k, depth int) (a []T, stride int) {
+	if g.keeps(row, rows) {
+		return g.kept.values[(row-g.kept.first)*g.depth+k:], g.depth
+	}
 	a, stride = g.read(g.a, stagedA, g.a.part(row, rows, k, depth), !g.a.transposed)
 	if !g.a.transposed {
 		return a, stride

@@ -13,18 +13,31 @@ const (
 	memoryRows = 16
 	// widestBytes is the longest row of a block, which must fit a chunk.
 	widestBytes = 4 << 10
+	// Up to fewRows, reading B takes a good part of a product's time, and reading an A of cachedABytes again does not.
+	fewRows      = 384
+	cachedABytes = 4 << 20
 )
 
 // work measures the time of a product, in multiplications.
 func work(c kernel.MatMul) int { return c.Batch * max(c.M, memoryRows) * c.N * max(c.K, memoryRows) }
 
 // tasksPerRange is how many tasks a worker takes at a time, of some that come to so much work in all.
+// Only within a range does a task prefetch for the next, so ranges are as long as still come out even.
 func tasksPerRange(tasks, work int) int {
-	const smallest = 1 << 16 // multiplications that are worth taking on their own
+	const (
+		smallest = 1 << 16 // multiplications that are worth taking on their own
+		ample    = 1 << 25 // and that make a cold start negligible
+		many     = 8       // ranges for each worker, which need not come out even
+	)
 	if work < flopsPerTask/2 {
 		return max(tasks, 1)
 	}
-	return kernel.CeilDiv(smallest*tasks, work)
+	workers := parallel.Workers()
+	n := min(kernel.CeilDiv(ample*tasks, work), tasks/workers)
+	for n > 1 && tasks%(n*workers) != 0 && tasks < many*n*workers {
+		n--
+	}
+	return max(n, kernel.CeilDiv(smallest*tasks, work))
 }
 
 // matMulLoop has a task for each block of C.
@@ -67,12 +80,25 @@ func (l *matMulLoop[T]) Run(lo, hi int) {
 		defer l.e.scratch.put(g.epilogue.scratch)
 	}
 	for i := lo; i < hi; i++ {
-		batch, row, column := i/(l.down*l.across), i/l.across%l.down*l.height, i%l.across*l.width
+		batch, row, column := l.corner(i)
 		g.a = matrix{Buffer: c.A.From(batch * c.M * c.K), stride: c.StrideA, transposed: c.TransA}
-		g.b = matrix{Buffer: c.B.From(batch * c.K * c.N), stride: c.StrideB, transposed: c.TransB}
+		g.b = l.b(batch)
 		g.c = matrix{Buffer: c.C.From(batch * c.M * c.N), stride: c.StrideC, transposed: l.transposedC}
+		g.following = slab{}
+		if i+1 < hi {
+			batch, _, column := l.corner(i + 1)
+			g.following = g.firstSlab(l.b(batch), segment{rows: c.K}, column, min(l.width, c.N-column))
+		}
 		g.block(row, min(l.height, c.M-row), column, min(l.width, c.N-column))
 	}
+}
+
+func (l *matMulLoop[T]) corner(task int) (batch, row, column int) {
+	return task / (l.down * l.across), task / l.across % l.down * l.height, task % l.across * l.width
+}
+
+func (l *matMulLoop[T]) b(batch int) matrix {
+	return matrix{Buffer: l.c.B.From(batch * l.c.K * l.c.N), stride: l.c.StrideB, transposed: l.c.TransB}
 }
 
 // blockOfC sizes the tasks. Of the factors it needs only the types. Cutting the rows repeats
@@ -86,11 +112,18 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	}
 	kernels, panel, minHeight := kernelsFor(e.Set, a, b), e.GEMM.Width, 8*simd.PanelRows
 	widest, rowsAtOnce := widestBlock(kernels, c.K), simd.PanelRows
+	few := c.M <= fewRows && !c.TransA
+	if few && c.M*c.K*sizeOf[T]() <= cachedABytes {
+		widest = narrowBlock(widest, panel, c.TransB)
+	}
 	if kernels.Tiles != nil {
 		widest, rowsAtOnce = tiledColumns, simd.TileSide
 	}
 	panels := kernel.CeilDiv(c.N, panel)
 	across := kernel.CeilDiv(panels, widest/panel)
+	if few && c.Batch == 1 && panels >= 4*workers {
+		across = kernel.RoundUp(across, workers)
+	}
 	width = kernel.CeilDiv(panels, across) * panel
 	down := 1
 	for workers > 1 && c.M/(down+1) >= minHeight {
@@ -121,4 +154,14 @@ func (e engine[T]) streamedWidth(c kernel.MatMul, workers int) int {
 func widestBlock[T simd.Float](g *simd.GEMM[T], depth int) int {
 	bytes := min(g.Depth<<10*termsPerElement(g)/slabDepth(g, depth), widestBytes)
 	return bytes / sizeOf[T]() / g.Width * g.Width
+}
+
+// narrowBlock leaves room in the cache for the slab that is being prefetched. A row-major B needs longer runs of columns to be read well.
+func narrowBlock(widest, panel int, transposed bool) int {
+	const leastPanels = 2
+	share := 2
+	if transposed {
+		share = 4
+	}
+	return max(widest/share/panel, leastPanels) * panel
 }

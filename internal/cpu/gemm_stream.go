@@ -10,8 +10,8 @@ import (
 // A product of a few rows uses each element of B only a few times, so packing would cost more than it saves.
 // These read B where it lies, and prefetch each piece of it while they work on the one before.
 const (
-	dotRows    = 48 // the most for a transposed B
-	extendRows = 48 // and for one that is not
+	dotRows    = 12 // the most for a transposed B
+	extendRows = 24 // and for one that is not
 	// The rows of B in a piece, for one tile of rows and for more.
 	pieceDepth = 8
 	pieceDeep  = 32
@@ -104,12 +104,21 @@ func (g *gemm[T]) streamColumns(t target[T], first, a []T, aRow int) {
 // streamColumnsInRuns deals the stored rows of a transposed B out in runs, one to each column of Dots, so that each reads on through
 // memory from call to call. The hardware's prefetcher then takes over, and keeps more lines in flight than a core can ask for.
 func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
-	const halfPage = 2048
-	run := t.width / g.DotColumns
-	if run%2 == 0 && run*g.b.stride*g.b.Type.Size()%halfPage == 0 { // the runs would all fall into a set or two of the cache
+	const (
+		halfPage = 2048
+		lead     = 256 // bytes by which prefetching starts ahead of the second slab
+	)
+	size, columns, depth := g.b.Type.Size(), g.DotColumns, slabDepth(g.GEMM, g.depth)
+	// Such rows all fall into a set or two of the cache, which has room for half as many runs. Each then gives two slabs at a time.
+	crowded := g.b.stride*size%halfPage == 0 && g.depth > depth
+	if crowded {
+		columns = g.Lanes
+	}
+	run := t.width / columns
+	if run%2 == 0 && run*g.b.stride*size%halfPage == 0 { // or the runs would be crowded too
 		run--
 	}
-	p, width, slab := &g.product, run*g.DotColumns, slabDepth(g.GEMM, g.depth)
+	p, width := &g.product, run*columns
 	sums := g.area(slabSums, t.height*width)
 	clear(sums)
 	for i := 0; i < t.height && (first == nil || g.bias.Present()); i++ {
@@ -117,24 +126,29 @@ func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
 		if first == nil {
 			init = t.sums[i*t.stride:]
 		}
-		g.transposeByStrips(g.set, sums[i*width:], g.DotColumns, init, run, g.DotColumns, run)
+		g.transposeByStrips(g.set, sums[i*width:], columns, init, run, columns, run)
 	}
-	b, size := g.readB(0, g.depth, t.column, width), g.b.Type.Size()
+	b := g.readB(0, g.depth, t.column, width)
+	dots, step := b.Dots[t.height-1], depth
+	if crowded {
+		dots, step = b.SlabDots[t.height-1], 2*depth
+	}
 	p.ARow, p.BRow, p.CRow = aRow, run*b.stride, width
 	for j := range run {
-		p.C = sums[j*g.DotColumns:]
+		p.C = sums[j*columns:]
 		beginAt(p, nil)
-		for k := 0; k < g.depth; k += slab {
+		for k := 0; k < g.depth; k += step {
 			at := unsafe.Add(address(b.values), (j*b.stride+k)*size)
-			p.A, p.B, p.Depth = a[k:], unsafe.Slice((*T)(at), 1), min(slab, g.depth-k)
-			b.Dots[t.height-1](p)
+			p.A, p.B, p.Depth = a[k:], unsafe.Slice((*T)(at), 1), min(step, g.depth-k)
+			p.Slab, p.Next = min(depth, p.Depth), uintptr(at)+uintptr(depth*size+lead)
+			dots(p)
 		}
 	}
 	for i := range t.height {
-		g.transposeByStrips(g.set, t.sums[i*t.stride:], run, sums[i*width:], g.DotColumns, run, g.DotColumns)
+		g.transposeByStrips(g.set, t.sums[i*t.stride:], run, sums[i*width:], columns, run, columns)
 	}
 	if width < t.width {
-		g.streamColumns(t.from(width), tail(first, width), a, aRow)
+		g.streamColumnsInRuns(t.from(width), tail(first, width), a, aRow)
 	}
 }
 

@@ -117,6 +117,25 @@ func TestAnElementOfAProductDependsOnNoOtherRowColumnOrThread(t *testing.T) {
 	}
 }
 
+// Such rows compete for the cache, and a few rows of A then go through them two slabs at a time.
+func TestRowsOfBThatAreWholePagesApartChangeNoBit(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
+	r := rand.New(rand.NewPCG(1, 2))
+	for _, isa := range simd.Available()[1:] {
+		restore := Force(isa)
+		for _, types := range productTypes {
+			for _, k := range []int{336, 704, 1008, 2048} {
+				c := randomProduct(r, types, 30, 72, k)
+				c.TransA, c.TransB, c.StrideB = false, true, 2048
+				c.A, c.StrideA = randomMatrix(r, types[0], c.M, k, false)
+				c.B, _ = randomMatrix(r, types[1], 1, c.N*c.StrideB, false)
+				t.Run(fmt.Sprint(isa.Name, types, k), func(t *testing.T) { testParts(t, r, c) })
+			}
+		}
+		restore()
+	}
+}
+
 func testParts(t *testing.T, r *rand.Rand, c kernel.MatMul) {
 	t.Logf("%+v", c)
 	whole := partOf(c, 0, c.M, c.N)
@@ -124,6 +143,7 @@ func testParts(t *testing.T, r *rand.Rand, c kernel.MatMul) {
 	requireRight(t, r, c, whole.C)
 	size := c.C.Type.Size()
 	for _, rows := range []int{1, 2 + r.IntN(5), 7 + r.IntN(12), 19 + r.IntN(46), c.M} {
+		rows = min(rows, c.M)
 		runtime.GOMAXPROCS(pickOne(r, 1, 2, 3, 8))
 		row := r.IntN(c.M - rows + 1)
 		part := partOf(c, row, rows, pickOne(r, c.N, 1+r.IntN(c.N)))

@@ -72,6 +72,15 @@ func (s *schedule) add(tasks int, segments []segment, product kernel.MatMul, sha
 	return tasks + kernel.CeilDiv(product.M, height)*kernel.CeilDiv(product.N, width)
 }
 
+// tasksPerRange leaves each worker several ranges, since the tasks are uneven.
+func (s *schedule) tasksPerRange(tasks int) int {
+	const shares = 4
+	if s.work < flopsPerTask/2 {
+		return max(tasks, 1)
+	}
+	return min(tasksPerRange(tasks, s.work), kernel.CeilDiv(tasks, shares*parallel.Workers()))
+}
+
 // find returns a task's job, and the corner of its block.
 func (s *schedule) find(task, columns int) (j job, row, column int) {
 	at, _ := slices.BinarySearchFunc(s.jobs, task+1, func(j job, task int) int { return cmp.Compare(j.firstTask, task) })
@@ -101,7 +110,7 @@ func (e engine[T]) gatheredSegmentMatMul(c kernel.SegmentMatMul, rowsOfX []int32
 		return err
 	}
 	tasks := s.cutProducts(c.Rows, kernel.MatMul{N: c.N, K: c.K, TransB: c.TransW, A: c.X, B: c.W}, e.blockOfC)
-	parallel.LoopBy(tasks, tasksPerRange(tasks, s.work), segmentMatMulBody[T]{c, e, s, rowsOfX})
+	parallel.LoopBy(tasks, s.tasksPerRange(tasks), segmentMatMulBody[T]{c, e, s, rowsOfX})
 	return nil
 }
 
@@ -119,7 +128,12 @@ func (c *segmentMatMulBody[T]) Run(lo, hi int) {
 	for task := lo; task < hi; task++ {
 		j, row, column := c.schedule.find(task, c.N)
 		run := j.segments[0]
-		g.b = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW)
+		g.b, g.following = packedMatrix(c.W, run.weight, c.K, c.N, c.TransW), slab{}
+		if task+1 < hi {
+			next, _, column := c.schedule.find(task+1, c.N)
+			b := packedMatrix(c.W, next.segments[0].weight, c.K, c.N, c.TransW)
+			g.following = g.firstSlab(b, segment{rows: c.K}, column, min(next.width, c.N-column))
+		}
 		g.block(run.start+row, min(j.height, run.rows-row), column, min(j.width, c.N-column))
 	}
 }
@@ -149,7 +163,7 @@ func (e engine[T]) gatheredWeightGrad(c kernel.SegmentWeightGrad, rowsOfA, rowsO
 		product := kernel.MatMul{Batch: 1, M: c.K, N: c.N, K: rows, TransA: true, A: c.A, B: c.B}
 		tasks, rest = s.add(tasks, rest[:n], product, float64(rows)/float64(c.Rows), e.blockOfC), rest[n:]
 	}
-	parallel.LoopBy(tasks, tasksPerRange(tasks, s.work), segmentWeightGradBody[T]{c, e, s, rowsOfA, rowsOfB})
+	parallel.LoopBy(tasks, s.tasksPerRange(tasks), segmentWeightGradBody[T]{c, e, s, rowsOfA, rowsOfB})
 	return nil
 }
 
@@ -167,7 +181,11 @@ func (c *segmentWeightGradBody[T]) Run(lo, hi int) {
 	g.b = matrix{Buffer: c.B, stride: c.N, rows: c.rowsOfB}
 	for task := lo; task < hi; task++ {
 		j, row, column := c.schedule.find(task, c.N)
-		g.c, g.runs = packedMatrix(c.DW, j.segments[0].weight, c.K, c.N, false), j.segments
+		g.c, g.runs, g.following = packedMatrix(c.DW, j.segments[0].weight, c.K, c.N, false), j.segments, slab{}
+		if task+1 < hi {
+			next, _, column := c.schedule.find(task+1, c.N)
+			g.following = g.firstSlab(g.b, next.segments[0], column, min(next.width, c.N-column))
+		}
 		g.block(row, min(j.height, c.K-row), column, min(j.width, c.N-column))
 	}
 }

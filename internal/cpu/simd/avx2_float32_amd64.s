@@ -25874,248 +25874,31 @@ l947:
 	RET
 
 // func avx2Float32PackStripPlain(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
-// Requires: AVX, MMX+
+// Requires: AVX
 TEXT ·avx2Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 64(AX), AX
 	SHLQ $0x02, AX
 	LEAQ (AX)(AX*2), CX
 	MOVQ t+0(FP), DX
-	MOVQ (DX), DX
+	MOVQ 24(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 24(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 48(SI), SI
+	MOVQ 72(BX), BX
+	SHLQ $0x02, BX
+	MOVQ DX, SI
 	MOVQ t+0(FP), DI
-	MOVQ 72(DI), DI
-	SHLQ $0x02, DI
-	CMPQ SI, $0x10
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x04
 	JL   l949
 
 l948:
-	IMUL3Q         $0x00000010, AX, R8
-	ADDQ           BX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
+	MOVQ           SI, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
 	MOVQ           R9, R11
 	LEAQ           (R11)(AX*4), R9
-	MOVQ           R9, R12
-	LEAQ           (R12)(AX*4), R9
-	VBROADCASTF128 (R11), Y0
-	VINSERTF128    $0x01, (R12), Y0, Y0
-	VBROADCASTF128 (R11)(AX*1), Y1
-	VINSERTF128    $0x01, (R12)(AX*1), Y1, Y1
-	VBROADCASTF128 (R11)(AX*2), Y2
-	VINSERTF128    $0x01, (R12)(AX*2), Y2, Y2
-	VBROADCASTF128 (R11)(CX*1), Y3
-	VINSERTF128    $0x01, (R12)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y1, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y4, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (R11), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
-	VBROADCASTF128 (DX)(AX*2), Y2
-	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
-	VBROADCASTF128 (DX)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y1, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y4, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	MOVQ           R9, R12
-	LEAQ           (R12)(AX*4), R9
-	VBROADCASTF128 (R11), Y0
-	VINSERTF128    $0x01, (R12), Y0, Y0
-	VBROADCASTF128 (R11)(AX*1), Y1
-	VINSERTF128    $0x01, (R12)(AX*1), Y1, Y1
-	VBROADCASTF128 (R11)(AX*2), Y2
-	VINSERTF128    $0x01, (R12)(AX*2), Y2, Y2
-	VBROADCASTF128 (R11)(CX*1), Y3
-	VINSERTF128    $0x01, (R12)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y1, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y4, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (R11), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
-	VBROADCASTF128 (DX)(AX*2), Y2
-	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
-	VBROADCASTF128 (DX)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y1, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y4, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	MOVQ           R9, R12
-	LEAQ           (R12)(AX*4), R9
-	VBROADCASTF128 (R11), Y0
-	VINSERTF128    $0x01, (R12), Y0, Y0
-	VBROADCASTF128 (R11)(AX*1), Y1
-	VINSERTF128    $0x01, (R12)(AX*1), Y1, Y1
-	VBROADCASTF128 (R11)(AX*2), Y2
-	VINSERTF128    $0x01, (R12)(AX*2), Y2, Y2
-	VBROADCASTF128 (R11)(CX*1), Y3
-	VINSERTF128    $0x01, (R12)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y1, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y4, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (R11), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (R11)(AX*1), Y1, Y1
-	VBROADCASTF128 (DX)(AX*2), Y2
-	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
-	VBROADCASTF128 (DX)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y1, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y4, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R8
-	MOVQ           DX, R9
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	MOVQ           R8, R11
-	LEAQ           (R11)(AX*4), R8
 	VBROADCASTF128 (R10), Y0
 	VINSERTF128    $0x01, (R11), Y0, Y0
 	VBROADCASTF128 (R10)(AX*1), Y1
@@ -26132,60 +25915,38 @@ l948:
 	VUNPCKHPD      Y1, Y4, Y1
 	VUNPCKLPD      Y2, Y0, Y4
 	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y1, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y4, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, (R9)
-	ADDQ           DI, R9
-	MOVQ           DX, R9
-	MOVQ           R8, DX
-	LEAQ           (DX)(AX*4), R8
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (R10), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (R10)(AX*1), Y1, Y1
-	VBROADCASTF128 (DX)(AX*2), Y2
-	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
-	VBROADCASTF128 (DX)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y1, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y4, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, 32(R9)
-	ADDQ           DI, R9
-	ADDQ           $0x10, BX
-	MOVQ           R9, DX
-	SUBQ           $0x10, SI
-	CMPQ           SI, $0x10
+	VMOVUPS        Y3, (DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y1, (DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y4, (DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y0, (DI)
+	ADDQ           BX, DI
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R8
+	CMPQ           R8, $0x04
 	JGE            l948
 
 l949:
-	CMPQ SI, $0x04
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	MOVQ DX, SI
+	MOVQ t+0(FP), DI
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x04
 	JL   l951
 
 l950:
-	MOVQ           BX, R8
-	MOVQ           DX, R9
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	MOVQ           R8, R11
-	LEAQ           (R11)(AX*4), R8
+	MOVQ           SI, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
 	VBROADCASTF128 (R10), Y0
 	VINSERTF128    $0x01, (R11), Y0, Y0
 	VBROADCASTF128 (R10)(AX*1), Y1
@@ -26202,50 +25963,24 @@ l950:
 	VUNPCKHPD      Y1, Y4, Y1
 	VUNPCKLPD      Y2, Y0, Y4
 	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y1, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y4, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, (R9)
-	ADDQ           DI, R9
-	MOVQ           DX, R9
-	MOVQ           R8, DX
-	LEAQ           (DX)(AX*4), R8
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (R10), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (R10)(AX*1), Y1, Y1
-	VBROADCASTF128 (DX)(AX*2), Y2
-	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
-	VBROADCASTF128 (DX)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
-	VUNPCKLPS      Y1, Y0, Y4
-	VUNPCKHPS      Y1, Y0, Y0
-	VUNPCKLPS      Y3, Y2, Y1
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPD      Y1, Y4, Y3
-	VUNPCKHPD      Y1, Y4, Y1
-	VUNPCKLPD      Y2, Y0, Y4
-	VUNPCKHPD      Y2, Y0, Y0
-	VMOVUPS        Y3, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y1, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y4, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, 32(R9)
-	ADDQ           DI, R9
-	ADDQ           $0x10, BX
-	MOVQ           R9, DX
-	SUBQ           $0x04, SI
-	CMPQ           SI, $0x04
+	VMOVUPS        Y3, 32(DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y1, 32(DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y4, 32(DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y0, 32(DI)
+	ADDQ           BX, DI
+	ADDQ           $0x10, SI
+	SUBQ           $0x04, R8
+	CMPQ           R8, $0x04
 	JGE            l950
 
 l951:
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
 	VZEROUPPER
 	RET
 
@@ -26369,7 +26104,7 @@ l959:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Multiply1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26411,10 +26146,72 @@ l960:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l961
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l962
+	JL         l963
+
+l962:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSS (R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      64(AX), Y2
+	VMOVUPS      96(AX), Y3
+	VBROADCASTSS 4(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      128(AX), Y2
+	VMOVUPS      160(AX), Y3
+	VBROADCASTSS 8(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      192(AX), Y2
+	VMOVUPS      224(AX), Y3
+	VBROADCASTSS 12(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l964
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l964:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l962
+
+l963:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
 
 l961:
+	CMPQ R11, $0x04
+	JL   l966
+
+l965:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26443,13 +26240,13 @@ l961:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l961
+	JGE          l965
 
-l962:
+l966:
 	CMPQ R11, $0x01
-	JL   l964
+	JL   l968
 
-l963:
+l967:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26463,9 +26260,9 @@ l963:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l963
+	JGE          l967
 
-l964:
+l968:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26489,7 +26286,7 @@ l964:
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Multiply2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26505,7 +26302,7 @@ TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l965:
+l969:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26534,10 +26331,84 @@ l965:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l970
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l967
+	JL         l972
 
-l966:
+l971:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSS (R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS (R9)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      64(AX), Y4
+	VMOVUPS      96(AX), Y5
+	VBROADCASTSS 4(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R9)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      128(AX), Y4
+	VMOVUPS      160(AX), Y5
+	VBROADCASTSS 8(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 8(R9)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      192(AX), Y4
+	VMOVUPS      224(AX), Y5
+	VBROADCASTSS 12(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 12(R9)(BX*1), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l973
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l973:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l971
+
+l972:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l970:
+	CMPQ R11, $0x04
+	JL   l975
+
+l974:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26578,13 +26449,13 @@ l966:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l966
+	JGE          l974
 
-l967:
+l975:
 	CMPQ R11, $0x01
-	JL   l969
+	JL   l977
 
-l968:
+l976:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26601,9 +26472,9 @@ l968:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l968
+	JGE          l976
 
-l969:
+l977:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26627,11 +26498,11 @@ l969:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l965
+	JG      l969
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Multiply3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26647,7 +26518,7 @@ TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l970:
+l978:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26679,10 +26550,96 @@ l970:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l979
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l972
+	JL         l981
 
-l971:
+l980:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSS (R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS (R9)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS (R9)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      64(AX), Y6
+	VMOVUPS      96(AX), Y7
+	VBROADCASTSS 4(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R9)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R9)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      128(AX), Y6
+	VMOVUPS      160(AX), Y7
+	VBROADCASTSS 8(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 8(R9)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 8(R9)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      192(AX), Y6
+	VMOVUPS      224(AX), Y7
+	VBROADCASTSS 12(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 12(R9)(BX*1), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 12(R9)(BX*2), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l982
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l982:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l980
+
+l981:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l979:
+	CMPQ R11, $0x04
+	JL   l984
+
+l983:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -26735,13 +26692,13 @@ l971:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l971
+	JGE          l983
 
-l972:
+l984:
 	CMPQ R11, $0x01
-	JL   l974
+	JL   l986
 
-l973:
+l985:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -26761,9 +26718,9 @@ l973:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l973
+	JGE          l985
 
-l974:
+l986:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26791,11 +26748,11 @@ l974:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l970
+	JG      l978
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Multiply4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26811,7 +26768,7 @@ TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l975:
+l987:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26846,10 +26803,108 @@ l975:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l988
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l977
+	JL         l990
 
-l976:
+l989:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSS (R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS (R9)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS (R9)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS (R8), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      64(AX), Y8
+	VMOVUPS      96(AX), Y9
+	VBROADCASTSS 4(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(R9)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 4(R9)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 4(R8), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      128(AX), Y8
+	VMOVUPS      160(AX), Y9
+	VBROADCASTSS 8(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 8(R9)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(R9)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 8(R8), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      192(AX), Y8
+	VMOVUPS      224(AX), Y9
+	VBROADCASTSS 12(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 12(R9)(BX*1), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 12(R9)(BX*2), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(R8), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l991
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l991:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l989
+
+l990:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l988:
+	CMPQ R11, $0x04
+	JL   l993
+
+l992:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -26914,13 +26969,13 @@ l976:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l976
+	JGE          l992
 
-l977:
+l993:
 	CMPQ R11, $0x01
-	JL   l979
+	JL   l995
 
-l978:
+l994:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -26943,9 +26998,9 @@ l978:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l978
+	JGE          l994
 
-l979:
+l995:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26977,11 +27032,11 @@ l979:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l975
+	JG      l987
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Multiply5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26997,7 +27052,7 @@ TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l980:
+l996:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27035,10 +27090,120 @@ l980:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l997
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l982
+	JL         l999
 
-l981:
+l998:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSS (R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS (R9)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS (R9)(BX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS (R8), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS (R8)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      64(AX), Y10
+	VMOVUPS      96(AX), Y11
+	VBROADCASTSS 4(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 4(R9)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 4(R9)(BX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 4(R8), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 4(R8)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      128(AX), Y10
+	VMOVUPS      160(AX), Y11
+	VBROADCASTSS 8(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 8(R9)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 8(R9)(BX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 8(R8), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 8(R8)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      192(AX), Y10
+	VMOVUPS      224(AX), Y11
+	VBROADCASTSS 12(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 12(R9)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 12(R9)(BX*2), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 12(R8), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 12(R8)(BX*1), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l1000
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l1000:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l998
+
+l999:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l997:
+	CMPQ R11, $0x04
+	JL   l1002
+
+l1001:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27115,13 +27280,13 @@ l981:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l981
+	JGE          l1001
 
-l982:
+l1002:
 	CMPQ R11, $0x01
-	JL   l984
+	JL   l1004
 
-l983:
+l1003:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27147,9 +27312,9 @@ l983:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l983
+	JGE          l1003
 
-l984:
+l1004:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27185,11 +27350,11 @@ l984:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l980
+	JG      l996
 	VZEROUPPER
 	RET
 
-// func avx2Float32Multiply6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Multiply6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27205,7 +27370,7 @@ TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l985:
+l1005:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27246,10 +27411,132 @@ l985:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l1006
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l987
+	JL         l1008
 
-l986:
+l1007:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSS (R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS (R9)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS (R9)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS (R8), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS (R8)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS (R8)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      64(AX), Y12
+	VMOVUPS      96(AX), Y13
+	VBROADCASTSS 4(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(R9)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 4(R9)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 4(R8), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 4(R8)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 4(R8)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      128(AX), Y12
+	VMOVUPS      160(AX), Y13
+	VBROADCASTSS 8(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 8(R9)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 8(R9)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 8(R8), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 8(R8)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 8(R8)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      192(AX), Y12
+	VMOVUPS      224(AX), Y13
+	VBROADCASTSS 12(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 12(R9)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 12(R9)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 12(R8), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 12(R8)(BX*1), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 12(R8)(BX*2), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000010, R9
+	ADDQ         $0x00000010, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000010, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l1009
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l1009:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l1007
+
+l1008:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l1006:
+	CMPQ R11, $0x04
+	JL   l1011
+
+l1010:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -27338,13 +27625,13 @@ l986:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l986
+	JGE          l1010
 
-l987:
+l1011:
 	CMPQ R11, $0x01
-	JL   l989
+	JL   l1013
 
-l988:
+l1012:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -27373,9 +27660,9 @@ l988:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l988
+	JGE          l1012
 
-l989:
+l1013:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27415,11 +27702,11 @@ l989:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l985
+	JG      l1005
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27435,7 +27722,7 @@ TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l990:
+l1014:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27461,10 +27748,68 @@ l990:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l1015
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l992
+	JL         l1017
 
-l991:
+l1016:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSS (R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      64(AX), Y2
+	VMOVUPS      96(AX), Y3
+	VBROADCASTSS 24(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      128(AX), Y2
+	VMOVUPS      160(AX), Y3
+	VBROADCASTSS 48(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	VMOVUPS      192(AX), Y2
+	VMOVUPS      224(AX), Y3
+	VBROADCASTSS 72(R9), Y4
+	VFMADD231PS  Y2, Y4, Y0
+	VFMADD231PS  Y3, Y4, Y1
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l1018
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l1018:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l1016
+
+l1017:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l1015:
+	CMPQ R8, $0x04
+	JL   l1020
+
+l1019:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -27489,13 +27834,13 @@ l991:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l991
+	JGE          l1019
 
-l992:
+l1020:
 	CMPQ R8, $0x01
-	JL   l994
+	JL   l1022
 
-l993:
+l1021:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -27505,9 +27850,9 @@ l993:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l993
+	JGE          l1021
 
-l994:
+l1022:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27527,11 +27872,11 @@ l994:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l990
+	JG      l1014
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27547,7 +27892,7 @@ TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l995:
+l1023:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27576,10 +27921,80 @@ l995:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l1024
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l997
+	JL         l1026
 
-l996:
+l1025:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSS (R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      64(AX), Y4
+	VMOVUPS      96(AX), Y5
+	VBROADCASTSS 24(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 28(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      128(AX), Y4
+	VMOVUPS      160(AX), Y5
+	VBROADCASTSS 48(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 52(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	VMOVUPS      192(AX), Y4
+	VMOVUPS      224(AX), Y5
+	VBROADCASTSS 72(R9), Y6
+	VFMADD231PS  Y4, Y6, Y0
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 76(R9), Y6
+	VFMADD231PS  Y4, Y6, Y2
+	VFMADD231PS  Y5, Y6, Y3
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l1027
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l1027:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l1025
+
+l1026:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l1024:
+	CMPQ R8, $0x04
+	JL   l1029
+
+l1028:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -27616,13 +28031,13 @@ l996:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l996
+	JGE          l1028
 
-l997:
+l1029:
 	CMPQ R8, $0x01
-	JL   l999
+	JL   l1031
 
-l998:
+l1030:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -27635,9 +28050,9 @@ l998:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l998
+	JGE          l1030
 
-l999:
+l1031:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27661,11 +28076,11 @@ l999:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l995
+	JG      l1023
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27681,7 +28096,7 @@ TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1000:
+l1032:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27713,10 +28128,92 @@ l1000:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l1033
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1002
+	JL         l1035
 
-l1001:
+l1034:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSS (R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 8(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      64(AX), Y6
+	VMOVUPS      96(AX), Y7
+	VBROADCASTSS 24(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 28(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 32(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      128(AX), Y6
+	VMOVUPS      160(AX), Y7
+	VBROADCASTSS 48(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 52(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 56(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	VMOVUPS      192(AX), Y6
+	VMOVUPS      224(AX), Y7
+	VBROADCASTSS 72(R9), Y8
+	VFMADD231PS  Y6, Y8, Y0
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 76(R9), Y8
+	VFMADD231PS  Y6, Y8, Y2
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 80(R9), Y8
+	VFMADD231PS  Y6, Y8, Y4
+	VFMADD231PS  Y7, Y8, Y5
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l1036
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l1036:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l1034
+
+l1035:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l1033:
+	CMPQ R8, $0x04
+	JL   l1038
+
+l1037:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27765,13 +28262,13 @@ l1001:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1001
+	JGE          l1037
 
-l1002:
+l1038:
 	CMPQ R8, $0x01
-	JL   l1004
+	JL   l1040
 
-l1003:
+l1039:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27787,9 +28284,9 @@ l1003:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1003
+	JGE          l1039
 
-l1004:
+l1040:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27817,11 +28314,11 @@ l1004:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1000
+	JG      l1032
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27837,7 +28334,7 @@ TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1005:
+l1041:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27872,10 +28369,104 @@ l1005:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l1042
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1007
+	JL         l1044
 
-l1006:
+l1043:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSS (R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 4(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 8(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 12(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      64(AX), Y8
+	VMOVUPS      96(AX), Y9
+	VBROADCASTSS 24(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 28(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 32(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 36(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      128(AX), Y8
+	VMOVUPS      160(AX), Y9
+	VBROADCASTSS 48(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 52(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 56(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 60(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	VMOVUPS      192(AX), Y8
+	VMOVUPS      224(AX), Y9
+	VBROADCASTSS 72(R9), Y10
+	VFMADD231PS  Y8, Y10, Y0
+	VFMADD231PS  Y9, Y10, Y1
+	VBROADCASTSS 76(R9), Y10
+	VFMADD231PS  Y8, Y10, Y2
+	VFMADD231PS  Y9, Y10, Y3
+	VBROADCASTSS 80(R9), Y10
+	VFMADD231PS  Y8, Y10, Y4
+	VFMADD231PS  Y9, Y10, Y5
+	VBROADCASTSS 84(R9), Y10
+	VFMADD231PS  Y8, Y10, Y6
+	VFMADD231PS  Y9, Y10, Y7
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l1045
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l1045:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l1043
+
+l1044:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l1042:
+	CMPQ R8, $0x04
+	JL   l1047
+
+l1046:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27936,13 +28527,13 @@ l1006:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1006
+	JGE          l1046
 
-l1007:
+l1047:
 	CMPQ R8, $0x01
-	JL   l1009
+	JL   l1049
 
-l1008:
+l1048:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27961,9 +28552,9 @@ l1008:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1008
+	JGE          l1048
 
-l1009:
+l1049:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27995,11 +28586,11 @@ l1009:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1005
+	JG      l1041
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28015,7 +28606,7 @@ TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1010:
+l1050:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28053,10 +28644,116 @@ l1010:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l1051
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1012
+	JL         l1053
 
-l1011:
+l1052:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSS (R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 4(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 8(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 12(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 16(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      64(AX), Y10
+	VMOVUPS      96(AX), Y11
+	VBROADCASTSS 24(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 28(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 32(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 36(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 40(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      128(AX), Y10
+	VMOVUPS      160(AX), Y11
+	VBROADCASTSS 48(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 52(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 56(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 60(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 64(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	VMOVUPS      192(AX), Y10
+	VMOVUPS      224(AX), Y11
+	VBROADCASTSS 72(R9), Y12
+	VFMADD231PS  Y10, Y12, Y0
+	VFMADD231PS  Y11, Y12, Y1
+	VBROADCASTSS 76(R9), Y12
+	VFMADD231PS  Y10, Y12, Y2
+	VFMADD231PS  Y11, Y12, Y3
+	VBROADCASTSS 80(R9), Y12
+	VFMADD231PS  Y10, Y12, Y4
+	VFMADD231PS  Y11, Y12, Y5
+	VBROADCASTSS 84(R9), Y12
+	VFMADD231PS  Y10, Y12, Y6
+	VFMADD231PS  Y11, Y12, Y7
+	VBROADCASTSS 88(R9), Y12
+	VFMADD231PS  Y10, Y12, Y8
+	VFMADD231PS  Y11, Y12, Y9
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l1054
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l1054:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l1052
+
+l1053:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l1051:
+	CMPQ R8, $0x04
+	JL   l1056
+
+l1055:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -28129,13 +28826,13 @@ l1011:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1011
+	JGE          l1055
 
-l1012:
+l1056:
 	CMPQ R8, $0x01
-	JL   l1014
+	JL   l1058
 
-l1013:
+l1057:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -28157,9 +28854,9 @@ l1013:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1013
+	JGE          l1057
 
-l1014:
+l1058:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28195,11 +28892,11 @@ l1014:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1010
+	JG      l1050
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28215,7 +28912,7 @@ TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1015:
+l1059:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28256,10 +28953,128 @@ l1015:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l1060
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1017
+	JL         l1062
 
-l1016:
+l1061:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSS (R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 4(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 8(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 12(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 16(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 20(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      64(AX), Y12
+	VMOVUPS      96(AX), Y13
+	VBROADCASTSS 24(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 28(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 32(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 36(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 40(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 44(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      128(AX), Y12
+	VMOVUPS      160(AX), Y13
+	VBROADCASTSS 48(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 52(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 56(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 60(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 64(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 68(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	VMOVUPS      192(AX), Y12
+	VMOVUPS      224(AX), Y13
+	VBROADCASTSS 72(R9), Y14
+	VFMADD231PS  Y12, Y14, Y0
+	VFMADD231PS  Y13, Y14, Y1
+	VBROADCASTSS 76(R9), Y14
+	VFMADD231PS  Y12, Y14, Y2
+	VFMADD231PS  Y13, Y14, Y3
+	VBROADCASTSS 80(R9), Y14
+	VFMADD231PS  Y12, Y14, Y4
+	VFMADD231PS  Y13, Y14, Y5
+	VBROADCASTSS 84(R9), Y14
+	VFMADD231PS  Y12, Y14, Y6
+	VFMADD231PS  Y13, Y14, Y7
+	VBROADCASTSS 88(R9), Y14
+	VFMADD231PS  Y12, Y14, Y8
+	VFMADD231PS  Y13, Y14, Y9
+	VBROADCASTSS 92(R9), Y14
+	VFMADD231PS  Y12, Y14, Y10
+	VFMADD231PS  Y13, Y14, Y11
+	ADDQ         $0x00000060, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l1063
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l1063:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l1061
+
+l1062:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l1060:
+	CMPQ R8, $0x04
+	JL   l1065
+
+l1064:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -28344,13 +29159,13 @@ l1016:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1016
+	JGE          l1064
 
-l1017:
+l1065:
 	CMPQ R8, $0x01
-	JL   l1019
+	JL   l1067
 
-l1018:
+l1066:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -28375,9 +29190,9 @@ l1018:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1018
+	JGE          l1066
 
-l1019:
+l1067:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28417,11 +29232,11 @@ l1019:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1015
+	JG      l1059
 	VZEROUPPER
 	RET
 
-// func avx2Float32Narrow1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Narrow1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28437,7 +29252,7 @@ TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1020:
+l1068:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28467,9 +29282,9 @@ l1020:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1022
+	JL     l1070
 
-l1021:
+l1069:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -28516,13 +29331,13 @@ l1021:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1021
+	JGE          l1069
 
-l1022:
+l1070:
 	CMPQ R12, $0x01
-	JL   l1024
+	JL   l1072
 
-l1023:
+l1071:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -28541,9 +29356,9 @@ l1023:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1023
+	JGE          l1071
 
-l1024:
+l1072:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28561,11 +29376,11 @@ l1024:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1020
+	JG      l1068
 	VZEROUPPER
 	RET
 
-// func avx2Float32Narrow2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Narrow2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28581,7 +29396,7 @@ TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1025:
+l1073:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28612,9 +29427,9 @@ l1025:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1027
+	JL     l1075
 
-l1026:
+l1074:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -28677,13 +29492,13 @@ l1026:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1026
+	JGE          l1074
 
-l1027:
+l1075:
 	CMPQ R12, $0x01
-	JL   l1029
+	JL   l1077
 
-l1028:
+l1076:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -28704,9 +29519,9 @@ l1028:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1028
+	JGE          l1076
 
-l1029:
+l1077:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28726,11 +29541,11 @@ l1029:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1025
+	JG      l1073
 	VZEROUPPER
 	RET
 
-// func avx2Float32Narrow3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Narrow3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28746,7 +29561,7 @@ TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1030:
+l1078:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28778,9 +29593,9 @@ l1030:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1032
+	JL     l1080
 
-l1031:
+l1079:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -28859,13 +29674,13 @@ l1031:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1031
+	JGE          l1079
 
-l1032:
+l1080:
 	CMPQ R12, $0x01
-	JL   l1034
+	JL   l1082
 
-l1033:
+l1081:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -28888,9 +29703,9 @@ l1033:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1033
+	JGE          l1081
 
-l1034:
+l1082:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -28912,11 +29727,11 @@ l1034:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1030
+	JG      l1078
 	VZEROUPPER
 	RET
 
-// func avx2Float32Narrow4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Narrow4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28932,7 +29747,7 @@ TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1035:
+l1083:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -28965,9 +29780,9 @@ l1035:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1037
+	JL     l1085
 
-l1036:
+l1084:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -29062,13 +29877,13 @@ l1036:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1036
+	JGE          l1084
 
-l1037:
+l1085:
 	CMPQ R12, $0x01
-	JL   l1039
+	JL   l1087
 
-l1038:
+l1086:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -29093,9 +29908,9 @@ l1038:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1038
+	JGE          l1086
 
-l1039:
+l1087:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29119,11 +29934,11 @@ l1039:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1035
+	JG      l1083
 	VZEROUPPER
 	RET
 
-// func avx2Float32Narrow5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Narrow5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29139,7 +29954,7 @@ TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1040:
+l1088:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29173,9 +29988,9 @@ l1040:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1042
+	JL     l1090
 
-l1041:
+l1089:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -29286,13 +30101,13 @@ l1041:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1041
+	JGE          l1089
 
-l1042:
+l1090:
 	CMPQ R12, $0x01
-	JL   l1044
+	JL   l1092
 
-l1043:
+l1091:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -29319,9 +30134,9 @@ l1043:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1043
+	JGE          l1091
 
-l1044:
+l1092:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29347,11 +30162,11 @@ l1044:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1040
+	JG      l1088
 	VZEROUPPER
 	RET
 
-// func avx2Float32Narrow6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Narrow6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29367,7 +30182,7 @@ TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1045:
+l1093:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29402,9 +30217,9 @@ l1045:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1047
+	JL     l1095
 
-l1046:
+l1094:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -29531,13 +30346,13 @@ l1046:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1046
+	JGE          l1094
 
-l1047:
+l1095:
 	CMPQ R12, $0x01
-	JL   l1049
+	JL   l1097
 
-l1048:
+l1096:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -29566,9 +30381,9 @@ l1048:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1048
+	JGE          l1096
 
-l1049:
+l1097:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29596,11 +30411,11 @@ l1049:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1045
+	JG      l1093
 	VZEROUPPER
 	RET
 
-// func avx2Float32NarrowPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32NarrowPacked1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29616,7 +30431,7 @@ TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1050:
+l1098:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29646,9 +30461,9 @@ l1050:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1052
+	JL     l1100
 
-l1051:
+l1099:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -29684,13 +30499,13 @@ l1051:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1051
+	JGE          l1099
 
-l1052:
+l1100:
 	CMPQ R10, $0x01
-	JL   l1054
+	JL   l1102
 
-l1053:
+l1101:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -29698,9 +30513,9 @@ l1053:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1053
+	JGE          l1101
 
-l1054:
+l1102:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29718,11 +30533,11 @@ l1054:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1050
+	JG      l1098
 	VZEROUPPER
 	RET
 
-// func avx2Float32NarrowPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32NarrowPacked2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29738,7 +30553,7 @@ TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1055:
+l1103:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29769,9 +30584,9 @@ l1055:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1057
+	JL     l1105
 
-l1056:
+l1104:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -29823,13 +30638,13 @@ l1056:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1056
+	JGE          l1104
 
-l1057:
+l1105:
 	CMPQ R10, $0x01
-	JL   l1059
+	JL   l1107
 
-l1058:
+l1106:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -29839,9 +30654,9 @@ l1058:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1058
+	JGE          l1106
 
-l1059:
+l1107:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29861,11 +30676,11 @@ l1059:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1055
+	JG      l1103
 	VZEROUPPER
 	RET
 
-// func avx2Float32NarrowPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32NarrowPacked3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29881,7 +30696,7 @@ TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1060:
+l1108:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29913,9 +30728,9 @@ l1060:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1062
+	JL     l1110
 
-l1061:
+l1109:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -29983,13 +30798,13 @@ l1061:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1061
+	JGE          l1109
 
-l1062:
+l1110:
 	CMPQ R10, $0x01
-	JL   l1064
+	JL   l1112
 
-l1063:
+l1111:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -30001,9 +30816,9 @@ l1063:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1063
+	JGE          l1111
 
-l1064:
+l1112:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30025,11 +30840,11 @@ l1064:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1060
+	JG      l1108
 	VZEROUPPER
 	RET
 
-// func avx2Float32NarrowPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32NarrowPacked4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30045,7 +30860,7 @@ TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1065:
+l1113:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30078,9 +30893,9 @@ l1065:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1067
+	JL     l1115
 
-l1066:
+l1114:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -30164,13 +30979,13 @@ l1066:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1066
+	JGE          l1114
 
-l1067:
+l1115:
 	CMPQ R10, $0x01
-	JL   l1069
+	JL   l1117
 
-l1068:
+l1116:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -30184,9 +30999,9 @@ l1068:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1068
+	JGE          l1116
 
-l1069:
+l1117:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30210,11 +31025,11 @@ l1069:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1065
+	JG      l1113
 	VZEROUPPER
 	RET
 
-// func avx2Float32NarrowPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32NarrowPacked5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30230,7 +31045,7 @@ TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1070:
+l1118:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30264,9 +31079,9 @@ l1070:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1072
+	JL     l1120
 
-l1071:
+l1119:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -30366,13 +31181,13 @@ l1071:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1071
+	JGE          l1119
 
-l1072:
+l1120:
 	CMPQ R10, $0x01
-	JL   l1074
+	JL   l1122
 
-l1073:
+l1121:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -30388,9 +31203,9 @@ l1073:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1073
+	JGE          l1121
 
-l1074:
+l1122:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30416,11 +31231,11 @@ l1074:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1070
+	JG      l1118
 	VZEROUPPER
 	RET
 
-// func avx2Float32NarrowPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32NarrowPacked6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30436,7 +31251,7 @@ TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1075:
+l1123:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30471,9 +31286,9 @@ l1075:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1077
+	JL     l1125
 
-l1076:
+l1124:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -30589,13 +31404,13 @@ l1076:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1076
+	JGE          l1124
 
-l1077:
+l1125:
 	CMPQ R10, $0x01
-	JL   l1079
+	JL   l1127
 
-l1078:
+l1126:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -30613,9 +31428,9 @@ l1078:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1078
+	JGE          l1126
 
-l1079:
+l1127:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30643,11 +31458,11 @@ l1079:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1075
+	JG      l1123
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyInPlace1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30663,7 +31478,7 @@ TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1080:
+l1128:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30695,9 +31510,9 @@ l1080:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1082
+	JL     l1130
 
-l1081:
+l1129:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -30730,13 +31545,13 @@ l1081:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1081
+	JGE          l1129
 
-l1082:
+l1130:
 	CMPQ R12, $0x01
-	JL   l1084
+	JL   l1132
 
-l1083:
+l1131:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -30748,9 +31563,9 @@ l1083:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1083
+	JGE          l1131
 
-l1084:
+l1132:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30770,11 +31585,11 @@ l1084:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1080
+	JG      l1128
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyInPlace2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30790,7 +31605,7 @@ TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1085:
+l1133:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30824,9 +31639,9 @@ l1085:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1087
+	JL     l1135
 
-l1086:
+l1134:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -30871,13 +31686,13 @@ l1086:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1086
+	JGE          l1134
 
-l1087:
+l1135:
 	CMPQ R12, $0x01
-	JL   l1089
+	JL   l1137
 
-l1088:
+l1136:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -30892,9 +31707,9 @@ l1088:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1088
+	JGE          l1136
 
-l1089:
+l1137:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30918,11 +31733,11 @@ l1089:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1085
+	JG      l1133
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyInPlace3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30938,7 +31753,7 @@ TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1090:
+l1138:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30974,9 +31789,9 @@ l1090:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1092
+	JL     l1140
 
-l1091:
+l1139:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -31033,13 +31848,13 @@ l1091:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1091
+	JGE          l1139
 
-l1092:
+l1140:
 	CMPQ R12, $0x01
-	JL   l1094
+	JL   l1142
 
-l1093:
+l1141:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -31057,9 +31872,9 @@ l1093:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1093
+	JGE          l1141
 
-l1094:
+l1142:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31087,11 +31902,11 @@ l1094:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1090
+	JG      l1138
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyInPlace4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -31107,7 +31922,7 @@ TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1095:
+l1143:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31145,9 +31960,9 @@ l1095:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1097
+	JL     l1145
 
-l1096:
+l1144:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -31216,13 +32031,13 @@ l1096:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1096
+	JGE          l1144
 
-l1097:
+l1145:
 	CMPQ R12, $0x01
-	JL   l1099
+	JL   l1147
 
-l1098:
+l1146:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -31243,9 +32058,9 @@ l1098:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1098
+	JGE          l1146
 
-l1099:
+l1147:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31277,11 +32092,11 @@ l1099:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1095
+	JG      l1143
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyInPlace5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -31297,7 +32112,7 @@ TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1100:
+l1148:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31337,9 +32152,9 @@ l1100:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1102
+	JL     l1150
 
-l1101:
+l1149:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -31420,13 +32235,13 @@ l1101:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1101
+	JGE          l1149
 
-l1102:
+l1150:
 	CMPQ R12, $0x01
-	JL   l1104
+	JL   l1152
 
-l1103:
+l1151:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -31450,9 +32265,9 @@ l1103:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1103
+	JGE          l1151
 
-l1104:
+l1152:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31488,11 +32303,11 @@ l1104:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1100
+	JG      l1148
 	VZEROUPPER
 	RET
 
-// func avx2Float32MultiplyInPlace6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32MultiplyInPlace6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -31508,7 +32323,7 @@ TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1105:
+l1153:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31550,9 +32365,9 @@ l1105:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1107
+	JL     l1155
 
-l1106:
+l1154:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -31645,13 +32460,13 @@ l1106:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1106
+	JGE          l1154
 
-l1107:
+l1155:
 	CMPQ R12, $0x01
-	JL   l1109
+	JL   l1157
 
-l1108:
+l1156:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -31678,9 +32493,9 @@ l1108:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1108
+	JGE          l1156
 
-l1109:
+l1157:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31720,11 +32535,11 @@ l1109:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1105
+	JG      l1153
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -31735,7 +32550,7 @@ TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1110:
+l1158:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -31755,270 +32570,10 @@ l1110:
 	ADDQ   R8, SI
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
-	TESTQ  $0x00000fff, CX
-	JNZ    l1111
-	CMPQ   R8, $0x10
-	JL     l1113
+	CMPQ   R8, $0x04
+	JL     l1160
 
-l1112:
-	MOVQ           SI, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   (DI), Y4
-	VFMADD231PS    Y5, Y4, Y0
-	VBROADCASTSS   4(DI), Y4
-	VFMADD231PS    Y3, Y4, Y0
-	VBROADCASTSS   8(DI), Y3
-	VFMADD231PS    Y6, Y3, Y0
-	VBROADCASTSS   12(DI), Y3
-	VFMADD231PS    Y2, Y3, Y0
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   16(DI), Y4
-	VFMADD231PS    Y5, Y4, Y0
-	VBROADCASTSS   20(DI), Y4
-	VFMADD231PS    Y3, Y4, Y0
-	VBROADCASTSS   24(DI), Y3
-	VFMADD231PS    Y6, Y3, Y0
-	VBROADCASTSS   28(DI), Y3
-	VFMADD231PS    Y2, Y3, Y0
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   32(DI), Y4
-	VFMADD231PS    Y5, Y4, Y0
-	VBROADCASTSS   36(DI), Y4
-	VFMADD231PS    Y3, Y4, Y0
-	VBROADCASTSS   40(DI), Y3
-	VFMADD231PS    Y6, Y3, Y0
-	VBROADCASTSS   44(DI), Y3
-	VFMADD231PS    Y2, Y3, Y0
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   48(DI), Y4
-	VFMADD231PS    Y5, Y4, Y0
-	VBROADCASTSS   52(DI), Y4
-	VFMADD231PS    Y3, Y4, Y0
-	VBROADCASTSS   56(DI), Y3
-	VFMADD231PS    Y6, Y3, Y0
-	VBROADCASTSS   60(DI), Y3
-	VFMADD231PS    Y2, Y3, Y0
-	SUBQ           $0x30, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   (DI), Y4
-	VFMADD231PS    Y5, Y4, Y1
-	VBROADCASTSS   4(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	VBROADCASTSS   8(DI), Y3
-	VFMADD231PS    Y6, Y3, Y1
-	VBROADCASTSS   12(DI), Y3
-	VFMADD231PS    Y2, Y3, Y1
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   16(DI), Y4
-	VFMADD231PS    Y5, Y4, Y1
-	VBROADCASTSS   20(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	VBROADCASTSS   24(DI), Y3
-	VFMADD231PS    Y6, Y3, Y1
-	VBROADCASTSS   28(DI), Y3
-	VFMADD231PS    Y2, Y3, Y1
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   32(DI), Y4
-	VFMADD231PS    Y5, Y4, Y1
-	VBROADCASTSS   36(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	VBROADCASTSS   40(DI), Y3
-	VFMADD231PS    Y6, Y3, Y1
-	VBROADCASTSS   44(DI), Y3
-	VFMADD231PS    Y2, Y3, Y1
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R11), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
-	VBROADCASTF128 (R10)(CX*2), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R10)(DX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPS      Y3, Y2, Y6
-	VUNPCKHPS      Y3, Y2, Y2
-	VUNPCKLPS      Y5, Y4, Y3
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPD      Y3, Y6, Y5
-	VUNPCKHPD      Y3, Y6, Y3
-	VUNPCKLPD      Y4, Y2, Y6
-	VUNPCKHPD      Y4, Y2, Y2
-	VBROADCASTSS   48(DI), Y4
-	VFMADD231PS    Y5, Y4, Y1
-	VBROADCASTSS   52(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	VBROADCASTSS   56(DI), Y3
-	VFMADD231PS    Y6, Y3, Y1
-	VBROADCASTSS   60(DI), Y3
-	VFMADD231PS    Y2, Y3, Y1
-	SUBQ           $0x30, R9
-	ADDQ           $0x40, SI
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000040, BX
-	SUBQ           $0x10, R8
-	CMPQ           R8, $0x10
-	JGE            l1112
-
-l1113:
-l1111:
-	CMPQ R8, $0x04
-	JL   l1115
-
-l1114:
+l1159:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -32081,9 +32636,9 @@ l1114:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R8
 	CMPQ           R8, $0x04
-	JGE            l1114
+	JGE            l1159
 
-l1115:
+l1160:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -32108,11 +32663,11 @@ l1115:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1110
+	JL      l1158
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -32123,7 +32678,7 @@ TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1116:
+l1161:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32145,334 +32700,10 @@ l1116:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l1117
-	CMPQ   R9, $0x10
-	JL     l1119
+	CMPQ   R9, $0x04
+	JL     l1163
 
-l1118:
-	MOVQ           R8, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   (DI), Y6
-	VFMADD231PS    Y7, Y6, Y0
-	VBROADCASTSS   (DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y2
-	VBROADCASTSS   4(DI), Y6
-	VFMADD231PS    Y5, Y6, Y0
-	VBROADCASTSS   4(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   8(DI), Y5
-	VFMADD231PS    Y8, Y5, Y0
-	VBROADCASTSS   8(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y2
-	VBROADCASTSS   12(DI), Y5
-	VFMADD231PS    Y4, Y5, Y0
-	VBROADCASTSS   12(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   16(DI), Y6
-	VFMADD231PS    Y7, Y6, Y0
-	VBROADCASTSS   16(DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y2
-	VBROADCASTSS   20(DI), Y6
-	VFMADD231PS    Y5, Y6, Y0
-	VBROADCASTSS   20(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   24(DI), Y5
-	VFMADD231PS    Y8, Y5, Y0
-	VBROADCASTSS   24(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y2
-	VBROADCASTSS   28(DI), Y5
-	VFMADD231PS    Y4, Y5, Y0
-	VBROADCASTSS   28(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   32(DI), Y6
-	VFMADD231PS    Y7, Y6, Y0
-	VBROADCASTSS   32(DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y2
-	VBROADCASTSS   36(DI), Y6
-	VFMADD231PS    Y5, Y6, Y0
-	VBROADCASTSS   36(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   40(DI), Y5
-	VFMADD231PS    Y8, Y5, Y0
-	VBROADCASTSS   40(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y2
-	VBROADCASTSS   44(DI), Y5
-	VFMADD231PS    Y4, Y5, Y0
-	VBROADCASTSS   44(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   48(DI), Y6
-	VFMADD231PS    Y7, Y6, Y0
-	VBROADCASTSS   48(DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y2
-	VBROADCASTSS   52(DI), Y6
-	VFMADD231PS    Y5, Y6, Y0
-	VBROADCASTSS   52(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   56(DI), Y5
-	VFMADD231PS    Y8, Y5, Y0
-	VBROADCASTSS   56(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y2
-	VBROADCASTSS   60(DI), Y5
-	VFMADD231PS    Y4, Y5, Y0
-	VBROADCASTSS   60(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	SUBQ           $0x30, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   (DI), Y6
-	VFMADD231PS    Y7, Y6, Y1
-	VBROADCASTSS   (DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y3
-	VBROADCASTSS   4(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   4(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	VBROADCASTSS   8(DI), Y5
-	VFMADD231PS    Y8, Y5, Y1
-	VBROADCASTSS   8(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y3
-	VBROADCASTSS   12(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VBROADCASTSS   12(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y3
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   16(DI), Y6
-	VFMADD231PS    Y7, Y6, Y1
-	VBROADCASTSS   16(DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y3
-	VBROADCASTSS   20(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   20(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	VBROADCASTSS   24(DI), Y5
-	VFMADD231PS    Y8, Y5, Y1
-	VBROADCASTSS   24(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y3
-	VBROADCASTSS   28(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VBROADCASTSS   28(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y3
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   32(DI), Y6
-	VFMADD231PS    Y7, Y6, Y1
-	VBROADCASTSS   32(DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y3
-	VBROADCASTSS   36(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   36(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	VBROADCASTSS   40(DI), Y5
-	VFMADD231PS    Y8, Y5, Y1
-	VBROADCASTSS   40(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y3
-	VBROADCASTSS   44(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VBROADCASTSS   44(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y3
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R12), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
-	VBROADCASTF128 (R11)(CX*2), Y6
-	VINSERTF128    $0x01, (R12)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(DX*1), Y7
-	VINSERTF128    $0x01, (R12)(DX*1), Y7, Y7
-	VUNPCKLPS      Y5, Y4, Y8
-	VUNPCKHPS      Y5, Y4, Y4
-	VUNPCKLPS      Y7, Y6, Y5
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPD      Y5, Y8, Y7
-	VUNPCKHPD      Y5, Y8, Y5
-	VUNPCKLPD      Y6, Y4, Y8
-	VUNPCKHPD      Y6, Y4, Y4
-	VBROADCASTSS   48(DI), Y6
-	VFMADD231PS    Y7, Y6, Y1
-	VBROADCASTSS   48(DI)(SI*1), Y6
-	VFMADD231PS    Y7, Y6, Y3
-	VBROADCASTSS   52(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   52(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	VBROADCASTSS   56(DI), Y5
-	VFMADD231PS    Y8, Y5, Y1
-	VBROADCASTSS   56(DI)(SI*1), Y5
-	VFMADD231PS    Y8, Y5, Y3
-	VBROADCASTSS   60(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VBROADCASTSS   60(DI)(SI*1), Y5
-	VFMADD231PS    Y4, Y5, Y3
-	SUBQ           $0x30, R10
-	ADDQ           $0x40, R8
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000040, BX
-	SUBQ           $0x10, R9
-	CMPQ           R9, $0x10
-	JGE            l1118
-
-l1119:
-l1117:
-	CMPQ R9, $0x04
-	JL   l1121
-
-l1120:
+l1162:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -32551,9 +32782,9 @@ l1120:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R9
 	CMPQ           R9, $0x04
-	JGE            l1120
+	JGE            l1162
 
-l1121:
+l1163:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -32582,11 +32813,11 @@ l1121:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1116
+	JL      l1161
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -32597,7 +32828,7 @@ TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1122:
+l1164:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -32621,398 +32852,10 @@ l1122:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l1123
-	CMPQ   R9, $0x10
-	JL     l1125
+	CMPQ   R9, $0x04
+	JL     l1166
 
-l1124:
-	MOVQ           R8, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   (DI), Y8
-	VFMADD231PS    Y9, Y8, Y0
-	VBROADCASTSS   (DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y2
-	VBROADCASTSS   (DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y4
-	VBROADCASTSS   4(DI), Y8
-	VFMADD231PS    Y7, Y8, Y0
-	VBROADCASTSS   4(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   4(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   8(DI), Y7
-	VFMADD231PS    Y10, Y7, Y0
-	VBROADCASTSS   8(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y2
-	VBROADCASTSS   8(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y4
-	VBROADCASTSS   12(DI), Y7
-	VFMADD231PS    Y6, Y7, Y0
-	VBROADCASTSS   12(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   12(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   16(DI), Y8
-	VFMADD231PS    Y9, Y8, Y0
-	VBROADCASTSS   16(DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y2
-	VBROADCASTSS   16(DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y4
-	VBROADCASTSS   20(DI), Y8
-	VFMADD231PS    Y7, Y8, Y0
-	VBROADCASTSS   20(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   20(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   24(DI), Y7
-	VFMADD231PS    Y10, Y7, Y0
-	VBROADCASTSS   24(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y2
-	VBROADCASTSS   24(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y4
-	VBROADCASTSS   28(DI), Y7
-	VFMADD231PS    Y6, Y7, Y0
-	VBROADCASTSS   28(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   28(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   32(DI), Y8
-	VFMADD231PS    Y9, Y8, Y0
-	VBROADCASTSS   32(DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y2
-	VBROADCASTSS   32(DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y4
-	VBROADCASTSS   36(DI), Y8
-	VFMADD231PS    Y7, Y8, Y0
-	VBROADCASTSS   36(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   36(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   40(DI), Y7
-	VFMADD231PS    Y10, Y7, Y0
-	VBROADCASTSS   40(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y2
-	VBROADCASTSS   40(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y4
-	VBROADCASTSS   44(DI), Y7
-	VFMADD231PS    Y6, Y7, Y0
-	VBROADCASTSS   44(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   44(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   48(DI), Y8
-	VFMADD231PS    Y9, Y8, Y0
-	VBROADCASTSS   48(DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y2
-	VBROADCASTSS   48(DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y4
-	VBROADCASTSS   52(DI), Y8
-	VFMADD231PS    Y7, Y8, Y0
-	VBROADCASTSS   52(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   52(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   56(DI), Y7
-	VFMADD231PS    Y10, Y7, Y0
-	VBROADCASTSS   56(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y2
-	VBROADCASTSS   56(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y4
-	VBROADCASTSS   60(DI), Y7
-	VFMADD231PS    Y6, Y7, Y0
-	VBROADCASTSS   60(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   60(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	SUBQ           $0x30, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   (DI), Y8
-	VFMADD231PS    Y9, Y8, Y1
-	VBROADCASTSS   (DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y3
-	VBROADCASTSS   (DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y5
-	VBROADCASTSS   4(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   4(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   4(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	VBROADCASTSS   8(DI), Y7
-	VFMADD231PS    Y10, Y7, Y1
-	VBROADCASTSS   8(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y3
-	VBROADCASTSS   8(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y5
-	VBROADCASTSS   12(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   12(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VBROADCASTSS   12(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y5
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   16(DI), Y8
-	VFMADD231PS    Y9, Y8, Y1
-	VBROADCASTSS   16(DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y3
-	VBROADCASTSS   16(DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y5
-	VBROADCASTSS   20(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   20(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   20(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	VBROADCASTSS   24(DI), Y7
-	VFMADD231PS    Y10, Y7, Y1
-	VBROADCASTSS   24(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y3
-	VBROADCASTSS   24(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y5
-	VBROADCASTSS   28(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   28(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VBROADCASTSS   28(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y5
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   32(DI), Y8
-	VFMADD231PS    Y9, Y8, Y1
-	VBROADCASTSS   32(DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y3
-	VBROADCASTSS   32(DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y5
-	VBROADCASTSS   36(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   36(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   36(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	VBROADCASTSS   40(DI), Y7
-	VFMADD231PS    Y10, Y7, Y1
-	VBROADCASTSS   40(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y3
-	VBROADCASTSS   40(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y5
-	VBROADCASTSS   44(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   44(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VBROADCASTSS   44(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y5
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R12), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
-	VBROADCASTF128 (R11)(CX*2), Y8
-	VINSERTF128    $0x01, (R12)(CX*2), Y8, Y8
-	VBROADCASTF128 (R11)(DX*1), Y9
-	VINSERTF128    $0x01, (R12)(DX*1), Y9, Y9
-	VUNPCKLPS      Y7, Y6, Y10
-	VUNPCKHPS      Y7, Y6, Y6
-	VUNPCKLPS      Y9, Y8, Y7
-	VUNPCKHPS      Y9, Y8, Y8
-	VUNPCKLPD      Y7, Y10, Y9
-	VUNPCKHPD      Y7, Y10, Y7
-	VUNPCKLPD      Y8, Y6, Y10
-	VUNPCKHPD      Y8, Y6, Y6
-	VBROADCASTSS   48(DI), Y8
-	VFMADD231PS    Y9, Y8, Y1
-	VBROADCASTSS   48(DI)(SI*1), Y8
-	VFMADD231PS    Y9, Y8, Y3
-	VBROADCASTSS   48(DI)(SI*2), Y8
-	VFMADD231PS    Y9, Y8, Y5
-	VBROADCASTSS   52(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   52(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   52(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	VBROADCASTSS   56(DI), Y7
-	VFMADD231PS    Y10, Y7, Y1
-	VBROADCASTSS   56(DI)(SI*1), Y7
-	VFMADD231PS    Y10, Y7, Y3
-	VBROADCASTSS   56(DI)(SI*2), Y7
-	VFMADD231PS    Y10, Y7, Y5
-	VBROADCASTSS   60(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   60(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VBROADCASTSS   60(DI)(SI*2), Y7
-	VFMADD231PS    Y6, Y7, Y5
-	SUBQ           $0x30, R10
-	ADDQ           $0x40, R8
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000040, BX
-	SUBQ           $0x10, R9
-	CMPQ           R9, $0x10
-	JGE            l1124
-
-l1125:
-l1123:
-	CMPQ R9, $0x04
-	JL   l1127
-
-l1126:
+l1165:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -33107,9 +32950,9 @@ l1126:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R9
 	CMPQ           R9, $0x04
-	JGE            l1126
+	JGE            l1165
 
-l1127:
+l1166:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -33142,11 +32985,11 @@ l1127:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1122
+	JL      l1164
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -33157,7 +33000,7 @@ TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1128:
+l1167:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33180,9 +33023,9 @@ l1128:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1130
+	JL     l1169
 
-l1129:
+l1168:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33245,9 +33088,9 @@ l1129:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1129
+	JGE            l1168
 
-l1130:
+l1169:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33276,11 +33119,11 @@ l1130:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1128
+	JL      l1167
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -33291,7 +33134,7 @@ TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1131:
+l1170:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33315,9 +33158,9 @@ l1131:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1133
+	JL     l1172
 
-l1132:
+l1171:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33388,9 +33231,9 @@ l1132:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1132
+	JGE            l1171
 
-l1133:
+l1172:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33421,11 +33264,11 @@ l1133:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1131
+	JL      l1170
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -33436,7 +33279,7 @@ TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1134:
+l1173:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33461,9 +33304,9 @@ l1134:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1136
+	JL     l1175
 
-l1135:
+l1174:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33542,9 +33385,9 @@ l1135:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1135
+	JGE            l1174
 
-l1136:
+l1175:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33577,11 +33420,11 @@ l1136:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1134
+	JL      l1173
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -33597,7 +33440,7 @@ TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1137:
+l1176:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33627,9 +33470,9 @@ l1137:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1139
+	JL      l1178
 
-l1138:
+l1177:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -33668,13 +33511,13 @@ l1138:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1138
+	JGE          l1177
 
-l1139:
+l1178:
 	CMPQ R13, $0x01
-	JL   l1141
+	JL   l1180
 
-l1140:
+l1179:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -33686,9 +33529,9 @@ l1140:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1140
+	JGE          l1179
 
-l1141:
+l1180:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33700,11 +33543,11 @@ l1141:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1137
+	JG      l1176
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -33720,7 +33563,7 @@ TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1142:
+l1181:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33752,9 +33595,9 @@ l1142:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1144
+	JL      l1183
 
-l1143:
+l1182:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -33805,13 +33648,13 @@ l1143:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1143
+	JGE          l1182
 
-l1144:
+l1183:
 	CMPQ R13, $0x01
-	JL   l1146
+	JL   l1185
 
-l1145:
+l1184:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -33826,9 +33669,9 @@ l1145:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1145
+	JGE          l1184
 
-l1146:
+l1185:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -33842,11 +33685,11 @@ l1146:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1142
+	JG      l1181
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -33862,7 +33705,7 @@ TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1147:
+l1186:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33896,9 +33739,9 @@ l1147:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1149
+	JL      l1188
 
-l1148:
+l1187:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -33961,13 +33804,13 @@ l1148:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1148
+	JGE          l1187
 
-l1149:
+l1188:
 	CMPQ R13, $0x01
-	JL   l1151
+	JL   l1190
 
-l1150:
+l1189:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -33985,9 +33828,9 @@ l1150:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1150
+	JGE          l1189
 
-l1151:
+l1190:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34003,11 +33846,11 @@ l1151:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1147
+	JG      l1186
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend4Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -34023,7 +33866,7 @@ TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1152:
+l1191:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34059,9 +33902,9 @@ l1152:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1154
+	JL      l1193
 
-l1153:
+l1192:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -34136,13 +33979,13 @@ l1153:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1153
+	JGE          l1192
 
-l1154:
+l1193:
 	CMPQ R13, $0x01
-	JL   l1156
+	JL   l1195
 
-l1155:
+l1194:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -34163,9 +34006,9 @@ l1155:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1155
+	JGE          l1194
 
-l1156:
+l1195:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34183,11 +34026,11 @@ l1156:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1152
+	JG      l1191
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend5Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -34203,7 +34046,7 @@ TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1157:
+l1196:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34241,9 +34084,9 @@ l1157:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1159
+	JL      l1198
 
-l1158:
+l1197:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -34330,13 +34173,13 @@ l1158:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1158
+	JGE          l1197
 
-l1159:
+l1198:
 	CMPQ R13, $0x01
-	JL   l1161
+	JL   l1200
 
-l1160:
+l1199:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -34360,9 +34203,9 @@ l1160:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1160
+	JGE          l1199
 
-l1161:
+l1200:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34382,11 +34225,11 @@ l1161:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1157
+	JG      l1196
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend6Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -34402,7 +34245,7 @@ TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1162:
+l1201:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34442,9 +34285,9 @@ l1162:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1164
+	JL      l1203
 
-l1163:
+l1202:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -34543,13 +34386,13 @@ l1163:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1163
+	JGE          l1202
 
-l1164:
+l1203:
 	CMPQ R13, $0x01
-	JL   l1166
+	JL   l1205
 
-l1165:
+l1204:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -34576,9 +34419,9 @@ l1165:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1165
+	JGE          l1204
 
-l1166:
+l1205:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34600,7 +34443,1771 @@ l1166:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1162
+	JG      l1201
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots1Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32SlabDots1Plain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x02, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   208(DI), DI
+	SUBQ   DI, SI
+	CMPQ   SI, $0x10
+	JL     l1207
+
+l1206:
+	MOVQ           BX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R11), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(AX*1), Y3, Y3
+	VBROADCASTF128 (R10)(AX*2), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R10)(CX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R8), Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   4(R8), Y4
+	VFMADD231PS    Y3, Y4, Y0
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y6, Y3, Y0
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y2
+	VINSERTF128    $0x01, (R12), Y2, Y2
+	VBROADCASTF128 (R11)(AX*1), Y3
+	VINSERTF128    $0x01, (R12)(AX*1), Y3, Y3
+	VBROADCASTF128 (R11)(AX*2), Y4
+	VINSERTF128    $0x01, (R12)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(CX*1), Y5
+	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R10), Y4
+	VFMADD231PS    Y5, Y4, Y1
+	VBROADCASTSS   4(R10), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	VBROADCASTSS   8(R10), Y3
+	VFMADD231PS    Y6, Y3, Y1
+	VBROADCASTSS   12(R10), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R11), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(AX*1), Y3, Y3
+	VBROADCASTF128 (R10)(AX*2), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R10)(CX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R8), Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   4(R8), Y4
+	VFMADD231PS    Y3, Y4, Y0
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y6, Y3, Y0
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y2
+	VINSERTF128    $0x01, (R12), Y2, Y2
+	VBROADCASTF128 (R11)(AX*1), Y3
+	VINSERTF128    $0x01, (R12)(AX*1), Y3, Y3
+	VBROADCASTF128 (R11)(AX*2), Y4
+	VINSERTF128    $0x01, (R12)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(CX*1), Y5
+	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R10), Y4
+	VFMADD231PS    Y5, Y4, Y1
+	VBROADCASTSS   4(R10), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	VBROADCASTSS   8(R10), Y3
+	VFMADD231PS    Y6, Y3, Y1
+	VBROADCASTSS   12(R10), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R11), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(AX*1), Y3, Y3
+	VBROADCASTF128 (R10)(AX*2), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R10)(CX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R8), Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   4(R8), Y4
+	VFMADD231PS    Y3, Y4, Y0
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y6, Y3, Y0
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y2
+	VINSERTF128    $0x01, (R12), Y2, Y2
+	VBROADCASTF128 (R11)(AX*1), Y3
+	VINSERTF128    $0x01, (R12)(AX*1), Y3, Y3
+	VBROADCASTF128 (R11)(AX*2), Y4
+	VINSERTF128    $0x01, (R12)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(CX*1), Y5
+	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R10), Y4
+	VFMADD231PS    Y5, Y4, Y1
+	VBROADCASTSS   4(R10), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	VBROADCASTSS   8(R10), Y3
+	VFMADD231PS    Y6, Y3, Y1
+	VBROADCASTSS   12(R10), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, DI
+	MOVQ           DI, R9
+	LEAQ           (R9)(AX*4), DI
+	MOVQ           DI, R10
+	LEAQ           (R10)(AX*4), DI
+	VBROADCASTF128 (R9), Y2
+	VINSERTF128    $0x01, (R10), Y2, Y2
+	VBROADCASTF128 (R9)(AX*1), Y3
+	VINSERTF128    $0x01, (R10)(AX*1), Y3, Y3
+	VBROADCASTF128 (R9)(AX*2), Y4
+	VINSERTF128    $0x01, (R10)(AX*2), Y4, Y4
+	VBROADCASTF128 (R9)(CX*1), Y5
+	VINSERTF128    $0x01, (R10)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R8), Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   4(R8), Y4
+	VFMADD231PS    Y3, Y4, Y0
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y6, Y3, Y0
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	MOVQ           t+0(FP), DI
+	MOVQ           208(DI), DI
+	SHLQ           $0x02, DI
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	ADDQ           DX, DI
+	ADDQ           R8, R9
+	MOVQ           DI, R10
+	LEAQ           (R10)(AX*4), DI
+	MOVQ           DI, R11
+	LEAQ           (R11)(AX*4), DI
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R11), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(AX*1), Y3, Y3
+	VBROADCASTF128 (R10)(AX*2), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R10)(CX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R9), Y4
+	VFMADD231PS    Y5, Y4, Y1
+	VBROADCASTSS   4(R9), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	VBROADCASTSS   8(R9), Y3
+	VFMADD231PS    Y6, Y3, Y1
+	VBROADCASTSS   12(R9), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x10, SI
+	CMPQ           SI, $0x10
+	JGE            l1206
+
+l1207:
+	CMPQ SI, $0x04
+	JL   l1209
+
+l1208:
+	MOVQ           DX, BX
+	MOVQ           BX, DI
+	LEAQ           (DI)(AX*4), BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (R9), Y2, Y2
+	VBROADCASTF128 (DI)(AX*1), Y3
+	VINSERTF128    $0x01, (R9)(AX*1), Y3, Y3
+	VBROADCASTF128 (DI)(AX*2), Y4
+	VINSERTF128    $0x01, (R9)(AX*2), Y4, Y4
+	VBROADCASTF128 (DI)(CX*1), Y5
+	VINSERTF128    $0x01, (R9)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R8), Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   4(R8), Y4
+	VFMADD231PS    Y3, Y4, Y0
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y6, Y3, Y0
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x02, BX
+	MOVQ           t+0(FP), DI
+	MOVQ           208(DI), DI
+	SHLQ           $0x02, DI
+	ADDQ           DX, BX
+	ADDQ           R8, DI
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R9), Y2
+	VINSERTF128    $0x01, (R10), Y2, Y2
+	VBROADCASTF128 (R9)(AX*1), Y3
+	VINSERTF128    $0x01, (R10)(AX*1), Y3, Y3
+	VBROADCASTF128 (R9)(AX*2), Y4
+	VINSERTF128    $0x01, (R10)(AX*2), Y4, Y4
+	VBROADCASTF128 (R9)(CX*1), Y5
+	VINSERTF128    $0x01, (R10)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (DI), Y4
+	VFMADD231PS    Y5, Y4, Y1
+	VBROADCASTSS   4(DI), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	VBROADCASTSS   8(DI), Y3
+	VFMADD231PS    Y6, Y3, Y1
+	VBROADCASTSS   12(DI), Y3
+	VFMADD231PS    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x04, SI
+	CMPQ           SI, $0x04
+	JGE            l1208
+
+l1209:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x04
+	JL   l1211
+
+l1210:
+	MOVQ           DX, SI
+	MOVQ           SI, DI
+	LEAQ           (DI)(AX*4), SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (R9), Y2, Y2
+	VBROADCASTF128 (DI)(AX*1), Y3
+	VINSERTF128    $0x01, (R9)(AX*1), Y3, Y3
+	VBROADCASTF128 (DI)(AX*2), Y4
+	VINSERTF128    $0x01, (R9)(AX*2), Y4, Y4
+	VBROADCASTF128 (DI)(CX*1), Y5
+	VINSERTF128    $0x01, (R9)(CX*1), Y5, Y5
+	VUNPCKLPS      Y3, Y2, Y6
+	VUNPCKHPS      Y3, Y2, Y2
+	VUNPCKLPS      Y5, Y4, Y3
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPD      Y3, Y6, Y5
+	VUNPCKHPD      Y3, Y6, Y3
+	VUNPCKLPD      Y4, Y2, Y6
+	VUNPCKHPD      Y4, Y2, Y2
+	VBROADCASTSS   (R8), Y4
+	VFMADD231PS    Y5, Y4, Y0
+	VBROADCASTSS   4(R8), Y4
+	VFMADD231PS    Y3, Y4, Y0
+	VBROADCASTSS   8(R8), Y3
+	VFMADD231PS    Y6, Y3, Y0
+	VBROADCASTSS   12(R8), Y3
+	VFMADD231PS    Y2, Y3, Y0
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x04, BX
+	CMPQ           BX, $0x04
+	JGE            l1210
+
+l1211:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), SI
+	ADDQ    CX, SI
+	VADDPS  (BX), Y0, Y0
+	VMOVUPS Y0, (DX)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1212
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, BX
+	LEAQ    (AX)(CX*2), AX
+	ADDQ    CX, AX
+	VADDPS  (DX), Y1, Y1
+	VMOVUPS Y1, (BX)
+
+l1212:
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots2Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32SlabDots2Plain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x02, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), R9
+	MOVQ   208(R9), R9
+	SUBQ   R9, SI
+	CMPQ   SI, $0x10
+	JL     l1214
+
+l1213:
+	MOVQ           BX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R12), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(AX*1), Y5, Y5
+	VBROADCASTF128 (R11)(AX*2), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(CX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(AX*1), Y5
+	VINSERTF128    $0x01, (R13)(AX*1), Y5, Y5
+	VBROADCASTF128 (R12)(AX*2), Y6
+	VINSERTF128    $0x01, (R13)(AX*2), Y6, Y6
+	VBROADCASTF128 (R12)(CX*1), Y7
+	VINSERTF128    $0x01, (R13)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R11), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R11)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R11), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R11)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R11), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R11)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R11), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R11)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R12), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(AX*1), Y5, Y5
+	VBROADCASTF128 (R11)(AX*2), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(CX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(AX*1), Y5
+	VINSERTF128    $0x01, (R13)(AX*1), Y5, Y5
+	VBROADCASTF128 (R12)(AX*2), Y6
+	VINSERTF128    $0x01, (R13)(AX*2), Y6, Y6
+	VBROADCASTF128 (R12)(CX*1), Y7
+	VINSERTF128    $0x01, (R13)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R11), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R11)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R11), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R11)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R11), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R11)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R11), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R11)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R12), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(AX*1), Y5, Y5
+	VBROADCASTF128 (R11)(AX*2), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(CX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R13), Y4, Y4
+	VBROADCASTF128 (R12)(AX*1), Y5
+	VINSERTF128    $0x01, (R13)(AX*1), Y5, Y5
+	VBROADCASTF128 (R12)(AX*2), Y6
+	VINSERTF128    $0x01, (R13)(AX*2), Y6, Y6
+	VBROADCASTF128 (R12)(CX*1), Y7
+	VINSERTF128    $0x01, (R13)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R11), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R11)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R11), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R11)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R11), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R11)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R11), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R11)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y4
+	VINSERTF128    $0x01, (R11), Y4, Y4
+	VBROADCASTF128 (R10)(AX*1), Y5
+	VINSERTF128    $0x01, (R11)(AX*1), Y5, Y5
+	VBROADCASTF128 (R10)(AX*2), Y6
+	VINSERTF128    $0x01, (R11)(AX*2), Y6, Y6
+	VBROADCASTF128 (R10)(CX*1), Y7
+	VINSERTF128    $0x01, (R11)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R12), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(AX*1), Y5, Y5
+	VBROADCASTF128 (R11)(AX*2), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(CX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R10), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R10)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R10), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R10)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R10), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R10)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R10), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R10)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x10, SI
+	CMPQ           SI, $0x10
+	JGE            l1213
+
+l1214:
+	CMPQ SI, $0x04
+	JL   l1216
+
+l1215:
+	MOVQ           DX, BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R9), Y4
+	VINSERTF128    $0x01, (R10), Y4, Y4
+	VBROADCASTF128 (R9)(AX*1), Y5
+	VINSERTF128    $0x01, (R10)(AX*1), Y5, Y5
+	VBROADCASTF128 (R9)(AX*2), Y6
+	VINSERTF128    $0x01, (R10)(AX*2), Y6, Y6
+	VBROADCASTF128 (R9)(CX*1), Y7
+	VINSERTF128    $0x01, (R10)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x02, BX
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	ADDQ           DX, BX
+	ADDQ           R8, R9
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	MOVQ           BX, R11
+	LEAQ           (R11)(AX*4), BX
+	VBROADCASTF128 (R10), Y4
+	VINSERTF128    $0x01, (R11), Y4, Y4
+	VBROADCASTF128 (R10)(AX*1), Y5
+	VINSERTF128    $0x01, (R11)(AX*1), Y5, Y5
+	VBROADCASTF128 (R10)(AX*2), Y6
+	VINSERTF128    $0x01, (R11)(AX*2), Y6, Y6
+	VBROADCASTF128 (R10)(CX*1), Y7
+	VINSERTF128    $0x01, (R11)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R9), Y6
+	VFMADD231PS    Y7, Y6, Y1
+	VBROADCASTSS   (R9)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y3
+	VBROADCASTSS   4(R9), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   4(R9)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	VBROADCASTSS   8(R9), Y5
+	VFMADD231PS    Y8, Y5, Y1
+	VBROADCASTSS   8(R9)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y3
+	VBROADCASTSS   12(R9), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VBROADCASTSS   12(R9)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x04, SI
+	CMPQ           SI, $0x04
+	JGE            l1215
+
+l1216:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x04
+	JL   l1218
+
+l1217:
+	MOVQ           DX, SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	MOVQ           SI, R10
+	LEAQ           (R10)(AX*4), SI
+	VBROADCASTF128 (R9), Y4
+	VINSERTF128    $0x01, (R10), Y4, Y4
+	VBROADCASTF128 (R9)(AX*1), Y5
+	VINSERTF128    $0x01, (R10)(AX*1), Y5, Y5
+	VBROADCASTF128 (R9)(AX*2), Y6
+	VINSERTF128    $0x01, (R10)(AX*2), Y6, Y6
+	VBROADCASTF128 (R9)(CX*1), Y7
+	VINSERTF128    $0x01, (R10)(CX*1), Y7, Y7
+	VUNPCKLPS      Y5, Y4, Y8
+	VUNPCKHPS      Y5, Y4, Y4
+	VUNPCKLPS      Y7, Y6, Y5
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPD      Y5, Y8, Y7
+	VUNPCKHPD      Y5, Y8, Y5
+	VUNPCKLPD      Y6, Y4, Y8
+	VUNPCKHPD      Y6, Y4, Y4
+	VBROADCASTSS   (R8), Y6
+	VFMADD231PS    Y7, Y6, Y0
+	VBROADCASTSS   (R8)(DI*1), Y6
+	VFMADD231PS    Y7, Y6, Y2
+	VBROADCASTSS   4(R8), Y6
+	VFMADD231PS    Y5, Y6, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   8(R8), Y5
+	VFMADD231PS    Y8, Y5, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y5
+	VFMADD231PS    Y8, Y5, Y2
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x04, BX
+	CMPQ           BX, $0x04
+	JGE            l1217
+
+l1218:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPS  (BX), Y0, Y0
+	VMOVUPS Y0, (SI)
+	VADDPS  (BX)(DX*1), Y2, Y2
+	VMOVUPS Y2, (SI)(CX*1)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1219
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x02, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPS  (DX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPS  (DX)(CX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(BX*1)
+
+l1219:
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots3Plain(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32SlabDots3Plain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x02, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), R9
+	MOVQ   208(R9), R9
+	SUBQ   R9, SI
+	CMPQ   SI, $0x10
+	JL     l1221
+
+l1220:
+	MOVQ           BX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R12), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(AX*1), Y7, Y7
+	VBROADCASTF128 (R11)(AX*2), Y8
+	VINSERTF128    $0x01, (R12)(AX*2), Y8, Y8
+	VBROADCASTF128 (R11)(CX*1), Y9
+	VINSERTF128    $0x01, (R12)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y6
+	VINSERTF128    $0x01, (R13), Y6, Y6
+	VBROADCASTF128 (R12)(AX*1), Y7
+	VINSERTF128    $0x01, (R13)(AX*1), Y7, Y7
+	VBROADCASTF128 (R12)(AX*2), Y8
+	VINSERTF128    $0x01, (R13)(AX*2), Y8, Y8
+	VBROADCASTF128 (R12)(CX*1), Y9
+	VINSERTF128    $0x01, (R13)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R11), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R11)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (R11)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R11), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(R11)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R11), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R11)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(R11)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R11), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R11)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R12), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(AX*1), Y7, Y7
+	VBROADCASTF128 (R11)(AX*2), Y8
+	VINSERTF128    $0x01, (R12)(AX*2), Y8, Y8
+	VBROADCASTF128 (R11)(CX*1), Y9
+	VINSERTF128    $0x01, (R12)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y6
+	VINSERTF128    $0x01, (R13), Y6, Y6
+	VBROADCASTF128 (R12)(AX*1), Y7
+	VINSERTF128    $0x01, (R13)(AX*1), Y7, Y7
+	VBROADCASTF128 (R12)(AX*2), Y8
+	VINSERTF128    $0x01, (R13)(AX*2), Y8, Y8
+	VBROADCASTF128 (R12)(CX*1), Y9
+	VINSERTF128    $0x01, (R13)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R11), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R11)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (R11)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R11), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(R11)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R11), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R11)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(R11)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R11), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R11)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R12), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(AX*1), Y7, Y7
+	VBROADCASTF128 (R11)(AX*2), Y8
+	VINSERTF128    $0x01, (R12)(AX*2), Y8, Y8
+	VBROADCASTF128 (R11)(CX*1), Y9
+	VINSERTF128    $0x01, (R12)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y6
+	VINSERTF128    $0x01, (R13), Y6, Y6
+	VBROADCASTF128 (R12)(AX*1), Y7
+	VINSERTF128    $0x01, (R13)(AX*1), Y7, Y7
+	VBROADCASTF128 (R12)(AX*2), Y8
+	VINSERTF128    $0x01, (R13)(AX*2), Y8, Y8
+	VBROADCASTF128 (R12)(CX*1), Y9
+	VINSERTF128    $0x01, (R13)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R11), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R11)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (R11)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R11), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(R11)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R11), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R11)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(R11)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R11), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R11)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y6
+	VINSERTF128    $0x01, (R11), Y6, Y6
+	VBROADCASTF128 (R10)(AX*1), Y7
+	VINSERTF128    $0x01, (R11)(AX*1), Y7, Y7
+	VBROADCASTF128 (R10)(AX*2), Y8
+	VINSERTF128    $0x01, (R11)(AX*2), Y8, Y8
+	VBROADCASTF128 (R10)(CX*1), Y9
+	VINSERTF128    $0x01, (R11)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R12), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(AX*1), Y7, Y7
+	VBROADCASTF128 (R11)(AX*2), Y8
+	VINSERTF128    $0x01, (R12)(AX*2), Y8, Y8
+	VBROADCASTF128 (R11)(CX*1), Y9
+	VINSERTF128    $0x01, (R12)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R10), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R10)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (R10)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R10), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R10)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(R10)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R10), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R10)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(R10)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R10), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R10)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R10)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x10, SI
+	CMPQ           SI, $0x10
+	JGE            l1220
+
+l1221:
+	CMPQ SI, $0x04
+	JL   l1223
+
+l1222:
+	MOVQ           DX, BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R9), Y6
+	VINSERTF128    $0x01, (R10), Y6, Y6
+	VBROADCASTF128 (R9)(AX*1), Y7
+	VINSERTF128    $0x01, (R10)(AX*1), Y7, Y7
+	VBROADCASTF128 (R9)(AX*2), Y8
+	VINSERTF128    $0x01, (R10)(AX*2), Y8, Y8
+	VBROADCASTF128 (R9)(CX*1), Y9
+	VINSERTF128    $0x01, (R10)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x02, BX
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	ADDQ           DX, BX
+	ADDQ           R8, R9
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	MOVQ           BX, R11
+	LEAQ           (R11)(AX*4), BX
+	VBROADCASTF128 (R10), Y6
+	VINSERTF128    $0x01, (R11), Y6, Y6
+	VBROADCASTF128 (R10)(AX*1), Y7
+	VINSERTF128    $0x01, (R11)(AX*1), Y7, Y7
+	VBROADCASTF128 (R10)(AX*2), Y8
+	VINSERTF128    $0x01, (R11)(AX*2), Y8, Y8
+	VBROADCASTF128 (R10)(CX*1), Y9
+	VINSERTF128    $0x01, (R11)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R9), Y8
+	VFMADD231PS    Y9, Y8, Y1
+	VBROADCASTSS   (R9)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y3
+	VBROADCASTSS   (R9)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y5
+	VBROADCASTSS   4(R9), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   4(R9)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   4(R9)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	VBROADCASTSS   8(R9), Y7
+	VFMADD231PS    Y10, Y7, Y1
+	VBROADCASTSS   8(R9)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y3
+	VBROADCASTSS   8(R9)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y5
+	VBROADCASTSS   12(R9), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R9)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VBROADCASTSS   12(R9)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x04, SI
+	CMPQ           SI, $0x04
+	JGE            l1222
+
+l1223:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x04
+	JL   l1225
+
+l1224:
+	MOVQ           DX, SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	MOVQ           SI, R10
+	LEAQ           (R10)(AX*4), SI
+	VBROADCASTF128 (R9), Y6
+	VINSERTF128    $0x01, (R10), Y6, Y6
+	VBROADCASTF128 (R9)(AX*1), Y7
+	VINSERTF128    $0x01, (R10)(AX*1), Y7, Y7
+	VBROADCASTF128 (R9)(AX*2), Y8
+	VINSERTF128    $0x01, (R10)(AX*2), Y8, Y8
+	VBROADCASTF128 (R9)(CX*1), Y9
+	VINSERTF128    $0x01, (R10)(CX*1), Y9, Y9
+	VUNPCKLPS      Y7, Y6, Y10
+	VUNPCKHPS      Y7, Y6, Y6
+	VUNPCKLPS      Y9, Y8, Y7
+	VUNPCKHPS      Y9, Y8, Y8
+	VUNPCKLPD      Y7, Y10, Y9
+	VUNPCKHPD      Y7, Y10, Y7
+	VUNPCKLPD      Y8, Y6, Y10
+	VUNPCKHPD      Y8, Y6, Y6
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y9, Y8, Y0
+	VBROADCASTSS   (R8)(DI*1), Y8
+	VFMADD231PS    Y9, Y8, Y2
+	VBROADCASTSS   (R8)(DI*2), Y8
+	VFMADD231PS    Y9, Y8, Y4
+	VBROADCASTSS   4(R8), Y8
+	VFMADD231PS    Y7, Y8, Y0
+	VBROADCASTSS   4(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   4(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   8(R8), Y7
+	VFMADD231PS    Y10, Y7, Y0
+	VBROADCASTSS   8(R8)(DI*1), Y7
+	VFMADD231PS    Y10, Y7, Y2
+	VBROADCASTSS   8(R8)(DI*2), Y7
+	VFMADD231PS    Y10, Y7, Y4
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y0
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R8)(DI*2), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x04, BX
+	CMPQ           BX, $0x04
+	JGE            l1224
+
+l1225:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPS  (BX), Y0, Y0
+	VMOVUPS Y0, (SI)
+	VADDPS  (BX)(DX*1), Y2, Y2
+	VMOVUPS Y2, (SI)(CX*1)
+	VADDPS  (BX)(DX*2), Y4, Y4
+	VMOVUPS Y4, (SI)(CX*2)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1226
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x02, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPS  (DX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPS  (DX)(CX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(BX*1)
+	VADDPS  (DX)(CX*2), Y5, Y5
+	VMOVUPS Y5, (SI)(BX*2)
+
+l1226:
 	VZEROUPPER
 	RET
 
@@ -34623,13 +36230,13 @@ TEXT ·avx2Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1167:
+l1227:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1168:
+l1228:
 	PREFETCHT1 (DI)(DX*8)
 	VCVTPH2PS  (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -34638,635 +36245,40 @@ l1168:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1168
+	JG         l1228
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1167
+	JG         l1227
 	VZEROUPPER
 	RET
 
 // func avx2Float32PackStripFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
-// Requires: AVX, F16C, MMX+
+// Requires: AVX, F16C
 TEXT ·avx2Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 64(AX), AX
 	SHLQ $0x01, AX
 	LEAQ (AX)(AX*2), CX
 	MOVQ t+0(FP), DX
-	MOVQ (DX), DX
+	MOVQ 24(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 24(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 48(SI), SI
+	MOVQ 72(BX), BX
+	SHLQ $0x02, BX
+	MOVQ DX, SI
 	MOVQ t+0(FP), DI
-	MOVQ 72(DI), DI
-	SHLQ $0x02, DI
-	CMPQ SI, $0x20
-	JL   l1170
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x04
+	JL   l1230
 
-l1169:
-	IMUL3Q     $0x00000010, AX, R8
-	ADDQ       BX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R9
-	MOVQ       DX, R10
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	MOVQ       R9, R12
-	LEAQ       (R12)(AX*4), R9
-	VMOVSD     (R11), X0
-	VMOVHPS    (R12), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R11)(AX*1), X1
-	VMOVHPS    (R12)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R11)(AX*2), X2
-	VMOVHPS    (R12)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R11)(CX*1), X3
-	VMOVHPS    (R12)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, (R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, (R10)
-	ADDQ       DI, R10
-	MOVQ       DX, R10
-	MOVQ       R9, DX
-	LEAQ       (DX)(AX*4), R9
-	MOVQ       R9, R11
-	LEAQ       (R11)(AX*4), R9
-	VMOVSD     (DX), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y1, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y4, 32(R10)
-	ADDQ       DI, R10
-	VMOVUPS    Y0, 32(R10)
-	ADDQ       DI, R10
-	ADDQ       $0x08, BX
-	MOVQ       R10, DX
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	PREFETCHT1 63(R8)
-	ADDQ       AX, R8
-	MOVQ       BX, R8
-	MOVQ       DX, R9
-	MOVQ       R8, R10
-	LEAQ       (R10)(AX*4), R8
-	MOVQ       R8, R11
-	LEAQ       (R11)(AX*4), R8
-	VMOVSD     (R10), X0
-	VMOVHPS    (R11), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (R10)(AX*1), X1
-	VMOVHPS    (R11)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (R10)(AX*2), X2
-	VMOVHPS    (R11)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (R10)(CX*1), X3
-	VMOVHPS    (R11)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, (R9)
-	ADDQ       DI, R9
-	VMOVUPS    Y1, (R9)
-	ADDQ       DI, R9
-	VMOVUPS    Y4, (R9)
-	ADDQ       DI, R9
-	VMOVUPS    Y0, (R9)
-	ADDQ       DI, R9
-	MOVQ       DX, R9
-	MOVQ       R8, DX
-	LEAQ       (DX)(AX*4), R8
-	MOVQ       R8, R10
-	LEAQ       (R10)(AX*4), R8
-	VMOVSD     (DX), X0
-	VMOVHPS    (R10), X0, X0
-	VCVTPH2PS  X0, Y0
-	VMOVSD     (DX)(AX*1), X1
-	VMOVHPS    (R10)(AX*1), X1, X1
-	VCVTPH2PS  X1, Y1
-	VMOVSD     (DX)(AX*2), X2
-	VMOVHPS    (R10)(AX*2), X2, X2
-	VCVTPH2PS  X2, Y2
-	VMOVSD     (DX)(CX*1), X3
-	VMOVHPS    (R10)(CX*1), X3, X3
-	VCVTPH2PS  X3, Y3
-	VUNPCKLPS  Y1, Y0, Y4
-	VUNPCKHPS  Y1, Y0, Y0
-	VUNPCKLPS  Y3, Y2, Y1
-	VUNPCKHPS  Y3, Y2, Y2
-	VUNPCKLPD  Y1, Y4, Y3
-	VUNPCKHPD  Y1, Y4, Y1
-	VUNPCKLPD  Y2, Y0, Y4
-	VUNPCKHPD  Y2, Y0, Y0
-	VMOVUPS    Y3, 32(R9)
-	ADDQ       DI, R9
-	VMOVUPS    Y1, 32(R9)
-	ADDQ       DI, R9
-	VMOVUPS    Y4, 32(R9)
-	ADDQ       DI, R9
-	VMOVUPS    Y0, 32(R9)
-	ADDQ       DI, R9
-	ADDQ       $0x08, BX
-	MOVQ       R9, DX
-	SUBQ       $0x20, SI
-	CMPQ       SI, $0x20
-	JGE        l1169
-
-l1170:
-	CMPQ SI, $0x04
-	JL   l1172
-
-l1171:
-	MOVQ      BX, R8
-	MOVQ      DX, R9
-	MOVQ      R8, R10
-	LEAQ      (R10)(AX*4), R8
-	MOVQ      R8, R11
-	LEAQ      (R11)(AX*4), R8
+l1229:
+	MOVQ      SI, R9
+	MOVQ      R9, R10
+	LEAQ      (R10)(AX*4), R9
+	MOVQ      R9, R11
+	LEAQ      (R11)(AX*4), R9
 	VMOVSD    (R10), X0
 	VMOVHPS   (R11), X0, X0
 	VCVTPH2PS X0, Y0
@@ -35287,30 +36299,49 @@ l1171:
 	VUNPCKHPD Y1, Y4, Y1
 	VUNPCKLPD Y2, Y0, Y4
 	VUNPCKHPD Y2, Y0, Y0
-	VMOVUPS   Y3, (R9)
-	ADDQ      DI, R9
-	VMOVUPS   Y1, (R9)
-	ADDQ      DI, R9
-	VMOVUPS   Y4, (R9)
-	ADDQ      DI, R9
-	VMOVUPS   Y0, (R9)
-	ADDQ      DI, R9
-	MOVQ      DX, R9
-	MOVQ      R8, DX
-	LEAQ      (DX)(AX*4), R8
-	MOVQ      R8, R10
-	LEAQ      (R10)(AX*4), R8
-	VMOVSD    (DX), X0
-	VMOVHPS   (R10), X0, X0
+	VMOVUPS   Y3, (DI)
+	ADDQ      BX, DI
+	VMOVUPS   Y1, (DI)
+	ADDQ      BX, DI
+	VMOVUPS   Y4, (DI)
+	ADDQ      BX, DI
+	VMOVUPS   Y0, (DI)
+	ADDQ      BX, DI
+	ADDQ      $0x08, SI
+	SUBQ      $0x04, R8
+	CMPQ      R8, $0x04
+	JGE       l1229
+
+l1230:
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	MOVQ DX, SI
+	MOVQ t+0(FP), DI
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x04
+	JL   l1232
+
+l1231:
+	MOVQ      SI, R9
+	MOVQ      R9, R10
+	LEAQ      (R10)(AX*4), R9
+	MOVQ      R9, R11
+	LEAQ      (R11)(AX*4), R9
+	VMOVSD    (R10), X0
+	VMOVHPS   (R11), X0, X0
 	VCVTPH2PS X0, Y0
-	VMOVSD    (DX)(AX*1), X1
-	VMOVHPS   (R10)(AX*1), X1, X1
+	VMOVSD    (R10)(AX*1), X1
+	VMOVHPS   (R11)(AX*1), X1, X1
 	VCVTPH2PS X1, Y1
-	VMOVSD    (DX)(AX*2), X2
-	VMOVHPS   (R10)(AX*2), X2, X2
+	VMOVSD    (R10)(AX*2), X2
+	VMOVHPS   (R11)(AX*2), X2, X2
 	VCVTPH2PS X2, Y2
-	VMOVSD    (DX)(CX*1), X3
-	VMOVHPS   (R10)(CX*1), X3, X3
+	VMOVSD    (R10)(CX*1), X3
+	VMOVHPS   (R11)(CX*1), X3, X3
 	VCVTPH2PS X3, Y3
 	VUNPCKLPS Y1, Y0, Y4
 	VUNPCKHPS Y1, Y0, Y0
@@ -35320,25 +36351,28 @@ l1171:
 	VUNPCKHPD Y1, Y4, Y1
 	VUNPCKLPD Y2, Y0, Y4
 	VUNPCKHPD Y2, Y0, Y0
-	VMOVUPS   Y3, 32(R9)
-	ADDQ      DI, R9
-	VMOVUPS   Y1, 32(R9)
-	ADDQ      DI, R9
-	VMOVUPS   Y4, 32(R9)
-	ADDQ      DI, R9
-	VMOVUPS   Y0, 32(R9)
-	ADDQ      DI, R9
-	ADDQ      $0x08, BX
-	MOVQ      R9, DX
-	SUBQ      $0x04, SI
-	CMPQ      SI, $0x04
-	JGE       l1171
+	VMOVUPS   Y3, 32(DI)
+	ADDQ      BX, DI
+	VMOVUPS   Y1, 32(DI)
+	ADDQ      BX, DI
+	VMOVUPS   Y4, 32(DI)
+	ADDQ      BX, DI
+	VMOVUPS   Y0, 32(DI)
+	ADDQ      BX, DI
+	ADDQ      $0x08, SI
+	SUBQ      $0x04, R8
+	CMPQ      R8, $0x04
+	JGE       l1231
 
-l1172:
+l1232:
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3
 TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -35349,7 +36383,7 @@ TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1173:
+l1233:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -35369,582 +36403,10 @@ l1173:
 	ADDQ   R8, SI
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
-	TESTQ  $0x00000fff, CX
-	JNZ    l1174
-	CMPQ   R8, $0x20
-	JL     l1176
+	CMPQ   R8, $0x04
+	JL     l1235
 
-l1175:
-	MOVQ         SI, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS (DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 4(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 8(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 12(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 16(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 20(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 24(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 28(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 32(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 36(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 40(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 44(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 48(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 52(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 56(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 60(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 64(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 68(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 72(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 76(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 80(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 84(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 88(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 92(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 96(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 100(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 104(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 108(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 112(DI), Y4
-	VFMADD231PS  Y5, Y4, Y0
-	VBROADCASTSS 116(DI), Y4
-	VFMADD231PS  Y3, Y4, Y0
-	VBROADCASTSS 120(DI), Y3
-	VFMADD231PS  Y6, Y3, Y0
-	VBROADCASTSS 124(DI), Y3
-	VFMADD231PS  Y2, Y3, Y0
-	SUBQ         $0x38, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS (DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 4(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 8(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 12(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 16(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 20(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 24(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 28(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 32(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 36(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 40(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 44(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 48(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 52(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 56(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 60(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 64(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 68(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 72(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 76(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 80(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 84(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 88(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 92(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 96(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 100(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 104(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 108(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	IMUL3Q       $0x00000008, CX, R10
-	SUBQ         R10, R9
-	ADDQ         $0x08, R9
-	MOVQ         R9, R10
-	LEAQ         (R10)(CX*4), R9
-	MOVQ         R9, R11
-	LEAQ         (R11)(CX*4), R9
-	VMOVSD       (R10), X2
-	VMOVHPS      (R11), X2, X2
-	VCVTPH2PS    X2, Y2
-	VMOVSD       (R10)(CX*1), X3
-	VMOVHPS      (R11)(CX*1), X3, X3
-	VCVTPH2PS    X3, Y3
-	VMOVSD       (R10)(CX*2), X4
-	VMOVHPS      (R11)(CX*2), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R10)(DX*1), X5
-	VMOVHPS      (R11)(DX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VUNPCKLPS    Y3, Y2, Y6
-	VUNPCKHPS    Y3, Y2, Y2
-	VUNPCKLPS    Y5, Y4, Y3
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPD    Y3, Y6, Y5
-	VUNPCKHPD    Y3, Y6, Y3
-	VUNPCKLPD    Y4, Y2, Y6
-	VUNPCKHPD    Y4, Y2, Y2
-	VBROADCASTSS 112(DI), Y4
-	VFMADD231PS  Y5, Y4, Y1
-	VBROADCASTSS 116(DI), Y4
-	VFMADD231PS  Y3, Y4, Y1
-	VBROADCASTSS 120(DI), Y3
-	VFMADD231PS  Y6, Y3, Y1
-	VBROADCASTSS 124(DI), Y3
-	VFMADD231PS  Y2, Y3, Y1
-	SUBQ         $0x38, R9
-	ADDQ         $0x40, SI
-	ADDQ         $0x00000080, DI
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x20, R8
-	CMPQ         R8, $0x20
-	JGE          l1175
-
-l1176:
-l1174:
-	CMPQ R8, $0x04
-	JL   l1178
-
-l1177:
+l1234:
 	MOVQ         SI, R9
 	MOVQ         R9, R10
 	LEAQ         (R10)(CX*4), R9
@@ -36015,9 +36477,9 @@ l1177:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1177
+	JGE          l1234
 
-l1178:
+l1235:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -36042,11 +36504,11 @@ l1178:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1173
+	JL      l1233
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3
 TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -36057,7 +36519,7 @@ TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1179:
+l1236:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -36079,710 +36541,10 @@ l1179:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l1180
-	CMPQ   R9, $0x20
-	JL     l1182
+	CMPQ   R9, $0x04
+	JL     l1238
 
-l1181:
-	MOVQ         R8, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS (DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS (DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 4(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 4(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 8(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 8(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 12(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 12(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 16(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 16(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 20(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 20(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 24(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 24(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 28(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 28(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 32(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 32(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 36(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 36(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 40(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 40(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 44(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 44(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 48(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 48(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 52(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 52(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 56(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 56(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 60(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 60(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 64(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 64(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 68(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 68(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 72(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 72(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 76(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 76(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 80(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 80(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 84(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 84(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 88(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 88(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 92(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 92(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 96(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 96(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 100(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 100(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 104(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 104(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 108(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 108(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 112(DI), Y6
-	VFMADD231PS  Y7, Y6, Y0
-	VBROADCASTSS 112(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y2
-	VBROADCASTSS 116(DI), Y6
-	VFMADD231PS  Y5, Y6, Y0
-	VBROADCASTSS 116(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y2
-	VBROADCASTSS 120(DI), Y5
-	VFMADD231PS  Y8, Y5, Y0
-	VBROADCASTSS 120(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y2
-	VBROADCASTSS 124(DI), Y5
-	VFMADD231PS  Y4, Y5, Y0
-	VBROADCASTSS 124(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y2
-	SUBQ         $0x38, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS (DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS (DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 4(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 4(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 8(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 8(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 12(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 12(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 16(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 16(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 20(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 20(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 24(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 24(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 28(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 28(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 32(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 32(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 36(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 36(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 40(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 40(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 44(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 44(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 48(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 48(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 52(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 52(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 56(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 56(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 60(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 60(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 64(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 64(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 68(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 68(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 72(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 72(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 76(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 76(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 80(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 80(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 84(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 84(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 88(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 88(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 92(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 92(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 96(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 96(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 100(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 100(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 104(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 104(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 108(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 108(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X4
-	VMOVHPS      (R12), X4, X4
-	VCVTPH2PS    X4, Y4
-	VMOVSD       (R11)(CX*1), X5
-	VMOVHPS      (R12)(CX*1), X5, X5
-	VCVTPH2PS    X5, Y5
-	VMOVSD       (R11)(CX*2), X6
-	VMOVHPS      (R12)(CX*2), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(DX*1), X7
-	VMOVHPS      (R12)(DX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VUNPCKLPS    Y5, Y4, Y8
-	VUNPCKHPS    Y5, Y4, Y4
-	VUNPCKLPS    Y7, Y6, Y5
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPD    Y5, Y8, Y7
-	VUNPCKHPD    Y5, Y8, Y5
-	VUNPCKLPD    Y6, Y4, Y8
-	VUNPCKHPD    Y6, Y4, Y4
-	VBROADCASTSS 112(DI), Y6
-	VFMADD231PS  Y7, Y6, Y1
-	VBROADCASTSS 112(DI)(SI*1), Y6
-	VFMADD231PS  Y7, Y6, Y3
-	VBROADCASTSS 116(DI), Y6
-	VFMADD231PS  Y5, Y6, Y1
-	VBROADCASTSS 116(DI)(SI*1), Y6
-	VFMADD231PS  Y5, Y6, Y3
-	VBROADCASTSS 120(DI), Y5
-	VFMADD231PS  Y8, Y5, Y1
-	VBROADCASTSS 120(DI)(SI*1), Y5
-	VFMADD231PS  Y8, Y5, Y3
-	VBROADCASTSS 124(DI), Y5
-	VFMADD231PS  Y4, Y5, Y1
-	VBROADCASTSS 124(DI)(SI*1), Y5
-	VFMADD231PS  Y4, Y5, Y3
-	SUBQ         $0x38, R10
-	ADDQ         $0x40, R8
-	ADDQ         $0x00000080, DI
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x20, R9
-	CMPQ         R9, $0x20
-	JGE          l1181
-
-l1182:
-l1180:
-	CMPQ R9, $0x04
-	JL   l1184
-
-l1183:
+l1237:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -36869,9 +36631,9 @@ l1183:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
-	JGE          l1183
+	JGE          l1237
 
-l1184:
+l1238:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -36900,11 +36662,11 @@ l1184:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1179
+	JL      l1236
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3
 TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -36915,7 +36677,7 @@ TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1185:
+l1239:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -36939,838 +36701,10 @@ l1185:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l1186
-	CMPQ   R9, $0x20
-	JL     l1188
+	CMPQ   R9, $0x04
+	JL     l1241
 
-l1187:
-	MOVQ         R8, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS (DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS (DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS (DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 4(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 4(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 4(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 8(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 8(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 8(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 12(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 12(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 12(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 16(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 16(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 16(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 20(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 20(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 20(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 24(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 24(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 24(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 28(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 28(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 28(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 32(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 32(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 32(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 36(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 36(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 36(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 40(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 40(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 40(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 44(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 44(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 44(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 48(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 48(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 48(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 52(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 52(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 52(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 56(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 56(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 56(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 60(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 60(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 60(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 64(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 64(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 64(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 68(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 68(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 68(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 72(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 72(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 72(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 76(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 76(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 76(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 80(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 80(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 80(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 84(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 84(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 84(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 88(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 88(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 88(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 92(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 92(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 92(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 96(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 96(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 96(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 100(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 100(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 100(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 104(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 104(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 104(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 108(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 108(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 108(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 112(DI), Y8
-	VFMADD231PS  Y9, Y8, Y0
-	VBROADCASTSS 112(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y2
-	VBROADCASTSS 112(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y4
-	VBROADCASTSS 116(DI), Y8
-	VFMADD231PS  Y7, Y8, Y0
-	VBROADCASTSS 116(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y2
-	VBROADCASTSS 116(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y4
-	VBROADCASTSS 120(DI), Y7
-	VFMADD231PS  Y10, Y7, Y0
-	VBROADCASTSS 120(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y2
-	VBROADCASTSS 120(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y4
-	VBROADCASTSS 124(DI), Y7
-	VFMADD231PS  Y6, Y7, Y0
-	VBROADCASTSS 124(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y2
-	VBROADCASTSS 124(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y4
-	SUBQ         $0x38, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS (DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS (DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS (DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 4(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 4(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 4(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 8(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 8(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 8(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 12(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 12(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 12(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 16(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 16(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 16(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 20(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 20(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 20(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 24(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 24(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 24(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 28(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 28(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 28(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 32(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 32(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 32(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 36(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 36(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 36(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 40(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 40(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 40(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 44(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 44(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 44(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 48(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 48(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 48(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 52(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 52(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 52(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 56(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 56(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 56(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 60(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 60(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 60(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 64(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 64(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 64(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 68(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 68(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 68(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 72(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 72(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 72(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 76(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 76(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 76(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 80(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 80(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 80(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 84(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 84(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 84(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 88(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 88(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 88(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 92(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 92(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 92(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 96(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 96(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 96(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 100(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 100(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 100(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 104(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 104(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 104(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 108(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 108(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 108(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	IMUL3Q       $0x00000008, CX, R11
-	SUBQ         R11, R10
-	ADDQ         $0x08, R10
-	MOVQ         R10, R11
-	LEAQ         (R11)(CX*4), R10
-	MOVQ         R10, R12
-	LEAQ         (R12)(CX*4), R10
-	VMOVSD       (R11), X6
-	VMOVHPS      (R12), X6, X6
-	VCVTPH2PS    X6, Y6
-	VMOVSD       (R11)(CX*1), X7
-	VMOVHPS      (R12)(CX*1), X7, X7
-	VCVTPH2PS    X7, Y7
-	VMOVSD       (R11)(CX*2), X8
-	VMOVHPS      (R12)(CX*2), X8, X8
-	VCVTPH2PS    X8, Y8
-	VMOVSD       (R11)(DX*1), X9
-	VMOVHPS      (R12)(DX*1), X9, X9
-	VCVTPH2PS    X9, Y9
-	VUNPCKLPS    Y7, Y6, Y10
-	VUNPCKHPS    Y7, Y6, Y6
-	VUNPCKLPS    Y9, Y8, Y7
-	VUNPCKHPS    Y9, Y8, Y8
-	VUNPCKLPD    Y7, Y10, Y9
-	VUNPCKHPD    Y7, Y10, Y7
-	VUNPCKLPD    Y8, Y6, Y10
-	VUNPCKHPD    Y8, Y6, Y6
-	VBROADCASTSS 112(DI), Y8
-	VFMADD231PS  Y9, Y8, Y1
-	VBROADCASTSS 112(DI)(SI*1), Y8
-	VFMADD231PS  Y9, Y8, Y3
-	VBROADCASTSS 112(DI)(SI*2), Y8
-	VFMADD231PS  Y9, Y8, Y5
-	VBROADCASTSS 116(DI), Y8
-	VFMADD231PS  Y7, Y8, Y1
-	VBROADCASTSS 116(DI)(SI*1), Y8
-	VFMADD231PS  Y7, Y8, Y3
-	VBROADCASTSS 116(DI)(SI*2), Y8
-	VFMADD231PS  Y7, Y8, Y5
-	VBROADCASTSS 120(DI), Y7
-	VFMADD231PS  Y10, Y7, Y1
-	VBROADCASTSS 120(DI)(SI*1), Y7
-	VFMADD231PS  Y10, Y7, Y3
-	VBROADCASTSS 120(DI)(SI*2), Y7
-	VFMADD231PS  Y10, Y7, Y5
-	VBROADCASTSS 124(DI), Y7
-	VFMADD231PS  Y6, Y7, Y1
-	VBROADCASTSS 124(DI)(SI*1), Y7
-	VFMADD231PS  Y6, Y7, Y3
-	VBROADCASTSS 124(DI)(SI*2), Y7
-	VFMADD231PS  Y6, Y7, Y5
-	SUBQ         $0x38, R10
-	ADDQ         $0x40, R8
-	ADDQ         $0x00000080, DI
-	ADDQ         $0x00000080, BX
-	SUBQ         $0x20, R9
-	CMPQ         R9, $0x20
-	JGE          l1187
-
-l1188:
-l1186:
-	CMPQ R9, $0x04
-	JL   l1190
-
-l1189:
+l1240:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -37873,9 +36807,9 @@ l1189:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
-	JGE          l1189
+	JGE          l1240
 
-l1190:
+l1241:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -37908,11 +36842,11 @@ l1190:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1185
+	JL      l1239
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -37923,7 +36857,7 @@ TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1191:
+l1242:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37946,9 +36880,9 @@ l1191:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1193
+	JL     l1244
 
-l1192:
+l1243:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -38013,9 +36947,9 @@ l1192:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1192
+	JGE          l1243
 
-l1193:
+l1244:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38044,11 +36978,11 @@ l1193:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1191
+	JL      l1242
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38059,7 +36993,7 @@ TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1194:
+l1245:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -38083,9 +37017,9 @@ l1194:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1196
+	JL     l1247
 
-l1195:
+l1246:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -38158,9 +37092,9 @@ l1195:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1195
+	JGE          l1246
 
-l1196:
+l1247:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38191,11 +37125,11 @@ l1196:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1194
+	JL      l1245
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38206,7 +37140,7 @@ TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1197:
+l1248:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -38231,9 +37165,9 @@ l1197:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1199
+	JL     l1250
 
-l1198:
+l1249:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -38314,9 +37248,9 @@ l1198:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1198
+	JGE          l1249
 
-l1199:
+l1250:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38349,11 +37283,11 @@ l1199:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1197
+	JL      l1248
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38369,7 +37303,7 @@ TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1200:
+l1251:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38399,9 +37333,9 @@ l1200:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1202
+	JL      l1253
 
-l1201:
+l1252:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -38440,13 +37374,13 @@ l1201:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1201
+	JGE          l1252
 
-l1202:
+l1253:
 	CMPQ R13, $0x01
-	JL   l1204
+	JL   l1255
 
-l1203:
+l1254:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -38458,9 +37392,9 @@ l1203:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1203
+	JGE          l1254
 
-l1204:
+l1255:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38472,11 +37406,11 @@ l1204:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1200
+	JG      l1251
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38492,7 +37426,7 @@ TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1205:
+l1256:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38524,9 +37458,9 @@ l1205:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1207
+	JL      l1258
 
-l1206:
+l1257:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -38577,13 +37511,13 @@ l1206:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1206
+	JGE          l1257
 
-l1207:
+l1258:
 	CMPQ R13, $0x01
-	JL   l1209
+	JL   l1260
 
-l1208:
+l1259:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -38598,9 +37532,9 @@ l1208:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1208
+	JGE          l1259
 
-l1209:
+l1260:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38614,11 +37548,11 @@ l1209:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1205
+	JG      l1256
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38634,7 +37568,7 @@ TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1210:
+l1261:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38668,9 +37602,9 @@ l1210:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1212
+	JL      l1263
 
-l1211:
+l1262:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -38733,13 +37667,13 @@ l1211:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1211
+	JGE          l1262
 
-l1212:
+l1263:
 	CMPQ R13, $0x01
-	JL   l1214
+	JL   l1265
 
-l1213:
+l1264:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -38757,9 +37691,9 @@ l1213:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1213
+	JGE          l1264
 
-l1214:
+l1265:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38775,11 +37709,11 @@ l1214:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1210
+	JG      l1261
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend4Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38795,7 +37729,7 @@ TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1215:
+l1266:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38831,9 +37765,9 @@ l1215:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1217
+	JL      l1268
 
-l1216:
+l1267:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -38908,13 +37842,13 @@ l1216:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1216
+	JGE          l1267
 
-l1217:
+l1268:
 	CMPQ R13, $0x01
-	JL   l1219
+	JL   l1270
 
-l1218:
+l1269:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -38935,9 +37869,9 @@ l1218:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1218
+	JGE          l1269
 
-l1219:
+l1270:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38955,11 +37889,11 @@ l1219:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1215
+	JG      l1266
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend5Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -38975,7 +37909,7 @@ TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1220:
+l1271:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39013,9 +37947,9 @@ l1220:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1222
+	JL      l1273
 
-l1221:
+l1272:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -39102,13 +38036,13 @@ l1221:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1221
+	JGE          l1272
 
-l1222:
+l1273:
 	CMPQ R13, $0x01
-	JL   l1224
+	JL   l1275
 
-l1223:
+l1274:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -39132,9 +38066,9 @@ l1223:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1223
+	JGE          l1274
 
-l1224:
+l1275:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39154,11 +38088,11 @@ l1224:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1220
+	JG      l1271
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend6Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, F16C, FMA3, MMX+
 TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -39174,7 +38108,7 @@ TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1225:
+l1276:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39214,9 +38148,9 @@ l1225:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1227
+	JL      l1278
 
-l1226:
+l1277:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -39315,13 +38249,13 @@ l1226:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1226
+	JGE          l1277
 
-l1227:
+l1278:
 	CMPQ R13, $0x01
-	JL   l1229
+	JL   l1280
 
-l1228:
+l1279:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -39348,9 +38282,9 @@ l1228:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1228
+	JGE          l1279
 
-l1229:
+l1280:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39372,7 +38306,2995 @@ l1229:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1225
+	JG      l1276
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots1Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32SlabDots1Float16(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x01, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   208(DI), DI
+	SUBQ   DI, SI
+	CMPQ   SI, $0x20
+	JL     l1282
+
+l1281:
+	MOVQ         BX, DI
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X2
+	VMOVHPS      (R12), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R11)(AX*1), X3
+	VMOVHPS      (R12)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R11)(AX*2), X4
+	VMOVHPS      (R12)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(CX*1), X5
+	VMOVHPS      (R12)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R10), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R10), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R10), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R10), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (DI)
+	PREFETCHT0   64(DI)
+	ADDQ         AX, DI
+	MOVQ         DX, DI
+	MOVQ         DI, R9
+	LEAQ         (R9)(AX*4), DI
+	MOVQ         DI, R10
+	LEAQ         (R10)(AX*4), DI
+	VMOVSD       (R9), X2
+	VMOVHPS      (R10), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R9)(AX*1), X3
+	VMOVHPS      (R10)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R9)(AX*2), X4
+	VMOVHPS      (R10)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R9)(CX*1), X5
+	VMOVHPS      (R10)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SHLQ         $0x01, DI
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x02, R9
+	ADDQ         DX, DI
+	ADDQ         R8, R9
+	MOVQ         DI, R10
+	LEAQ         (R10)(AX*4), DI
+	MOVQ         DI, R11
+	LEAQ         (R11)(AX*4), DI
+	VMOVSD       (R10), X2
+	VMOVHPS      (R11), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R10)(AX*1), X3
+	VMOVHPS      (R11)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R10)(AX*2), X4
+	VMOVHPS      (R11)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(CX*1), X5
+	VMOVHPS      (R11)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R9), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(R9), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(R9), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(R9), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	ADDQ         $0x00000080, BX
+	SUBQ         $0x20, SI
+	CMPQ         SI, $0x20
+	JGE          l1281
+
+l1282:
+	CMPQ SI, $0x04
+	JL   l1284
+
+l1283:
+	MOVQ         DX, BX
+	MOVQ         BX, DI
+	LEAQ         (DI)(AX*4), BX
+	MOVQ         BX, R9
+	LEAQ         (R9)(AX*4), BX
+	VMOVSD       (DI), X2
+	VMOVHPS      (R9), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (DI)(AX*1), X3
+	VMOVHPS      (R9)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (DI)(AX*2), X4
+	VMOVHPS      (R9)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (DI)(CX*1), X5
+	VMOVHPS      (R9)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	MOVQ         t+0(FP), BX
+	MOVQ         208(BX), BX
+	SHLQ         $0x01, BX
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SHLQ         $0x02, DI
+	ADDQ         DX, BX
+	ADDQ         R8, DI
+	MOVQ         BX, R9
+	LEAQ         (R9)(AX*4), BX
+	MOVQ         BX, R10
+	LEAQ         (R10)(AX*4), BX
+	VMOVSD       (R9), X2
+	VMOVHPS      (R10), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (R9)(AX*1), X3
+	VMOVHPS      (R10)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (R9)(AX*2), X4
+	VMOVHPS      (R10)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R9)(CX*1), X5
+	VMOVHPS      (R10)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (DI), Y4
+	VFMADD231PS  Y5, Y4, Y1
+	VBROADCASTSS 4(DI), Y4
+	VFMADD231PS  Y3, Y4, Y1
+	VBROADCASTSS 8(DI), Y3
+	VFMADD231PS  Y6, Y3, Y1
+	VBROADCASTSS 12(DI), Y3
+	VFMADD231PS  Y2, Y3, Y1
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	SUBQ         $0x04, SI
+	CMPQ         SI, $0x04
+	JGE          l1283
+
+l1284:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x04
+	JL   l1286
+
+l1285:
+	MOVQ         DX, SI
+	MOVQ         SI, DI
+	LEAQ         (DI)(AX*4), SI
+	MOVQ         SI, R9
+	LEAQ         (R9)(AX*4), SI
+	VMOVSD       (DI), X2
+	VMOVHPS      (R9), X2, X2
+	VCVTPH2PS    X2, Y2
+	VMOVSD       (DI)(AX*1), X3
+	VMOVHPS      (R9)(AX*1), X3, X3
+	VCVTPH2PS    X3, Y3
+	VMOVSD       (DI)(AX*2), X4
+	VMOVHPS      (R9)(AX*2), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (DI)(CX*1), X5
+	VMOVHPS      (R9)(CX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VUNPCKLPS    Y3, Y2, Y6
+	VUNPCKHPS    Y3, Y2, Y2
+	VUNPCKLPS    Y5, Y4, Y3
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPD    Y3, Y6, Y5
+	VUNPCKHPD    Y3, Y6, Y3
+	VUNPCKLPD    Y4, Y2, Y6
+	VUNPCKHPD    Y4, Y2, Y2
+	VBROADCASTSS (R8), Y4
+	VFMADD231PS  Y5, Y4, Y0
+	VBROADCASTSS 4(R8), Y4
+	VFMADD231PS  Y3, Y4, Y0
+	VBROADCASTSS 8(R8), Y3
+	VFMADD231PS  Y6, Y3, Y0
+	VBROADCASTSS 12(R8), Y3
+	VFMADD231PS  Y2, Y3, Y0
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	SUBQ         $0x04, BX
+	CMPQ         BX, $0x04
+	JGE          l1285
+
+l1286:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), SI
+	ADDQ    CX, SI
+	VADDPS  (BX), Y0, Y0
+	VMOVUPS Y0, (DX)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1287
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, BX
+	LEAQ    (AX)(CX*2), AX
+	ADDQ    CX, AX
+	VADDPS  (DX), Y1, Y1
+	VMOVUPS Y1, (BX)
+
+l1287:
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots2Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32SlabDots2Float16(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x01, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), R9
+	MOVQ   208(R9), R9
+	SUBQ   R9, SI
+	CMPQ   SI, $0x20
+	JL     l1289
+
+l1288:
+	MOVQ         BX, R9
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X4
+	VMOVHPS      (R13), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R12)(AX*1), X5
+	VMOVHPS      (R13)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R12)(AX*2), X6
+	VMOVHPS      (R13)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(CX*1), X7
+	VMOVHPS      (R13)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R11), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R11)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R11), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R11), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R11), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X4
+	VMOVHPS      (R11), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(AX*1), X5
+	VMOVHPS      (R11)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R10)(AX*2), X6
+	VMOVHPS      (R11)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R10)(CX*1), X7
+	VMOVHPS      (R11)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X4
+	VMOVHPS      (R12), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R11)(AX*1), X5
+	VMOVHPS      (R12)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R11)(AX*2), X6
+	VMOVHPS      (R12)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(CX*1), X7
+	VMOVHPS      (R12)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R10), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R10)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R10), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R10)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R10), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R10)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R10), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R10)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	ADDQ         $0x00000080, BX
+	SUBQ         $0x20, SI
+	CMPQ         SI, $0x20
+	JGE          l1288
+
+l1289:
+	CMPQ SI, $0x04
+	JL   l1291
+
+l1290:
+	MOVQ         DX, BX
+	MOVQ         BX, R9
+	LEAQ         (R9)(AX*4), BX
+	MOVQ         BX, R10
+	LEAQ         (R10)(AX*4), BX
+	VMOVSD       (R9), X4
+	VMOVHPS      (R10), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R9)(AX*1), X5
+	VMOVHPS      (R10)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R9)(AX*2), X6
+	VMOVHPS      (R10)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R9)(CX*1), X7
+	VMOVHPS      (R10)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	MOVQ         t+0(FP), BX
+	MOVQ         208(BX), BX
+	SHLQ         $0x01, BX
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x02, R9
+	ADDQ         DX, BX
+	ADDQ         R8, R9
+	MOVQ         BX, R10
+	LEAQ         (R10)(AX*4), BX
+	MOVQ         BX, R11
+	LEAQ         (R11)(AX*4), BX
+	VMOVSD       (R10), X4
+	VMOVHPS      (R11), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R10)(AX*1), X5
+	VMOVHPS      (R11)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R10)(AX*2), X6
+	VMOVHPS      (R11)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R10)(CX*1), X7
+	VMOVHPS      (R11)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R9), Y6
+	VFMADD231PS  Y7, Y6, Y1
+	VBROADCASTSS (R9)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y3
+	VBROADCASTSS 4(R9), Y6
+	VFMADD231PS  Y5, Y6, Y1
+	VBROADCASTSS 4(R9)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y3
+	VBROADCASTSS 8(R9), Y5
+	VFMADD231PS  Y8, Y5, Y1
+	VBROADCASTSS 8(R9)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y3
+	VBROADCASTSS 12(R9), Y5
+	VFMADD231PS  Y4, Y5, Y1
+	VBROADCASTSS 12(R9)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y3
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	SUBQ         $0x04, SI
+	CMPQ         SI, $0x04
+	JGE          l1290
+
+l1291:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x04
+	JL   l1293
+
+l1292:
+	MOVQ         DX, SI
+	MOVQ         SI, R9
+	LEAQ         (R9)(AX*4), SI
+	MOVQ         SI, R10
+	LEAQ         (R10)(AX*4), SI
+	VMOVSD       (R9), X4
+	VMOVHPS      (R10), X4, X4
+	VCVTPH2PS    X4, Y4
+	VMOVSD       (R9)(AX*1), X5
+	VMOVHPS      (R10)(AX*1), X5, X5
+	VCVTPH2PS    X5, Y5
+	VMOVSD       (R9)(AX*2), X6
+	VMOVHPS      (R10)(AX*2), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R9)(CX*1), X7
+	VMOVHPS      (R10)(CX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VUNPCKLPS    Y5, Y4, Y8
+	VUNPCKHPS    Y5, Y4, Y4
+	VUNPCKLPS    Y7, Y6, Y5
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPD    Y5, Y8, Y7
+	VUNPCKHPD    Y5, Y8, Y5
+	VUNPCKLPD    Y6, Y4, Y8
+	VUNPCKHPD    Y6, Y4, Y4
+	VBROADCASTSS (R8), Y6
+	VFMADD231PS  Y7, Y6, Y0
+	VBROADCASTSS (R8)(DI*1), Y6
+	VFMADD231PS  Y7, Y6, Y2
+	VBROADCASTSS 4(R8), Y6
+	VFMADD231PS  Y5, Y6, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y6
+	VFMADD231PS  Y5, Y6, Y2
+	VBROADCASTSS 8(R8), Y5
+	VFMADD231PS  Y8, Y5, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y5
+	VFMADD231PS  Y8, Y5, Y2
+	VBROADCASTSS 12(R8), Y5
+	VFMADD231PS  Y4, Y5, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y5
+	VFMADD231PS  Y4, Y5, Y2
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	SUBQ         $0x04, BX
+	CMPQ         BX, $0x04
+	JGE          l1292
+
+l1293:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPS  (BX), Y0, Y0
+	VMOVUPS Y0, (SI)
+	VADDPS  (BX)(DX*1), Y2, Y2
+	VMOVUPS Y2, (SI)(CX*1)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1294
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x02, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPS  (DX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPS  (DX)(CX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(BX*1)
+
+l1294:
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots3Float16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, F16C, FMA3, MMX+
+TEXT ·avx2Float32SlabDots3Float16(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x01, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x02, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), R9
+	MOVQ   208(R9), R9
+	SUBQ   R9, SI
+	CMPQ   SI, $0x20
+	JL     l1296
+
+l1295:
+	MOVQ         BX, R9
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R10
+	MOVQ         R10, R11
+	LEAQ         (R11)(AX*4), R10
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x01, R10
+	MOVQ         t+0(FP), R11
+	MOVQ         208(R11), R11
+	SHLQ         $0x02, R11
+	ADDQ         DX, R10
+	ADDQ         R8, R11
+	MOVQ         R10, R12
+	LEAQ         (R12)(AX*4), R10
+	MOVQ         R10, R13
+	LEAQ         (R13)(AX*4), R10
+	VMOVSD       (R12), X6
+	VMOVHPS      (R13), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R12)(AX*1), X7
+	VMOVHPS      (R13)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R12)(AX*2), X8
+	VMOVHPS      (R13)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R12)(CX*1), X9
+	VMOVHPS      (R13)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R11), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R11)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R11)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R11), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R11)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R11)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R11), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R11)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R11)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R11), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R11)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R11)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	PREFETCHT0   (R9)
+	PREFETCHT0   64(R9)
+	ADDQ         AX, R9
+	MOVQ         DX, R9
+	MOVQ         R9, R10
+	LEAQ         (R10)(AX*4), R9
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	VMOVSD       (R10), X6
+	VMOVHPS      (R11), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R10)(AX*1), X7
+	VMOVHPS      (R11)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R10)(AX*2), X8
+	VMOVHPS      (R11)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R10)(CX*1), X9
+	VMOVHPS      (R11)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x01, R9
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	SHLQ         $0x02, R10
+	ADDQ         DX, R9
+	ADDQ         R8, R10
+	MOVQ         R9, R11
+	LEAQ         (R11)(AX*4), R9
+	MOVQ         R9, R12
+	LEAQ         (R12)(AX*4), R9
+	VMOVSD       (R11), X6
+	VMOVHPS      (R12), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R11)(AX*1), X7
+	VMOVHPS      (R12)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R11)(AX*2), X8
+	VMOVHPS      (R12)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R11)(CX*1), X9
+	VMOVHPS      (R12)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R10), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R10)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R10)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R10), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R10)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R10)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R10), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R10)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R10)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R10), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R10)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R10)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	ADDQ         $0x00000080, BX
+	SUBQ         $0x20, SI
+	CMPQ         SI, $0x20
+	JGE          l1295
+
+l1296:
+	CMPQ SI, $0x04
+	JL   l1298
+
+l1297:
+	MOVQ         DX, BX
+	MOVQ         BX, R9
+	LEAQ         (R9)(AX*4), BX
+	MOVQ         BX, R10
+	LEAQ         (R10)(AX*4), BX
+	VMOVSD       (R9), X6
+	VMOVHPS      (R10), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R9)(AX*1), X7
+	VMOVHPS      (R10)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R9)(AX*2), X8
+	VMOVHPS      (R10)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R9)(CX*1), X9
+	VMOVHPS      (R10)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	MOVQ         t+0(FP), BX
+	MOVQ         208(BX), BX
+	SHLQ         $0x01, BX
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SHLQ         $0x02, R9
+	ADDQ         DX, BX
+	ADDQ         R8, R9
+	MOVQ         BX, R10
+	LEAQ         (R10)(AX*4), BX
+	MOVQ         BX, R11
+	LEAQ         (R11)(AX*4), BX
+	VMOVSD       (R10), X6
+	VMOVHPS      (R11), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R10)(AX*1), X7
+	VMOVHPS      (R11)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R10)(AX*2), X8
+	VMOVHPS      (R11)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R10)(CX*1), X9
+	VMOVHPS      (R11)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R9), Y8
+	VFMADD231PS  Y9, Y8, Y1
+	VBROADCASTSS (R9)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y3
+	VBROADCASTSS (R9)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y5
+	VBROADCASTSS 4(R9), Y8
+	VFMADD231PS  Y7, Y8, Y1
+	VBROADCASTSS 4(R9)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y3
+	VBROADCASTSS 4(R9)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y5
+	VBROADCASTSS 8(R9), Y7
+	VFMADD231PS  Y10, Y7, Y1
+	VBROADCASTSS 8(R9)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y3
+	VBROADCASTSS 8(R9)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y5
+	VBROADCASTSS 12(R9), Y7
+	VFMADD231PS  Y6, Y7, Y1
+	VBROADCASTSS 12(R9)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y3
+	VBROADCASTSS 12(R9)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y5
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	SUBQ         $0x04, SI
+	CMPQ         SI, $0x04
+	JGE          l1297
+
+l1298:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x04
+	JL   l1300
+
+l1299:
+	MOVQ         DX, SI
+	MOVQ         SI, R9
+	LEAQ         (R9)(AX*4), SI
+	MOVQ         SI, R10
+	LEAQ         (R10)(AX*4), SI
+	VMOVSD       (R9), X6
+	VMOVHPS      (R10), X6, X6
+	VCVTPH2PS    X6, Y6
+	VMOVSD       (R9)(AX*1), X7
+	VMOVHPS      (R10)(AX*1), X7, X7
+	VCVTPH2PS    X7, Y7
+	VMOVSD       (R9)(AX*2), X8
+	VMOVHPS      (R10)(AX*2), X8, X8
+	VCVTPH2PS    X8, Y8
+	VMOVSD       (R9)(CX*1), X9
+	VMOVHPS      (R10)(CX*1), X9, X9
+	VCVTPH2PS    X9, Y9
+	VUNPCKLPS    Y7, Y6, Y10
+	VUNPCKHPS    Y7, Y6, Y6
+	VUNPCKLPS    Y9, Y8, Y7
+	VUNPCKHPS    Y9, Y8, Y8
+	VUNPCKLPD    Y7, Y10, Y9
+	VUNPCKHPD    Y7, Y10, Y7
+	VUNPCKLPD    Y8, Y6, Y10
+	VUNPCKHPD    Y8, Y6, Y6
+	VBROADCASTSS (R8), Y8
+	VFMADD231PS  Y9, Y8, Y0
+	VBROADCASTSS (R8)(DI*1), Y8
+	VFMADD231PS  Y9, Y8, Y2
+	VBROADCASTSS (R8)(DI*2), Y8
+	VFMADD231PS  Y9, Y8, Y4
+	VBROADCASTSS 4(R8), Y8
+	VFMADD231PS  Y7, Y8, Y0
+	VBROADCASTSS 4(R8)(DI*1), Y8
+	VFMADD231PS  Y7, Y8, Y2
+	VBROADCASTSS 4(R8)(DI*2), Y8
+	VFMADD231PS  Y7, Y8, Y4
+	VBROADCASTSS 8(R8), Y7
+	VFMADD231PS  Y10, Y7, Y0
+	VBROADCASTSS 8(R8)(DI*1), Y7
+	VFMADD231PS  Y10, Y7, Y2
+	VBROADCASTSS 8(R8)(DI*2), Y7
+	VFMADD231PS  Y10, Y7, Y4
+	VBROADCASTSS 12(R8), Y7
+	VFMADD231PS  Y6, Y7, Y0
+	VBROADCASTSS 12(R8)(DI*1), Y7
+	VFMADD231PS  Y6, Y7, Y2
+	VBROADCASTSS 12(R8)(DI*2), Y7
+	VFMADD231PS  Y6, Y7, Y4
+	ADDQ         $0x08, DX
+	ADDQ         $0x00000010, R8
+	SUBQ         $0x04, BX
+	CMPQ         BX, $0x04
+	JGE          l1299
+
+l1300:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPS  (BX), Y0, Y0
+	VMOVUPS Y0, (SI)
+	VADDPS  (BX)(DX*1), Y2, Y2
+	VMOVUPS Y2, (SI)(CX*1)
+	VADDPS  (BX)(DX*2), Y4, Y4
+	VMOVUPS Y4, (SI)(CX*2)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1301
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x02, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPS  (DX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPS  (DX)(CX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(BX*1)
+	VADDPS  (DX)(CX*2), Y5, Y5
+	VMOVUPS Y5, (SI)(BX*2)
+
+l1301:
 	VZEROUPPER
 	RET
 
@@ -39395,13 +41317,13 @@ TEXT ·avx2Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1230:
+l1302:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1231:
+l1303:
 	PREFETCHT1 (DI)(DX*8)
 	VPMOVZXWD  (DI), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -39412,16 +41334,16 @@ l1231:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1231
+	JG         l1303
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1230
+	JG         l1302
 	VZEROUPPER
 	RET
 
 // func avx2Float32PackStripBFloat16(t *struct{Dst []float32; Src []float32; Depth int; Panels int; Stride int; Pitch int})
-// Requires: AVX, AVX2, MMX+
+// Requires: AVX, AVX2
 TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
 	MOVQ         64(AX), AX
@@ -39430,337 +41352,24 @@ TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	VBROADCASTSS cffff<>+0(SB), Y0
 	VPSLLD       $0x10, Y0, Y0
 	MOVQ         t+0(FP), DX
-	MOVQ         (DX), DX
+	MOVQ         24(DX), DX
 	MOVQ         t+0(FP), BX
-	MOVQ         24(BX), BX
-	MOVQ         t+0(FP), SI
-	MOVQ         48(SI), SI
+	MOVQ         72(BX), BX
+	SHLQ         $0x02, BX
+	MOVQ         DX, SI
 	MOVQ         t+0(FP), DI
-	MOVQ         72(DI), DI
-	SHLQ         $0x02, DI
-	CMPQ         SI, $0x20
-	JL           l1233
+	MOVQ         (DI), DI
+	MOVQ         t+0(FP), R8
+	MOVQ         48(R8), R8
+	CMPQ         R8, $0x08
+	JL           l1305
 
-l1232:
-	IMUL3Q         $0x00000010, AX, R8
-	ADDQ           BX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
+l1304:
+	MOVQ           SI, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
 	MOVQ           R9, R11
 	LEAQ           (R11)(AX*4), R9
-	MOVQ           R9, R12
-	LEAQ           (R12)(AX*4), R9
-	VBROADCASTF128 (R11), Y1
-	VINSERTF128    $0x01, (R12), Y1, Y1
-	VBROADCASTF128 (R11)(AX*1), Y2
-	VINSERTF128    $0x01, (R12)(AX*1), Y2, Y2
-	VBROADCASTF128 (R11)(AX*2), Y3
-	VINSERTF128    $0x01, (R12)(AX*2), Y3, Y3
-	VBROADCASTF128 (R11)(CX*1), Y4
-	VINSERTF128    $0x01, (R12)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (R11), Y1, Y1
-	VBROADCASTF128 (DX)(AX*1), Y2
-	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
-	VBROADCASTF128 (DX)(AX*2), Y3
-	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
-	VBROADCASTF128 (DX)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	MOVQ           R9, R12
-	LEAQ           (R12)(AX*4), R9
-	VBROADCASTF128 (R11), Y1
-	VINSERTF128    $0x01, (R12), Y1, Y1
-	VBROADCASTF128 (R11)(AX*1), Y2
-	VINSERTF128    $0x01, (R12)(AX*1), Y2, Y2
-	VBROADCASTF128 (R11)(AX*2), Y3
-	VINSERTF128    $0x01, (R12)(AX*2), Y3, Y3
-	VBROADCASTF128 (R11)(CX*1), Y4
-	VINSERTF128    $0x01, (R12)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (R11), Y1, Y1
-	VBROADCASTF128 (DX)(AX*1), Y2
-	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
-	VBROADCASTF128 (DX)(AX*2), Y3
-	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
-	VBROADCASTF128 (DX)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	MOVQ           R9, R12
-	LEAQ           (R12)(AX*4), R9
-	VBROADCASTF128 (R11), Y1
-	VINSERTF128    $0x01, (R12), Y1, Y1
-	VBROADCASTF128 (R11)(AX*1), Y2
-	VINSERTF128    $0x01, (R12)(AX*1), Y2, Y2
-	VBROADCASTF128 (R11)(AX*2), Y3
-	VINSERTF128    $0x01, (R12)(AX*2), Y3, Y3
-	VBROADCASTF128 (R11)(CX*1), Y4
-	VINSERTF128    $0x01, (R12)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, (R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (R11), Y1, Y1
-	VBROADCASTF128 (DX)(AX*1), Y2
-	VINSERTF128    $0x01, (R11)(AX*1), Y2, Y2
-	VBROADCASTF128 (DX)(AX*2), Y3
-	VINSERTF128    $0x01, (R11)(AX*2), Y3, Y3
-	VBROADCASTF128 (DX)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, 32(R10)
-	ADDQ           DI, R10
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R8
-	MOVQ           DX, R9
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	MOVQ           R8, R11
-	LEAQ           (R11)(AX*4), R8
 	VBROADCASTF128 (R10), Y1
 	VINSERTF128    $0x01, (R11), Y1, Y1
 	VBROADCASTF128 (R10)(AX*1), Y2
@@ -39778,91 +41387,53 @@ l1232:
 	VUNPCKLPD      Y3, Y1, Y5
 	VUNPCKHPD      Y3, Y1, Y1
 	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y3, (DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y4, (DI)
+	ADDQ           BX, DI
 	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y3, (DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y2, (DI)
+	ADDQ           BX, DI
 	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y2, (DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y5, (DI)
+	ADDQ           BX, DI
 	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y2, (DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, (R9)
-	ADDQ           DI, R9
-	MOVQ           DX, R9
-	MOVQ           R8, DX
-	LEAQ           (DX)(AX*4), R8
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (R10), Y1, Y1
-	VBROADCASTF128 (DX)(AX*1), Y2
-	VINSERTF128    $0x01, (R10)(AX*1), Y2, Y2
-	VBROADCASTF128 (DX)(AX*2), Y3
-	VINSERTF128    $0x01, (R10)(AX*2), Y3, Y3
-	VBROADCASTF128 (DX)(CX*1), Y4
-	VINSERTF128    $0x01, (R10)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, 32(R9)
-	ADDQ           DI, R9
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, 32(R9)
-	ADDQ           DI, R9
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, 32(R9)
-	ADDQ           DI, R9
-	ADDQ           $0x10, BX
-	MOVQ           R9, DX
-	SUBQ           $0x20, SI
-	CMPQ           SI, $0x20
-	JGE            l1232
+	VMOVUPS        Y1, (DI)
+	ADDQ           BX, DI
+	ADDQ           $0x10, SI
+	SUBQ           $0x08, R8
+	CMPQ           R8, $0x08
+	JGE            l1304
 
-l1233:
-	CMPQ SI, $0x08
-	JL   l1235
+l1305:
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	MOVQ DX, SI
+	MOVQ t+0(FP), DI
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x08
+	JL   l1307
 
-l1234:
-	MOVQ           BX, R8
-	MOVQ           DX, R9
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	MOVQ           R8, R11
-	LEAQ           (R11)(AX*4), R8
+l1306:
+	MOVQ           SI, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
 	VBROADCASTF128 (R10), Y1
 	VINSERTF128    $0x01, (R11), Y1, Y1
 	VBROADCASTF128 (R10)(AX*1), Y2
@@ -39880,88 +41451,46 @@ l1234:
 	VUNPCKLPD      Y3, Y1, Y5
 	VUNPCKHPD      Y3, Y1, Y1
 	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y3, 32(DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y4, 32(DI)
+	ADDQ           BX, DI
 	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y3, 32(DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y2, 32(DI)
+	ADDQ           BX, DI
 	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y2, 32(DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y5, 32(DI)
+	ADDQ           BX, DI
 	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
+	VMOVUPS        Y2, 32(DI)
+	ADDQ           BX, DI
 	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, (R9)
-	ADDQ           DI, R9
-	MOVQ           DX, R9
-	MOVQ           R8, DX
-	LEAQ           (DX)(AX*4), R8
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
-	VBROADCASTF128 (DX), Y1
-	VINSERTF128    $0x01, (R10), Y1, Y1
-	VBROADCASTF128 (DX)(AX*1), Y2
-	VINSERTF128    $0x01, (R10)(AX*1), Y2, Y2
-	VBROADCASTF128 (DX)(AX*2), Y3
-	VINSERTF128    $0x01, (R10)(AX*2), Y3, Y3
-	VBROADCASTF128 (DX)(CX*1), Y4
-	VINSERTF128    $0x01, (R10)(CX*1), Y4, Y4
-	VUNPCKLPS      Y2, Y1, Y5
-	VUNPCKHPS      Y2, Y1, Y1
-	VUNPCKLPS      Y4, Y3, Y2
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPD      Y2, Y5, Y4
-	VUNPCKHPD      Y2, Y5, Y2
-	VUNPCKLPD      Y3, Y1, Y5
-	VUNPCKHPD      Y3, Y1, Y1
-	VPSLLD         $0x10, Y4, Y3
-	VMOVUPS        Y3, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y4, Y4
-	VMOVUPS        Y4, 32(R9)
-	ADDQ           DI, R9
-	VPSLLD         $0x10, Y2, Y3
-	VMOVUPS        Y3, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y2, Y2
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VPSLLD         $0x10, Y5, Y2
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y5, Y5
-	VMOVUPS        Y5, 32(R9)
-	ADDQ           DI, R9
-	VPSLLD         $0x10, Y1, Y2
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VANDPS         Y0, Y1, Y1
-	VMOVUPS        Y1, 32(R9)
-	ADDQ           DI, R9
-	ADDQ           $0x10, BX
-	MOVQ           R9, DX
-	SUBQ           $0x08, SI
-	CMPQ           SI, $0x08
-	JGE            l1234
+	VMOVUPS        Y1, 32(DI)
+	ADDQ           BX, DI
+	ADDQ           $0x10, SI
+	SUBQ           $0x08, R8
+	CMPQ           R8, $0x08
+	JGE            l1306
 
-l1235:
+l1307:
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
 	VZEROUPPER
 	RET
 
 DATA cffff<>+0(SB)/8, $0x000000000000ffff
 GLOBL cffff<>(SB), RODATA|NOPTR, $8
 
-// func avx2Float32Dots1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3
 TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
@@ -39974,7 +41503,7 @@ TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1236:
+l1308:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	MOVQ   t+0(FP), BX
@@ -39994,398 +41523,10 @@ l1236:
 	ADDQ   R8, SI
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
-	TESTQ  $0x00000fff, CX
-	JNZ    l1237
-	CMPQ   R8, $0x20
-	JL     l1239
+	CMPQ   R8, $0x08
+	JL     l1310
 
-l1238:
-	MOVQ           SI, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   (DI), Y8
-	VFMADD231PS    Y5, Y8, Y1
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   4(DI), Y5
-	VFMADD231PS    Y6, Y5, Y1
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   8(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   12(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   16(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   20(DI), Y4
-	VFMADD231PS    Y7, Y4, Y1
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   24(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   28(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   32(DI), Y8
-	VFMADD231PS    Y5, Y8, Y1
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   36(DI), Y5
-	VFMADD231PS    Y6, Y5, Y1
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   40(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   44(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   48(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   52(DI), Y4
-	VFMADD231PS    Y7, Y4, Y1
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   56(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   60(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   64(DI), Y8
-	VFMADD231PS    Y5, Y8, Y1
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   68(DI), Y5
-	VFMADD231PS    Y6, Y5, Y1
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   72(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   76(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   80(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   84(DI), Y4
-	VFMADD231PS    Y7, Y4, Y1
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   88(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   92(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   96(DI), Y8
-	VFMADD231PS    Y5, Y8, Y1
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   100(DI), Y5
-	VFMADD231PS    Y6, Y5, Y1
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   104(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   108(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   112(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   116(DI), Y4
-	VFMADD231PS    Y7, Y4, Y1
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   120(DI), Y5
-	VFMADD231PS    Y4, Y5, Y1
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   124(DI), Y4
-	VFMADD231PS    Y3, Y4, Y1
-	SUBQ           $0x30, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   (DI), Y8
-	VFMADD231PS    Y5, Y8, Y2
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   4(DI), Y5
-	VFMADD231PS    Y6, Y5, Y2
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   8(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   12(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   16(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   20(DI), Y4
-	VFMADD231PS    Y7, Y4, Y2
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   24(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   28(DI), Y4
-	VFMADD231PS    Y3, Y4, Y2
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   32(DI), Y8
-	VFMADD231PS    Y5, Y8, Y2
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   36(DI), Y5
-	VFMADD231PS    Y6, Y5, Y2
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   40(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   44(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   48(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   52(DI), Y4
-	VFMADD231PS    Y7, Y4, Y2
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   56(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   60(DI), Y4
-	VFMADD231PS    Y3, Y4, Y2
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   64(DI), Y8
-	VFMADD231PS    Y5, Y8, Y2
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   68(DI), Y5
-	VFMADD231PS    Y6, Y5, Y2
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   72(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   76(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   80(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   84(DI), Y4
-	VFMADD231PS    Y7, Y4, Y2
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   88(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   92(DI), Y4
-	VFMADD231PS    Y3, Y4, Y2
-	IMUL3Q         $0x00000008, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	MOVQ           R9, R11
-	LEAQ           (R11)(CX*4), R9
-	VBROADCASTF128 (R10), Y3
-	VINSERTF128    $0x01, (R11), Y3, Y3
-	VBROADCASTF128 (R10)(CX*1), Y4
-	VINSERTF128    $0x01, (R11)(CX*1), Y4, Y4
-	VBROADCASTF128 (R10)(CX*2), Y5
-	VINSERTF128    $0x01, (R11)(CX*2), Y5, Y5
-	VBROADCASTF128 (R10)(DX*1), Y6
-	VINSERTF128    $0x01, (R11)(DX*1), Y6, Y6
-	VUNPCKLPS      Y4, Y3, Y7
-	VUNPCKHPS      Y4, Y3, Y3
-	VUNPCKLPS      Y6, Y5, Y4
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPD      Y4, Y7, Y6
-	VUNPCKHPD      Y4, Y7, Y4
-	VUNPCKLPD      Y5, Y3, Y7
-	VUNPCKHPD      Y5, Y3, Y3
-	VPSLLD         $0x10, Y6, Y5
-	VBROADCASTSS   96(DI), Y8
-	VFMADD231PS    Y5, Y8, Y2
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   100(DI), Y5
-	VFMADD231PS    Y6, Y5, Y2
-	VPSLLD         $0x10, Y4, Y5
-	VBROADCASTSS   104(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VANDPS         Y0, Y4, Y4
-	VBROADCASTSS   108(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VPSLLD         $0x10, Y7, Y4
-	VBROADCASTSS   112(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   116(DI), Y4
-	VFMADD231PS    Y7, Y4, Y2
-	VPSLLD         $0x10, Y3, Y4
-	VBROADCASTSS   120(DI), Y5
-	VFMADD231PS    Y4, Y5, Y2
-	VANDPS         Y0, Y3, Y3
-	VBROADCASTSS   124(DI), Y4
-	VFMADD231PS    Y3, Y4, Y2
-	SUBQ           $0x30, R9
-	ADDQ           $0x40, SI
-	ADDQ           $0x00000080, DI
-	ADDQ           $0x00000080, BX
-	SUBQ           $0x20, R8
-	CMPQ           R8, $0x20
-	JGE            l1238
-
-l1239:
-l1237:
-	CMPQ R8, $0x08
-	JL   l1241
-
-l1240:
+l1309:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -40480,9 +41621,9 @@ l1240:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R8
 	CMPQ           R8, $0x08
-	JGE            l1240
+	JGE            l1309
 
-l1241:
+l1310:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -40507,11 +41648,11 @@ l1241:
 	VMOVUPS Y2, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1236
+	JL      l1308
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3
 TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
@@ -40524,7 +41665,7 @@ TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1242:
+l1311:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -40546,526 +41687,10 @@ l1242:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l1243
-	CMPQ   R9, $0x20
-	JL     l1245
+	CMPQ   R9, $0x08
+	JL     l1313
 
-l1244:
-	MOVQ           R8, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   (DI), Y10
-	VFMADD231PS    Y7, Y10, Y1
-	VBROADCASTSS   (DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y3
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   4(DI), Y7
-	VFMADD231PS    Y8, Y7, Y1
-	VBROADCASTSS   4(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y3
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   8(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   8(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   12(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   12(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   16(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   16(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   20(DI), Y6
-	VFMADD231PS    Y9, Y6, Y1
-	VBROADCASTSS   20(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y3
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   24(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   24(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   28(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   28(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   32(DI), Y10
-	VFMADD231PS    Y7, Y10, Y1
-	VBROADCASTSS   32(DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y3
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   36(DI), Y7
-	VFMADD231PS    Y8, Y7, Y1
-	VBROADCASTSS   36(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y3
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   40(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   40(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   44(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   44(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   48(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   48(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   52(DI), Y6
-	VFMADD231PS    Y9, Y6, Y1
-	VBROADCASTSS   52(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y3
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   56(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   56(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   60(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   60(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   64(DI), Y10
-	VFMADD231PS    Y7, Y10, Y1
-	VBROADCASTSS   64(DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y3
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   68(DI), Y7
-	VFMADD231PS    Y8, Y7, Y1
-	VBROADCASTSS   68(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y3
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   72(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   72(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   76(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   76(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   80(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   80(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   84(DI), Y6
-	VFMADD231PS    Y9, Y6, Y1
-	VBROADCASTSS   84(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y3
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   88(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   88(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   92(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   92(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   96(DI), Y10
-	VFMADD231PS    Y7, Y10, Y1
-	VBROADCASTSS   96(DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y3
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   100(DI), Y7
-	VFMADD231PS    Y8, Y7, Y1
-	VBROADCASTSS   100(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y3
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   104(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   104(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   108(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   108(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   112(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   112(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   116(DI), Y6
-	VFMADD231PS    Y9, Y6, Y1
-	VBROADCASTSS   116(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y3
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   120(DI), Y7
-	VFMADD231PS    Y6, Y7, Y1
-	VBROADCASTSS   120(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y3
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   124(DI), Y6
-	VFMADD231PS    Y5, Y6, Y1
-	VBROADCASTSS   124(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y3
-	SUBQ           $0x30, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   (DI), Y10
-	VFMADD231PS    Y7, Y10, Y2
-	VBROADCASTSS   (DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y4
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   4(DI), Y7
-	VFMADD231PS    Y8, Y7, Y2
-	VBROADCASTSS   4(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y4
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   8(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   8(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   12(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   12(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   16(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   16(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   20(DI), Y6
-	VFMADD231PS    Y9, Y6, Y2
-	VBROADCASTSS   20(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y4
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   24(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   24(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   28(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   28(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y4
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   32(DI), Y10
-	VFMADD231PS    Y7, Y10, Y2
-	VBROADCASTSS   32(DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y4
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   36(DI), Y7
-	VFMADD231PS    Y8, Y7, Y2
-	VBROADCASTSS   36(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y4
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   40(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   40(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   44(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   44(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   48(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   48(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   52(DI), Y6
-	VFMADD231PS    Y9, Y6, Y2
-	VBROADCASTSS   52(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y4
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   56(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   56(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   60(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   60(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y4
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   64(DI), Y10
-	VFMADD231PS    Y7, Y10, Y2
-	VBROADCASTSS   64(DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y4
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   68(DI), Y7
-	VFMADD231PS    Y8, Y7, Y2
-	VBROADCASTSS   68(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y4
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   72(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   72(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   76(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   76(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   80(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   80(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   84(DI), Y6
-	VFMADD231PS    Y9, Y6, Y2
-	VBROADCASTSS   84(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y4
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   88(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   88(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   92(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   92(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y4
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y5
-	VINSERTF128    $0x01, (R12), Y5, Y5
-	VBROADCASTF128 (R11)(CX*1), Y6
-	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
-	VBROADCASTF128 (R11)(CX*2), Y7
-	VINSERTF128    $0x01, (R12)(CX*2), Y7, Y7
-	VBROADCASTF128 (R11)(DX*1), Y8
-	VINSERTF128    $0x01, (R12)(DX*1), Y8, Y8
-	VUNPCKLPS      Y6, Y5, Y9
-	VUNPCKHPS      Y6, Y5, Y5
-	VUNPCKLPS      Y8, Y7, Y6
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPD      Y6, Y9, Y8
-	VUNPCKHPD      Y6, Y9, Y6
-	VUNPCKLPD      Y7, Y5, Y9
-	VUNPCKHPD      Y7, Y5, Y5
-	VPSLLD         $0x10, Y8, Y7
-	VBROADCASTSS   96(DI), Y10
-	VFMADD231PS    Y7, Y10, Y2
-	VBROADCASTSS   96(DI)(SI*1), Y10
-	VFMADD231PS    Y7, Y10, Y4
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   100(DI), Y7
-	VFMADD231PS    Y8, Y7, Y2
-	VBROADCASTSS   100(DI)(SI*1), Y7
-	VFMADD231PS    Y8, Y7, Y4
-	VPSLLD         $0x10, Y6, Y7
-	VBROADCASTSS   104(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   104(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VANDPS         Y0, Y6, Y6
-	VBROADCASTSS   108(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   108(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VPSLLD         $0x10, Y9, Y6
-	VBROADCASTSS   112(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   112(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y9, Y9
-	VBROADCASTSS   116(DI), Y6
-	VFMADD231PS    Y9, Y6, Y2
-	VBROADCASTSS   116(DI)(SI*1), Y6
-	VFMADD231PS    Y9, Y6, Y4
-	VPSLLD         $0x10, Y5, Y6
-	VBROADCASTSS   120(DI), Y7
-	VFMADD231PS    Y6, Y7, Y2
-	VBROADCASTSS   120(DI)(SI*1), Y7
-	VFMADD231PS    Y6, Y7, Y4
-	VANDPS         Y0, Y5, Y5
-	VBROADCASTSS   124(DI), Y6
-	VFMADD231PS    Y5, Y6, Y2
-	VBROADCASTSS   124(DI)(SI*1), Y6
-	VFMADD231PS    Y5, Y6, Y4
-	SUBQ           $0x30, R10
-	ADDQ           $0x40, R8
-	ADDQ           $0x00000080, DI
-	ADDQ           $0x00000080, BX
-	SUBQ           $0x20, R9
-	CMPQ           R9, $0x20
-	JGE            l1244
-
-l1245:
-l1243:
-	CMPQ R9, $0x08
-	JL   l1247
-
-l1246:
+l1312:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -41192,9 +41817,9 @@ l1246:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l1246
+	JGE            l1312
 
-l1247:
+l1313:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -41223,11 +41848,11 @@ l1247:
 	VMOVUPS Y4, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1242
+	JL      l1311
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3
 TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
@@ -41240,7 +41865,7 @@ TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1248:
+l1314:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -41264,654 +41889,10 @@ l1248:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l1249
-	CMPQ   R9, $0x20
-	JL     l1251
+	CMPQ   R9, $0x08
+	JL     l1316
 
-l1250:
-	MOVQ           R8, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   (DI), Y12
-	VFMADD231PS    Y9, Y12, Y1
-	VBROADCASTSS   (DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y3
-	VBROADCASTSS   (DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y5
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   4(DI), Y9
-	VFMADD231PS    Y10, Y9, Y1
-	VBROADCASTSS   4(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y3
-	VBROADCASTSS   4(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y5
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   8(DI), Y10
-	VFMADD231PS    Y9, Y10, Y1
-	VBROADCASTSS   8(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y3
-	VBROADCASTSS   8(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y5
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   12(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   12(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   12(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   16(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   16(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   16(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   20(DI), Y8
-	VFMADD231PS    Y11, Y8, Y1
-	VBROADCASTSS   20(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y3
-	VBROADCASTSS   20(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y5
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   24(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   24(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   24(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   28(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   28(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   28(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   32(DI), Y12
-	VFMADD231PS    Y9, Y12, Y1
-	VBROADCASTSS   32(DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y3
-	VBROADCASTSS   32(DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y5
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   36(DI), Y9
-	VFMADD231PS    Y10, Y9, Y1
-	VBROADCASTSS   36(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y3
-	VBROADCASTSS   36(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y5
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   40(DI), Y10
-	VFMADD231PS    Y9, Y10, Y1
-	VBROADCASTSS   40(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y3
-	VBROADCASTSS   40(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y5
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   44(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   44(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   44(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   48(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   48(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   48(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   52(DI), Y8
-	VFMADD231PS    Y11, Y8, Y1
-	VBROADCASTSS   52(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y3
-	VBROADCASTSS   52(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y5
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   56(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   56(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   56(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   60(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   60(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   60(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   64(DI), Y12
-	VFMADD231PS    Y9, Y12, Y1
-	VBROADCASTSS   64(DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y3
-	VBROADCASTSS   64(DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y5
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   68(DI), Y9
-	VFMADD231PS    Y10, Y9, Y1
-	VBROADCASTSS   68(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y3
-	VBROADCASTSS   68(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y5
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   72(DI), Y10
-	VFMADD231PS    Y9, Y10, Y1
-	VBROADCASTSS   72(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y3
-	VBROADCASTSS   72(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y5
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   76(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   76(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   76(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   80(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   80(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   80(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   84(DI), Y8
-	VFMADD231PS    Y11, Y8, Y1
-	VBROADCASTSS   84(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y3
-	VBROADCASTSS   84(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y5
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   88(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   88(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   88(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   92(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   92(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   92(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   96(DI), Y12
-	VFMADD231PS    Y9, Y12, Y1
-	VBROADCASTSS   96(DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y3
-	VBROADCASTSS   96(DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y5
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   100(DI), Y9
-	VFMADD231PS    Y10, Y9, Y1
-	VBROADCASTSS   100(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y3
-	VBROADCASTSS   100(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y5
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   104(DI), Y10
-	VFMADD231PS    Y9, Y10, Y1
-	VBROADCASTSS   104(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y3
-	VBROADCASTSS   104(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y5
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   108(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   108(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   108(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   112(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   112(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   112(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   116(DI), Y8
-	VFMADD231PS    Y11, Y8, Y1
-	VBROADCASTSS   116(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y3
-	VBROADCASTSS   116(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y5
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   120(DI), Y9
-	VFMADD231PS    Y8, Y9, Y1
-	VBROADCASTSS   120(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y3
-	VBROADCASTSS   120(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y5
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   124(DI), Y8
-	VFMADD231PS    Y7, Y8, Y1
-	VBROADCASTSS   124(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y3
-	VBROADCASTSS   124(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y5
-	SUBQ           $0x30, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   (DI), Y12
-	VFMADD231PS    Y9, Y12, Y2
-	VBROADCASTSS   (DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y4
-	VBROADCASTSS   (DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y6
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   4(DI), Y9
-	VFMADD231PS    Y10, Y9, Y2
-	VBROADCASTSS   4(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y4
-	VBROADCASTSS   4(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y6
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   8(DI), Y10
-	VFMADD231PS    Y9, Y10, Y2
-	VBROADCASTSS   8(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y4
-	VBROADCASTSS   8(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y6
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   12(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   12(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   12(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   16(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   16(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   16(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   20(DI), Y8
-	VFMADD231PS    Y11, Y8, Y2
-	VBROADCASTSS   20(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y4
-	VBROADCASTSS   20(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y6
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   24(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   24(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   24(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   28(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   28(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   28(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y6
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   32(DI), Y12
-	VFMADD231PS    Y9, Y12, Y2
-	VBROADCASTSS   32(DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y4
-	VBROADCASTSS   32(DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y6
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   36(DI), Y9
-	VFMADD231PS    Y10, Y9, Y2
-	VBROADCASTSS   36(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y4
-	VBROADCASTSS   36(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y6
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   40(DI), Y10
-	VFMADD231PS    Y9, Y10, Y2
-	VBROADCASTSS   40(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y4
-	VBROADCASTSS   40(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y6
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   44(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   44(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   44(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   48(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   48(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   48(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   52(DI), Y8
-	VFMADD231PS    Y11, Y8, Y2
-	VBROADCASTSS   52(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y4
-	VBROADCASTSS   52(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y6
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   56(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   56(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   56(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   60(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   60(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   60(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y6
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   64(DI), Y12
-	VFMADD231PS    Y9, Y12, Y2
-	VBROADCASTSS   64(DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y4
-	VBROADCASTSS   64(DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y6
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   68(DI), Y9
-	VFMADD231PS    Y10, Y9, Y2
-	VBROADCASTSS   68(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y4
-	VBROADCASTSS   68(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y6
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   72(DI), Y10
-	VFMADD231PS    Y9, Y10, Y2
-	VBROADCASTSS   72(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y4
-	VBROADCASTSS   72(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y6
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   76(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   76(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   76(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   80(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   80(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   80(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   84(DI), Y8
-	VFMADD231PS    Y11, Y8, Y2
-	VBROADCASTSS   84(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y4
-	VBROADCASTSS   84(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y6
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   88(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   88(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   88(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   92(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   92(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   92(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y6
-	IMUL3Q         $0x00000008, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	MOVQ           R10, R12
-	LEAQ           (R12)(CX*4), R10
-	VBROADCASTF128 (R11), Y7
-	VINSERTF128    $0x01, (R12), Y7, Y7
-	VBROADCASTF128 (R11)(CX*1), Y8
-	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
-	VBROADCASTF128 (R11)(CX*2), Y9
-	VINSERTF128    $0x01, (R12)(CX*2), Y9, Y9
-	VBROADCASTF128 (R11)(DX*1), Y10
-	VINSERTF128    $0x01, (R12)(DX*1), Y10, Y10
-	VUNPCKLPS      Y8, Y7, Y11
-	VUNPCKHPS      Y8, Y7, Y7
-	VUNPCKLPS      Y10, Y9, Y8
-	VUNPCKHPS      Y10, Y9, Y9
-	VUNPCKLPD      Y8, Y11, Y10
-	VUNPCKHPD      Y8, Y11, Y8
-	VUNPCKLPD      Y9, Y7, Y11
-	VUNPCKHPD      Y9, Y7, Y7
-	VPSLLD         $0x10, Y10, Y9
-	VBROADCASTSS   96(DI), Y12
-	VFMADD231PS    Y9, Y12, Y2
-	VBROADCASTSS   96(DI)(SI*1), Y12
-	VFMADD231PS    Y9, Y12, Y4
-	VBROADCASTSS   96(DI)(SI*2), Y12
-	VFMADD231PS    Y9, Y12, Y6
-	VANDPS         Y0, Y10, Y10
-	VBROADCASTSS   100(DI), Y9
-	VFMADD231PS    Y10, Y9, Y2
-	VBROADCASTSS   100(DI)(SI*1), Y9
-	VFMADD231PS    Y10, Y9, Y4
-	VBROADCASTSS   100(DI)(SI*2), Y9
-	VFMADD231PS    Y10, Y9, Y6
-	VPSLLD         $0x10, Y8, Y9
-	VBROADCASTSS   104(DI), Y10
-	VFMADD231PS    Y9, Y10, Y2
-	VBROADCASTSS   104(DI)(SI*1), Y10
-	VFMADD231PS    Y9, Y10, Y4
-	VBROADCASTSS   104(DI)(SI*2), Y10
-	VFMADD231PS    Y9, Y10, Y6
-	VANDPS         Y0, Y8, Y8
-	VBROADCASTSS   108(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   108(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   108(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VPSLLD         $0x10, Y11, Y8
-	VBROADCASTSS   112(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   112(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   112(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y11, Y11
-	VBROADCASTSS   116(DI), Y8
-	VFMADD231PS    Y11, Y8, Y2
-	VBROADCASTSS   116(DI)(SI*1), Y8
-	VFMADD231PS    Y11, Y8, Y4
-	VBROADCASTSS   116(DI)(SI*2), Y8
-	VFMADD231PS    Y11, Y8, Y6
-	VPSLLD         $0x10, Y7, Y8
-	VBROADCASTSS   120(DI), Y9
-	VFMADD231PS    Y8, Y9, Y2
-	VBROADCASTSS   120(DI)(SI*1), Y9
-	VFMADD231PS    Y8, Y9, Y4
-	VBROADCASTSS   120(DI)(SI*2), Y9
-	VFMADD231PS    Y8, Y9, Y6
-	VANDPS         Y0, Y7, Y7
-	VBROADCASTSS   124(DI), Y8
-	VFMADD231PS    Y7, Y8, Y2
-	VBROADCASTSS   124(DI)(SI*1), Y8
-	VFMADD231PS    Y7, Y8, Y4
-	VBROADCASTSS   124(DI)(SI*2), Y8
-	VFMADD231PS    Y7, Y8, Y6
-	SUBQ           $0x30, R10
-	ADDQ           $0x40, R8
-	ADDQ           $0x00000080, DI
-	ADDQ           $0x00000080, BX
-	SUBQ           $0x20, R9
-	CMPQ           R9, $0x20
-	JGE            l1250
-
-l1251:
-l1249:
-	CMPQ R9, $0x08
-	JL   l1253
-
-l1252:
+l1315:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -42070,9 +42051,9 @@ l1252:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l1252
+	JGE            l1315
 
-l1253:
+l1316:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -42105,11 +42086,11 @@ l1253:
 	VMOVUPS Y6, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1248
+	JL      l1314
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
@@ -42122,7 +42103,7 @@ TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1254:
+l1317:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42145,9 +42126,9 @@ l1254:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1256
+	JL     l1319
 
-l1255:
+l1318:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -42250,9 +42231,9 @@ l1255:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1255
+	JGE            l1318
 
-l1256:
+l1319:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42281,11 +42262,11 @@ l1256:
 	VMOVUPS Y4, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1254
+	JL      l1317
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
@@ -42298,7 +42279,7 @@ TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1257:
+l1320:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42322,9 +42303,9 @@ l1257:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1259
+	JL     l1322
 
-l1258:
+l1321:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -42443,9 +42424,9 @@ l1258:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1258
+	JGE            l1321
 
-l1259:
+l1322:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42476,11 +42457,11 @@ l1259:
 	VMOVUPS Y5, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1257
+	JL      l1320
 	VZEROUPPER
 	RET
 
-// func avx2Float32Dots6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Dots6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), AX
@@ -42493,7 +42474,7 @@ TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1260:
+l1323:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42518,9 +42499,9 @@ l1260:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1262
+	JL     l1325
 
-l1261:
+l1324:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -42655,9 +42636,9 @@ l1261:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1261
+	JGE            l1324
 
-l1262:
+l1325:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42690,11 +42671,11 @@ l1262:
 	VMOVUPS Y6, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1260
+	JL      l1323
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -42710,7 +42691,7 @@ TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1263:
+l1326:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42740,9 +42721,9 @@ l1263:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1265
+	JL      l1328
 
-l1264:
+l1327:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -42789,13 +42770,13 @@ l1264:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1264
+	JGE          l1327
 
-l1265:
+l1328:
 	CMPQ R13, $0x01
-	JL   l1267
+	JL   l1330
 
-l1266:
+l1329:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -42809,9 +42790,9 @@ l1266:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1266
+	JGE          l1329
 
-l1267:
+l1330:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42823,11 +42804,11 @@ l1267:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1263
+	JG      l1326
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -42843,7 +42824,7 @@ TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1268:
+l1331:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42875,9 +42856,9 @@ l1268:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1270
+	JL      l1333
 
-l1269:
+l1332:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -42936,13 +42917,13 @@ l1269:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1269
+	JGE          l1332
 
-l1270:
+l1333:
 	CMPQ R13, $0x01
-	JL   l1272
+	JL   l1335
 
-l1271:
+l1334:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -42959,9 +42940,9 @@ l1271:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1271
+	JGE          l1334
 
-l1272:
+l1335:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42975,11 +42956,11 @@ l1272:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1268
+	JG      l1331
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -42995,7 +42976,7 @@ TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1273:
+l1336:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43029,9 +43010,9 @@ l1273:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1275
+	JL      l1338
 
-l1274:
+l1337:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -43102,13 +43083,13 @@ l1274:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1274
+	JGE          l1337
 
-l1275:
+l1338:
 	CMPQ R13, $0x01
-	JL   l1277
+	JL   l1340
 
-l1276:
+l1339:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -43128,9 +43109,9 @@ l1276:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1276
+	JGE          l1339
 
-l1277:
+l1340:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43146,11 +43127,11 @@ l1277:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1273
+	JG      l1336
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend4BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -43166,7 +43147,7 @@ TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1278:
+l1341:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43202,9 +43183,9 @@ l1278:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1280
+	JL      l1343
 
-l1279:
+l1342:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -43287,13 +43268,13 @@ l1279:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1279
+	JGE          l1342
 
-l1280:
+l1343:
 	CMPQ R13, $0x01
-	JL   l1282
+	JL   l1345
 
-l1281:
+l1344:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -43316,9 +43297,9 @@ l1281:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1281
+	JGE          l1344
 
-l1282:
+l1345:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43336,11 +43317,11 @@ l1282:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1278
+	JG      l1341
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend5BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -43356,7 +43337,7 @@ TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1283:
+l1346:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43394,9 +43375,9 @@ l1283:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1285
+	JL      l1348
 
-l1284:
+l1347:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -43491,13 +43472,13 @@ l1284:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1284
+	JGE          l1347
 
-l1285:
+l1348:
 	CMPQ R13, $0x01
-	JL   l1287
+	JL   l1350
 
-l1286:
+l1349:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -43523,9 +43504,9 @@ l1286:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1286
+	JGE          l1349
 
-l1287:
+l1350:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43545,11 +43526,11 @@ l1287:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1283
+	JG      l1346
 	VZEROUPPER
 	RET
 
-// func avx2Float32Extend6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float32Extend6BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, AVX2, FMA3, MMX+
 TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -43565,7 +43546,7 @@ TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1288:
+l1351:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43605,9 +43586,9 @@ l1288:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1290
+	JL      l1353
 
-l1289:
+l1352:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -43714,13 +43695,13 @@ l1289:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1289
+	JGE          l1352
 
-l1290:
+l1353:
 	CMPQ R13, $0x01
-	JL   l1292
+	JL   l1355
 
-l1291:
+l1354:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -43749,9 +43730,9 @@ l1291:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1291
+	JGE          l1354
 
-l1292:
+l1355:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43773,7 +43754,2569 @@ l1292:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1288
+	JG      l1351
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots1BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32SlabDots1BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         120(AX), AX
+	SHLQ         $0x01, AX
+	LEAQ         (AX)(AX*2), CX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	MOVQ         t+0(FP), DX
+	MOVQ         24(DX), DX
+	MOVQ         t+0(FP), BX
+	MOVQ         152(BX), BX
+	MOVQ         t+0(FP), SI
+	MOVQ         (SI), SI
+	MOVQ         t+0(FP), DI
+	MOVQ         112(DI), DI
+	SHLQ         $0x02, DI
+	MOVQ         SI, R8
+	LEAQ         (SI)(DI*2), SI
+	ADDQ         DI, SI
+	MOVQ         t+0(FP), SI
+	MOVQ         96(SI), SI
+	MOVQ         t+0(FP), DI
+	MOVQ         208(DI), DI
+	SUBQ         DI, SI
+	CMPQ         SI, $0x20
+	JL           l1357
+
+l1356:
+	MOVQ           BX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y3
+	VINSERTF128    $0x01, (R11), Y3, Y3
+	VBROADCASTF128 (R10)(AX*1), Y4
+	VINSERTF128    $0x01, (R11)(AX*1), Y4, Y4
+	VBROADCASTF128 (R10)(AX*2), Y5
+	VINSERTF128    $0x01, (R11)(AX*2), Y5, Y5
+	VBROADCASTF128 (R10)(CX*1), Y6
+	VINSERTF128    $0x01, (R11)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y5, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R8), Y5
+	VFMADD231PS    Y6, Y5, Y1
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R8), Y4
+	VFMADD231PS    Y7, Y4, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R8), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x01, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y3
+	VINSERTF128    $0x01, (R12), Y3, Y3
+	VBROADCASTF128 (R11)(AX*1), Y4
+	VINSERTF128    $0x01, (R12)(AX*1), Y4, Y4
+	VBROADCASTF128 (R11)(AX*2), Y5
+	VINSERTF128    $0x01, (R12)(AX*2), Y5, Y5
+	VBROADCASTF128 (R11)(CX*1), Y6
+	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R10), Y8
+	VFMADD231PS    Y5, Y8, Y2
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R10), Y5
+	VFMADD231PS    Y6, Y5, Y2
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R10), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R10), Y4
+	VFMADD231PS    Y7, Y4, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R10), Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y3
+	VINSERTF128    $0x01, (R11), Y3, Y3
+	VBROADCASTF128 (R10)(AX*1), Y4
+	VINSERTF128    $0x01, (R11)(AX*1), Y4, Y4
+	VBROADCASTF128 (R10)(AX*2), Y5
+	VINSERTF128    $0x01, (R11)(AX*2), Y5, Y5
+	VBROADCASTF128 (R10)(CX*1), Y6
+	VINSERTF128    $0x01, (R11)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y5, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R8), Y5
+	VFMADD231PS    Y6, Y5, Y1
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R8), Y4
+	VFMADD231PS    Y7, Y4, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R8), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x01, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y3
+	VINSERTF128    $0x01, (R12), Y3, Y3
+	VBROADCASTF128 (R11)(AX*1), Y4
+	VINSERTF128    $0x01, (R12)(AX*1), Y4, Y4
+	VBROADCASTF128 (R11)(AX*2), Y5
+	VINSERTF128    $0x01, (R12)(AX*2), Y5, Y5
+	VBROADCASTF128 (R11)(CX*1), Y6
+	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R10), Y8
+	VFMADD231PS    Y5, Y8, Y2
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R10), Y5
+	VFMADD231PS    Y6, Y5, Y2
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R10), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R10), Y4
+	VFMADD231PS    Y7, Y4, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R10), Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y3
+	VINSERTF128    $0x01, (R11), Y3, Y3
+	VBROADCASTF128 (R10)(AX*1), Y4
+	VINSERTF128    $0x01, (R11)(AX*1), Y4, Y4
+	VBROADCASTF128 (R10)(AX*2), Y5
+	VINSERTF128    $0x01, (R11)(AX*2), Y5, Y5
+	VBROADCASTF128 (R10)(CX*1), Y6
+	VINSERTF128    $0x01, (R11)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y5, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R8), Y5
+	VFMADD231PS    Y6, Y5, Y1
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R8), Y4
+	VFMADD231PS    Y7, Y4, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R8), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x01, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y3
+	VINSERTF128    $0x01, (R12), Y3, Y3
+	VBROADCASTF128 (R11)(AX*1), Y4
+	VINSERTF128    $0x01, (R12)(AX*1), Y4, Y4
+	VBROADCASTF128 (R11)(AX*2), Y5
+	VINSERTF128    $0x01, (R12)(AX*2), Y5, Y5
+	VBROADCASTF128 (R11)(CX*1), Y6
+	VINSERTF128    $0x01, (R12)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R10), Y8
+	VFMADD231PS    Y5, Y8, Y2
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R10), Y5
+	VFMADD231PS    Y6, Y5, Y2
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R10), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R10), Y4
+	VFMADD231PS    Y7, Y4, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R10), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R10), Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, DI
+	MOVQ           DI, R9
+	LEAQ           (R9)(AX*4), DI
+	MOVQ           DI, R10
+	LEAQ           (R10)(AX*4), DI
+	VBROADCASTF128 (R9), Y3
+	VINSERTF128    $0x01, (R10), Y3, Y3
+	VBROADCASTF128 (R9)(AX*1), Y4
+	VINSERTF128    $0x01, (R10)(AX*1), Y4, Y4
+	VBROADCASTF128 (R9)(AX*2), Y5
+	VINSERTF128    $0x01, (R10)(AX*2), Y5, Y5
+	VBROADCASTF128 (R9)(CX*1), Y6
+	VINSERTF128    $0x01, (R10)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y5, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R8), Y5
+	VFMADD231PS    Y6, Y5, Y1
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R8), Y4
+	VFMADD231PS    Y7, Y4, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R8), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	MOVQ           t+0(FP), DI
+	MOVQ           208(DI), DI
+	SHLQ           $0x01, DI
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	ADDQ           DX, DI
+	ADDQ           R8, R9
+	MOVQ           DI, R10
+	LEAQ           (R10)(AX*4), DI
+	MOVQ           DI, R11
+	LEAQ           (R11)(AX*4), DI
+	VBROADCASTF128 (R10), Y3
+	VINSERTF128    $0x01, (R11), Y3, Y3
+	VBROADCASTF128 (R10)(AX*1), Y4
+	VINSERTF128    $0x01, (R11)(AX*1), Y4, Y4
+	VBROADCASTF128 (R10)(AX*2), Y5
+	VINSERTF128    $0x01, (R11)(AX*2), Y5, Y5
+	VBROADCASTF128 (R10)(CX*1), Y6
+	VINSERTF128    $0x01, (R11)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R9), Y8
+	VFMADD231PS    Y5, Y8, Y2
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R9), Y5
+	VFMADD231PS    Y6, Y5, Y2
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R9), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R9), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R9), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R9), Y4
+	VFMADD231PS    Y7, Y4, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R9), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R9), Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x20, SI
+	CMPQ           SI, $0x20
+	JGE            l1356
+
+l1357:
+	CMPQ SI, $0x08
+	JL   l1359
+
+l1358:
+	MOVQ           DX, BX
+	MOVQ           BX, DI
+	LEAQ           (DI)(AX*4), BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	VBROADCASTF128 (DI), Y3
+	VINSERTF128    $0x01, (R9), Y3, Y3
+	VBROADCASTF128 (DI)(AX*1), Y4
+	VINSERTF128    $0x01, (R9)(AX*1), Y4, Y4
+	VBROADCASTF128 (DI)(AX*2), Y5
+	VINSERTF128    $0x01, (R9)(AX*2), Y5, Y5
+	VBROADCASTF128 (DI)(CX*1), Y6
+	VINSERTF128    $0x01, (R9)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y5, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R8), Y5
+	VFMADD231PS    Y6, Y5, Y1
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R8), Y4
+	VFMADD231PS    Y7, Y4, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R8), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x01, BX
+	MOVQ           t+0(FP), DI
+	MOVQ           208(DI), DI
+	SHLQ           $0x02, DI
+	ADDQ           DX, BX
+	ADDQ           R8, DI
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R9), Y3
+	VINSERTF128    $0x01, (R10), Y3, Y3
+	VBROADCASTF128 (R9)(AX*1), Y4
+	VINSERTF128    $0x01, (R10)(AX*1), Y4, Y4
+	VBROADCASTF128 (R9)(AX*2), Y5
+	VINSERTF128    $0x01, (R10)(AX*2), Y5, Y5
+	VBROADCASTF128 (R9)(CX*1), Y6
+	VINSERTF128    $0x01, (R10)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (DI), Y8
+	VFMADD231PS    Y5, Y8, Y2
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(DI), Y5
+	VFMADD231PS    Y6, Y5, Y2
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(DI), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(DI), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(DI), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(DI), Y4
+	VFMADD231PS    Y7, Y4, Y2
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(DI), Y5
+	VFMADD231PS    Y4, Y5, Y2
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(DI), Y4
+	VFMADD231PS    Y3, Y4, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1358
+
+l1359:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x08
+	JL   l1361
+
+l1360:
+	MOVQ           DX, SI
+	MOVQ           SI, DI
+	LEAQ           (DI)(AX*4), SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	VBROADCASTF128 (DI), Y3
+	VINSERTF128    $0x01, (R9), Y3, Y3
+	VBROADCASTF128 (DI)(AX*1), Y4
+	VINSERTF128    $0x01, (R9)(AX*1), Y4, Y4
+	VBROADCASTF128 (DI)(AX*2), Y5
+	VINSERTF128    $0x01, (R9)(AX*2), Y5, Y5
+	VBROADCASTF128 (DI)(CX*1), Y6
+	VINSERTF128    $0x01, (R9)(CX*1), Y6, Y6
+	VUNPCKLPS      Y4, Y3, Y7
+	VUNPCKHPS      Y4, Y3, Y3
+	VUNPCKLPS      Y6, Y5, Y4
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPD      Y4, Y7, Y6
+	VUNPCKHPD      Y4, Y7, Y4
+	VUNPCKLPD      Y5, Y3, Y7
+	VUNPCKHPD      Y5, Y3, Y3
+	VPSLLD         $0x10, Y6, Y5
+	VBROADCASTSS   (R8), Y8
+	VFMADD231PS    Y5, Y8, Y1
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   4(R8), Y5
+	VFMADD231PS    Y6, Y5, Y1
+	VPSLLD         $0x10, Y4, Y5
+	VBROADCASTSS   8(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VANDPS         Y0, Y4, Y4
+	VBROADCASTSS   12(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VPSLLD         $0x10, Y7, Y4
+	VBROADCASTSS   16(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   20(R8), Y4
+	VFMADD231PS    Y7, Y4, Y1
+	VPSLLD         $0x10, Y3, Y4
+	VBROADCASTSS   24(R8), Y5
+	VFMADD231PS    Y4, Y5, Y1
+	VANDPS         Y0, Y3, Y3
+	VBROADCASTSS   28(R8), Y4
+	VFMADD231PS    Y3, Y4, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x08, BX
+	CMPQ           BX, $0x08
+	JGE            l1360
+
+l1361:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), SI
+	ADDQ    CX, SI
+	VADDPS  (BX), Y1, Y1
+	VMOVUPS Y1, (DX)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1362
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, BX
+	LEAQ    (AX)(CX*2), AX
+	ADDQ    CX, AX
+	VADDPS  (DX), Y2, Y2
+	VMOVUPS Y2, (BX)
+
+l1362:
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots2BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32SlabDots2BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         120(AX), AX
+	SHLQ         $0x01, AX
+	LEAQ         (AX)(AX*2), CX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	MOVQ         t+0(FP), DX
+	MOVQ         24(DX), DX
+	MOVQ         t+0(FP), BX
+	MOVQ         152(BX), BX
+	MOVQ         t+0(FP), SI
+	MOVQ         (SI), SI
+	MOVQ         t+0(FP), DI
+	MOVQ         112(DI), DI
+	SHLQ         $0x02, DI
+	MOVQ         SI, R8
+	LEAQ         (SI)(DI*2), SI
+	ADDQ         DI, SI
+	MOVQ         t+0(FP), SI
+	MOVQ         96(SI), SI
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SUBQ         R9, SI
+	CMPQ         SI, $0x20
+	JL           l1364
+
+l1363:
+	MOVQ           BX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y5
+	VINSERTF128    $0x01, (R12), Y5, Y5
+	VBROADCASTF128 (R11)(AX*1), Y6
+	VINSERTF128    $0x01, (R12)(AX*1), Y6, Y6
+	VBROADCASTF128 (R11)(AX*2), Y7
+	VINSERTF128    $0x01, (R12)(AX*2), Y7, Y7
+	VBROADCASTF128 (R11)(CX*1), Y8
+	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x01, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(AX*1), Y6
+	VINSERTF128    $0x01, (R13)(AX*1), Y6, Y6
+	VBROADCASTF128 (R12)(AX*2), Y7
+	VINSERTF128    $0x01, (R13)(AX*2), Y7, Y7
+	VBROADCASTF128 (R12)(CX*1), Y8
+	VINSERTF128    $0x01, (R13)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R11), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R11)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R11), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R11)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R11), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R11), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R11)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R11), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R11)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y5
+	VINSERTF128    $0x01, (R12), Y5, Y5
+	VBROADCASTF128 (R11)(AX*1), Y6
+	VINSERTF128    $0x01, (R12)(AX*1), Y6, Y6
+	VBROADCASTF128 (R11)(AX*2), Y7
+	VINSERTF128    $0x01, (R12)(AX*2), Y7, Y7
+	VBROADCASTF128 (R11)(CX*1), Y8
+	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x01, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(AX*1), Y6
+	VINSERTF128    $0x01, (R13)(AX*1), Y6, Y6
+	VBROADCASTF128 (R12)(AX*2), Y7
+	VINSERTF128    $0x01, (R13)(AX*2), Y7, Y7
+	VBROADCASTF128 (R12)(CX*1), Y8
+	VINSERTF128    $0x01, (R13)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R11), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R11)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R11), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R11)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R11), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R11), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R11)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R11), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R11)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y5
+	VINSERTF128    $0x01, (R12), Y5, Y5
+	VBROADCASTF128 (R11)(AX*1), Y6
+	VINSERTF128    $0x01, (R12)(AX*1), Y6, Y6
+	VBROADCASTF128 (R11)(AX*2), Y7
+	VINSERTF128    $0x01, (R12)(AX*2), Y7, Y7
+	VBROADCASTF128 (R11)(CX*1), Y8
+	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x01, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y5
+	VINSERTF128    $0x01, (R13), Y5, Y5
+	VBROADCASTF128 (R12)(AX*1), Y6
+	VINSERTF128    $0x01, (R13)(AX*1), Y6, Y6
+	VBROADCASTF128 (R12)(AX*2), Y7
+	VINSERTF128    $0x01, (R13)(AX*2), Y7, Y7
+	VBROADCASTF128 (R12)(CX*1), Y8
+	VINSERTF128    $0x01, (R13)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R11), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R11)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R11), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R11)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R11), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R11), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R11)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R11), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R11)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R11), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R11)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y5
+	VINSERTF128    $0x01, (R11), Y5, Y5
+	VBROADCASTF128 (R10)(AX*1), Y6
+	VINSERTF128    $0x01, (R11)(AX*1), Y6, Y6
+	VBROADCASTF128 (R10)(AX*2), Y7
+	VINSERTF128    $0x01, (R11)(AX*2), Y7, Y7
+	VBROADCASTF128 (R10)(CX*1), Y8
+	VINSERTF128    $0x01, (R11)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x01, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y5
+	VINSERTF128    $0x01, (R12), Y5, Y5
+	VBROADCASTF128 (R11)(AX*1), Y6
+	VINSERTF128    $0x01, (R12)(AX*1), Y6, Y6
+	VBROADCASTF128 (R11)(AX*2), Y7
+	VINSERTF128    $0x01, (R12)(AX*2), Y7, Y7
+	VBROADCASTF128 (R11)(CX*1), Y8
+	VINSERTF128    $0x01, (R12)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R10), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R10)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R10), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R10)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R10), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R10)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R10), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R10)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R10), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R10)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R10), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R10)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R10), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R10)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R10), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R10)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x20, SI
+	CMPQ           SI, $0x20
+	JGE            l1363
+
+l1364:
+	CMPQ SI, $0x08
+	JL   l1366
+
+l1365:
+	MOVQ           DX, BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R9), Y5
+	VINSERTF128    $0x01, (R10), Y5, Y5
+	VBROADCASTF128 (R9)(AX*1), Y6
+	VINSERTF128    $0x01, (R10)(AX*1), Y6, Y6
+	VBROADCASTF128 (R9)(AX*2), Y7
+	VINSERTF128    $0x01, (R10)(AX*2), Y7, Y7
+	VBROADCASTF128 (R9)(CX*1), Y8
+	VINSERTF128    $0x01, (R10)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x01, BX
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	ADDQ           DX, BX
+	ADDQ           R8, R9
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	MOVQ           BX, R11
+	LEAQ           (R11)(AX*4), BX
+	VBROADCASTF128 (R10), Y5
+	VINSERTF128    $0x01, (R11), Y5, Y5
+	VBROADCASTF128 (R10)(AX*1), Y6
+	VINSERTF128    $0x01, (R11)(AX*1), Y6, Y6
+	VBROADCASTF128 (R10)(AX*2), Y7
+	VINSERTF128    $0x01, (R11)(AX*2), Y7, Y7
+	VBROADCASTF128 (R10)(CX*1), Y8
+	VINSERTF128    $0x01, (R11)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R9), Y10
+	VFMADD231PS    Y7, Y10, Y2
+	VBROADCASTSS   (R9)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y4
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R9), Y7
+	VFMADD231PS    Y8, Y7, Y2
+	VBROADCASTSS   4(R9)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y4
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R9), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   8(R9)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R9), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   12(R9)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R9), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   16(R9)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R9), Y6
+	VFMADD231PS    Y9, Y6, Y2
+	VBROADCASTSS   20(R9)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y4
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R9), Y7
+	VFMADD231PS    Y6, Y7, Y2
+	VBROADCASTSS   24(R9)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y4
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R9), Y6
+	VFMADD231PS    Y5, Y6, Y2
+	VBROADCASTSS   28(R9)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1365
+
+l1366:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x08
+	JL   l1368
+
+l1367:
+	MOVQ           DX, SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	MOVQ           SI, R10
+	LEAQ           (R10)(AX*4), SI
+	VBROADCASTF128 (R9), Y5
+	VINSERTF128    $0x01, (R10), Y5, Y5
+	VBROADCASTF128 (R9)(AX*1), Y6
+	VINSERTF128    $0x01, (R10)(AX*1), Y6, Y6
+	VBROADCASTF128 (R9)(AX*2), Y7
+	VINSERTF128    $0x01, (R10)(AX*2), Y7, Y7
+	VBROADCASTF128 (R9)(CX*1), Y8
+	VINSERTF128    $0x01, (R10)(CX*1), Y8, Y8
+	VUNPCKLPS      Y6, Y5, Y9
+	VUNPCKHPS      Y6, Y5, Y5
+	VUNPCKLPS      Y8, Y7, Y6
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPD      Y6, Y9, Y8
+	VUNPCKHPD      Y6, Y9, Y6
+	VUNPCKLPD      Y7, Y5, Y9
+	VUNPCKHPD      Y7, Y5, Y5
+	VPSLLD         $0x10, Y8, Y7
+	VBROADCASTSS   (R8), Y10
+	VFMADD231PS    Y7, Y10, Y1
+	VBROADCASTSS   (R8)(DI*1), Y10
+	VFMADD231PS    Y7, Y10, Y3
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   4(R8), Y7
+	VFMADD231PS    Y8, Y7, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y7
+	VFMADD231PS    Y8, Y7, Y3
+	VPSLLD         $0x10, Y6, Y7
+	VBROADCASTSS   8(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VANDPS         Y0, Y6, Y6
+	VBROADCASTSS   12(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VPSLLD         $0x10, Y9, Y6
+	VBROADCASTSS   16(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y9, Y9
+	VBROADCASTSS   20(R8), Y6
+	VFMADD231PS    Y9, Y6, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y6
+	VFMADD231PS    Y9, Y6, Y3
+	VPSLLD         $0x10, Y5, Y6
+	VBROADCASTSS   24(R8), Y7
+	VFMADD231PS    Y6, Y7, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y7
+	VFMADD231PS    Y6, Y7, Y3
+	VANDPS         Y0, Y5, Y5
+	VBROADCASTSS   28(R8), Y6
+	VFMADD231PS    Y5, Y6, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y6
+	VFMADD231PS    Y5, Y6, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x08, BX
+	CMPQ           BX, $0x08
+	JGE            l1367
+
+l1368:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPS  (BX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPS  (BX)(DX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(CX*1)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1369
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x02, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPS  (DX), Y2, Y2
+	VMOVUPS Y2, (SI)
+	VADDPS  (DX)(CX*1), Y4, Y4
+	VMOVUPS Y4, (SI)(BX*1)
+
+l1369:
+	VZEROUPPER
+	RET
+
+// func avx2Float32SlabDots3BFloat16(t *struct{A []float32; B []float32; C []float32; Init []float32; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32SlabDots3BFloat16(SB), NOSPLIT, $0-8
+	MOVQ         t+0(FP), AX
+	MOVQ         120(AX), AX
+	SHLQ         $0x01, AX
+	LEAQ         (AX)(AX*2), CX
+	VBROADCASTSS cffff<>+0(SB), Y0
+	VPSLLD       $0x10, Y0, Y0
+	VXORPS       Y1, Y1, Y1
+	VXORPS       Y2, Y2, Y2
+	VXORPS       Y3, Y3, Y3
+	VXORPS       Y4, Y4, Y4
+	VXORPS       Y5, Y5, Y5
+	VXORPS       Y6, Y6, Y6
+	MOVQ         t+0(FP), DX
+	MOVQ         24(DX), DX
+	MOVQ         t+0(FP), BX
+	MOVQ         152(BX), BX
+	MOVQ         t+0(FP), SI
+	MOVQ         (SI), SI
+	MOVQ         t+0(FP), DI
+	MOVQ         112(DI), DI
+	SHLQ         $0x02, DI
+	MOVQ         SI, R8
+	LEAQ         (SI)(DI*2), SI
+	ADDQ         DI, SI
+	MOVQ         t+0(FP), SI
+	MOVQ         96(SI), SI
+	MOVQ         t+0(FP), R9
+	MOVQ         208(R9), R9
+	SUBQ         R9, SI
+	CMPQ         SI, $0x20
+	JL           l1371
+
+l1370:
+	MOVQ           BX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y7
+	VINSERTF128    $0x01, (R12), Y7, Y7
+	VBROADCASTF128 (R11)(AX*1), Y8
+	VINSERTF128    $0x01, (R12)(AX*1), Y8, Y8
+	VBROADCASTF128 (R11)(AX*2), Y9
+	VINSERTF128    $0x01, (R12)(AX*2), Y9, Y9
+	VBROADCASTF128 (R11)(CX*1), Y10
+	VINSERTF128    $0x01, (R12)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x01, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y7
+	VINSERTF128    $0x01, (R13), Y7, Y7
+	VBROADCASTF128 (R12)(AX*1), Y8
+	VINSERTF128    $0x01, (R13)(AX*1), Y8, Y8
+	VBROADCASTF128 (R12)(AX*2), Y9
+	VINSERTF128    $0x01, (R13)(AX*2), Y9, Y9
+	VBROADCASTF128 (R12)(CX*1), Y10
+	VINSERTF128    $0x01, (R13)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R11), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R11)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (R11)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R11), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R11)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(R11)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R11), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R11)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(R11)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R11), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R11)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(R11)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R11), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(R11)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y7
+	VINSERTF128    $0x01, (R12), Y7, Y7
+	VBROADCASTF128 (R11)(AX*1), Y8
+	VINSERTF128    $0x01, (R12)(AX*1), Y8, Y8
+	VBROADCASTF128 (R11)(AX*2), Y9
+	VINSERTF128    $0x01, (R12)(AX*2), Y9, Y9
+	VBROADCASTF128 (R11)(CX*1), Y10
+	VINSERTF128    $0x01, (R12)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x01, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y7
+	VINSERTF128    $0x01, (R13), Y7, Y7
+	VBROADCASTF128 (R12)(AX*1), Y8
+	VINSERTF128    $0x01, (R13)(AX*1), Y8, Y8
+	VBROADCASTF128 (R12)(AX*2), Y9
+	VINSERTF128    $0x01, (R13)(AX*2), Y9, Y9
+	VBROADCASTF128 (R12)(CX*1), Y10
+	VINSERTF128    $0x01, (R13)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R11), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R11)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (R11)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R11), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R11)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(R11)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R11), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R11)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(R11)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R11), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R11)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(R11)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R11), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(R11)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R11), Y7
+	VINSERTF128    $0x01, (R12), Y7, Y7
+	VBROADCASTF128 (R11)(AX*1), Y8
+	VINSERTF128    $0x01, (R12)(AX*1), Y8, Y8
+	VBROADCASTF128 (R11)(AX*2), Y9
+	VINSERTF128    $0x01, (R12)(AX*2), Y9, Y9
+	VBROADCASTF128 (R11)(CX*1), Y10
+	VINSERTF128    $0x01, (R12)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x01, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x02, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	MOVQ           R10, R13
+	LEAQ           (R13)(AX*4), R10
+	VBROADCASTF128 (R12), Y7
+	VINSERTF128    $0x01, (R13), Y7, Y7
+	VBROADCASTF128 (R12)(AX*1), Y8
+	VINSERTF128    $0x01, (R13)(AX*1), Y8, Y8
+	VBROADCASTF128 (R12)(AX*2), Y9
+	VINSERTF128    $0x01, (R13)(AX*2), Y9, Y9
+	VBROADCASTF128 (R12)(CX*1), Y10
+	VINSERTF128    $0x01, (R13)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R11), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R11)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (R11)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R11), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R11)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(R11)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R11), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R11)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(R11)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R11), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R11)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(R11)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R11), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R11)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R11)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R11), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R11)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(R11)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R10), Y7
+	VINSERTF128    $0x01, (R11), Y7, Y7
+	VBROADCASTF128 (R10)(AX*1), Y8
+	VINSERTF128    $0x01, (R11)(AX*1), Y8, Y8
+	VBROADCASTF128 (R10)(AX*2), Y9
+	VINSERTF128    $0x01, (R11)(AX*2), Y9, Y9
+	VBROADCASTF128 (R10)(CX*1), Y10
+	VINSERTF128    $0x01, (R11)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x01, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x02, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	MOVQ           R9, R12
+	LEAQ           (R12)(AX*4), R9
+	VBROADCASTF128 (R11), Y7
+	VINSERTF128    $0x01, (R12), Y7, Y7
+	VBROADCASTF128 (R11)(AX*1), Y8
+	VINSERTF128    $0x01, (R12)(AX*1), Y8, Y8
+	VBROADCASTF128 (R11)(AX*2), Y9
+	VINSERTF128    $0x01, (R12)(AX*2), Y9, Y9
+	VBROADCASTF128 (R11)(CX*1), Y10
+	VINSERTF128    $0x01, (R12)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R10), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R10)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (R10)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R10), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R10)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(R10)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R10), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R10)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(R10)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R10), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R10)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R10)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R10), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R10)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(R10)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R10), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R10)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(R10)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R10), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R10)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R10)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R10), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R10)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(R10)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x20, SI
+	CMPQ           SI, $0x20
+	JGE            l1370
+
+l1371:
+	CMPQ SI, $0x08
+	JL   l1373
+
+l1372:
+	MOVQ           DX, BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R9), Y7
+	VINSERTF128    $0x01, (R10), Y7, Y7
+	VBROADCASTF128 (R9)(AX*1), Y8
+	VINSERTF128    $0x01, (R10)(AX*1), Y8, Y8
+	VBROADCASTF128 (R9)(AX*2), Y9
+	VINSERTF128    $0x01, (R10)(AX*2), Y9, Y9
+	VBROADCASTF128 (R9)(CX*1), Y10
+	VINSERTF128    $0x01, (R10)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x01, BX
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x02, R9
+	ADDQ           DX, BX
+	ADDQ           R8, R9
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	MOVQ           BX, R11
+	LEAQ           (R11)(AX*4), BX
+	VBROADCASTF128 (R10), Y7
+	VINSERTF128    $0x01, (R11), Y7, Y7
+	VBROADCASTF128 (R10)(AX*1), Y8
+	VINSERTF128    $0x01, (R11)(AX*1), Y8, Y8
+	VBROADCASTF128 (R10)(AX*2), Y9
+	VINSERTF128    $0x01, (R11)(AX*2), Y9, Y9
+	VBROADCASTF128 (R10)(CX*1), Y10
+	VINSERTF128    $0x01, (R11)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R9), Y12
+	VFMADD231PS    Y9, Y12, Y2
+	VBROADCASTSS   (R9)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y4
+	VBROADCASTSS   (R9)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y6
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R9), Y9
+	VFMADD231PS    Y10, Y9, Y2
+	VBROADCASTSS   4(R9)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y4
+	VBROADCASTSS   4(R9)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y6
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R9), Y10
+	VFMADD231PS    Y9, Y10, Y2
+	VBROADCASTSS   8(R9)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y4
+	VBROADCASTSS   8(R9)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y6
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R9), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   12(R9)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   12(R9)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R9), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   16(R9)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   16(R9)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R9), Y8
+	VFMADD231PS    Y11, Y8, Y2
+	VBROADCASTSS   20(R9)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y4
+	VBROADCASTSS   20(R9)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y6
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R9), Y9
+	VFMADD231PS    Y8, Y9, Y2
+	VBROADCASTSS   24(R9)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y4
+	VBROADCASTSS   24(R9)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y6
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R9), Y8
+	VFMADD231PS    Y7, Y8, Y2
+	VBROADCASTSS   28(R9)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y4
+	VBROADCASTSS   28(R9)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y6
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1372
+
+l1373:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x08
+	JL   l1375
+
+l1374:
+	MOVQ           DX, SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	MOVQ           SI, R10
+	LEAQ           (R10)(AX*4), SI
+	VBROADCASTF128 (R9), Y7
+	VINSERTF128    $0x01, (R10), Y7, Y7
+	VBROADCASTF128 (R9)(AX*1), Y8
+	VINSERTF128    $0x01, (R10)(AX*1), Y8, Y8
+	VBROADCASTF128 (R9)(AX*2), Y9
+	VINSERTF128    $0x01, (R10)(AX*2), Y9, Y9
+	VBROADCASTF128 (R9)(CX*1), Y10
+	VINSERTF128    $0x01, (R10)(CX*1), Y10, Y10
+	VUNPCKLPS      Y8, Y7, Y11
+	VUNPCKHPS      Y8, Y7, Y7
+	VUNPCKLPS      Y10, Y9, Y8
+	VUNPCKHPS      Y10, Y9, Y9
+	VUNPCKLPD      Y8, Y11, Y10
+	VUNPCKHPD      Y8, Y11, Y8
+	VUNPCKLPD      Y9, Y7, Y11
+	VUNPCKHPD      Y9, Y7, Y7
+	VPSLLD         $0x10, Y10, Y9
+	VBROADCASTSS   (R8), Y12
+	VFMADD231PS    Y9, Y12, Y1
+	VBROADCASTSS   (R8)(DI*1), Y12
+	VFMADD231PS    Y9, Y12, Y3
+	VBROADCASTSS   (R8)(DI*2), Y12
+	VFMADD231PS    Y9, Y12, Y5
+	VANDPS         Y0, Y10, Y10
+	VBROADCASTSS   4(R8), Y9
+	VFMADD231PS    Y10, Y9, Y1
+	VBROADCASTSS   4(R8)(DI*1), Y9
+	VFMADD231PS    Y10, Y9, Y3
+	VBROADCASTSS   4(R8)(DI*2), Y9
+	VFMADD231PS    Y10, Y9, Y5
+	VPSLLD         $0x10, Y8, Y9
+	VBROADCASTSS   8(R8), Y10
+	VFMADD231PS    Y9, Y10, Y1
+	VBROADCASTSS   8(R8)(DI*1), Y10
+	VFMADD231PS    Y9, Y10, Y3
+	VBROADCASTSS   8(R8)(DI*2), Y10
+	VFMADD231PS    Y9, Y10, Y5
+	VANDPS         Y0, Y8, Y8
+	VBROADCASTSS   12(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   12(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   12(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VPSLLD         $0x10, Y11, Y8
+	VBROADCASTSS   16(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   16(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   16(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y11, Y11
+	VBROADCASTSS   20(R8), Y8
+	VFMADD231PS    Y11, Y8, Y1
+	VBROADCASTSS   20(R8)(DI*1), Y8
+	VFMADD231PS    Y11, Y8, Y3
+	VBROADCASTSS   20(R8)(DI*2), Y8
+	VFMADD231PS    Y11, Y8, Y5
+	VPSLLD         $0x10, Y7, Y8
+	VBROADCASTSS   24(R8), Y9
+	VFMADD231PS    Y8, Y9, Y1
+	VBROADCASTSS   24(R8)(DI*1), Y9
+	VFMADD231PS    Y8, Y9, Y3
+	VBROADCASTSS   24(R8)(DI*2), Y9
+	VFMADD231PS    Y8, Y9, Y5
+	VANDPS         Y0, Y7, Y7
+	VBROADCASTSS   28(R8), Y8
+	VFMADD231PS    Y7, Y8, Y1
+	VBROADCASTSS   28(R8)(DI*1), Y8
+	VFMADD231PS    Y7, Y8, Y3
+	VBROADCASTSS   28(R8)(DI*2), Y8
+	VFMADD231PS    Y7, Y8, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000020, R8
+	SUBQ           $0x08, BX
+	CMPQ           BX, $0x08
+	JGE            l1374
+
+l1375:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x02, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPS  (BX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPS  (BX)(DX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(CX*1)
+	VADDPS  (BX)(DX*2), Y5, Y5
+	VMOVUPS Y5, (SI)(CX*2)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1376
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x02, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x02, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPS  (DX), Y2, Y2
+	VMOVUPS Y2, (SI)
+	VADDPS  (DX)(CX*1), Y4, Y4
+	VMOVUPS Y4, (SI)(BX*1)
+	VADDPS  (DX)(CX*2), Y6, Y6
+	VMOVUPS Y6, (SI)(BX*2)
+
+l1376:
 	VZEROUPPER
 	RET
 
@@ -43792,14 +46335,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1293:
+l1377:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1295
+	JG   l1379
 
-l1294:
+l1378:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -43811,31 +46354,31 @@ l1294:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1294
+	JLE        l1378
 
-l1295:
+l1379:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1297
+	JG   l1381
 
-l1296:
+l1380:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1296
+	JLE        l1380
 
-l1297:
+l1381:
 	CMPQ       DI, DX
-	JE         l1298
+	JE         l1382
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1298:
+l1382:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43846,7 +46389,7 @@ l1298:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1293
+	JG     l1377
 	VZEROUPPER
 	RET
 
@@ -43865,14 +46408,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1299:
+l1383:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1301
+	JG   l1385
 
-l1300:
+l1384:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -43884,31 +46427,31 @@ l1300:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1300
+	JLE        l1384
 
-l1301:
+l1385:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1303
+	JG   l1387
 
-l1302:
+l1386:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1302
+	JLE        l1386
 
-l1303:
+l1387:
 	CMPQ       DI, DX
-	JE         l1304
+	JE         l1388
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l1304:
+l1388:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43919,7 +46462,7 @@ l1304:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1299
+	JG     l1383
 	VZEROUPPER
 	RET
 
@@ -43938,14 +46481,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1305:
+l1389:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1307
+	JG   l1391
 
-l1306:
+l1390:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -43961,33 +46504,33 @@ l1306:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1306
+	JLE        l1390
 
-l1307:
+l1391:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1309
+	JG   l1393
 
-l1308:
+l1392:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1308
+	JLE        l1392
 
-l1309:
+l1393:
 	CMPQ       DI, DX
-	JE         l1310
+	JE         l1394
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1310:
+l1394:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -43998,7 +46541,7 @@ l1310:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1305
+	JG     l1389
 	VZEROUPPER
 	RET
 
@@ -44017,14 +46560,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1311:
+l1395:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1313
+	JG   l1397
 
-l1312:
+l1396:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -44088,15 +46631,15 @@ l1312:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1312
+	JLE          l1396
 
-l1313:
+l1397:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1315
+	JG   l1399
 
-l1314:
+l1398:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -44115,11 +46658,11 @@ l1314:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1314
+	JLE          l1398
 
-l1315:
+l1399:
 	CMPQ         DI, DX
-	JE           l1316
+	JE           l1400
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -44138,7 +46681,7 @@ l1315:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l1316:
+l1400:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -44149,7 +46692,7 @@ l1316:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1311
+	JG     l1395
 	VZEROUPPER
 	RET
 
@@ -44168,14 +46711,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1317:
+l1401:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1319
+	JG   l1403
 
-l1318:
+l1402:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -44188,31 +46731,31 @@ l1318:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1318
+	JLE        l1402
 
-l1319:
+l1403:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1321
+	JG   l1405
 
-l1320:
+l1404:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1320
+	JLE        l1404
 
-l1321:
+l1405:
 	CMPQ       DI, DX
-	JE         l1322
+	JE         l1406
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1322:
+l1406:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -44223,7 +46766,7 @@ l1322:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1317
+	JG     l1401
 	VZEROUPPER
 	RET
 
@@ -44242,14 +46785,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1323:
+l1407:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1325
+	JG   l1409
 
-l1324:
+l1408:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -44262,31 +46805,31 @@ l1324:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1324
+	JLE        l1408
 
-l1325:
+l1409:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1327
+	JG   l1411
 
-l1326:
+l1410:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1326
+	JLE        l1410
 
-l1327:
+l1411:
 	CMPQ       DI, DX
-	JE         l1328
+	JE         l1412
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l1328:
+l1412:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -44297,7 +46840,7 @@ l1328:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1323
+	JG     l1407
 	VZEROUPPER
 	RET
 
@@ -44316,14 +46859,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1329:
+l1413:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1331
+	JG   l1415
 
-l1330:
+l1414:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -44346,15 +46889,15 @@ l1330:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l1330
+	JLE         l1414
 
-l1331:
+l1415:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1333
+	JG   l1417
 
-l1332:
+l1416:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -44362,11 +46905,11 @@ l1332:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l1332
+	JLE         l1416
 
-l1333:
+l1417:
 	CMPQ        DI, DX
-	JE          l1334
+	JE          l1418
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -44374,7 +46917,7 @@ l1333:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l1334:
+l1418:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -44385,7 +46928,7 @@ l1334:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1329
+	JG     l1413
 	VZEROUPPER
 	RET
 
@@ -44404,14 +46947,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1335:
+l1419:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1337
+	JG   l1421
 
-l1336:
+l1420:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -44442,15 +46985,15 @@ l1336:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1336
+	JLE          l1420
 
-l1337:
+l1421:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1339
+	JG   l1423
 
-l1338:
+l1422:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -44460,11 +47003,11 @@ l1338:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1338
+	JLE          l1422
 
-l1339:
+l1423:
 	CMPQ         DI, DX
-	JE           l1340
+	JE           l1424
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -44474,7 +47017,7 @@ l1339:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l1340:
+l1424:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -44485,7 +47028,7 @@ l1340:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1335
+	JG     l1419
 	VZEROUPPER
 	RET
 
@@ -44504,14 +47047,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1341:
+l1425:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1343
+	JG   l1427
 
-l1342:
+l1426:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -44527,33 +47070,33 @@ l1342:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1342
+	JLE        l1426
 
-l1343:
+l1427:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1345
+	JG   l1429
 
-l1344:
+l1428:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1344
+	JLE        l1428
 
-l1345:
+l1429:
 	CMPQ       DI, DX
-	JE         l1346
+	JE         l1430
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1346:
+l1430:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -44564,6 +47107,6 @@ l1346:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1341
+	JG     l1425
 	VZEROUPPER
 	RET

@@ -22716,202 +22716,77 @@ l777:
 	RET
 
 // func avx2Float64PackStripPlain(t *struct{Dst []float64; Src []float64; Depth int; Panels int; Stride int; Pitch int})
-// Requires: AVX, MMX+
+// Requires: AVX
 TEXT ·avx2Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ 64(AX), AX
 	SHLQ $0x03, AX
 	LEAQ (AX)(AX*2), CX
 	MOVQ t+0(FP), DX
-	MOVQ (DX), DX
+	MOVQ 24(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 24(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 48(SI), SI
+	MOVQ 72(BX), BX
+	SHLQ $0x03, BX
+	MOVQ DX, SI
 	MOVQ t+0(FP), DI
-	MOVQ 72(DI), DI
-	SHLQ $0x03, DI
-	CMPQ SI, $0x08
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x02
 	JL   l779
 
 l778:
-	IMUL3Q         $0x00000008, AX, R8
-	ADDQ           BX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (R11), Y0
-	VINSERTF128    $0x01, (R11)(AX*2), Y0, Y0
-	VBROADCASTF128 (R11)(AX*1), Y1
-	VINSERTF128    $0x01, (R11)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (R11), Y0
-	VINSERTF128    $0x01, (R11)(AX*2), Y0, Y0
-	VBROADCASTF128 (R11)(AX*1), Y1
-	VINSERTF128    $0x01, (R11)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R9
-	MOVQ           DX, R10
-	MOVQ           R9, R11
-	LEAQ           (R11)(AX*4), R9
-	VBROADCASTF128 (R11), Y0
-	VINSERTF128    $0x01, (R11)(AX*2), Y0, Y0
-	VBROADCASTF128 (R11)(AX*1), Y1
-	VINSERTF128    $0x01, (R11)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, (R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, (R10)
-	ADDQ           DI, R10
-	MOVQ           DX, R10
-	MOVQ           R9, DX
-	LEAQ           (DX)(AX*4), R9
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, 32(R10)
-	ADDQ           DI, R10
-	VMOVUPS        Y0, 32(R10)
-	ADDQ           DI, R10
-	ADDQ           $0x10, BX
-	MOVQ           R10, DX
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	PREFETCHT1     63(R8)
-	ADDQ           AX, R8
-	MOVQ           BX, R8
-	MOVQ           DX, R9
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
+	MOVQ           SI, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
 	VBROADCASTF128 (R10), Y0
 	VINSERTF128    $0x01, (R10)(AX*2), Y0, Y0
 	VBROADCASTF128 (R10)(AX*1), Y1
 	VINSERTF128    $0x01, (R10)(CX*1), Y1, Y1
 	VUNPCKLPD      Y1, Y0, Y2
 	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, (R9)
-	ADDQ           DI, R9
-	MOVQ           DX, R9
-	MOVQ           R8, DX
-	LEAQ           (DX)(AX*4), R8
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, 32(R9)
-	ADDQ           DI, R9
-	ADDQ           $0x10, BX
-	MOVQ           R9, DX
-	SUBQ           $0x08, SI
-	CMPQ           SI, $0x08
+	VMOVUPS        Y2, (DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y0, (DI)
+	ADDQ           BX, DI
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R8
+	CMPQ           R8, $0x02
 	JGE            l778
 
 l779:
-	CMPQ SI, $0x02
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
+	MOVQ DX, SI
+	MOVQ t+0(FP), DI
+	MOVQ (DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 48(R8), R8
+	CMPQ R8, $0x02
 	JL   l781
 
 l780:
-	MOVQ           BX, R8
-	MOVQ           DX, R9
-	MOVQ           R8, R10
-	LEAQ           (R10)(AX*4), R8
+	MOVQ           SI, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
 	VBROADCASTF128 (R10), Y0
 	VINSERTF128    $0x01, (R10)(AX*2), Y0, Y0
 	VBROADCASTF128 (R10)(AX*1), Y1
 	VINSERTF128    $0x01, (R10)(CX*1), Y1, Y1
 	VUNPCKLPD      Y1, Y0, Y2
 	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, (R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, (R9)
-	ADDQ           DI, R9
-	MOVQ           DX, R9
-	MOVQ           R8, DX
-	LEAQ           (DX)(AX*4), R8
-	VBROADCASTF128 (DX), Y0
-	VINSERTF128    $0x01, (DX)(AX*2), Y0, Y0
-	VBROADCASTF128 (DX)(AX*1), Y1
-	VINSERTF128    $0x01, (DX)(CX*1), Y1, Y1
-	VUNPCKLPD      Y1, Y0, Y2
-	VUNPCKHPD      Y1, Y0, Y0
-	VMOVUPS        Y2, 32(R9)
-	ADDQ           DI, R9
-	VMOVUPS        Y0, 32(R9)
-	ADDQ           DI, R9
-	ADDQ           $0x10, BX
-	MOVQ           R9, DX
-	SUBQ           $0x02, SI
-	CMPQ           SI, $0x02
+	VMOVUPS        Y2, 32(DI)
+	ADDQ           BX, DI
+	VMOVUPS        Y0, 32(DI)
+	ADDQ           BX, DI
+	ADDQ           $0x10, SI
+	SUBQ           $0x02, R8
+	CMPQ           R8, $0x02
 	JGE            l780
 
 l781:
+	LEAQ (DX)(AX*2), DX
+	LEAQ (DX)(AX*2), DX
 	VZEROUPPER
 	RET
 
@@ -23021,7 +22896,7 @@ l789:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Multiply1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -23063,10 +22938,72 @@ l790:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l791
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l792
+	JL         l793
+
+l792:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSD (R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      64(AX), Y2
+	VMOVUPS      96(AX), Y3
+	VBROADCASTSD 8(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      128(AX), Y2
+	VMOVUPS      160(AX), Y3
+	VBROADCASTSD 16(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      192(AX), Y2
+	VMOVUPS      224(AX), Y3
+	VBROADCASTSD 24(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         $0x00000020, R9
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l794
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l794:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l792
+
+l793:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
 
 l791:
+	CMPQ R11, $0x04
+	JL   l796
+
+l795:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23095,13 +23032,13 @@ l791:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l791
+	JGE          l795
 
-l792:
+l796:
 	CMPQ R11, $0x01
-	JL   l794
+	JL   l798
 
-l793:
+l797:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23115,9 +23052,9 @@ l793:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l793
+	JGE          l797
 
-l794:
+l798:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23141,7 +23078,7 @@ l794:
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Multiply2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -23157,7 +23094,7 @@ TEXT ·avx2Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l795:
+l799:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23186,10 +23123,84 @@ l795:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l800
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l797
+	JL         l802
 
-l796:
+l801:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSD (R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD (R9)(BX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      64(AX), Y4
+	VMOVUPS      96(AX), Y5
+	VBROADCASTSD 8(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 8(R9)(BX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      128(AX), Y4
+	VMOVUPS      160(AX), Y5
+	VBROADCASTSD 16(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 16(R9)(BX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      192(AX), Y4
+	VMOVUPS      224(AX), Y5
+	VBROADCASTSD 24(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 24(R9)(BX*1), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         $0x00000020, R9
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l803
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l803:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l801
+
+l802:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l800:
+	CMPQ R11, $0x04
+	JL   l805
+
+l804:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23230,13 +23241,13 @@ l796:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l796
+	JGE          l804
 
-l797:
+l805:
 	CMPQ R11, $0x01
-	JL   l799
+	JL   l807
 
-l798:
+l806:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23253,9 +23264,9 @@ l798:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l798
+	JGE          l806
 
-l799:
+l807:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23279,11 +23290,11 @@ l799:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l795
+	JG      l799
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Multiply3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -23299,7 +23310,7 @@ TEXT ·avx2Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l800:
+l808:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23331,10 +23342,96 @@ l800:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l809
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l802
+	JL         l811
 
-l801:
+l810:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSD (R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD (R9)(BX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD (R9)(BX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      64(AX), Y6
+	VMOVUPS      96(AX), Y7
+	VBROADCASTSD 8(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 8(R9)(BX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 8(R9)(BX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      128(AX), Y6
+	VMOVUPS      160(AX), Y7
+	VBROADCASTSD 16(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 16(R9)(BX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 16(R9)(BX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      192(AX), Y6
+	VMOVUPS      224(AX), Y7
+	VBROADCASTSD 24(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 24(R9)(BX*1), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 24(R9)(BX*2), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         $0x00000020, R9
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l812
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l812:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l810
+
+l811:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l809:
+	CMPQ R11, $0x04
+	JL   l814
+
+l813:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23387,13 +23484,13 @@ l801:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l801
+	JGE          l813
 
-l802:
+l814:
 	CMPQ R11, $0x01
-	JL   l804
+	JL   l816
 
-l803:
+l815:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23413,9 +23510,9 @@ l803:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l803
+	JGE          l815
 
-l804:
+l816:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23443,11 +23540,11 @@ l804:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l800
+	JG      l808
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Multiply4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -23463,7 +23560,7 @@ TEXT ·avx2Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l805:
+l817:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23498,10 +23595,108 @@ l805:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l818
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l807
+	JL         l820
 
-l806:
+l819:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSD (R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD (R9)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD (R9)(BX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD (R8), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      64(AX), Y8
+	VMOVUPS      96(AX), Y9
+	VBROADCASTSD 8(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 8(R9)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 8(R9)(BX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 8(R8), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      128(AX), Y8
+	VMOVUPS      160(AX), Y9
+	VBROADCASTSD 16(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 16(R9)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 16(R9)(BX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 16(R8), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      192(AX), Y8
+	VMOVUPS      224(AX), Y9
+	VBROADCASTSD 24(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 24(R9)(BX*1), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 24(R9)(BX*2), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 24(R8), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x00000020, R9
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l821
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l821:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l819
+
+l820:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l818:
+	CMPQ R11, $0x04
+	JL   l823
+
+l822:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -23566,13 +23761,13 @@ l806:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l806
+	JGE          l822
 
-l807:
+l823:
 	CMPQ R11, $0x01
-	JL   l809
+	JL   l825
 
-l808:
+l824:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -23595,9 +23790,9 @@ l808:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l808
+	JGE          l824
 
-l809:
+l825:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23629,11 +23824,11 @@ l809:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l805
+	JG      l817
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Multiply5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -23649,7 +23844,7 @@ TEXT ·avx2Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l810:
+l826:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23687,10 +23882,120 @@ l810:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l827
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l812
+	JL         l829
 
-l811:
+l828:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSD (R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD (R9)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD (R9)(BX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD (R8), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD (R8)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      64(AX), Y10
+	VMOVUPS      96(AX), Y11
+	VBROADCASTSD 8(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 8(R9)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 8(R9)(BX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 8(R8), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 8(R8)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      128(AX), Y10
+	VMOVUPS      160(AX), Y11
+	VBROADCASTSD 16(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 16(R9)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 16(R9)(BX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 16(R8), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 16(R8)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      192(AX), Y10
+	VMOVUPS      224(AX), Y11
+	VBROADCASTSD 24(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 24(R9)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 24(R9)(BX*2), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 24(R8), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 24(R8)(BX*1), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x00000020, R9
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l830
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l830:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l828
+
+l829:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l827:
+	CMPQ R11, $0x04
+	JL   l832
+
+l831:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -23767,13 +24072,13 @@ l811:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l811
+	JGE          l831
 
-l812:
+l832:
 	CMPQ R11, $0x01
-	JL   l814
+	JL   l834
 
-l813:
+l833:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -23799,9 +24104,9 @@ l813:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l813
+	JGE          l833
 
-l814:
+l834:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23837,11 +24142,11 @@ l814:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l810
+	JG      l826
 	VZEROUPPER
 	RET
 
-// func avx2Float64Multiply6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Multiply6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -23857,7 +24162,7 @@ TEXT ·avx2Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l815:
+l835:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23898,10 +24203,132 @@ l815:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R11
 	MOVQ       96(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       184(R12), R12
+	TESTQ      R12, R12
+	JZ         l836
+	MOVQ       t+0(FP), R13
+	MOVQ       168(R13), R13
+	MOVQ       t+0(FP), R14
+	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l817
+	JL         l838
 
-l816:
+l837:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSD (R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD (R9)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD (R9)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD (R8), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD (R8)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD (R8)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      64(AX), Y12
+	VMOVUPS      96(AX), Y13
+	VBROADCASTSD 8(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 8(R9)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 8(R9)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 8(R8), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 8(R8)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 8(R8)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      128(AX), Y12
+	VMOVUPS      160(AX), Y13
+	VBROADCASTSD 16(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 16(R9)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 16(R9)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 16(R8), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 16(R8)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 16(R8)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      192(AX), Y12
+	VMOVUPS      224(AX), Y13
+	VBROADCASTSD 24(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 24(R9)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 24(R9)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 24(R8), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 24(R8)(BX*1), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 24(R8)(BX*2), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x00000020, R9
+	ADDQ         $0x00000020, R8
+	PREFETCHT1   (R10)
+	PREFETCHT1   (R10)(BX*1)
+	ADDQ         $0x00000020, R10
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R13)
+	ADDQ         R12, R13
+	CMPQ         R13, R14
+	JB           l839
+	MOVQ         t+0(FP), R13
+	MOVQ         200(R13), R13
+	ADDQ         R13, R14
+	MOVQ         R14, R13
+	MOVQ         t+0(FP), R15
+	MOVQ         192(R15), R15
+	SUBQ         R15, R13
+
+l839:
+	SUBQ $0x04, R11
+	CMPQ R11, $0x04
+	JGE  l837
+
+l838:
+	MOVQ t+0(FP), R12
+	MOVQ R13, 168(R12)
+	MOVQ t+0(FP), R12
+	MOVQ R14, 176(R12)
+
+l836:
+	CMPQ R11, $0x04
+	JL   l841
+
+l840:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -23990,13 +24417,13 @@ l816:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l816
+	JGE          l840
 
-l817:
+l841:
 	CMPQ R11, $0x01
-	JL   l819
+	JL   l843
 
-l818:
+l842:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24025,9 +24452,9 @@ l818:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l818
+	JGE          l842
 
-l819:
+l843:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24067,11 +24494,11 @@ l819:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l815
+	JG      l835
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -24087,7 +24514,7 @@ TEXT ·avx2Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l820:
+l844:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24113,10 +24540,68 @@ l820:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l845
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l822
+	JL         l847
 
-l821:
+l846:
+	VMOVUPS      (AX), Y2
+	VMOVUPS      32(AX), Y3
+	VBROADCASTSD (R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      64(AX), Y2
+	VMOVUPS      96(AX), Y3
+	VBROADCASTSD 48(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      128(AX), Y2
+	VMOVUPS      160(AX), Y3
+	VBROADCASTSD 96(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	VMOVUPS      192(AX), Y2
+	VMOVUPS      224(AX), Y3
+	VBROADCASTSD 144(R9), Y4
+	VFMADD231PD  Y2, Y4, Y0
+	VFMADD231PD  Y3, Y4, Y1
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l848
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l848:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l846
+
+l847:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l845:
+	CMPQ R8, $0x04
+	JL   l850
+
+l849:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -24141,13 +24626,13 @@ l821:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l821
+	JGE          l849
 
-l822:
+l850:
 	CMPQ R8, $0x01
-	JL   l824
+	JL   l852
 
-l823:
+l851:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -24157,9 +24642,9 @@ l823:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l823
+	JGE          l851
 
-l824:
+l852:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24179,11 +24664,11 @@ l824:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l820
+	JG      l844
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -24199,7 +24684,7 @@ TEXT ·avx2Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l825:
+l853:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24228,10 +24713,80 @@ l825:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l854
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l827
+	JL         l856
 
-l826:
+l855:
+	VMOVUPS      (AX), Y4
+	VMOVUPS      32(AX), Y5
+	VBROADCASTSD (R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 8(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      64(AX), Y4
+	VMOVUPS      96(AX), Y5
+	VBROADCASTSD 48(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 56(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      128(AX), Y4
+	VMOVUPS      160(AX), Y5
+	VBROADCASTSD 96(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 104(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	VMOVUPS      192(AX), Y4
+	VMOVUPS      224(AX), Y5
+	VBROADCASTSD 144(R9), Y6
+	VFMADD231PD  Y4, Y6, Y0
+	VFMADD231PD  Y5, Y6, Y1
+	VBROADCASTSD 152(R9), Y6
+	VFMADD231PD  Y4, Y6, Y2
+	VFMADD231PD  Y5, Y6, Y3
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l857
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l857:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l855
+
+l856:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l854:
+	CMPQ R8, $0x04
+	JL   l859
+
+l858:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -24268,13 +24823,13 @@ l826:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l826
+	JGE          l858
 
-l827:
+l859:
 	CMPQ R8, $0x01
-	JL   l829
+	JL   l861
 
-l828:
+l860:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -24287,9 +24842,9 @@ l828:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l828
+	JGE          l860
 
-l829:
+l861:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24313,11 +24868,11 @@ l829:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l825
+	JG      l853
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -24333,7 +24888,7 @@ TEXT ·avx2Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l830:
+l862:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24365,10 +24920,92 @@ l830:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l863
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l832
+	JL         l865
 
-l831:
+l864:
+	VMOVUPS      (AX), Y6
+	VMOVUPS      32(AX), Y7
+	VBROADCASTSD (R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 8(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 16(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      64(AX), Y6
+	VMOVUPS      96(AX), Y7
+	VBROADCASTSD 48(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 56(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 64(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      128(AX), Y6
+	VMOVUPS      160(AX), Y7
+	VBROADCASTSD 96(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 104(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 112(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	VMOVUPS      192(AX), Y6
+	VMOVUPS      224(AX), Y7
+	VBROADCASTSD 144(R9), Y8
+	VFMADD231PD  Y6, Y8, Y0
+	VFMADD231PD  Y7, Y8, Y1
+	VBROADCASTSD 152(R9), Y8
+	VFMADD231PD  Y6, Y8, Y2
+	VFMADD231PD  Y7, Y8, Y3
+	VBROADCASTSD 160(R9), Y8
+	VFMADD231PD  Y6, Y8, Y4
+	VFMADD231PD  Y7, Y8, Y5
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l866
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l866:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l864
+
+l865:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l863:
+	CMPQ R8, $0x04
+	JL   l868
+
+l867:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -24417,13 +25054,13 @@ l831:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l831
+	JGE          l867
 
-l832:
+l868:
 	CMPQ R8, $0x01
-	JL   l834
+	JL   l870
 
-l833:
+l869:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -24439,9 +25076,9 @@ l833:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l833
+	JGE          l869
 
-l834:
+l870:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24469,11 +25106,11 @@ l834:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l830
+	JG      l862
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -24489,7 +25126,7 @@ TEXT ·avx2Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l835:
+l871:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24524,10 +25161,104 @@ l835:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l872
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l837
+	JL         l874
 
-l836:
+l873:
+	VMOVUPS      (AX), Y8
+	VMOVUPS      32(AX), Y9
+	VBROADCASTSD (R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 8(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 16(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 24(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      64(AX), Y8
+	VMOVUPS      96(AX), Y9
+	VBROADCASTSD 48(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 56(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 64(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 72(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      128(AX), Y8
+	VMOVUPS      160(AX), Y9
+	VBROADCASTSD 96(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 104(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 112(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 120(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	VMOVUPS      192(AX), Y8
+	VMOVUPS      224(AX), Y9
+	VBROADCASTSD 144(R9), Y10
+	VFMADD231PD  Y8, Y10, Y0
+	VFMADD231PD  Y9, Y10, Y1
+	VBROADCASTSD 152(R9), Y10
+	VFMADD231PD  Y8, Y10, Y2
+	VFMADD231PD  Y9, Y10, Y3
+	VBROADCASTSD 160(R9), Y10
+	VFMADD231PD  Y8, Y10, Y4
+	VFMADD231PD  Y9, Y10, Y5
+	VBROADCASTSD 168(R9), Y10
+	VFMADD231PD  Y8, Y10, Y6
+	VFMADD231PD  Y9, Y10, Y7
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l875
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l875:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l873
+
+l874:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l872:
+	CMPQ R8, $0x04
+	JL   l877
+
+l876:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -24588,13 +25319,13 @@ l836:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l836
+	JGE          l876
 
-l837:
+l877:
 	CMPQ R8, $0x01
-	JL   l839
+	JL   l879
 
-l838:
+l878:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -24613,9 +25344,9 @@ l838:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l838
+	JGE          l878
 
-l839:
+l879:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24647,11 +25378,11 @@ l839:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l835
+	JG      l871
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -24667,7 +25398,7 @@ TEXT ·avx2Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l840:
+l880:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24705,10 +25436,116 @@ l840:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l881
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l842
+	JL         l883
 
-l841:
+l882:
+	VMOVUPS      (AX), Y10
+	VMOVUPS      32(AX), Y11
+	VBROADCASTSD (R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 8(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 16(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 24(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 32(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      64(AX), Y10
+	VMOVUPS      96(AX), Y11
+	VBROADCASTSD 48(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 56(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 64(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 72(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 80(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      128(AX), Y10
+	VMOVUPS      160(AX), Y11
+	VBROADCASTSD 96(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 104(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 112(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 120(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 128(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	VMOVUPS      192(AX), Y10
+	VMOVUPS      224(AX), Y11
+	VBROADCASTSD 144(R9), Y12
+	VFMADD231PD  Y10, Y12, Y0
+	VFMADD231PD  Y11, Y12, Y1
+	VBROADCASTSD 152(R9), Y12
+	VFMADD231PD  Y10, Y12, Y2
+	VFMADD231PD  Y11, Y12, Y3
+	VBROADCASTSD 160(R9), Y12
+	VFMADD231PD  Y10, Y12, Y4
+	VFMADD231PD  Y11, Y12, Y5
+	VBROADCASTSD 168(R9), Y12
+	VFMADD231PD  Y10, Y12, Y6
+	VFMADD231PD  Y11, Y12, Y7
+	VBROADCASTSD 176(R9), Y12
+	VFMADD231PD  Y10, Y12, Y8
+	VFMADD231PD  Y11, Y12, Y9
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l884
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l884:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l882
+
+l883:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l881:
+	CMPQ R8, $0x04
+	JL   l886
+
+l885:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24781,13 +25618,13 @@ l841:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l841
+	JGE          l885
 
-l842:
+l886:
 	CMPQ R8, $0x01
-	JL   l844
+	JL   l888
 
-l843:
+l887:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24809,9 +25646,9 @@ l843:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l843
+	JGE          l887
 
-l844:
+l888:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24847,11 +25684,11 @@ l844:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l840
+	JG      l880
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -24867,7 +25704,7 @@ TEXT ·avx2Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l845:
+l889:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24908,10 +25745,128 @@ l845:
 	LEAQ       (SI)(BX*2), SI
 	MOVQ       t+0(FP), R8
 	MOVQ       96(R8), R8
+	MOVQ       t+0(FP), R10
+	MOVQ       184(R10), R10
+	TESTQ      R10, R10
+	JZ         l890
+	MOVQ       t+0(FP), R11
+	MOVQ       168(R11), R11
+	MOVQ       t+0(FP), R12
+	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l847
+	JL         l892
 
-l846:
+l891:
+	VMOVUPS      (AX), Y12
+	VMOVUPS      32(AX), Y13
+	VBROADCASTSD (R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 8(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 16(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 24(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 32(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 40(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      64(AX), Y12
+	VMOVUPS      96(AX), Y13
+	VBROADCASTSD 48(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 56(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 64(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 72(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 80(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 88(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      128(AX), Y12
+	VMOVUPS      160(AX), Y13
+	VBROADCASTSD 96(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 104(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 112(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 120(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 128(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 136(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	VMOVUPS      192(AX), Y12
+	VMOVUPS      224(AX), Y13
+	VBROADCASTSD 144(R9), Y14
+	VFMADD231PD  Y12, Y14, Y0
+	VFMADD231PD  Y13, Y14, Y1
+	VBROADCASTSD 152(R9), Y14
+	VFMADD231PD  Y12, Y14, Y2
+	VFMADD231PD  Y13, Y14, Y3
+	VBROADCASTSD 160(R9), Y14
+	VFMADD231PD  Y12, Y14, Y4
+	VFMADD231PD  Y13, Y14, Y5
+	VBROADCASTSD 168(R9), Y14
+	VFMADD231PD  Y12, Y14, Y6
+	VFMADD231PD  Y13, Y14, Y7
+	VBROADCASTSD 176(R9), Y14
+	VFMADD231PD  Y12, Y14, Y8
+	VFMADD231PD  Y13, Y14, Y9
+	VBROADCASTSD 184(R9), Y14
+	VFMADD231PD  Y12, Y14, Y10
+	VFMADD231PD  Y13, Y14, Y11
+	ADDQ         $0x000000c0, R9
+	ADDQ         $0x00000100, AX
+	PREFETCHT1   (R11)
+	ADDQ         R10, R11
+	CMPQ         R11, R12
+	JB           l893
+	MOVQ         t+0(FP), R11
+	MOVQ         200(R11), R11
+	ADDQ         R11, R12
+	MOVQ         R12, R11
+	MOVQ         t+0(FP), R13
+	MOVQ         192(R13), R13
+	SUBQ         R13, R11
+
+l893:
+	SUBQ $0x04, R8
+	CMPQ R8, $0x04
+	JGE  l891
+
+l892:
+	MOVQ t+0(FP), R10
+	MOVQ R11, 168(R10)
+	MOVQ t+0(FP), R10
+	MOVQ R12, 176(R10)
+
+l890:
+	CMPQ R8, $0x04
+	JL   l895
+
+l894:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24996,13 +25951,13 @@ l846:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l846
+	JGE          l894
 
-l847:
+l895:
 	CMPQ R8, $0x01
-	JL   l849
+	JL   l897
 
-l848:
+l896:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -25027,9 +25982,9 @@ l848:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l848
+	JGE          l896
 
-l849:
+l897:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25069,11 +26024,11 @@ l849:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l845
+	JG      l889
 	VZEROUPPER
 	RET
 
-// func avx2Float64Narrow1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Narrow1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -25089,7 +26044,7 @@ TEXT ·avx2Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l850:
+l898:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25119,9 +26074,9 @@ l850:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l852
+	JL     l900
 
-l851:
+l899:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -25168,13 +26123,13 @@ l851:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l851
+	JGE          l899
 
-l852:
+l900:
 	CMPQ R12, $0x01
-	JL   l854
+	JL   l902
 
-l853:
+l901:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -25193,9 +26148,9 @@ l853:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l853
+	JGE          l901
 
-l854:
+l902:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25213,11 +26168,11 @@ l854:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l850
+	JG      l898
 	VZEROUPPER
 	RET
 
-// func avx2Float64Narrow2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Narrow2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -25233,7 +26188,7 @@ TEXT ·avx2Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l855:
+l903:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25264,9 +26219,9 @@ l855:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l857
+	JL     l905
 
-l856:
+l904:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -25329,13 +26284,13 @@ l856:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l856
+	JGE          l904
 
-l857:
+l905:
 	CMPQ R12, $0x01
-	JL   l859
+	JL   l907
 
-l858:
+l906:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -25356,9 +26311,9 @@ l858:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l858
+	JGE          l906
 
-l859:
+l907:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25378,11 +26333,11 @@ l859:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l855
+	JG      l903
 	VZEROUPPER
 	RET
 
-// func avx2Float64Narrow3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Narrow3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -25398,7 +26353,7 @@ TEXT ·avx2Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l860:
+l908:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25430,9 +26385,9 @@ l860:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l862
+	JL     l910
 
-l861:
+l909:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -25511,13 +26466,13 @@ l861:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l861
+	JGE          l909
 
-l862:
+l910:
 	CMPQ R12, $0x01
-	JL   l864
+	JL   l912
 
-l863:
+l911:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -25540,9 +26495,9 @@ l863:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l863
+	JGE          l911
 
-l864:
+l912:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25564,11 +26519,11 @@ l864:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l860
+	JG      l908
 	VZEROUPPER
 	RET
 
-// func avx2Float64Narrow4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Narrow4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -25584,7 +26539,7 @@ TEXT ·avx2Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l865:
+l913:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25617,9 +26572,9 @@ l865:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l867
+	JL     l915
 
-l866:
+l914:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -25714,13 +26669,13 @@ l866:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l866
+	JGE          l914
 
-l867:
+l915:
 	CMPQ R12, $0x01
-	JL   l869
+	JL   l917
 
-l868:
+l916:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -25745,9 +26700,9 @@ l868:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l868
+	JGE          l916
 
-l869:
+l917:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25771,11 +26726,11 @@ l869:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l865
+	JG      l913
 	VZEROUPPER
 	RET
 
-// func avx2Float64Narrow5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Narrow5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -25791,7 +26746,7 @@ TEXT ·avx2Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l870:
+l918:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -25825,9 +26780,9 @@ l870:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l872
+	JL     l920
 
-l871:
+l919:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -25938,13 +26893,13 @@ l871:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l871
+	JGE          l919
 
-l872:
+l920:
 	CMPQ R12, $0x01
-	JL   l874
+	JL   l922
 
-l873:
+l921:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -25971,9 +26926,9 @@ l873:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l873
+	JGE          l921
 
-l874:
+l922:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -25999,11 +26954,11 @@ l874:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l870
+	JG      l918
 	VZEROUPPER
 	RET
 
-// func avx2Float64Narrow6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Narrow6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26019,7 +26974,7 @@ TEXT ·avx2Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l875:
+l923:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26054,9 +27009,9 @@ l875:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l877
+	JL     l925
 
-l876:
+l924:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -26183,13 +27138,13 @@ l876:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l876
+	JGE          l924
 
-l877:
+l925:
 	CMPQ R12, $0x01
-	JL   l879
+	JL   l927
 
-l878:
+l926:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -26218,9 +27173,9 @@ l878:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l878
+	JGE          l926
 
-l879:
+l927:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26248,11 +27203,11 @@ l879:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l875
+	JG      l923
 	VZEROUPPER
 	RET
 
-// func avx2Float64NarrowPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64NarrowPacked1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26268,7 +27223,7 @@ TEXT ·avx2Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l880:
+l928:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26298,9 +27253,9 @@ l880:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l882
+	JL     l930
 
-l881:
+l929:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -26336,13 +27291,13 @@ l881:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l881
+	JGE          l929
 
-l882:
+l930:
 	CMPQ R10, $0x01
-	JL   l884
+	JL   l932
 
-l883:
+l931:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -26350,9 +27305,9 @@ l883:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l883
+	JGE          l931
 
-l884:
+l932:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26370,11 +27325,11 @@ l884:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l880
+	JG      l928
 	VZEROUPPER
 	RET
 
-// func avx2Float64NarrowPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64NarrowPacked2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26390,7 +27345,7 @@ TEXT ·avx2Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l885:
+l933:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26421,9 +27376,9 @@ l885:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l887
+	JL     l935
 
-l886:
+l934:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -26475,13 +27430,13 @@ l886:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l886
+	JGE          l934
 
-l887:
+l935:
 	CMPQ R10, $0x01
-	JL   l889
+	JL   l937
 
-l888:
+l936:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -26491,9 +27446,9 @@ l888:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l888
+	JGE          l936
 
-l889:
+l937:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26513,11 +27468,11 @@ l889:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l885
+	JG      l933
 	VZEROUPPER
 	RET
 
-// func avx2Float64NarrowPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64NarrowPacked3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26533,7 +27488,7 @@ TEXT ·avx2Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l890:
+l938:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26565,9 +27520,9 @@ l890:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l892
+	JL     l940
 
-l891:
+l939:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -26635,13 +27590,13 @@ l891:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l891
+	JGE          l939
 
-l892:
+l940:
 	CMPQ R10, $0x01
-	JL   l894
+	JL   l942
 
-l893:
+l941:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -26653,9 +27608,9 @@ l893:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l893
+	JGE          l941
 
-l894:
+l942:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26677,11 +27632,11 @@ l894:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l890
+	JG      l938
 	VZEROUPPER
 	RET
 
-// func avx2Float64NarrowPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64NarrowPacked4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26697,7 +27652,7 @@ TEXT ·avx2Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l895:
+l943:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26730,9 +27685,9 @@ l895:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l897
+	JL     l945
 
-l896:
+l944:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -26816,13 +27771,13 @@ l896:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l896
+	JGE          l944
 
-l897:
+l945:
 	CMPQ R10, $0x01
-	JL   l899
+	JL   l947
 
-l898:
+l946:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -26836,9 +27791,9 @@ l898:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l898
+	JGE          l946
 
-l899:
+l947:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26862,11 +27817,11 @@ l899:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l895
+	JG      l943
 	VZEROUPPER
 	RET
 
-// func avx2Float64NarrowPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64NarrowPacked5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -26882,7 +27837,7 @@ TEXT ·avx2Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l900:
+l948:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26916,9 +27871,9 @@ l900:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l902
+	JL     l950
 
-l901:
+l949:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -27018,13 +27973,13 @@ l901:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l901
+	JGE          l949
 
-l902:
+l950:
 	CMPQ R10, $0x01
-	JL   l904
+	JL   l952
 
-l903:
+l951:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -27040,9 +27995,9 @@ l903:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l903
+	JGE          l951
 
-l904:
+l952:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27068,11 +28023,11 @@ l904:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l900
+	JG      l948
 	VZEROUPPER
 	RET
 
-// func avx2Float64NarrowPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64NarrowPacked6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27088,7 +28043,7 @@ TEXT ·avx2Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l905:
+l953:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27123,9 +28078,9 @@ l905:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l907
+	JL     l955
 
-l906:
+l954:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -27241,13 +28196,13 @@ l906:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l906
+	JGE          l954
 
-l907:
+l955:
 	CMPQ R10, $0x01
-	JL   l909
+	JL   l957
 
-l908:
+l956:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -27265,9 +28220,9 @@ l908:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l908
+	JGE          l956
 
-l909:
+l957:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27295,11 +28250,11 @@ l909:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l905
+	JG      l953
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyInPlace1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27315,7 +28270,7 @@ TEXT ·avx2Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l910:
+l958:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27347,9 +28302,9 @@ l910:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l912
+	JL     l960
 
-l911:
+l959:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -27382,13 +28337,13 @@ l911:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l911
+	JGE          l959
 
-l912:
+l960:
 	CMPQ R12, $0x01
-	JL   l914
+	JL   l962
 
-l913:
+l961:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -27400,9 +28355,9 @@ l913:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l913
+	JGE          l961
 
-l914:
+l962:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27422,11 +28377,11 @@ l914:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l910
+	JG      l958
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyInPlace2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27442,7 +28397,7 @@ TEXT ·avx2Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l915:
+l963:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27476,9 +28431,9 @@ l915:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l917
+	JL     l965
 
-l916:
+l964:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -27523,13 +28478,13 @@ l916:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l916
+	JGE          l964
 
-l917:
+l965:
 	CMPQ R12, $0x01
-	JL   l919
+	JL   l967
 
-l918:
+l966:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -27544,9 +28499,9 @@ l918:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l918
+	JGE          l966
 
-l919:
+l967:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27570,11 +28525,11 @@ l919:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l915
+	JG      l963
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyInPlace3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27590,7 +28545,7 @@ TEXT ·avx2Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l920:
+l968:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27626,9 +28581,9 @@ l920:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l922
+	JL     l970
 
-l921:
+l969:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -27685,13 +28640,13 @@ l921:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l921
+	JGE          l969
 
-l922:
+l970:
 	CMPQ R12, $0x01
-	JL   l924
+	JL   l972
 
-l923:
+l971:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -27709,9 +28664,9 @@ l923:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l923
+	JGE          l971
 
-l924:
+l972:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27739,11 +28694,11 @@ l924:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l920
+	JG      l968
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyInPlace4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27759,7 +28714,7 @@ TEXT ·avx2Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l925:
+l973:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27797,9 +28752,9 @@ l925:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l927
+	JL     l975
 
-l926:
+l974:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -27868,13 +28823,13 @@ l926:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l926
+	JGE          l974
 
-l927:
+l975:
 	CMPQ R12, $0x01
-	JL   l929
+	JL   l977
 
-l928:
+l976:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -27895,9 +28850,9 @@ l928:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l928
+	JGE          l976
 
-l929:
+l977:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27929,11 +28884,11 @@ l929:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l925
+	JG      l973
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyInPlace5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -27949,7 +28904,7 @@ TEXT ·avx2Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l930:
+l978:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27989,9 +28944,9 @@ l930:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l932
+	JL     l980
 
-l931:
+l979:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -28072,13 +29027,13 @@ l931:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l931
+	JGE          l979
 
-l932:
+l980:
 	CMPQ R12, $0x01
-	JL   l934
+	JL   l982
 
-l933:
+l981:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -28102,9 +29057,9 @@ l933:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l933
+	JGE          l981
 
-l934:
+l982:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28140,11 +29095,11 @@ l934:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l930
+	JG      l978
 	VZEROUPPER
 	RET
 
-// func avx2Float64MultiplyInPlace6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64MultiplyInPlace6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28160,7 +29115,7 @@ TEXT ·avx2Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l935:
+l983:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28202,9 +29157,9 @@ l935:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l937
+	JL     l985
 
-l936:
+l984:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -28297,13 +29252,13 @@ l936:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l936
+	JGE          l984
 
-l937:
+l985:
 	CMPQ R12, $0x01
-	JL   l939
+	JL   l987
 
-l938:
+l986:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -28330,9 +29285,9 @@ l938:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l938
+	JGE          l986
 
-l939:
+l987:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28372,11 +29327,11 @@ l939:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l935
+	JG      l983
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Dots1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64Dots1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28387,7 +29342,7 @@ TEXT ·avx2Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l940:
+l988:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -28407,142 +29362,10 @@ l940:
 	ADDQ   R8, SI
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
-	TESTQ  $0x00000fff, CX
-	JNZ    l941
-	CMPQ   R8, $0x08
-	JL     l943
+	CMPQ   R8, $0x02
+	JL     l990
 
-l942:
-	MOVQ           SI, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   (DI), Y3
-	VFMADD231PD    Y4, Y3, Y0
-	VBROADCASTSD   8(DI), Y3
-	VFMADD231PD    Y2, Y3, Y0
-	IMUL3Q         $0x00000004, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   16(DI), Y3
-	VFMADD231PD    Y4, Y3, Y0
-	VBROADCASTSD   24(DI), Y3
-	VFMADD231PD    Y2, Y3, Y0
-	IMUL3Q         $0x00000004, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   32(DI), Y3
-	VFMADD231PD    Y4, Y3, Y0
-	VBROADCASTSD   40(DI), Y3
-	VFMADD231PD    Y2, Y3, Y0
-	IMUL3Q         $0x00000004, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   48(DI), Y3
-	VFMADD231PD    Y4, Y3, Y0
-	VBROADCASTSD   56(DI), Y3
-	VFMADD231PD    Y2, Y3, Y0
-	SUBQ           $0x30, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   (DI), Y3
-	VFMADD231PD    Y4, Y3, Y1
-	VBROADCASTSD   8(DI), Y3
-	VFMADD231PD    Y2, Y3, Y1
-	IMUL3Q         $0x00000004, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   16(DI), Y3
-	VFMADD231PD    Y4, Y3, Y1
-	VBROADCASTSD   24(DI), Y3
-	VFMADD231PD    Y2, Y3, Y1
-	IMUL3Q         $0x00000004, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   32(DI), Y3
-	VFMADD231PD    Y4, Y3, Y1
-	VBROADCASTSD   40(DI), Y3
-	VFMADD231PD    Y2, Y3, Y1
-	IMUL3Q         $0x00000004, CX, R10
-	SUBQ           R10, R9
-	ADDQ           $0x10, R9
-	MOVQ           R9, R10
-	LEAQ           (R10)(CX*4), R9
-	VBROADCASTF128 (R10), Y2
-	VINSERTF128    $0x01, (R10)(CX*2), Y2, Y2
-	VBROADCASTF128 (R10)(CX*1), Y3
-	VINSERTF128    $0x01, (R10)(DX*1), Y3, Y3
-	VUNPCKLPD      Y3, Y2, Y4
-	VUNPCKHPD      Y3, Y2, Y2
-	VBROADCASTSD   48(DI), Y3
-	VFMADD231PD    Y4, Y3, Y1
-	VBROADCASTSD   56(DI), Y3
-	VFMADD231PD    Y2, Y3, Y1
-	SUBQ           $0x30, R9
-	ADDQ           $0x40, SI
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000040, BX
-	SUBQ           $0x08, R8
-	CMPQ           R8, $0x08
-	JGE            l942
-
-l943:
-l941:
-	CMPQ R8, $0x02
-	JL   l945
-
-l944:
+l989:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -28573,9 +29396,9 @@ l944:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R8
 	CMPQ           R8, $0x02
-	JGE            l944
+	JGE            l989
 
-l945:
+l990:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -28600,11 +29423,11 @@ l945:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l940
+	JL      l988
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Dots2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64Dots2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28615,7 +29438,7 @@ TEXT ·avx2Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l946:
+l991:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28637,174 +29460,10 @@ l946:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l947
-	CMPQ   R9, $0x08
-	JL     l949
+	CMPQ   R9, $0x02
+	JL     l993
 
-l948:
-	MOVQ           R8, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   (DI), Y5
-	VFMADD231PD    Y6, Y5, Y0
-	VBROADCASTSD   (DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y2
-	VBROADCASTSD   8(DI), Y5
-	VFMADD231PD    Y4, Y5, Y0
-	VBROADCASTSD   8(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y2
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   16(DI), Y5
-	VFMADD231PD    Y6, Y5, Y0
-	VBROADCASTSD   16(DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y2
-	VBROADCASTSD   24(DI), Y5
-	VFMADD231PD    Y4, Y5, Y0
-	VBROADCASTSD   24(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y2
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   32(DI), Y5
-	VFMADD231PD    Y6, Y5, Y0
-	VBROADCASTSD   32(DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y2
-	VBROADCASTSD   40(DI), Y5
-	VFMADD231PD    Y4, Y5, Y0
-	VBROADCASTSD   40(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y2
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   48(DI), Y5
-	VFMADD231PD    Y6, Y5, Y0
-	VBROADCASTSD   48(DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y2
-	VBROADCASTSD   56(DI), Y5
-	VFMADD231PD    Y4, Y5, Y0
-	VBROADCASTSD   56(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y2
-	SUBQ           $0x30, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   (DI), Y5
-	VFMADD231PD    Y6, Y5, Y1
-	VBROADCASTSD   (DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y3
-	VBROADCASTSD   8(DI), Y5
-	VFMADD231PD    Y4, Y5, Y1
-	VBROADCASTSD   8(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y3
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   16(DI), Y5
-	VFMADD231PD    Y6, Y5, Y1
-	VBROADCASTSD   16(DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y3
-	VBROADCASTSD   24(DI), Y5
-	VFMADD231PD    Y4, Y5, Y1
-	VBROADCASTSD   24(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y3
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   32(DI), Y5
-	VFMADD231PD    Y6, Y5, Y1
-	VBROADCASTSD   32(DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y3
-	VBROADCASTSD   40(DI), Y5
-	VFMADD231PD    Y4, Y5, Y1
-	VBROADCASTSD   40(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y3
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y4
-	VINSERTF128    $0x01, (R11)(CX*2), Y4, Y4
-	VBROADCASTF128 (R11)(CX*1), Y5
-	VINSERTF128    $0x01, (R11)(DX*1), Y5, Y5
-	VUNPCKLPD      Y5, Y4, Y6
-	VUNPCKHPD      Y5, Y4, Y4
-	VBROADCASTSD   48(DI), Y5
-	VFMADD231PD    Y6, Y5, Y1
-	VBROADCASTSD   48(DI)(SI*1), Y5
-	VFMADD231PD    Y6, Y5, Y3
-	VBROADCASTSD   56(DI), Y5
-	VFMADD231PD    Y4, Y5, Y1
-	VBROADCASTSD   56(DI)(SI*1), Y5
-	VFMADD231PD    Y4, Y5, Y3
-	SUBQ           $0x30, R10
-	ADDQ           $0x40, R8
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000040, BX
-	SUBQ           $0x08, R9
-	CMPQ           R9, $0x08
-	JGE            l948
-
-l949:
-l947:
-	CMPQ R9, $0x02
-	JL   l951
-
-l950:
+l992:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -28843,9 +29502,9 @@ l950:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R9
 	CMPQ           R9, $0x02
-	JGE            l950
+	JGE            l992
 
-l951:
+l993:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -28874,11 +29533,11 @@ l951:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l946
+	JL      l991
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Dots3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3
 TEXT ·avx2Float64Dots3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -28889,7 +29548,7 @@ TEXT ·avx2Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l952:
+l994:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -28913,206 +29572,10 @@ l952:
 	ADDQ   R9, R8
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
-	TESTQ  $0x00000fff, CX
-	JNZ    l953
-	CMPQ   R9, $0x08
-	JL     l955
+	CMPQ   R9, $0x02
+	JL     l996
 
-l954:
-	MOVQ           R8, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   (DI), Y7
-	VFMADD231PD    Y8, Y7, Y0
-	VBROADCASTSD   (DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y2
-	VBROADCASTSD   (DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y4
-	VBROADCASTSD   8(DI), Y7
-	VFMADD231PD    Y6, Y7, Y0
-	VBROADCASTSD   8(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y2
-	VBROADCASTSD   8(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y4
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   16(DI), Y7
-	VFMADD231PD    Y8, Y7, Y0
-	VBROADCASTSD   16(DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y2
-	VBROADCASTSD   16(DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y4
-	VBROADCASTSD   24(DI), Y7
-	VFMADD231PD    Y6, Y7, Y0
-	VBROADCASTSD   24(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y2
-	VBROADCASTSD   24(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y4
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   32(DI), Y7
-	VFMADD231PD    Y8, Y7, Y0
-	VBROADCASTSD   32(DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y2
-	VBROADCASTSD   32(DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y4
-	VBROADCASTSD   40(DI), Y7
-	VFMADD231PD    Y6, Y7, Y0
-	VBROADCASTSD   40(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y2
-	VBROADCASTSD   40(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y4
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   48(DI), Y7
-	VFMADD231PD    Y8, Y7, Y0
-	VBROADCASTSD   48(DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y2
-	VBROADCASTSD   48(DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y4
-	VBROADCASTSD   56(DI), Y7
-	VFMADD231PD    Y6, Y7, Y0
-	VBROADCASTSD   56(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y2
-	VBROADCASTSD   56(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y4
-	SUBQ           $0x30, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   (DI), Y7
-	VFMADD231PD    Y8, Y7, Y1
-	VBROADCASTSD   (DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y3
-	VBROADCASTSD   (DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y5
-	VBROADCASTSD   8(DI), Y7
-	VFMADD231PD    Y6, Y7, Y1
-	VBROADCASTSD   8(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y3
-	VBROADCASTSD   8(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y5
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   16(DI), Y7
-	VFMADD231PD    Y8, Y7, Y1
-	VBROADCASTSD   16(DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y3
-	VBROADCASTSD   16(DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y5
-	VBROADCASTSD   24(DI), Y7
-	VFMADD231PD    Y6, Y7, Y1
-	VBROADCASTSD   24(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y3
-	VBROADCASTSD   24(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y5
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   32(DI), Y7
-	VFMADD231PD    Y8, Y7, Y1
-	VBROADCASTSD   32(DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y3
-	VBROADCASTSD   32(DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y5
-	VBROADCASTSD   40(DI), Y7
-	VFMADD231PD    Y6, Y7, Y1
-	VBROADCASTSD   40(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y3
-	VBROADCASTSD   40(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y5
-	IMUL3Q         $0x00000004, CX, R11
-	SUBQ           R11, R10
-	ADDQ           $0x10, R10
-	MOVQ           R10, R11
-	LEAQ           (R11)(CX*4), R10
-	VBROADCASTF128 (R11), Y6
-	VINSERTF128    $0x01, (R11)(CX*2), Y6, Y6
-	VBROADCASTF128 (R11)(CX*1), Y7
-	VINSERTF128    $0x01, (R11)(DX*1), Y7, Y7
-	VUNPCKLPD      Y7, Y6, Y8
-	VUNPCKHPD      Y7, Y6, Y6
-	VBROADCASTSD   48(DI), Y7
-	VFMADD231PD    Y8, Y7, Y1
-	VBROADCASTSD   48(DI)(SI*1), Y7
-	VFMADD231PD    Y8, Y7, Y3
-	VBROADCASTSD   48(DI)(SI*2), Y7
-	VFMADD231PD    Y8, Y7, Y5
-	VBROADCASTSD   56(DI), Y7
-	VFMADD231PD    Y6, Y7, Y1
-	VBROADCASTSD   56(DI)(SI*1), Y7
-	VFMADD231PD    Y6, Y7, Y3
-	VBROADCASTSD   56(DI)(SI*2), Y7
-	VFMADD231PD    Y6, Y7, Y5
-	SUBQ           $0x30, R10
-	ADDQ           $0x40, R8
-	ADDQ           $0x00000040, DI
-	ADDQ           $0x00000040, BX
-	SUBQ           $0x08, R9
-	CMPQ           R9, $0x08
-	JGE            l954
-
-l955:
-l953:
-	CMPQ R9, $0x02
-	JL   l957
-
-l956:
+l995:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -29159,9 +29622,9 @@ l956:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R9
 	CMPQ           R9, $0x02
-	JGE            l956
+	JGE            l995
 
-l957:
+l996:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -29194,11 +29657,11 @@ l957:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l952
+	JL      l994
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Dots4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Dots4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29209,7 +29672,7 @@ TEXT ·avx2Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l958:
+l997:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29232,9 +29695,9 @@ l958:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l960
+	JL     l999
 
-l959:
+l998:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -29267,9 +29730,9 @@ l959:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l959
+	JGE            l998
 
-l960:
+l999:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -29298,11 +29761,11 @@ l960:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l958
+	JL      l997
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Dots5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Dots5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29313,7 +29776,7 @@ TEXT ·avx2Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l961:
+l1000:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29337,9 +29800,9 @@ l961:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l963
+	JL     l1002
 
-l962:
+l1001:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -29376,9 +29839,9 @@ l962:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l962
+	JGE            l1001
 
-l963:
+l1002:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -29409,11 +29872,11 @@ l963:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l961
+	JL      l1000
 	VZEROUPPER
 	RET
 
-// func avx2Float64Dots6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Dots6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Dots6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29424,7 +29887,7 @@ TEXT ·avx2Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l964:
+l1003:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29449,9 +29912,9 @@ l964:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l966
+	JL     l1005
 
-l965:
+l1004:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -29492,9 +29955,9 @@ l965:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l965
+	JGE            l1004
 
-l966:
+l1005:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -29527,11 +29990,11 @@ l966:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l964
+	JL      l1003
 	VZEROUPPER
 	RET
 
-// func avx2Float64Extend1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Extend1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29547,7 +30010,7 @@ TEXT ·avx2Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l967:
+l1006:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29577,9 +30040,9 @@ l967:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l969
+	JL      l1008
 
-l968:
+l1007:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -29618,13 +30081,13 @@ l968:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l968
+	JGE          l1007
 
-l969:
+l1008:
 	CMPQ R13, $0x01
-	JL   l971
+	JL   l1010
 
-l970:
+l1009:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -29636,9 +30099,9 @@ l970:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l970
+	JGE          l1009
 
-l971:
+l1010:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29650,11 +30113,11 @@ l971:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l967
+	JG      l1006
 	VZEROUPPER
 	RET
 
-// func avx2Float64Extend2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Extend2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29670,7 +30133,7 @@ TEXT ·avx2Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l972:
+l1011:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29702,9 +30165,9 @@ l972:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l974
+	JL      l1013
 
-l973:
+l1012:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -29755,13 +30218,13 @@ l973:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l973
+	JGE          l1012
 
-l974:
+l1013:
 	CMPQ R13, $0x01
-	JL   l976
+	JL   l1015
 
-l975:
+l1014:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -29776,9 +30239,9 @@ l975:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l975
+	JGE          l1014
 
-l976:
+l1015:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29792,11 +30255,11 @@ l976:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l972
+	JG      l1011
 	VZEROUPPER
 	RET
 
-// func avx2Float64Extend3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Extend3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29812,7 +30275,7 @@ TEXT ·avx2Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l977:
+l1016:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29846,9 +30309,9 @@ l977:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l979
+	JL      l1018
 
-l978:
+l1017:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -29911,13 +30374,13 @@ l978:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l978
+	JGE          l1017
 
-l979:
+l1018:
 	CMPQ R13, $0x01
-	JL   l981
+	JL   l1020
 
-l980:
+l1019:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -29935,9 +30398,9 @@ l980:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l980
+	JGE          l1019
 
-l981:
+l1020:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -29953,11 +30416,11 @@ l981:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l977
+	JG      l1016
 	VZEROUPPER
 	RET
 
-// func avx2Float64Extend4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Extend4Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -29973,7 +30436,7 @@ TEXT ·avx2Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l982:
+l1021:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30009,9 +30472,9 @@ l982:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l984
+	JL      l1023
 
-l983:
+l1022:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -30086,13 +30549,13 @@ l983:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l983
+	JGE          l1022
 
-l984:
+l1023:
 	CMPQ R13, $0x01
-	JL   l986
+	JL   l1025
 
-l985:
+l1024:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -30113,9 +30576,9 @@ l985:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l985
+	JGE          l1024
 
-l986:
+l1025:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30133,11 +30596,11 @@ l986:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l982
+	JG      l1021
 	VZEROUPPER
 	RET
 
-// func avx2Float64Extend5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Extend5Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30153,7 +30616,7 @@ TEXT ·avx2Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l987:
+l1026:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30191,9 +30654,9 @@ l987:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l989
+	JL      l1028
 
-l988:
+l1027:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -30280,13 +30743,13 @@ l988:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l988
+	JGE          l1027
 
-l989:
+l1028:
 	CMPQ R13, $0x01
-	JL   l991
+	JL   l1030
 
-l990:
+l1029:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -30310,9 +30773,9 @@ l990:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l990
+	JGE          l1029
 
-l991:
+l1030:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30332,11 +30795,11 @@ l991:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l987
+	JG      l1026
 	VZEROUPPER
 	RET
 
-// func avx2Float64Extend6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int})
+// func avx2Float64Extend6Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
 // Requires: AVX, FMA3, MMX+
 TEXT ·avx2Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
@@ -30352,7 +30815,7 @@ TEXT ·avx2Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l992:
+l1031:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30392,9 +30855,9 @@ l992:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l994
+	JL      l1033
 
-l993:
+l1032:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -30493,13 +30956,13 @@ l993:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l993
+	JGE          l1032
 
-l994:
+l1033:
 	CMPQ R13, $0x01
-	JL   l996
+	JL   l1035
 
-l995:
+l1034:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -30526,9 +30989,9 @@ l995:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l995
+	JGE          l1034
 
-l996:
+l1035:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30550,6 +31013,1074 @@ l996:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l992
+	JG      l1031
+	VZEROUPPER
+	RET
+
+// func avx2Float64SlabDots1Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64SlabDots1Plain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x03, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   208(DI), DI
+	SUBQ   DI, SI
+	CMPQ   SI, $0x08
+	JL     l1037
+
+l1036:
+	MOVQ           BX, DI
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R8), Y3
+	VFMADD231PD    Y4, Y3, Y0
+	VBROADCASTSD   8(R8), Y3
+	VFMADD231PD    Y2, Y3, Y0
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (R11)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R10), Y3
+	VFMADD231PD    Y4, Y3, Y1
+	VBROADCASTSD   8(R10), Y3
+	VFMADD231PD    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R8), Y3
+	VFMADD231PD    Y4, Y3, Y0
+	VBROADCASTSD   8(R8), Y3
+	VFMADD231PD    Y2, Y3, Y0
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (R11)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R10), Y3
+	VFMADD231PD    Y4, Y3, Y1
+	VBROADCASTSD   8(R10), Y3
+	VFMADD231PD    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R8), Y3
+	VFMADD231PD    Y4, Y3, Y0
+	VBROADCASTSD   8(R8), Y3
+	VFMADD231PD    Y2, Y3, Y0
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y2
+	VINSERTF128    $0x01, (R11)(AX*2), Y2, Y2
+	VBROADCASTF128 (R11)(AX*1), Y3
+	VINSERTF128    $0x01, (R11)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R10), Y3
+	VFMADD231PD    Y4, Y3, Y1
+	VBROADCASTSD   8(R10), Y3
+	VFMADD231PD    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (DI)
+	PREFETCHT0     64(DI)
+	ADDQ           AX, DI
+	MOVQ           DX, DI
+	MOVQ           DI, R9
+	LEAQ           (R9)(AX*4), DI
+	VBROADCASTF128 (R9), Y2
+	VINSERTF128    $0x01, (R9)(AX*2), Y2, Y2
+	VBROADCASTF128 (R9)(AX*1), Y3
+	VINSERTF128    $0x01, (R9)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R8), Y3
+	VFMADD231PD    Y4, Y3, Y0
+	VBROADCASTSD   8(R8), Y3
+	VFMADD231PD    Y2, Y3, Y0
+	MOVQ           t+0(FP), DI
+	MOVQ           208(DI), DI
+	SHLQ           $0x03, DI
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	ADDQ           DX, DI
+	ADDQ           R8, R9
+	MOVQ           DI, R10
+	LEAQ           (R10)(AX*4), DI
+	VBROADCASTF128 (R10), Y2
+	VINSERTF128    $0x01, (R10)(AX*2), Y2, Y2
+	VBROADCASTF128 (R10)(AX*1), Y3
+	VINSERTF128    $0x01, (R10)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R9), Y3
+	VFMADD231PD    Y4, Y3, Y1
+	VBROADCASTSD   8(R9), Y3
+	VFMADD231PD    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1036
+
+l1037:
+	CMPQ SI, $0x02
+	JL   l1039
+
+l1038:
+	MOVQ           DX, BX
+	MOVQ           BX, DI
+	LEAQ           (DI)(AX*4), BX
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (DI)(AX*2), Y2, Y2
+	VBROADCASTF128 (DI)(AX*1), Y3
+	VINSERTF128    $0x01, (DI)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R8), Y3
+	VFMADD231PD    Y4, Y3, Y0
+	VBROADCASTSD   8(R8), Y3
+	VFMADD231PD    Y2, Y3, Y0
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x03, BX
+	MOVQ           t+0(FP), DI
+	MOVQ           208(DI), DI
+	SHLQ           $0x03, DI
+	ADDQ           DX, BX
+	ADDQ           R8, DI
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	VBROADCASTF128 (R9), Y2
+	VINSERTF128    $0x01, (R9)(AX*2), Y2, Y2
+	VBROADCASTF128 (R9)(AX*1), Y3
+	VINSERTF128    $0x01, (R9)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (DI), Y3
+	VFMADD231PD    Y4, Y3, Y1
+	VBROADCASTSD   8(DI), Y3
+	VFMADD231PD    Y2, Y3, Y1
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x02, SI
+	CMPQ           SI, $0x02
+	JGE            l1038
+
+l1039:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x02
+	JL   l1041
+
+l1040:
+	MOVQ           DX, SI
+	MOVQ           SI, DI
+	LEAQ           (DI)(AX*4), SI
+	VBROADCASTF128 (DI), Y2
+	VINSERTF128    $0x01, (DI)(AX*2), Y2, Y2
+	VBROADCASTF128 (DI)(AX*1), Y3
+	VINSERTF128    $0x01, (DI)(CX*1), Y3, Y3
+	VUNPCKLPD      Y3, Y2, Y4
+	VUNPCKHPD      Y3, Y2, Y2
+	VBROADCASTSD   (R8), Y3
+	VFMADD231PD    Y4, Y3, Y0
+	VBROADCASTSD   8(R8), Y3
+	VFMADD231PD    Y2, Y3, Y0
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x02, BX
+	CMPQ           BX, $0x02
+	JGE            l1040
+
+l1041:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x03, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), SI
+	ADDQ    CX, SI
+	VADDPD  (BX), Y0, Y0
+	VMOVUPS Y0, (DX)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1042
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, BX
+	LEAQ    (AX)(CX*2), AX
+	ADDQ    CX, AX
+	VADDPD  (DX), Y1, Y1
+	VMOVUPS Y1, (BX)
+
+l1042:
+	VZEROUPPER
+	RET
+
+// func avx2Float64SlabDots2Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64SlabDots2Plain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x03, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), R9
+	MOVQ   208(R9), R9
+	SUBQ   R9, SI
+	CMPQ   SI, $0x08
+	JL     l1044
+
+l1043:
+	MOVQ           BX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x03, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(AX*2), Y4, Y4
+	VBROADCASTF128 (R12)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R11), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R11)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R11), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R11)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x03, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(AX*2), Y4, Y4
+	VBROADCASTF128 (R12)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R11), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R11)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R11), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R11)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x03, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R12), Y4
+	VINSERTF128    $0x01, (R12)(AX*2), Y4, Y4
+	VBROADCASTF128 (R12)(AX*1), Y5
+	VINSERTF128    $0x01, (R12)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R11), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R11)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R11), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R11)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	VBROADCASTF128 (R10), Y4
+	VINSERTF128    $0x01, (R10)(AX*2), Y4, Y4
+	VBROADCASTF128 (R10)(AX*1), Y5
+	VINSERTF128    $0x01, (R10)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y4
+	VINSERTF128    $0x01, (R11)(AX*2), Y4, Y4
+	VBROADCASTF128 (R11)(AX*1), Y5
+	VINSERTF128    $0x01, (R11)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R10), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R10)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R10), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R10)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1043
+
+l1044:
+	CMPQ SI, $0x02
+	JL   l1046
+
+l1045:
+	MOVQ           DX, BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	VBROADCASTF128 (R9), Y4
+	VINSERTF128    $0x01, (R9)(AX*2), Y4, Y4
+	VBROADCASTF128 (R9)(AX*1), Y5
+	VINSERTF128    $0x01, (R9)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x03, BX
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	ADDQ           DX, BX
+	ADDQ           R8, R9
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R10), Y4
+	VINSERTF128    $0x01, (R10)(AX*2), Y4, Y4
+	VBROADCASTF128 (R10)(AX*1), Y5
+	VINSERTF128    $0x01, (R10)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R9), Y5
+	VFMADD231PD    Y6, Y5, Y1
+	VBROADCASTSD   (R9)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y3
+	VBROADCASTSD   8(R9), Y5
+	VFMADD231PD    Y4, Y5, Y1
+	VBROADCASTSD   8(R9)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y3
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x02, SI
+	CMPQ           SI, $0x02
+	JGE            l1045
+
+l1046:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x02
+	JL   l1048
+
+l1047:
+	MOVQ           DX, SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	VBROADCASTF128 (R9), Y4
+	VINSERTF128    $0x01, (R9)(AX*2), Y4, Y4
+	VBROADCASTF128 (R9)(AX*1), Y5
+	VINSERTF128    $0x01, (R9)(CX*1), Y5, Y5
+	VUNPCKLPD      Y5, Y4, Y6
+	VUNPCKHPD      Y5, Y4, Y4
+	VBROADCASTSD   (R8), Y5
+	VFMADD231PD    Y6, Y5, Y0
+	VBROADCASTSD   (R8)(DI*1), Y5
+	VFMADD231PD    Y6, Y5, Y2
+	VBROADCASTSD   8(R8), Y5
+	VFMADD231PD    Y4, Y5, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y5
+	VFMADD231PD    Y4, Y5, Y2
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x02, BX
+	CMPQ           BX, $0x02
+	JGE            l1047
+
+l1048:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x03, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPD  (BX), Y0, Y0
+	VMOVUPS Y0, (SI)
+	VADDPD  (BX)(DX*1), Y2, Y2
+	VMOVUPS Y2, (SI)(CX*1)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1049
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x03, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPD  (DX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPD  (DX)(CX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(BX*1)
+
+l1049:
+	VZEROUPPER
+	RET
+
+// func avx2Float64SlabDots3Plain(t *struct{A []float64; B []float64; C []float64; Init []float64; Depth int; Panels int; ARow int; BRow int; CRow int; InitRow int; ADepth int; Next uintptr; NextStep int; Fetch uintptr; FetchEnd uintptr; FetchStep int; FetchWidth int; FetchRow int; Slab int})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64SlabDots3Plain(SB), NOSPLIT, $0-8
+	MOVQ   t+0(FP), AX
+	MOVQ   120(AX), AX
+	SHLQ   $0x03, AX
+	LEAQ   (AX)(AX*2), CX
+	VXORPS Y0, Y0, Y0
+	VXORPS Y1, Y1, Y1
+	VXORPS Y2, Y2, Y2
+	VXORPS Y3, Y3, Y3
+	VXORPS Y4, Y4, Y4
+	VXORPS Y5, Y5, Y5
+	MOVQ   t+0(FP), DX
+	MOVQ   24(DX), DX
+	MOVQ   t+0(FP), BX
+	MOVQ   152(BX), BX
+	MOVQ   t+0(FP), SI
+	MOVQ   (SI), SI
+	MOVQ   t+0(FP), DI
+	MOVQ   112(DI), DI
+	SHLQ   $0x03, DI
+	MOVQ   SI, R8
+	LEAQ   (SI)(DI*2), SI
+	ADDQ   DI, SI
+	MOVQ   t+0(FP), SI
+	MOVQ   96(SI), SI
+	MOVQ   t+0(FP), R9
+	MOVQ   208(R9), R9
+	SUBQ   R9, SI
+	CMPQ   SI, $0x08
+	JL     l1051
+
+l1050:
+	MOVQ           BX, R9
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R11)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R11)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x03, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R12), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R12)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R11), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R11)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (R11)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R11), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R11)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(R11)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R11)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R11)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x03, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R12), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R12)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R11), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R11)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (R11)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R11), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R11)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(R11)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R10
+	MOVQ           R10, R11
+	LEAQ           (R11)(AX*4), R10
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R11)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R11)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	MOVQ           t+0(FP), R11
+	MOVQ           208(R11), R11
+	SHLQ           $0x03, R11
+	ADDQ           DX, R10
+	ADDQ           R8, R11
+	MOVQ           R10, R12
+	LEAQ           (R12)(AX*4), R10
+	VBROADCASTF128 (R12), Y6
+	VINSERTF128    $0x01, (R12)(AX*2), Y6, Y6
+	VBROADCASTF128 (R12)(AX*1), Y7
+	VINSERTF128    $0x01, (R12)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R11), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R11)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (R11)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R11), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R11)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(R11)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	PREFETCHT0     (R9)
+	PREFETCHT0     64(R9)
+	ADDQ           AX, R9
+	MOVQ           DX, R9
+	MOVQ           R9, R10
+	LEAQ           (R10)(AX*4), R9
+	VBROADCASTF128 (R10), Y6
+	VINSERTF128    $0x01, (R10)(AX*2), Y6, Y6
+	VBROADCASTF128 (R10)(AX*1), Y7
+	VINSERTF128    $0x01, (R10)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	MOVQ           t+0(FP), R10
+	MOVQ           208(R10), R10
+	SHLQ           $0x03, R10
+	ADDQ           DX, R9
+	ADDQ           R8, R10
+	MOVQ           R9, R11
+	LEAQ           (R11)(AX*4), R9
+	VBROADCASTF128 (R11), Y6
+	VINSERTF128    $0x01, (R11)(AX*2), Y6, Y6
+	VBROADCASTF128 (R11)(AX*1), Y7
+	VINSERTF128    $0x01, (R11)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R10), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R10)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (R10)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R10), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R10)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(R10)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	ADDQ           $0x00000080, BX
+	SUBQ           $0x08, SI
+	CMPQ           SI, $0x08
+	JGE            l1050
+
+l1051:
+	CMPQ SI, $0x02
+	JL   l1053
+
+l1052:
+	MOVQ           DX, BX
+	MOVQ           BX, R9
+	LEAQ           (R9)(AX*4), BX
+	VBROADCASTF128 (R9), Y6
+	VINSERTF128    $0x01, (R9)(AX*2), Y6, Y6
+	VBROADCASTF128 (R9)(AX*1), Y7
+	VINSERTF128    $0x01, (R9)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	MOVQ           t+0(FP), BX
+	MOVQ           208(BX), BX
+	SHLQ           $0x03, BX
+	MOVQ           t+0(FP), R9
+	MOVQ           208(R9), R9
+	SHLQ           $0x03, R9
+	ADDQ           DX, BX
+	ADDQ           R8, R9
+	MOVQ           BX, R10
+	LEAQ           (R10)(AX*4), BX
+	VBROADCASTF128 (R10), Y6
+	VINSERTF128    $0x01, (R10)(AX*2), Y6, Y6
+	VBROADCASTF128 (R10)(AX*1), Y7
+	VINSERTF128    $0x01, (R10)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R9), Y7
+	VFMADD231PD    Y8, Y7, Y1
+	VBROADCASTSD   (R9)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y3
+	VBROADCASTSD   (R9)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y5
+	VBROADCASTSD   8(R9), Y7
+	VFMADD231PD    Y6, Y7, Y1
+	VBROADCASTSD   8(R9)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y3
+	VBROADCASTSD   8(R9)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y5
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x02, SI
+	CMPQ           SI, $0x02
+	JGE            l1052
+
+l1053:
+	MOVQ t+0(FP), BX
+	MOVQ 208(BX), BX
+	ADDQ BX, BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	SUBQ SI, BX
+	CMPQ BX, $0x02
+	JL   l1055
+
+l1054:
+	MOVQ           DX, SI
+	MOVQ           SI, R9
+	LEAQ           (R9)(AX*4), SI
+	VBROADCASTF128 (R9), Y6
+	VINSERTF128    $0x01, (R9)(AX*2), Y6, Y6
+	VBROADCASTF128 (R9)(AX*1), Y7
+	VINSERTF128    $0x01, (R9)(CX*1), Y7, Y7
+	VUNPCKLPD      Y7, Y6, Y8
+	VUNPCKHPD      Y7, Y6, Y6
+	VBROADCASTSD   (R8), Y7
+	VFMADD231PD    Y8, Y7, Y0
+	VBROADCASTSD   (R8)(DI*1), Y7
+	VFMADD231PD    Y8, Y7, Y2
+	VBROADCASTSD   (R8)(DI*2), Y7
+	VFMADD231PD    Y8, Y7, Y4
+	VBROADCASTSD   8(R8), Y7
+	VFMADD231PD    Y6, Y7, Y0
+	VBROADCASTSD   8(R8)(DI*1), Y7
+	VFMADD231PD    Y6, Y7, Y2
+	VBROADCASTSD   8(R8)(DI*2), Y7
+	VFMADD231PD    Y6, Y7, Y4
+	ADDQ           $0x10, DX
+	ADDQ           $0x00000010, R8
+	SUBQ           $0x02, BX
+	CMPQ           BX, $0x02
+	JGE            l1054
+
+l1055:
+	MOVQ    t+0(FP), AX
+	MOVQ    48(AX), AX
+	MOVQ    t+0(FP), CX
+	MOVQ    72(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    136(DX), DX
+	SHLQ    $0x03, DX
+	MOVQ    CX, BX
+	LEAQ    (CX)(DX*2), CX
+	ADDQ    DX, CX
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, SI
+	LEAQ    (AX)(CX*2), DI
+	ADDQ    CX, DI
+	VADDPD  (BX), Y0, Y0
+	VMOVUPS Y0, (SI)
+	VADDPD  (BX)(DX*1), Y2, Y2
+	VMOVUPS Y2, (SI)(CX*1)
+	VADDPD  (BX)(DX*2), Y4, Y4
+	VMOVUPS Y4, (SI)(CX*2)
+	MOVQ    t+0(FP), CX
+	MOVQ    96(CX), CX
+	MOVQ    t+0(FP), DX
+	MOVQ    208(DX), DX
+	CMPQ    CX, DX
+	JE      l1056
+	MOVQ    t+0(FP), CX
+	MOVQ    128(CX), CX
+	SHLQ    $0x03, CX
+	MOVQ    AX, DX
+	LEAQ    (AX)(CX*2), BX
+	ADDQ    CX, BX
+	MOVQ    t+0(FP), BX
+	MOVQ    128(BX), BX
+	SHLQ    $0x03, BX
+	MOVQ    AX, SI
+	LEAQ    (AX)(BX*2), AX
+	ADDQ    BX, AX
+	VADDPD  (DX), Y1, Y1
+	VMOVUPS Y1, (SI)
+	VADDPD  (DX)(CX*1), Y3, Y3
+	VMOVUPS Y3, (SI)(BX*1)
+	VADDPD  (DX)(CX*2), Y5, Y5
+	VMOVUPS Y5, (SI)(BX*2)
+
+l1056:
 	VZEROUPPER
 	RET

@@ -48,6 +48,9 @@ type Reader[T Float] struct {
 	Step int
 	// Dots[n-1] is Multiply for DotColumns columns of a transposed B, which it transposes in registers. It ignores Panels.
 	Dots [PanelRows]func(*Product[T])
+	// SlabDots[n-1], up to LongStreams rows, is Dots for Lanes columns. It adds the sum of the
+	// first Slab terms, and then that of any others, which are no more. It prefetches each row of B from Next on.
+	SlabDots [PanelRows]func(*Product[T])
 	// Extend[n-1] is MultiplyInPlace, but its sums begin at Init, and nothing is added to them at the end.
 	// It alone takes ADepth.
 	Extend [PanelRows]func(*Product[T])
@@ -67,7 +70,15 @@ type Product[T Float] struct {
 	Next uintptr
 	// NextStep is the bytes by which Dots moves on from Next for each cache line of B that it reads.
 	NextStep int
+	// Multiply and MultiplyPacked also prefetch a rectangle of memory, unless FetchStep is 0. For each FetchPeriod bytes of B that
+	// they read, they move Fetch on by FetchStep. At FetchEnd it goes to the next row, which is FetchRow bytes on and FetchWidth long.
+	Fetch, FetchEnd                 uintptr
+	FetchStep, FetchWidth, FetchRow int
+	Slab                            int // for SlabDots
 }
+
+// FetchPeriod paces the prefetching of a Product.
+const FetchPeriod = 256
 
 // Pack asks for Panels panels in Dst. Stride is between the rows of Src.
 type Pack[T Float] struct {

@@ -43,6 +43,8 @@ func testMultiply[T Float](t *testing.T, set *Set[T]) {
 			}
 			for _, at := range bothGuards {
 				p.A, p.B, p.C, p.Init = place(regions[0], at, a), place(regions[1], at, b), place(regions[2], at, c), place(regions[3], at, init)
+				// Prefetching changes nothing, and faults nowhere.
+				p.Fetch, p.FetchEnd, p.FetchStep, p.FetchWidth, p.FetchRow = 0, 100, 24*at.gap, 100, 4096
 				kernels[rows-1](&p)
 				require.Equal(t, want, p.C, "%d rows, depth %d", rows, depth)
 			}
@@ -175,13 +177,40 @@ func testSameBits[T Float](t *testing.T, g *GEMM[T]) {
 			for _, f := range formatsOf(g) {
 				depth := size * f.Step
 				check(f.Dots[rows-1], drawTerms(r, rows, g.DotColumns, depth), f, Product[T]{ARow: depth + 1, BRow: depth + 3}, 1, 1, depth+3)
-				if rows <= g.LongStreams { // rows that are whole pages apart take a loop of their own
-					check(f.Dots[rows-1], drawTerms(r, rows, g.DotColumns, depth), f, Product[T]{ARow: depth, BRow: 2048}, 1, 1, 2048)
+				if rows <= g.LongStreams {
+					check(f.SlabDots[rows-1], drawTerms(r, rows, g.Lanes, depth), f, Product[T]{ARow: depth, BRow: depth + 3, Slab: depth}, 1, 1, depth+3)
 				}
 				x := drawTerms(r, rows, n, size)
 				clear(x.init)
 				check(inTwoParts(f.Extend[rows-1], f.narrow != nil), x, f, transposedA, rows+2, n+1, 1)
 			}
+		}
+	}
+}
+
+func TestTwoSlabsAtOnceHaveTheBitsOfOneAfterTheOther(t *testing.T) {
+	eachAccelerated(t, testSlabDots[float32], testSlabDots[float64])
+}
+
+func testSlabDots[T Float](t *testing.T, set *Set[T]) {
+	g, r, left, right := &set.GEMM, rand.New(rand.NewPCG(1, 2)), newGuarded(t, 64<<10), newGuarded(t, 64<<10)
+	for _, f := range formatsOf(g) {
+		for i := range 30 * g.LongStreams {
+			rows, slab := 1+i%g.LongStreams, (1+r.IntN(12))*f.Step
+			x := drawTerms(r, rows, g.Lanes, slab+(1+r.IntN(slab/f.Step))*f.Step)
+			a, b := laidOut[T](x.a, rows, x.depth, x.depth, 1), laidOut[T](x.b, x.depth, g.Lanes, 1, x.depth)
+			add := func(sums []T, from, depth, slab int) {
+				at := bothGuards[i%len(bothGuards)]
+				f.SlabDots[rows-1](&Product[T]{
+					A: place(left, at, a[from:]), B: f.place(right, at, b[from:]), C: sums, Init: sums,
+					Depth: depth, Slab: slab, ARow: x.depth, BRow: x.depth, CRow: g.Lanes, InitRow: g.Lanes,
+				})
+			}
+			want, got := laidOut[T](x.init, rows, g.Lanes, g.Lanes, 1), laidOut[T](x.init, rows, g.Lanes, g.Lanes, 1)
+			add(want, 0, slab, slab)
+			add(want, slab, x.depth-slab, x.depth-slab)
+			add(got, 0, x.depth, slab)
+			require.Equal(t, want, got, "%d rows, depth %d, slabs of %d", rows, x.depth, slab)
 		}
 	}
 }

@@ -632,6 +632,15 @@ func avx2Float32Extend5Plain(t *Product[float32])
 func avx2Float32Extend6Plain(t *Product[float32])
 
 //go:noescape
+func avx2Float32SlabDots1Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots2Plain(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots3Plain(t *Product[float32])
+
+//go:noescape
 func avx2Float32PackRowsFloat16(t *Pack[float32])
 
 //go:noescape
@@ -674,6 +683,15 @@ func avx2Float32Extend5Float16(t *Product[float32])
 func avx2Float32Extend6Float16(t *Product[float32])
 
 //go:noescape
+func avx2Float32SlabDots1Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots2Float16(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots3Float16(t *Product[float32])
+
+//go:noescape
 func avx2Float32PackRowsBFloat16(t *Pack[float32])
 
 //go:noescape
@@ -714,6 +732,15 @@ func avx2Float32Extend5BFloat16(t *Product[float32])
 
 //go:noescape
 func avx2Float32Extend6BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots1BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots2BFloat16(t *Product[float32])
+
+//go:noescape
+func avx2Float32SlabDots3BFloat16(t *Product[float32])
 
 //go:noescape
 func avx2Float32FromFloat16(t *Convert)
@@ -855,7 +882,7 @@ var avx2Float32 = Set[float32]{
 		PackA:       avx2Float32PackA,
 		PackB:       avx2Float32PackRowsPlain,
 		PackBT:      avx2Float32PackBT,
-		Multiply: [...]func(*Product[float32]){
+		Multiply: [PanelRows]func(*Product[float32]){
 			avx2Float32Multiply1Plain,
 			avx2Float32Multiply2Plain,
 			avx2Float32Multiply3Plain,
@@ -863,7 +890,7 @@ var avx2Float32 = Set[float32]{
 			avx2Float32Multiply5Plain,
 			avx2Float32Multiply6Plain,
 		},
-		MultiplyPacked: [...]func(*Product[float32]){
+		MultiplyPacked: [PanelRows]func(*Product[float32]){
 			avx2Float32MultiplyPacked1Plain,
 			avx2Float32MultiplyPacked2Plain,
 			avx2Float32MultiplyPacked3Plain,
@@ -871,7 +898,7 @@ var avx2Float32 = Set[float32]{
 			avx2Float32MultiplyPacked5Plain,
 			avx2Float32MultiplyPacked6Plain,
 		},
-		Narrow: [...]func(*Product[float32]){
+		Narrow: [PanelRows]func(*Product[float32]){
 			avx2Float32Narrow1Plain,
 			avx2Float32Narrow2Plain,
 			avx2Float32Narrow3Plain,
@@ -879,7 +906,7 @@ var avx2Float32 = Set[float32]{
 			avx2Float32Narrow5Plain,
 			avx2Float32Narrow6Plain,
 		},
-		NarrowPacked: [...]func(*Product[float32]){
+		NarrowPacked: [PanelRows]func(*Product[float32]){
 			avx2Float32NarrowPacked1Plain,
 			avx2Float32NarrowPacked2Plain,
 			avx2Float32NarrowPacked3Plain,
@@ -887,7 +914,7 @@ var avx2Float32 = Set[float32]{
 			avx2Float32NarrowPacked5Plain,
 			avx2Float32NarrowPacked6Plain,
 		},
-		MultiplyInPlace: [...]func(*Product[float32]){
+		MultiplyInPlace: [PanelRows]func(*Product[float32]){
 			avx2Float32MultiplyInPlace1Plain,
 			avx2Float32MultiplyInPlace2Plain,
 			avx2Float32MultiplyInPlace3Plain,
@@ -897,7 +924,7 @@ var avx2Float32 = Set[float32]{
 		},
 		Plain: Reader[float32]{
 			Step: 4,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				avx2Float32Dots1Plain,
 				avx2Float32Dots2Plain,
 				avx2Float32Dots3Plain,
@@ -905,7 +932,7 @@ var avx2Float32 = Set[float32]{
 				avx2Float32Dots5Plain,
 				avx2Float32Dots6Plain,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				avx2Float32Extend1Plain,
 				avx2Float32Extend2Plain,
 				avx2Float32Extend3Plain,
@@ -913,12 +940,17 @@ var avx2Float32 = Set[float32]{
 				avx2Float32Extend5Plain,
 				avx2Float32Extend6Plain,
 			},
+			SlabDots: [PanelRows]func(*Product[float32]){
+				avx2Float32SlabDots1Plain,
+				avx2Float32SlabDots2Plain,
+				avx2Float32SlabDots3Plain,
+			},
 			PackRows:  avx2Float32PackRowsPlain,
 			PackStrip: avx2Float32PackStripPlain,
 		},
 		Float16: Reader[float32]{
 			Step: 4,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				avx2Float32Dots1Float16,
 				avx2Float32Dots2Float16,
 				avx2Float32Dots3Float16,
@@ -926,7 +958,7 @@ var avx2Float32 = Set[float32]{
 				avx2Float32Dots5Float16,
 				avx2Float32Dots6Float16,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				avx2Float32Extend1Float16,
 				avx2Float32Extend2Float16,
 				avx2Float32Extend3Float16,
@@ -934,12 +966,17 @@ var avx2Float32 = Set[float32]{
 				avx2Float32Extend5Float16,
 				avx2Float32Extend6Float16,
 			},
+			SlabDots: [PanelRows]func(*Product[float32]){
+				avx2Float32SlabDots1Float16,
+				avx2Float32SlabDots2Float16,
+				avx2Float32SlabDots3Float16,
+			},
 			PackRows:  avx2Float32PackRowsFloat16,
 			PackStrip: avx2Float32PackStripFloat16,
 		},
 		BFloat16: Reader[float32]{
 			Step: 8,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				avx2Float32Dots1BFloat16,
 				avx2Float32Dots2BFloat16,
 				avx2Float32Dots3BFloat16,
@@ -947,13 +984,18 @@ var avx2Float32 = Set[float32]{
 				avx2Float32Dots5BFloat16,
 				avx2Float32Dots6BFloat16,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				avx2Float32Extend1BFloat16,
 				avx2Float32Extend2BFloat16,
 				avx2Float32Extend3BFloat16,
 				avx2Float32Extend4BFloat16,
 				avx2Float32Extend5BFloat16,
 				avx2Float32Extend6BFloat16,
+			},
+			SlabDots: [PanelRows]func(*Product[float32]){
+				avx2Float32SlabDots1BFloat16,
+				avx2Float32SlabDots2BFloat16,
+				avx2Float32SlabDots3BFloat16,
 			},
 			PackRows:  avx2Float32PackRowsBFloat16,
 			PackStrip: avx2Float32PackStripBFloat16,
@@ -1495,6 +1537,15 @@ func avx2Float64Extend5Plain(t *Product[float64])
 //go:noescape
 func avx2Float64Extend6Plain(t *Product[float64])
 
+//go:noescape
+func avx2Float64SlabDots1Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64SlabDots2Plain(t *Product[float64])
+
+//go:noescape
+func avx2Float64SlabDots3Plain(t *Product[float64])
+
 var avx2Float64 = Set[float64]{
 	Max:          Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
 	Min:          Kernel[float64]{Rows: avx2Float64MinRows, Columns: avx2Float64MinColumns},
@@ -1576,7 +1627,7 @@ var avx2Float64 = Set[float64]{
 		PackA:       avx2Float64PackA,
 		PackB:       avx2Float64PackRowsPlain,
 		PackBT:      avx2Float64PackBT,
-		Multiply: [...]func(*Product[float64]){
+		Multiply: [PanelRows]func(*Product[float64]){
 			avx2Float64Multiply1Plain,
 			avx2Float64Multiply2Plain,
 			avx2Float64Multiply3Plain,
@@ -1584,7 +1635,7 @@ var avx2Float64 = Set[float64]{
 			avx2Float64Multiply5Plain,
 			avx2Float64Multiply6Plain,
 		},
-		MultiplyPacked: [...]func(*Product[float64]){
+		MultiplyPacked: [PanelRows]func(*Product[float64]){
 			avx2Float64MultiplyPacked1Plain,
 			avx2Float64MultiplyPacked2Plain,
 			avx2Float64MultiplyPacked3Plain,
@@ -1592,7 +1643,7 @@ var avx2Float64 = Set[float64]{
 			avx2Float64MultiplyPacked5Plain,
 			avx2Float64MultiplyPacked6Plain,
 		},
-		Narrow: [...]func(*Product[float64]){
+		Narrow: [PanelRows]func(*Product[float64]){
 			avx2Float64Narrow1Plain,
 			avx2Float64Narrow2Plain,
 			avx2Float64Narrow3Plain,
@@ -1600,7 +1651,7 @@ var avx2Float64 = Set[float64]{
 			avx2Float64Narrow5Plain,
 			avx2Float64Narrow6Plain,
 		},
-		NarrowPacked: [...]func(*Product[float64]){
+		NarrowPacked: [PanelRows]func(*Product[float64]){
 			avx2Float64NarrowPacked1Plain,
 			avx2Float64NarrowPacked2Plain,
 			avx2Float64NarrowPacked3Plain,
@@ -1608,7 +1659,7 @@ var avx2Float64 = Set[float64]{
 			avx2Float64NarrowPacked5Plain,
 			avx2Float64NarrowPacked6Plain,
 		},
-		MultiplyInPlace: [...]func(*Product[float64]){
+		MultiplyInPlace: [PanelRows]func(*Product[float64]){
 			avx2Float64MultiplyInPlace1Plain,
 			avx2Float64MultiplyInPlace2Plain,
 			avx2Float64MultiplyInPlace3Plain,
@@ -1618,7 +1669,7 @@ var avx2Float64 = Set[float64]{
 		},
 		Plain: Reader[float64]{
 			Step: 2,
-			Dots: [...]func(*Product[float64]){
+			Dots: [PanelRows]func(*Product[float64]){
 				avx2Float64Dots1Plain,
 				avx2Float64Dots2Plain,
 				avx2Float64Dots3Plain,
@@ -1626,13 +1677,18 @@ var avx2Float64 = Set[float64]{
 				avx2Float64Dots5Plain,
 				avx2Float64Dots6Plain,
 			},
-			Extend: [...]func(*Product[float64]){
+			Extend: [PanelRows]func(*Product[float64]){
 				avx2Float64Extend1Plain,
 				avx2Float64Extend2Plain,
 				avx2Float64Extend3Plain,
 				avx2Float64Extend4Plain,
 				avx2Float64Extend5Plain,
 				avx2Float64Extend6Plain,
+			},
+			SlabDots: [PanelRows]func(*Product[float64]){
+				avx2Float64SlabDots1Plain,
+				avx2Float64SlabDots2Plain,
+				avx2Float64SlabDots3Plain,
 			},
 			PackRows:  avx2Float64PackRowsPlain,
 			PackStrip: avx2Float64PackStripPlain,
@@ -2472,7 +2528,7 @@ var avx512Pairs = GEMM[float32]{
 	PackA:       avx512Float32PackA,
 	PackB:       avx512Float32PackRowsPlain,
 	PackBT:      avx512Float32PackBT,
-	Multiply: [...]func(*Product[float32]){
+	Multiply: [PanelRows]func(*Product[float32]){
 		avx512Float32Multiply1Pairs,
 		avx512Float32Multiply2Pairs,
 		avx512Float32Multiply3Pairs,
@@ -2480,7 +2536,7 @@ var avx512Pairs = GEMM[float32]{
 		avx512Float32Multiply5Pairs,
 		avx512Float32Multiply6Pairs,
 	},
-	MultiplyPacked: [...]func(*Product[float32]){
+	MultiplyPacked: [PanelRows]func(*Product[float32]){
 		avx512Float32MultiplyPacked1Pairs,
 		avx512Float32MultiplyPacked2Pairs,
 		avx512Float32MultiplyPacked3Pairs,
@@ -2488,7 +2544,7 @@ var avx512Pairs = GEMM[float32]{
 		avx512Float32MultiplyPacked5Pairs,
 		avx512Float32MultiplyPacked6Pairs,
 	},
-	Narrow: [...]func(*Product[float32]){
+	Narrow: [PanelRows]func(*Product[float32]){
 		avx512Float32Narrow1Pairs,
 		avx512Float32Narrow2Pairs,
 		avx512Float32Narrow3Pairs,
@@ -2496,7 +2552,7 @@ var avx512Pairs = GEMM[float32]{
 		avx512Float32Narrow5Pairs,
 		avx512Float32Narrow6Pairs,
 	},
-	NarrowPacked: [...]func(*Product[float32]){
+	NarrowPacked: [PanelRows]func(*Product[float32]){
 		avx512Float32NarrowPacked1Pairs,
 		avx512Float32NarrowPacked2Pairs,
 		avx512Float32NarrowPacked3Pairs,
@@ -2506,7 +2562,7 @@ var avx512Pairs = GEMM[float32]{
 	},
 	Plain: Reader[float32]{
 		Step: 8,
-		Dots: [...]func(*Product[float32]){
+		Dots: [PanelRows]func(*Product[float32]){
 			avx512Float32Dots1Pairs,
 			avx512Float32Dots2Pairs,
 			avx512Float32Dots3Pairs,
@@ -2514,7 +2570,7 @@ var avx512Pairs = GEMM[float32]{
 			avx512Float32Dots5Pairs,
 			avx512Float32Dots6Pairs,
 		},
-		Extend: [...]func(*Product[float32]){
+		Extend: [PanelRows]func(*Product[float32]){
 			avx512Float32Extend1Pairs,
 			avx512Float32Extend2Pairs,
 			avx512Float32Extend3Pairs,
@@ -2668,7 +2724,7 @@ var avx512Float32 = Set[float32]{
 		PackA:       avx512Float32PackA,
 		PackB:       avx512Float32PackRowsPlain,
 		PackBT:      avx512Float32PackBT,
-		Multiply: [...]func(*Product[float32]){
+		Multiply: [PanelRows]func(*Product[float32]){
 			avx512Float32Multiply1Plain,
 			avx512Float32Multiply2Plain,
 			avx512Float32Multiply3Plain,
@@ -2676,7 +2732,7 @@ var avx512Float32 = Set[float32]{
 			avx512Float32Multiply5Plain,
 			avx512Float32Multiply6Plain,
 		},
-		MultiplyPacked: [...]func(*Product[float32]){
+		MultiplyPacked: [PanelRows]func(*Product[float32]){
 			avx512Float32MultiplyPacked1Plain,
 			avx512Float32MultiplyPacked2Plain,
 			avx512Float32MultiplyPacked3Plain,
@@ -2684,7 +2740,7 @@ var avx512Float32 = Set[float32]{
 			avx512Float32MultiplyPacked5Plain,
 			avx512Float32MultiplyPacked6Plain,
 		},
-		Narrow: [...]func(*Product[float32]){
+		Narrow: [PanelRows]func(*Product[float32]){
 			avx512Float32Narrow1Plain,
 			avx512Float32Narrow2Plain,
 			avx512Float32Narrow3Plain,
@@ -2692,7 +2748,7 @@ var avx512Float32 = Set[float32]{
 			avx512Float32Narrow5Plain,
 			avx512Float32Narrow6Plain,
 		},
-		NarrowPacked: [...]func(*Product[float32]){
+		NarrowPacked: [PanelRows]func(*Product[float32]){
 			avx512Float32NarrowPacked1Plain,
 			avx512Float32NarrowPacked2Plain,
 			avx512Float32NarrowPacked3Plain,
@@ -2700,7 +2756,7 @@ var avx512Float32 = Set[float32]{
 			avx512Float32NarrowPacked5Plain,
 			avx512Float32NarrowPacked6Plain,
 		},
-		MultiplyInPlace: [...]func(*Product[float32]){
+		MultiplyInPlace: [PanelRows]func(*Product[float32]){
 			avx512Float32MultiplyInPlace1Plain,
 			avx512Float32MultiplyInPlace2Plain,
 			avx512Float32MultiplyInPlace3Plain,
@@ -2710,7 +2766,7 @@ var avx512Float32 = Set[float32]{
 		},
 		Plain: Reader[float32]{
 			Step: 8,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				avx512Float32Dots1Plain,
 				avx512Float32Dots2Plain,
 				avx512Float32Dots3Plain,
@@ -2718,7 +2774,7 @@ var avx512Float32 = Set[float32]{
 				avx512Float32Dots5Plain,
 				avx512Float32Dots6Plain,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				avx512Float32Extend1Plain,
 				avx512Float32Extend2Plain,
 				avx512Float32Extend3Plain,
@@ -2731,7 +2787,7 @@ var avx512Float32 = Set[float32]{
 		},
 		Float16: Reader[float32]{
 			Step: 8,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				avx512Float32Dots1Float16,
 				avx512Float32Dots2Float16,
 				avx512Float32Dots3Float16,
@@ -2739,7 +2795,7 @@ var avx512Float32 = Set[float32]{
 				avx512Float32Dots5Float16,
 				avx512Float32Dots6Float16,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				avx512Float32Extend1Float16,
 				avx512Float32Extend2Float16,
 				avx512Float32Extend3Float16,
@@ -2752,7 +2808,7 @@ var avx512Float32 = Set[float32]{
 		},
 		BFloat16: Reader[float32]{
 			Step: 16,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				avx512Float32Dots1BFloat16,
 				avx512Float32Dots2BFloat16,
 				avx512Float32Dots3BFloat16,
@@ -2760,7 +2816,7 @@ var avx512Float32 = Set[float32]{
 				avx512Float32Dots5BFloat16,
 				avx512Float32Dots6BFloat16,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				avx512Float32Extend1BFloat16,
 				avx512Float32Extend2BFloat16,
 				avx512Float32Extend3BFloat16,
@@ -3389,7 +3445,7 @@ var avx512Float64 = Set[float64]{
 		PackA:       avx512Float64PackA,
 		PackB:       avx512Float64PackRowsPlain,
 		PackBT:      avx512Float64PackBT,
-		Multiply: [...]func(*Product[float64]){
+		Multiply: [PanelRows]func(*Product[float64]){
 			avx512Float64Multiply1Plain,
 			avx512Float64Multiply2Plain,
 			avx512Float64Multiply3Plain,
@@ -3397,7 +3453,7 @@ var avx512Float64 = Set[float64]{
 			avx512Float64Multiply5Plain,
 			avx512Float64Multiply6Plain,
 		},
-		MultiplyPacked: [...]func(*Product[float64]){
+		MultiplyPacked: [PanelRows]func(*Product[float64]){
 			avx512Float64MultiplyPacked1Plain,
 			avx512Float64MultiplyPacked2Plain,
 			avx512Float64MultiplyPacked3Plain,
@@ -3405,7 +3461,7 @@ var avx512Float64 = Set[float64]{
 			avx512Float64MultiplyPacked5Plain,
 			avx512Float64MultiplyPacked6Plain,
 		},
-		Narrow: [...]func(*Product[float64]){
+		Narrow: [PanelRows]func(*Product[float64]){
 			avx512Float64Narrow1Plain,
 			avx512Float64Narrow2Plain,
 			avx512Float64Narrow3Plain,
@@ -3413,7 +3469,7 @@ var avx512Float64 = Set[float64]{
 			avx512Float64Narrow5Plain,
 			avx512Float64Narrow6Plain,
 		},
-		NarrowPacked: [...]func(*Product[float64]){
+		NarrowPacked: [PanelRows]func(*Product[float64]){
 			avx512Float64NarrowPacked1Plain,
 			avx512Float64NarrowPacked2Plain,
 			avx512Float64NarrowPacked3Plain,
@@ -3421,7 +3477,7 @@ var avx512Float64 = Set[float64]{
 			avx512Float64NarrowPacked5Plain,
 			avx512Float64NarrowPacked6Plain,
 		},
-		MultiplyInPlace: [...]func(*Product[float64]){
+		MultiplyInPlace: [PanelRows]func(*Product[float64]){
 			avx512Float64MultiplyInPlace1Plain,
 			avx512Float64MultiplyInPlace2Plain,
 			avx512Float64MultiplyInPlace3Plain,
@@ -3431,7 +3487,7 @@ var avx512Float64 = Set[float64]{
 		},
 		Plain: Reader[float64]{
 			Step: 4,
-			Dots: [...]func(*Product[float64]){
+			Dots: [PanelRows]func(*Product[float64]){
 				avx512Float64Dots1Plain,
 				avx512Float64Dots2Plain,
 				avx512Float64Dots3Plain,
@@ -3439,7 +3495,7 @@ var avx512Float64 = Set[float64]{
 				avx512Float64Dots5Plain,
 				avx512Float64Dots6Plain,
 			},
-			Extend: [...]func(*Product[float64]){
+			Extend: [PanelRows]func(*Product[float64]){
 				avx512Float64Extend1Plain,
 				avx512Float64Extend2Plain,
 				avx512Float64Extend3Plain,

@@ -837,7 +837,7 @@ var neonFloat32 = Set[float32]{
 		PackA:       neonFloat32PackA,
 		PackB:       neonFloat32PackRowsPlain,
 		PackBT:      neonFloat32PackBT,
-		Multiply: [...]func(*Product[float32]){
+		Multiply: [PanelRows]func(*Product[float32]){
 			neonFloat32Multiply1Plain,
 			neonFloat32Multiply2Plain,
 			neonFloat32Multiply3Plain,
@@ -845,7 +845,7 @@ var neonFloat32 = Set[float32]{
 			neonFloat32Multiply5Plain,
 			neonFloat32Multiply6Plain,
 		},
-		MultiplyPacked: [...]func(*Product[float32]){
+		MultiplyPacked: [PanelRows]func(*Product[float32]){
 			neonFloat32MultiplyPacked1Plain,
 			neonFloat32MultiplyPacked2Plain,
 			neonFloat32MultiplyPacked3Plain,
@@ -853,7 +853,7 @@ var neonFloat32 = Set[float32]{
 			neonFloat32MultiplyPacked5Plain,
 			neonFloat32MultiplyPacked6Plain,
 		},
-		Narrow: [...]func(*Product[float32]){
+		Narrow: [PanelRows]func(*Product[float32]){
 			neonFloat32Narrow1Plain,
 			neonFloat32Narrow2Plain,
 			neonFloat32Narrow3Plain,
@@ -861,7 +861,7 @@ var neonFloat32 = Set[float32]{
 			neonFloat32Narrow5Plain,
 			neonFloat32Narrow6Plain,
 		},
-		NarrowPacked: [...]func(*Product[float32]){
+		NarrowPacked: [PanelRows]func(*Product[float32]){
 			neonFloat32NarrowPacked1Plain,
 			neonFloat32NarrowPacked2Plain,
 			neonFloat32NarrowPacked3Plain,
@@ -869,7 +869,7 @@ var neonFloat32 = Set[float32]{
 			neonFloat32NarrowPacked5Plain,
 			neonFloat32NarrowPacked6Plain,
 		},
-		MultiplyInPlace: [...]func(*Product[float32]){
+		MultiplyInPlace: [PanelRows]func(*Product[float32]){
 			neonFloat32MultiplyInPlace1Plain,
 			neonFloat32MultiplyInPlace2Plain,
 			neonFloat32MultiplyInPlace3Plain,
@@ -879,7 +879,7 @@ var neonFloat32 = Set[float32]{
 		},
 		Plain: Reader[float32]{
 			Step: 4,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				neonFloat32Dots1Plain,
 				neonFloat32Dots2Plain,
 				neonFloat32Dots3Plain,
@@ -887,7 +887,7 @@ var neonFloat32 = Set[float32]{
 				neonFloat32Dots5Plain,
 				neonFloat32Dots6Plain,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				neonFloat32Extend1Plain,
 				neonFloat32Extend2Plain,
 				neonFloat32Extend3Plain,
@@ -900,7 +900,7 @@ var neonFloat32 = Set[float32]{
 		},
 		Float16: Reader[float32]{
 			Step: 4,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				neonFloat32Dots1Float16,
 				neonFloat32Dots2Float16,
 				neonFloat32Dots3Float16,
@@ -908,7 +908,7 @@ var neonFloat32 = Set[float32]{
 				neonFloat32Dots5Float16,
 				neonFloat32Dots6Float16,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				neonFloat32Extend1Float16,
 				neonFloat32Extend2Float16,
 				neonFloat32Extend3Float16,
@@ -921,7 +921,7 @@ var neonFloat32 = Set[float32]{
 		},
 		BFloat16: Reader[float32]{
 			Step: 4,
-			Dots: [...]func(*Product[float32]){
+			Dots: [PanelRows]func(*Product[float32]){
 				neonFloat32Dots1BFloat16,
 				neonFloat32Dots2BFloat16,
 				neonFloat32Dots3BFloat16,
@@ -929,7 +929,7 @@ var neonFloat32 = Set[float32]{
 				neonFloat32Dots5BFloat16,
 				neonFloat32Dots6BFloat16,
 			},
-			Extend: [...]func(*Product[float32]){
+			Extend: [PanelRows]func(*Product[float32]){
 				neonFloat32Extend1BFloat16,
 				neonFloat32Extend2BFloat16,
 				neonFloat32Extend3BFloat16,
@@ -1540,7 +1540,7 @@ var neonFloat64 = Set[float64]{
 		PackA:       neonFloat64PackA,
 		PackB:       neonFloat64PackRowsPlain,
 		PackBT:      neonFloat64PackBT,
-		Multiply: [...]func(*Product[float64]){
+		Multiply: [PanelRows]func(*Product[float64]){
 			neonFloat64Multiply1Plain,
 			neonFloat64Multiply2Plain,
 			neonFloat64Multiply3Plain,
@@ -1548,7 +1548,7 @@ var neonFloat64 = Set[float64]{
 			neonFloat64Multiply5Plain,
 			neonFloat64Multiply6Plain,
 		},
-		MultiplyPacked: [...]func(*Product[float64]){
+		MultiplyPacked: [PanelRows]func(*Product[float64]){
 			neonFloat64MultiplyPacked1Plain,
 			neonFloat64MultiplyPacked2Plain,
 			neonFloat64MultiplyPacked3Plain,
@@ -1556,7 +1556,7 @@ var neonFloat64 = Set[float64]{
 			neonFloat64MultiplyPacked5Plain,
 			neonFloat64MultiplyPacked6Plain,
 		},
-		Narrow: [...]func(*Product[float64]){
+		Narrow: [PanelRows]func(*Product[float64]){
 			neonFloat64Narrow1Plain,
 			neonFloat64Narrow2Plain,
 			neonFloat64Narrow3Plain,
@@ -1564,7 +1564,7 @@ var neonFloat64 = Set[float64]{
 			neonFloat64Narrow5Plain,
 			neonFloat64Narrow6Plain,
 		},
-		NarrowPacked: [...]func(*Product[float64]){
+		NarrowPacked: [PanelRows]func(*Product[float64]){
 			neonFloat64NarrowPacked1Plain,
 			neonFloat64NarrowPacked2Plain,
 			neonFloat64NarrowPacked3Plain,
@@ -1572,7 +1572,7 @@ var neonFloat64 = Set[float64]{
 			neonFloat64NarrowPacked5Plain,
 			neonFloat64NarrowPacked6Plain,
 		},
-		MultiplyInPlace: [...]func(*Product[float64]){
+		MultiplyInPlace: [PanelRows]func(*Product[float64]){
 			neonFloat64MultiplyInPlace1Plain,
 			neonFloat64MultiplyInPlace2Plain,
 			neonFloat64MultiplyInPlace3Plain,
@@ -1582,7 +1582,7 @@ var neonFloat64 = Set[float64]{
 		},
 		Plain: Reader[float64]{
 			Step: 2,
-			Dots: [...]func(*Product[float64]){
+			Dots: [PanelRows]func(*Product[float64]){
 				neonFloat64Dots1Plain,
 				neonFloat64Dots2Plain,
 				neonFloat64Dots3Plain,
@@ -1590,7 +1590,7 @@ var neonFloat64 = Set[float64]{
 				neonFloat64Dots5Plain,
 				neonFloat64Dots6Plain,
 			},
-			Extend: [...]func(*Product[float64]){
+			Extend: [PanelRows]func(*Product[float64]){
 				neonFloat64Extend1Plain,
 				neonFloat64Extend2Plain,
 				neonFloat64Extend3Plain,

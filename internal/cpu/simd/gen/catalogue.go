@@ -10,11 +10,12 @@ import (
 
 // argumentFields must match the types of these names in package simd. T stands for the element type.
 var argumentFields = map[string]string{
-	"Tile[T]":    "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride int; Next, NextToo uintptr; NextSize int; K T",
-	"Drain[T]":   "Totals []float64; Acc []T; N int",
-	"Product[T]": "A, B, C, Init []T; Depth, Panels, ARow, BRow, CRow, InitRow, ADepth int; Next uintptr; NextStep int",
-	"Pack[T]":    "Dst, Src []T; Depth, Panels, Stride, Pitch int",
-	"Convert":    "Wide []float32; Stored []byte; Rows, Cols, WideStride, StoredStride, Ahead int",
+	"Tile[T]":  "X, Y, Z, Out, A, B, C, Acc []T; Rows, Cols, Stride int; Next, NextToo uintptr; NextSize int; K T",
+	"Drain[T]": "Totals []float64; Acc []T; N int",
+	"Product[T]": "A, B, C, Init []T; Depth, Panels, ARow, BRow, CRow, InitRow, ADepth int; Next uintptr; NextStep int; " +
+		"Fetch, FetchEnd uintptr; FetchStep, FetchWidth, FetchRow, Slab int",
+	"Pack[T]": "Dst, Src []T; Depth, Panels, Stride, Pitch int",
+	"Convert": "Wide []float32; Stored []byte; Rows, Cols, WideStride, StoredStride, Ahead int",
 }
 
 const (
@@ -22,6 +23,7 @@ const (
 	drainStep   = 4
 	gemmRows    = 6
 	gemmUnroll  = 4
+	fetchPeriod = 256 // as simd.FetchPeriod
 )
 
 // layout says which way a tile's lines run, and how Out is written.

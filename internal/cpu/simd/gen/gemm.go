@@ -62,11 +62,15 @@ func (t target) groupsAtOnce(rows int) int {
 
 // family writes a routine for each number of rows.
 func (c catalogue[V]) family(name string, s storage, body func(rows int)) string {
+	return c.familyOf(gemmRows, name, s, body)
+}
+
+func (c catalogue[V]) familyOf(mostRows int, name string, s storage, body func(rows int)) string {
 	var routines strings.Builder
-	for rows := 1; rows <= gemmRows; rows++ {
+	for rows := 1; rows <= mostRows; rows++ {
 		routines.WriteString(c.routine(fmt.Sprint(name, rows, s.name), "Product[T]", func() { body(rows) }) + ",\n")
 	}
-	return fmt.Sprintf("%s: [...]func(*Product[%s]){\n%s},\n", name, c.elem.name, &routines)
+	return fmt.Sprintf("%s: [PanelRows]func(*Product[%s]){\n%s},\n", name, c.elem.name, &routines)
 }
 
 func (c catalogue[V]) products(s storage, forms ...productForm) (fields string) {
@@ -106,6 +110,9 @@ func (c catalogue[V]) packers(s storage) (rows, strip string) {
 }
 
 func (c catalogue[V]) reader(s storage, packRows, packStrip string) string {
-	return fmt.Sprintf("Reader[%s]{\nStep: %d,\n%s%sPackRows: %s,\nPackStrip: %s,\n},\n", c.elem.name, c.stripStep(s),
-		c.family("Dots", s, func(rows int) { c.dots(rows, s) }), c.products(s, extendingProduct), packRows, packStrip)
+	fields := c.family("Dots", s, func(rows int) { c.dots(rows, s) }) + c.products(s, extendingProduct)
+	if x86, ok := c.emitter.(interface{ slabDots(int, storage) }); ok && c.isa.longStreams > 0 {
+		fields += c.familyOf(c.isa.longStreams, "SlabDots", s, func(rows int) { x86.slabDots(rows, s) })
+	}
+	return fmt.Sprintf("Reader[%s]{\nStep: %d,\n%sPackRows: %s,\nPackStrip: %s,\n},\n", c.elem.name, c.stripStep(s), fields, packRows, packStrip)
 }

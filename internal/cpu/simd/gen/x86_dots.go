@@ -134,6 +134,23 @@ func (r stripReader) part(k int, v reg.VecVirtual, use func(k int, column reg.Ve
 	use(2*k+1, v)
 }
 
+// addStep adds the products of a step of A and of B to one column of sums.
+func (r stripReader) addStep(b reg.Register, left rowsAt, sums [][]reg.VecVirtual, column int) {
+	r.columns(b, func(k int, y reg.VecVirtual) {
+		for row := range sums {
+			r.multiplyAdd(r.stored, r.broadcast(left.row(row).Offset(k*r.elem.bytes)), y, sums[row][column])
+		}
+	})
+}
+
+func (a *assembler) zeros(rows, columns int) [][]reg.VecVirtual {
+	sums := make([][]reg.VecVirtual, rows)
+	for i := range rows * columns {
+		sums[i/columns] = append(sums[i/columns], a.zero())
+	}
+	return sums
+}
+
 func (a *assembler) dots(rows int, s storage) {
 	groups, step := a.groupsAtOnce(rows), a.stripStep(s)
 	columns := groups * a.lanes()
@@ -141,10 +158,7 @@ func (a *assembler) dots(rows int, s storage) {
 	a.XORQ(done, done)
 	top := a.label()
 	a.Label(string(top))
-	sums := make([][]reg.VecVirtual, rows)
-	for i := range rows * groups {
-		sums[i/groups] = append(sums[i/groups], a.zero())
-	}
+	sums := a.zeros(rows, groups)
 	left, b, nextStep := a.rowsAt(a.pointer("A"), a.byteCount("ARow")), a.copyOf(done), a.integer("NextStep")
 	a.IMULQ(right.stride, b)
 	a.ADDQ(a.pointer("B"), b)
@@ -152,43 +166,18 @@ func (a *assembler) dots(rows int, s storage) {
 	if rows <= a.isa.longStreams {
 		prefetches = 0
 	}
-	steps := func(n int) {
+	a.while(depth, step, func() {
 		at := a.copyOf(b)
 		for group := range groups {
-			for i := range n {
-				if i > 0 { // back to the group's first row, and a step on
-					back := a.GP64()
-					a.IMUL3Q(operand.U32(a.lanes()), right.stride, back)
-					a.SUBQ(back, at)
-					right.advance(at)
-				}
-				for range prefetches {
-					a.PREFETCHT1(operand.Mem{Base: next})
-					a.ADDQ(nextStep, next)
-				}
-				right.columns(at, func(k int, y reg.VecVirtual) {
-					for row := range sums {
-						a.multiplyAdd(s, a.broadcast(left.row(row).Offset((i*step+k)*a.elem.bytes)), y, sums[row][group])
-					}
-				})
+			for range prefetches {
+				a.PREFETCHT1(operand.Mem{Base: next})
+				a.ADDQ(nextStep, next)
 			}
-			if n > 1 {
-				a.SUBQ(operand.Imm(uint64((n-1)*step*s.bytes)), at)
-			}
+			right.addStep(at, left, sums, group)
 		}
-		a.ADDQ(operand.Imm(uint64(n*step*s.bytes)), b)
-		a.ADDQ(operand.U32(n*step*a.elem.bytes), left.first)
-		a.ADDQ(operand.U32(n*step*a.elem.bytes), left.fourth)
-	}
-	// Rows that are whole pages apart share a set of the cache, which holds only one group's. So each group then finishes a line.
-	if rows <= a.isa.longStreams {
-		apart, line := a.label(), cacheLine/s.bytes/step
-		a.TESTQ(operand.U32(4095), right.stride)
-		a.JNZ(apart)
-		a.while(depth, line*step, func() { steps(line) })
-		a.Label(string(apart))
-	}
-	a.while(depth, step, func() { steps(1) })
+		right.advance(b)
+		left.advance(a, step*a.elem.bytes)
+	})
 	c, init := a.pointer("C"), a.pointer("Init")
 	a.LEAQ(operand.Mem{Base: c, Index: done, Scale: uint8(a.elem.bytes)}, c)
 	a.LEAQ(operand.Mem{Base: init, Index: done, Scale: uint8(a.elem.bytes)}, init)
@@ -198,34 +187,76 @@ func (a *assembler) dots(rows int, s storage) {
 	a.JL(top)
 }
 
-// packStrip prefetches the next strip, a line of each row at a time.
+// slabDots takes two slabs side by side, so that each hides the latency of the other's sums. It
+// prefetches each row of B in order, which the hardware does not do for lines that are read out of turn.
+func (a *assembler) slabDots(rows int, s storage) {
+	step, right, sums := a.stripStep(s), a.newStripReader(s, "BRow"), a.zeros(rows, 2)
+	stepBytes := step * s.bytes
+	b, next, left := a.pointer("B"), a.integer("Next"), a.rowsAt(a.pointer("A"), a.byteCount("ARow"))
+	advance := func() {
+		right.advance(b)
+		a.ADDQ(operand.U32(step*a.elem.bytes), left.first)
+	}
+	both := func() {
+		right.addStep(a.copyOf(b), left, sums, 0)
+		at, second := a.bytesOf("Slab", s), rowsAt{first: a.byteCount("Slab"), stride: left.stride}
+		a.ADDQ(b, at)
+		a.ADDQ(left.first, second.first)
+		right.addStep(at, second, sums, 1)
+		advance()
+	}
+	depth, stepsPerLine := a.integer("Depth"), cacheLine/stepBytes
+	a.SUBQ(a.integer("Slab"), depth)
+	a.while(depth, stepsPerLine*step, func() {
+		row := a.copyOf(next)
+		for range stepsPerLine {
+			for range max(a.lanes()/stepsPerLine, 1) {
+				a.PREFETCHT0(operand.Mem{Base: row})
+				a.PREFETCHT0(operand.Mem{Base: row, Disp: cacheLine})
+				a.ADDQ(right.stride, row)
+			}
+			both()
+		}
+		a.ADDQ(operand.U32(2*cacheLine), next)
+	})
+	a.while(depth, step, both)
+	depth = a.integer("Slab")
+	a.ADDQ(depth, depth)
+	a.SUBQ(a.integer("Depth"), depth)
+	a.while(depth, step, func() {
+		right.addStep(a.copyOf(b), left, sums, 0)
+		advance()
+	})
+
+	column := func(j int) (tile [][]reg.VecVirtual) {
+		for _, row := range sums {
+			tile = append(tile, row[j:j+1])
+		}
+		return tile
+	}
+	c := a.pointer("C")
+	a.storeSums(column(0), c, a.pointer("Init"))
+	done := a.label()
+	a.CMPQ(a.integer("Depth"), a.integer("Slab"))
+	a.JE(done)
+	a.storeSums(column(1), c, c)
+	a.Label(string(done))
+}
+
+// packStrip takes one vector's rows at a time. More would not fit a set of the cache, if they are whole pages apart.
 func (a *assembler) packStrip(s storage) {
-	step, src := a.stripStep(s), a.newStripReader(s, "Stride")
-	dst, base, depth, pitch := a.pointer("Dst"), a.pointer("Src"), a.integer("Depth"), a.byteCount("Pitch")
-	one := func() {
-		at, to := a.copyOf(base), a.GP64()
-		for group := range a.strip() / a.lanes() {
-			a.MOVQ(dst, to)
-			src.columns(at, func(_ int, v reg.VecVirtual) {
+	src, first, pitch := a.newStripReader(s, "Stride"), a.pointer("Src"), a.byteCount("Pitch")
+	for group := range a.strip() / a.lanes() {
+		from, to := a.copyOf(first), a.pointer("Dst")
+		a.while(a.integer("Depth"), a.stripStep(s), func() {
+			src.columns(a.copyOf(from), func(_ int, v reg.VecVirtual) {
 				a.VMOVUPS(v, operand.Mem{Base: to, Disp: group * a.isa.bytes})
 				a.ADDQ(pitch, to)
 			})
+			src.advance(from)
+		})
+		for range a.lanes() / 2 {
+			a.LEAQ(operand.Mem{Base: first, Index: src.stride, Scale: 2}, first)
 		}
-		src.advance(base)
-		a.MOVQ(to, dst)
 	}
-	steps := cacheLine / s.bytes / step
-	a.while(depth, steps*step, func() {
-		next := a.GP64()
-		a.IMUL3Q(operand.U32(a.strip()), src.stride, next)
-		a.ADDQ(base, next)
-		for range steps {
-			for range a.strip() / steps {
-				a.PREFETCHT1(operand.Mem{Base: next, Disp: cacheLine - 1})
-				a.ADDQ(src.stride, next)
-			}
-			one()
-		}
-	})
-	a.while(depth, step, one)
 }

@@ -18,6 +18,11 @@ func (a *assembler) rowsAt(base, stride reg.Register) rowsAt {
 	return r
 }
 
+func (r rowsAt) advance(a *assembler, bytes int) {
+	a.ADDQ(operand.U32(bytes), r.first)
+	a.ADDQ(operand.U32(bytes), r.fourth)
+}
+
 func (r rowsAt) row(i int) operand.Mem {
 	base := r.first
 	if i >= 3 {
@@ -65,10 +70,12 @@ func (a *assembler) while(count reg.Register, step int, body func()) {
 	a.Label(string(done))
 }
 
-// storeSums writes a tile to c, after adding the one at init if that is not nil.
+// storeSums writes a tile to c, after adding the one at init if that is not nil. It may be c itself.
 func (a *assembler) storeSums(sums [][]reg.VecVirtual, c, init reg.Register) {
 	var from rowsAt
-	if init != nil {
+	if init == c {
+		from = a.rowsAt(c, a.byteCount("CRow"))
+	} else if init != nil {
 		from = a.rowsAt(init, a.byteCount("InitRow"))
 	}
 	to := a.rowsAt(c, a.byteCount("CRow"))
@@ -124,6 +131,9 @@ func (a *assembler) product(rows int, form productForm, s storage) {
 		if form.oneVector {
 			unroll *= 2
 		}
+		if !form.inPlace {
+			l.stepsWithFetch(depth)
+		}
 		a.while(depth, unroll, func() { l.steps(unroll) })
 		a.while(depth, 1, func() { l.steps(1) })
 		if form.extends {
@@ -134,6 +144,31 @@ func (a *assembler) product(rows int, form productForm, s storage) {
 		a.ADDQ(operand.U32(columns*a.elem.bytes), c)
 		a.ADDQ(operand.U32(columns*a.elem.bytes), init)
 	})
+}
+
+// stepsWithFetch takes the whole unrolled steps, if the call has a rectangle of memory to prefetch.
+func (l *productLoop) stepsWithFetch(depth reg.Register) {
+	step, done := l.integer("FetchStep"), l.label()
+	l.TESTQ(step, step)
+	l.JZ(done)
+	at, end := l.integer("Fetch"), l.integer("FetchEnd")
+	l.while(depth, gemmUnroll, func() {
+		l.steps(gemmUnroll)
+		for range gemmUnroll * l.isa.gemmVectors * l.isa.bytes / fetchPeriod {
+			l.PREFETCHT1(operand.Mem{Base: at})
+			l.ADDQ(step, at)
+		}
+		sameRow := l.label()
+		l.CMPQ(at, end)
+		l.JB(sameRow)
+		l.ADDQ(l.integer("FetchRow"), end)
+		l.MOVQ(end, at)
+		l.SUBQ(l.integer("FetchWidth"), at)
+		l.Label(string(sameRow))
+	})
+	l.Store(at, l.field("Fetch"))
+	l.Store(end, l.field("FetchEnd"))
+	l.Label(string(done))
 }
 
 func (l *productLoop) prefetchesB() bool { return l.inPlace && !l.oneVector }
