@@ -12,7 +12,7 @@ type function[V any] struct {
 	name    string
 	arity   int
 	scalars []string // each lists the arguments that one more variant takes as scalars
-	narrow  bool     // as in lineKernel
+	fits    int      // as in lineKernel
 	formula func(c calculator[V]) V
 }
 
@@ -22,31 +22,31 @@ func functions[V any]() []function[V] {
 	return []function[V]{
 		{name: "Abs", arity: 1, formula: func(c calc) V { return c.abs(c.x()) }},
 		{name: "Sign", arity: 1, formula: func(c calc) V { return c.or(c.signOf(c.x()), c.number(1)) }},
-		{name: "Ceil", arity: 1, narrow: true, formula: func(c calc) V { return c.neg(c.floor(c.neg(c.x()))) }},
-		{name: "Floor", arity: 1, narrow: true, formula: func(c calc) V { return c.floor(c.x()) }},
+		{name: "Ceil", arity: 1, fits: 2, formula: func(c calc) V { return c.neg(c.floor(c.neg(c.x()))) }},
+		{name: "Floor", arity: 1, fits: 2, formula: func(c calc) V { return c.floor(c.x()) }},
 		{name: "Neg", arity: 1, formula: func(c calc) V { return c.neg(c.x()) }},
 		{name: "Square", arity: 1, formula: func(c calc) V { return c.mul(c.x(), c.x()) }},
 		{name: "Cube", arity: 1, formula: func(c calc) V { return c.mul(c.mul(c.x(), c.x()), c.x()) }},
 		{name: "Sqrt", arity: 1, formula: func(c calc) V { return c.sqrt(c.x()) }},
 		{name: "Inverse", arity: 1, formula: func(c calc) V { return c.div(c.number(1), c.x()) }},
 		{name: "InverseSqrt", arity: 1, formula: func(c calc) V { return c.div(c.number(1), c.sqrt(c.x())) }},
-		{name: "Exp", arity: 1, narrow: true, formula: func(c calc) V { return c.exp(c.belowOverflow(c.x())) }},
-		{name: "Expm1", arity: 1, narrow: true, formula: calc.expm1},
-		{name: "Log", arity: 1, narrow: true, formula: func(c calc) V {
+		{name: "Exp", arity: 1, fits: 2, formula: func(c calc) V { return c.exp(c.belowOverflow(c.x())) }},
+		{name: "Expm1", arity: 1, fits: 2, formula: calc.expm1},
+		{name: "Log", arity: 1, fits: 2, formula: func(c calc) V {
 			exponent, rest := c.logParts(c.x())
 			return c.logLimits(c.x(), c.mulAdd(exponent, c.number(math.Ln2), rest))
 		}},
-		{name: "Log2", arity: 1, narrow: true, formula: func(c calc) V {
+		{name: "Log2", arity: 1, fits: 2, formula: func(c calc) V {
 			exponent, rest := c.logParts(c.x())
 			return c.logLimits(c.x(), c.mulAdd(rest, c.number(math.Log2E), exponent))
 		}},
-		{name: "Log1p", arity: 1, narrow: true, formula: calc.log1p},
-		{name: "Sigmoid", arity: 1, narrow: true, formula: func(c calc) V {
+		{name: "Log1p", arity: 1, fits: 2, formula: calc.log1p},
+		{name: "Sigmoid", arity: 1, fits: 2, formula: func(c calc) V {
 			e := c.exp(c.or(c.x(), c.signBit()))
 			sum := c.add(e, c.number(1))
 			return c.div(c.choose(above, c.x(), c.number(0), c.number(1), e), sum)
 		}},
-		{name: "Softplus", arity: 1, narrow: true, formula: func(c calc) V {
+		{name: "Softplus", arity: 1, fits: 2, formula: func(c calc) V {
 			rest := c.log1pSeries(c.exp(c.or(c.x(), c.signBit())), 1)
 			return c.add(rest, c.max(c.number(0), c.x()))
 		}},
@@ -60,7 +60,7 @@ func functions[V any]() []function[V] {
 		{name: "Equal", arity: 2, scalars: second, formula: func(c calc) V { return c.holds(equal) }},
 		{name: "NotEqual", arity: 2, scalars: second, formula: func(c calc) V { return c.holds(notEqual) }},
 		// Given NaN or two zeros, x86 returns its second operand. So both orders are taken, and their bits merged.
-		{name: "Maximum", arity: 2, scalars: second, narrow: true, formula: func(c calc) V {
+		{name: "Maximum", arity: 2, scalars: second, fits: 2, formula: func(c calc) V {
 			one, other := c.max(c.x(), c.y()), c.max(c.y(), c.x())
 			return c.xor(c.or(one, other), c.signOf(c.xor(one, other)))
 		}},
@@ -82,7 +82,7 @@ func (f function[V]) kernel(scalars []string) lineKernel[V] {
 		fields[slices.Index(fields, name)] = scalarField[name]
 	}
 	return lineKernel[V]{
-		fields: strings.Join(fields, " ") + " Out", prefetches: 2, narrow: f.narrow,
+		fields: strings.Join(fields, " ") + " Out", prefetches: 2, fits: f.fits,
 		formula: func(b algebra[V]) V { return f.formula(calculator[V]{b.(functionAlgebra[V]), scalars}) },
 	}
 }

@@ -24,7 +24,7 @@ type lineKernel[V any] struct {
 	reduce     reduction
 	prefetches int // how many of Next and NextToo
 	streams    bool
-	narrow     bool     // it needs so many registers that AVX2 can take only two vectors at a time
+	fits       int      // the vectors at a time that AVX2 has the registers for, if not a whole bundle; for a reduction, a power of two
 	halves     []string // each is the fields that one variant takes in a half type
 	formula    func(b algebra[V]) V
 }
@@ -114,42 +114,42 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "Combine", fields: "X Y Out A B C", prefetches: 2, streams: true, halves: []string{"Out"}, formula: func(b algebra[V]) V {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mulAdd(b.in("Y"), b.param("B"), b.param("C")))
 		}},
-		{name: "Gap", fields: "X Y Z Out A B", narrow: true, formula: gap[V]},
-		{name: "GapSum", fields: "X Y Z A B", reduce: sum, narrow: true, formula: gap[V]},
-		{name: "MixtureLog", fields: "X Y Out A B", reduce: sum, narrow: true, formula: mixtureLog[V]},
+		{name: "Gap", fields: "X Y Z Out A B", fits: 2, formula: gap[V]},
+		{name: "GapSum", fields: "X Y Z A B", reduce: sum, fits: 2, formula: gap[V]},
+		{name: "MixtureLog", fields: "X Y Out A B", reduce: sum, fits: 2, formula: mixtureLog[V]},
 		{name: "ShortSum", fields: "X A", reduce: sum, prefetches: 1, formula: shifted[V]},
 		{name: "ProductSum", fields: "X Y Out", reduce: sum, prefetches: 1, formula: func(b algebra[V]) V { return b.mul(b.in("X"), b.in("Y")) }},
 		{name: "Normalize", fields: "X Y Z Out A B C", prefetches: 1, formula: func(b algebra[V]) V {
 			return b.mulAdd(b.mulAdd(shifted(b), b.param("B"), b.param("C")), b.in("Y"), b.in("Z"))
 		}},
-		{name: "SumFrom", fields: "X A B", reduce: sum, prefetches: 1, narrow: true, formula: func(b algebra[V]) V {
+		{name: "SumFrom", fields: "X A B", reduce: sum, prefetches: 1, fits: 2, formula: func(b algebra[V]) V {
 			z := shifted(b)
 			return b.choose(above, b.param("B"), z, b.number(0), z)
 		}},
-		{name: "CountFrom", fields: "X A B", reduce: sum, narrow: true, formula: func(b algebra[V]) V {
+		{name: "CountFrom", fields: "X A B", reduce: sum, fits: 2, formula: func(b algebra[V]) V {
 			return b.sub(b.number(1), b.where(above, b.param("B"), shifted(b), b.number(1)))
 		}},
 		{name: "Excess", fields: "X Out A B", prefetches: 1, formula: func(b algebra[V]) V {
 			return b.max(b.number(0), b.sub(shifted(b), b.param("B")))
 		}},
-		{name: "Kept", fields: "X Y Out A", prefetches: 2, narrow: true, formula: kept[V]},
-		{name: "KeptSum", fields: "X Y A", reduce: sum, prefetches: 2, narrow: true, formula: kept[V]},
-		{name: "GELU", fields: "X Out", narrow: true, prefetches: 2, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
+		{name: "Kept", fields: "X Y Out A", prefetches: 2, fits: 2, formula: kept[V]},
+		{name: "KeptSum", fields: "X Y A", reduce: sum, prefetches: 2, fits: 2, formula: kept[V]},
+		{name: "GELU", fields: "X Out", fits: 3, prefetches: 2, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
 			n := clamped(b, negativeMagnitude(b))
 			ratio, e := normalTail(b, n)
 			return b.mulAdd(b.mul(ratio, e), n, positivePart(b))
 		}},
-		{name: "GELUGrad", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+		{name: "GELUGrad", fields: "X Y Out", fits: 3, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
 			n := clamped(b, negativeMagnitude(b))
 			ratio, e := normalTail(b, n)
 			slope := b.mul(b.mulAdd(n, b.number(1/math.Sqrt(2*math.Pi)), ratio), e)
 			return b.mul(reflected(b, slope), b.in("Y"))
 		}},
-		{name: "SwiGLU", fields: "X Y Out", narrow: true, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+		{name: "SwiGLU", fields: "X Y Out", fits: 3, prefetches: 2, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
 			n, _, smaller := logistic(b)
 			return b.mul(b.mulAdd(smaller, n, positivePart(b)), b.in("Y"))
 		}},
-		{name: "SwiGLUGrad", fields: "X Y Z Out", narrow: true, prefetches: 2, formula: func(b algebra[V]) V {
+		{name: "SwiGLUGrad", fields: "X Y Z Out", fits: 3, prefetches: 2, formula: func(b algebra[V]) V {
 			n, larger, smaller := logistic(b)
 			slope := b.mul(b.mulAdd(larger, n, b.number(1)), smaller)
 			return b.mul(b.mul(reflected(b, slope), b.in("Y")), b.in("Z"))

@@ -60,8 +60,8 @@ func (l *lineLoop) row() {
 		l.partial(l.untilAligned())
 	}
 	widest := bundleWidth
-	if l.kernel.narrow && l.isa == avx2 {
-		widest /= 2
+	if l.kernel.fits > 0 && l.isa == avx2 {
+		widest = l.kernel.fits
 	}
 	for _, width := range []int{widest, 1} {
 		l.wholeSteps(l.column, l.cols, width, func(width int) { l.step(width, nil) })
