@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/ops/dist"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
@@ -61,11 +61,10 @@ type Recipe struct {
 	Seed    uint64
 }
 
-// A Device runs graphs somewhere other than on the CPU. A *cuda.Device is one.
+// A Device is a *cuda.Device. It is passed as a value, so that a program that opens no GPU links no kernels for one.
 type Device interface {
+	machine.Holder
 	Name() string
-	// Compile returns a machine for g that keeps the weights on the device. A memoryLimit of 0 is none.
-	Compile(g *gorgonia.ExprGraph, weights gorgonia.Nodes, memoryLimit int) (gorgonia.VM, error)
 }
 
 const defaultLength = 1024
@@ -89,6 +88,8 @@ func (c *Config) check() error {
 		return errors.New("no Model is given")
 	case c.Out == "":
 		return errors.New("no Out folder is given")
+	case c.Device != nil && machine.DeviceOf(c.Device) == nil:
+		return errors.New("the Device is a nil pointer or empty; get one from cuda.Open, or leave it out for the CPU")
 	case max(c.Batch, c.Epochs) > 1<<20:
 		return fmt.Errorf("the Batch is %d and the Epochs are %d; the limit of each is %d", c.Batch, c.Epochs, 1<<20)
 	case !(c.HeldOut < 1):

@@ -15,11 +15,11 @@ import (
 	"gorgonia.org/gorgonia"
 	"gorgonia.org/tensor"
 
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/internal/modeltest"
 	"github.com/fusegrad/fusegrad/internal/tokenizertest"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 	"github.com/fusegrad/fusegrad/nn/tokenizer"
-	"github.com/fusegrad/fusegrad/ops"
 	"github.com/fusegrad/fusegrad/ops/half"
 )
 
@@ -66,12 +66,15 @@ func TestWhatIsSavedHasTheLossThatWasReported(t *testing.T) {
 }
 
 // onCPU is a Device that runs on the CPU.
-type onCPU struct{}
+type onCPU struct{ machine.Handle }
 
 func (onCPU) Name() string { return "a test's device" }
 
-func (onCPU) Compile(g *gorgonia.ExprGraph, _ gorgonia.Nodes, _ int) (gorgonia.VM, error) {
-	return ops.Compile(g)
+func TestANilDeviceIsAnError(t *testing.T) {
+	c := smallRun(t, "llama")
+	c.Device = (*onCPU)(nil)
+	_, err := Run(t.Context(), c)
+	require.ErrorContains(t, err, "the Device is a nil pointer")
 }
 
 func TestAStepIsTheSameHoweverItIsComputed(t *testing.T) {
@@ -83,7 +86,7 @@ func TestAStepIsTheSameHoweverItIsComputed(t *testing.T) {
 		"uneven batches":  func(c *Config) { c.Batch = 3 },
 		"no packing":      func(c *Config) { c.NoPacking = true },
 		"less memory":     func(c *Config) { c.MemoryLimit = 3 << 20 },
-		"on a Device":     func(c *Config) { c.Device, c.Dtype = onCPU{}, tensor.Float32 },
+		"on a Device":     func(c *Config) { c.Device, c.Dtype = onCPU{machine.NewHandle(machine.NewHost())}, tensor.Float32 },
 	} {
 		other := c
 		change(&other)

@@ -8,8 +8,8 @@ import (
 	"gorgonia.org/tensor"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
+	"github.com/fusegrad/fusegrad/internal/machine"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
-	"github.com/fusegrad/fusegrad/ops"
 )
 
 // A lossGraph computes the mean loss of a batch.
@@ -18,7 +18,7 @@ type lossGraph struct {
 	documents, seed *gorgonia.Node // nil where they are not needed
 	loss            *gorgonia.Node
 	trained         []gorgonia.ValueGrad
-	vm              gorgonia.VM
+	vm              *machine.Machine
 }
 
 func (s *session) newLossGraph(training bool) (l *lossGraph, err error) {
@@ -63,18 +63,19 @@ func (s *session) differentiate(l *lossGraph) (err error) {
 	return err
 }
 
-func (s *session) compile(g *gorgonia.ExprGraph) (gorgonia.VM, error) {
-	switch {
-	case s.Device != nil:
-		weights := s.model.Params().Nodes(g)
-		if s.adapter != nil {
-			weights = append(weights, s.adapter.Params().Nodes(g)...)
-		}
-		return s.Device.Compile(g, weights, s.MemoryLimit)
-	case s.MemoryLimit > 0:
-		return ops.Compile(g, ops.WithMemoryLimit(s.MemoryLimit))
+func (s *session) compile(g *gorgonia.ExprGraph) (*machine.Machine, error) {
+	var config machine.Config
+	if s.MemoryLimit > 0 {
+		config.MemoryLimit = &s.MemoryLimit
 	}
-	return ops.Compile(g)
+	if s.Device == nil {
+		return machine.New(machine.NewHost(), g, config)
+	}
+	config.Keep = s.model.Params().Nodes(g)
+	if s.adapter != nil {
+		config.Keep = append(config.Keep, s.adapter.Params().Nodes(g)...)
+	}
+	return machine.New(machine.DeviceOf(s.Device), g, config)
 }
 
 func (l *lossGraph) rows() int { return l.ids.Shape()[0] }

@@ -27,11 +27,6 @@ type trainer struct {
 	accumulator          *nn.Accumulator
 }
 
-// fusedMachine is a machine that can queue the solver's step behind its run.
-type fusedMachine interface {
-	Train(gorgonia.Solver, []gorgonia.ValueGrad) error
-}
-
 // newTrainer returns a trainer to close, even with an error.
 func (s *session) newTrainer() (t *trainer, err error) {
 	s.saved.Solver = &nn.AdamW{
@@ -186,7 +181,6 @@ func (t *trainer) step(number int, rows []row) (float64, error) {
 func (t *trainer) tryStep(number int, rows []row) (sum float64, err error) {
 	l := t.training
 	seeds := rand.New(rand.NewPCG(t.Seed, dropoutStream+uint64(number*t.ranks.size+t.ranks.rank)))
-	fused, isFused := l.vm.(fusedMachine)
 	for batch := range slices.Chunk(rows, l.rows()) {
 		if err := l.bind(batch); err != nil {
 			return 0, err
@@ -196,8 +190,8 @@ func (t *trainer) tryStep(number int, rows []row) (sum float64, err error) {
 				return 0, err
 			}
 		}
-		if isFused && t.ranks.size == 1 && t.data.rowsPerStep == l.rows() {
-			if err := fused.Train(t.solver, l.trained); err != nil {
+		if t.ranks.size == 1 && t.data.rowsPerStep == l.rows() {
+			if err := l.vm.Train(t.solver, l.trained); err != nil {
 				return 0, err
 			}
 			return l.sum(batch), nil

@@ -36,7 +36,7 @@ type Device struct {
 	handle
 }
 
-// handle lets package generate reach the device.
+// handle lets packages finetune and generate reach the device.
 type handle = machine.Handle
 
 // Count is the number of GPUs, which is 0 if there is no driver.
