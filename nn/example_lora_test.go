@@ -59,3 +59,15 @@ func ExampleParams_Add() {
 	fmt.Println(gorgonia.Must(sinks.Node(g)).Shape(), params.Nodes(g)[0].Name())
 	// Output: (8) attention.sinks
 }
+
+// A gated block may be made of any layers, here with an adapter on its last.
+func ExampleGLU() {
+	params := nn.NewParams(tensor.Float32, 1)
+	down := must(nn.NewLinearWithoutBias(params, "down", 32, 8))
+	block := nn.GLU{
+		Gate: must(nn.NewLinearWithoutBias(params, "gate", 8, 32)), Up: must(nn.NewLinearWithoutBias(params, "up", 8, 32)),
+		Activation: ops.GeGLUTanh, Down: must(nn.NewLoRA(params, "down", down, 2)),
+	}
+	fmt.Println(must(block.Forward(gorgonia.NewMatrix(gorgonia.NewGraph(), tensor.Float32, gorgonia.WithShape(5, 8)))).Shape())
+	// Output: (5, 8)
+}

@@ -169,3 +169,24 @@ func ExampleCheckpoint() {
 	fmt.Println(resumed.Step, loaded.Weight.Value().Eq(saved.Weight.Value()))
 	// Output: 100 true
 }
+
+// Each op has a layer of its name, which takes the op's other arguments as fields.
+func ExampleSequential() {
+	g := gorgonia.NewGraph()
+	x := gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(1, 3), tensor.WithBacking([]float32{-1, 1, 2})), gorgonia.WithName("x"))
+	y := must(nn.Sequential{nn.ReLU{}, nn.Square{}, nn.Scale{Factor: 0.25}, nn.SparseMax{}}.Forward(x))
+	check(must(ops.Compile(g)).RunAll())
+	fmt.Println(y.Value().Data())
+	// Output: [0 0.125 0.875]
+}
+
+func ExampleParams_Remove() {
+	params := nn.NewParams(tensor.Float32, 1)
+	layer := must(nn.NewLinear(params, "line", 2, 2))
+	check(params.Remove(layer.Bias))
+	layer.Bias = nil
+	for _, p := range params.All() {
+		fmt.Println(p.Name(), must(p.Fetch()).Shape())
+	}
+	// Output: line.weight (2, 2)
+}

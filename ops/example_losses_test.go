@@ -44,6 +44,14 @@ func ExampleLinearKLDivergence() {
 	// Output: () 0.693
 }
 
+// The teacher's bias alone makes it sure of the first class.
+func ExampleWithTeacherBias() {
+	x := matrix(1, 1)
+	weight, bias := beside(x, "weight", tensor.Shape{2, 1}, 0, 0), beside(x, "bias", tensor.Shape{2}, 200, 0)
+	show(gorgonia.Must(ops.LinearKLDivergence(x, weight, x, weight, ops.WithTeacherBias(bias))))
+	// Output: () 0.693
+}
+
 func ExampleLinearJSDivergence() {
 	x := matrix(1, 1)
 	studentWeight, teacherWeight := beside(x, "student's", tensor.Shape{2, 1}, 200, 0), beside(x, "teacher's", tensor.Shape{2, 1}, 0, 200)

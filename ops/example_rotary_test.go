@@ -28,6 +28,26 @@ func ExampleDocumentPositions() {
 	// Output: [0 1 2 0 1]
 }
 
+// With interleaved pairs, the first element turns with the second, and not with the third.
+func ExampleWithInterleaved() {
+	g := gorgonia.NewGraph()
+	x := gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(1, 4), tensor.WithBacking([]float64{1, 0, 0, 0})), gorgonia.WithName("x"))
+	positions := gorgonia.NodeFromAny(g, tensor.New(tensor.WithShape(1), tensor.WithBacking([]int{1})), gorgonia.WithName("positions"))
+	frequencies := beside(x, "frequencies", tensor.Shape{2}, 1, 0.01)
+	show(gorgonia.Must(ops.RotaryAt(x, positions, frequencies, ops.WithInterleaved(), ops.WithAttentionFactor(2))))
+	// Output: (1, 4) [1.081 1.683 0.000 0.000]
+}
+
+func ExamplePlainFrequencies() {
+	fmt.Println(ops.PlainFrequencies(4, 10_000))
+	// Output: [1 0.01] <nil>
+}
+
+func ExampleLinearFrequencies() {
+	fmt.Println(ops.LinearFrequencies(4, 10_000, 4))
+	// Output: [0.25 0.0025] <nil>
+}
+
 func ExampleLlama3Frequencies() {
 	frequencies, err := ops.Llama3Frequencies(4, 1e8, ops.Llama3Scaling{Factor: 8, LowFrequencyFactor: 1, HighFrequencyFactor: 4, OriginalLength: 8192})
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/fusegrad/fusegrad/nn"
 	"github.com/fusegrad/fusegrad/nn/pretrained"
 	"github.com/fusegrad/fusegrad/ops"
+	"github.com/fusegrad/fusegrad/ops/half"
 )
 
 func must[T any](v T, err error) T {
@@ -109,4 +110,25 @@ func ExampleModel_Hidden() {
 	}
 	fmt.Printf("%.3f\n", loss.Value().Data()) // the two are alike
 	// Output: 0.000
+}
+
+// Weights in bfloat16 take half the memory, and the computing may still be in float32. This gives each token's own loss.
+func ExampleModel_Loss() {
+	model := must(pretrained.Load(context.Background(), "testdata/tiny", pretrained.WithRandomWeights(1), pretrained.WithDtype(half.BFloat16)))
+	g := gorgonia.NewGraph()
+	losses := must(model.Loss(row(g, "ids", 5, 6, 7), row(g, "targets", 6, 7, -100),
+		pretrained.WithComputeDtype(tensor.Float32), pretrained.WithLossOptions(ops.WithReduction(ops.ReduceNone))))
+	if err := must(ops.Compile(g)).RunAll(); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Printf("%.1f\n", losses.Value().Data())
+	// Output: [4.8 6.4 0.0]
+}
+
+func ExampleAdapter_Layers() {
+	adapter := must(tinyModel().NewAdapter(pretrained.AdapterConfig{Targets: []string{"layers.0.mlp.up_proj"}}))
+	for name := range adapter.Layers() {
+		fmt.Println(name)
+	}
+	// Output: model.layers.0.mlp.up_proj
 }

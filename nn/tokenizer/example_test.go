@@ -52,3 +52,27 @@ func ExampleStream() {
 	fmt.Printf("%q\n", stream.Flush())
 	// Output: " " "" "é" ""
 }
+
+// Only the answer and its end token are trained on.
+func ExampleTokenizer_ChatExample() {
+	tok, err := tokenizer.Load(context.Background(), "testdata/pieces")
+	if err != nil {
+		log.Fatal(err)
+	}
+	tok, err = tok.WithTemplate("{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{{ '<s>' if add_generation_prompt }}")
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(tok.ChatExample(tokenizer.Chat{Messages: []tokenizer.Message{{Role: "user", Content: "a"}, {Role: "assistant", Content: "b"}}}))
+	// Output: {[1 10 2 1 5 7 2] [false false false false true true true]} <nil>
+}
+
+func ExampleTokenizer_ID() {
+	tok, err := tokenizer.Load(context.Background(), "testdata/pieces")
+	if err != nil {
+		log.Fatal(err)
+	}
+	id, found := tok.ID("<s>")
+	fmt.Println(id, found, tok.IsSpecial(id))
+	// Output: 1 true true
+}
