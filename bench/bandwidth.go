@@ -21,28 +21,30 @@ var beyondCaches = sync.OnceValue(func() []float32 {
 })
 
 // readBandwidth is the bytes a second that all cores read from memory, with next to no arithmetic.
-// It takes the best of one stream a core and two, each at several distances of prefetching.
+// It takes the best of one to eight streams a core, each at several distances of prefetching.
 func readBandwidth() (best float64, err error) {
+	const piece = 64 // elements of one stream that are read together
 	isa, err := cpu.ISA()
 	if err != nil {
 		return 0, err
 	}
 	memory := beyondCaches()
-	part := len(memory) / threads() / 2
-	for _, ahead := range []uintptr{0, 1 << 10, 2 << 10, 4 << 10, 8 << 10} {
-		for _, streams := range []int{1, 2} {
+	for _, ahead := range []uintptr{0, 1 << 10, 4 << 10} {
+		for _, streams := range []int{1, 2, 4, 8} {
+			length, cols := len(memory)/threads()/streams/piece*piece-piece, piece // less a piece, so that they fall into different sets of the cache
+			if streams == 1 {
+				cols = length
+			}
 			start := time.Now()
 			parallel.For(threads(), func(task int) {
-				x := memory[2*task*part:][:2*part]
-				t := simd.Tile[float32]{X: x, Y: x[part:], Acc: make([]float32, 1), Rows: 1, Cols: 2 * part / streams, NextSize: 4}
-				t.Next, t.NextToo = uintptr(unsafe.Pointer(&t.X[0]))+ahead, uintptr(unsafe.Pointer(&t.Y[0]))+ahead
-				if streams == 1 {
+				t := simd.Tile[float32]{Acc: make([]float32, streams), Rows: streams, Cols: cols, Stride: length, NextSize: min(int(ahead), 4)}
+				for at := 0; at < length; at += cols {
+					t.X = memory[task*streams*length+at:]
+					t.Next = uintptr(unsafe.Pointer(&t.X[0])) + ahead
 					isa.Float32.Max.Rows(&t)
-				} else {
-					isa.Float32.Dot.Rows(&t)
 				}
 			})
-			best = max(best, float64(4*2*part*threads())/time.Since(start).Seconds())
+			best = max(best, float64(4*length*streams*threads())/time.Since(start).Seconds())
 		}
 	}
 	return best, nil
