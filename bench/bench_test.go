@@ -1,6 +1,8 @@
 package main
 
 import (
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -35,6 +37,19 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 		s.printRow(&table, w, r)
 		require.Equal(t, 3*(strings.Count(table.String(), "---")+1), strings.Count(table.String(), "|"))
 	}
+}
+
+func TestEveryJobGrows(t *testing.T) {
+	dev, err := openDevice("cpu")
+	require.NoError(t, err)
+	small := slices.Clone(growths)
+	for i, from := range []int{1, 100, 10, 40, 1, 100, 1, 80} {
+		small[i].from = from
+	}
+	s := suite{dev: dev, folder: t.TempDir()}
+	var table strings.Builder
+	require.NoError(t, s.compareScaling(&table, small, regexp.MustCompile("")))
+	require.Len(t, regexp.MustCompile(`(?m)^\| (fine-tuning|generating), .*\d× \|`).FindAllString(table.String(), -1), len(growths))
 }
 
 func TestARowHasOneRatioAgainstTheFastestPeer(t *testing.T) {

@@ -30,6 +30,8 @@ type generation struct {
 
 var generations = []generation{{1, 128, 256, 0}, {1, 128, 0, 0}, {1, 512, 0, 0}, {32, 2, 32, 0}, {32, 2, 32, 16}}
 
+var largeGenerations = []generation{{1, 32, 32, 0}, {1, 128, 0, 0}, {32, 2, 8, 0}}
+
 func (c generation) String() string {
 	switch {
 	case c.tokens == 0:
@@ -64,12 +66,17 @@ func (s *suite) newGenerating(config string) (*generating, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Mapped from a file, as a user's are, the weights lie in small pages, which are slower to read.
-	if model, err = pretrained.Load(context.Background(), s.folder); err != nil {
+	return loadGenerating(s.folder)
+}
+
+// loadGenerating maps the weights from their file, as a user does. They then lie in small pages, which are slower to read.
+func loadGenerating(folder string, opts ...generate.Option) (*generating, error) {
+	model, err := pretrained.Load(context.Background(), folder)
+	if err != nil {
 		return nil, err
 	}
 	g := &generating{model: model, random: rand.New(rand.NewPCG(1, 2)), storedBytes: 4}
-	g.generator, err = generate.New(model)
+	g.generator, err = generate.New(model, opts...)
 	return g, err
 }
 
@@ -95,8 +102,8 @@ func (g *generating) request(c generation, i int) (generate.Request, error) {
 	return r, nil
 }
 
-// rate is the tokens a second. Of several requests, it counts those that come while all are running.
-func (g *generating) rate(c generation) (float64, error) {
+// arrivals runs c, and gives the time at which each token of each request came.
+func (g *generating) arrivals(c generation) ([][]time.Duration, error) {
 	requests := make([]generate.Request, c.requests)
 	errs, arrivals := make([]error, c.requests), make([][]time.Duration, c.requests)
 	for i := range requests {
@@ -112,7 +119,13 @@ func (g *generating) rate(c generation) (float64, error) {
 		})
 	}
 	readers.Wait()
-	if err := errors.Join(errs...); err != nil {
+	return arrivals, errors.Join(errs...)
+}
+
+// rate is the tokens a second. Of several requests, it counts those that come while all are running.
+func (g *generating) rate(c generation) (float64, error) {
+	arrivals, err := g.arrivals(c)
+	if err != nil {
 		return 0, err
 	}
 	if c.tokens == 0 {

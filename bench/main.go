@@ -21,6 +21,7 @@ type config struct {
 	native, plans, ranks, sweeps     bool
 	gpt, parity, rewritten, machines bool
 	profile, generate, finetune      bool
+	scaling, large                   bool
 	vocabulary                       int
 	budget                           time.Duration
 }
@@ -37,6 +38,7 @@ func main() {
 	})
 	flag.StringVar(&c.gomlx, "gomlx", "", "the program built from bench/gomlx, to time GoMLX too")
 	flag.BoolVar(&c.sweeps, "sweeps", false, "instead, sweep row lengths and segment sizes, and try ten times the usual sizes")
+	flag.BoolVar(&c.scaling, "scaling", false, "instead, time whole jobs of fine-tuning and generating at ten times their layers, vocabulary, data, requests and context")
 	flag.StringVar(&c.filter, "run", "", "run only the cases whose names match this regular expression")
 	flag.BoolVar(&c.native, "native", true, "on the CPU, time Gorgonia's own ops too")
 	flag.BoolVar(&c.plans, "plans", false, "instead, time a softmax under every plan, at many row lengths")
@@ -49,6 +51,7 @@ func main() {
 	flag.BoolVar(&c.rewritten, "rewritten", false, "instead, time native graphs after fuse.Rewrite, beside the same in the fused ops")
 	flag.BoolVar(&c.machines, "machines", false, "instead, time fused chains of native ops, and a model under a memory limit")
 	flag.BoolVar(&c.generate, "generate", false, "instead, time the generation of tokens by a model of SmolLM2-135M's shape, or on a GPU, of Llama 3.2 1B's")
+	flag.BoolVar(&c.large, "large", false, "with -generate on the CPU, take a model of Llama 3.2 1B's shape")
 	flag.StringVar(&c.llama, "llama", "", "with -generate, the folder of llama.cpp's programs, to time that too; the first -python needs the gguf package")
 	flag.DurationVar(&c.budget, "time", time.Second, "time to spend on each contender in each case")
 	flag.Parse()
@@ -85,6 +88,10 @@ func (s *suite) run(out io.Writer, filter *regexp.Regexp) (err error) {
 		return s.compareGPT(out)
 	case s.finetune:
 		return s.compareFinetuning(out, smolLM2, 512)
+	case s.scaling:
+		return s.compareScaling(out, growths, filter)
+	case s.generate && s.large:
+		return s.compareGenerating(out, llama1B, largeGenerations, filter)
 	case s.generate:
 		return s.compareGenerating(out, smolLM2, generations, filter)
 	case s.parity:

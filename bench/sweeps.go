@@ -93,7 +93,7 @@ func (s *suite) tenTimes(out io.Writer) error {
 			}
 			debug.FreeOSMemory()
 		}
-		printCells(out, w.String(), cell("%.1f×", results[1].seconds/results[0].seconds), cell("%.1f×", float64(results[1].bytes)/float64(results[0].bytes)))
+		printCells(out, append([]string{w.String()}, growthOf(results)...)...)
 	}
 	return nil
 }
