@@ -181,7 +181,7 @@ func TestAttentionSkipsTiles(t *testing.T) {
 	})
 }
 
-// The fastest kernels of a GPU take half types with nothing but bounds and sinks, in tiles of 64 and 128 rows.
+// The fastest kernels of a GPU take half types in tiles of 64 and 128 rows.
 func TestAttentionWithinBoundsAtTheEdgesOfTiles(t *testing.T) {
 	onEachGeneration(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
 		for seed := range 60 {
@@ -199,13 +199,121 @@ func TestAttentionWithinBoundsAtTheEdgesOfTiles(t *testing.T) {
 	})
 }
 
+// withOptions leaves only some of the options that go score by score, for each set of which a GPU may have kernels of their own.
+func (o scoreOptions) withOptions(r *rand.Rand, set int) scoreOptions {
+	mask := func(present bool) (shape []int, values []float64) {
+		if !present {
+			return nil, nil
+		}
+		shape = []int{pickFrom(r, 1, o.batch), pickFrom(r, 1, o.heads), pickFrom(r, 1, o.queries, o.queries), pickFrom(r, 1, o.keys, o.keys, o.keys)}
+		return shape, rounded(o.dt, normals(r, kernel.Product(shape), 1))
+	}
+	o.hideShape, o.hide = mask(set&1 != 0)
+	o.addShape, o.add = mask(set&2 != 0)
+	o.biasShape, o.bias = mask(set&4 != 0)
+	o.limit, o.rate = truth(set&8 != 0)*pickFrom(r, 2.0, 10, 50), truth(set&16 != 0)*pickFrom(r, 0.25, 0.2)
+	return o
+}
+
+func TestAttentionsOptionsAtTheEdgesOfTiles(t *testing.T) {
+	onEachGeneration(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for seed := range 96 {
+			r := seeded(seed)
+			o := drawOptions(r, append(halfTypes[:2:2], tensor.Float32)[seed%3], 1, 63, 64, 127, 129, 256, 390).withOptions(r, seed%32)
+			o.scale = 0.25
+			c := optionCase{scoreOptions: o, keyBatch: pickFrom(r, 1, o.batch, o.batch, o.batch), keyHeads: pickFrom(r, 1, o.heads), dim: pickFrom(r, 8, 64, 72)}
+			c.valueDim = pickFrom(r, c.dim, c.dim, 16)
+			if seed%5 == 0 {
+				c.filled(r, seed%2 == 0).check(t, b)
+			} else {
+				c.filledFinitely(r, seed%5 == 1).check(t, b)
+			}
+		}
+	})
+}
+
+// inBlocks sets two thirds of a mask's blocks of 128×128 to one of two values.
+func inBlocks(r *rand.Rand, values []float64, shape []int, first, second float64) {
+	const side = 128
+	queries, keys, kinds := shape[2], shape[3], map[[3]int]int{}
+	for i := range values {
+		block := [3]int{i / keys / queries, i / keys % queries / side, i % keys / side}
+		if _, ok := kinds[block]; !ok {
+			kinds[block] = r.IntN(3)
+		}
+		values[i] = []float64{first, second, values[i]}[kinds[block]]
+	}
+}
+
+// A GPU skips the tiles that a mask hides, and does not read it where it has no effect.
+func TestAttentionUnderMasksOfWholeTiles(t *testing.T) {
+	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for seed := range 24 {
+			r := seeded(seed)
+			o := drawOptions(r, halfTypes[seed%2], 300, 640, 901)
+			o.heads, o.scale, o.sinks = 2, 0.25, nil
+			o = o.withOptions(r, []int{1, 3, 9, 17, 5, 27}[seed/2%6])
+			inBlocks(r, o.hide, o.hideShape, 1, 0)
+			if o.add != nil {
+				inBlocks(r, o.add, o.addShape, -inf, 0)
+			}
+			c := optionCase{scoreOptions: o, keyBatch: o.batch, keyHeads: pickFrom(r, 1, 2), dim: 8, valueDim: 8 + seed/12*64}
+			c.filledFinitely(r, false).check(t, b)
+		}
+	})
+}
+
+func TestAMaskChangesFromRunToRun(t *testing.T) {
+	const keys = 384
+	onEach(t, []backend{planned, onGPU}, func(t *testing.T, b backend) {
+		g, values := gorgonia.NewGraph(), make([]float64, keys)
+		for j := range values {
+			values[j] = float64(j / 128)
+		}
+		hide := leaf(g, "hide", valueOf(tensor.Float32, nil, keys))
+		x, v := leaf(g, "x", valueOf(halfTypes[0], nil, 1, 1, keys, 1)), leaf(g, "v", valueOf(halfTypes[0], values, 1, 1, keys, 1))
+		out := must(ops.Attention(x, x, v, ops.WithMask(hide)))
+		vm := b.start(t, g, nil)
+		defer func() { require.NoError(t, vm.Close()) }()
+		for _, visible := range []int{0, 2, 1, 2, 0} {
+			hidden := repeated(1, keys)
+			clear(hidden[visible*128:][:128])
+			vm.Reset()
+			require.NoError(t, gorgonia.Let(hide, valueOf(tensor.Float32, hidden, keys)))
+			require.NoError(t, vm.RunAll())
+			require.Equal(t, repeated(float64(visible), keys), floats(out.Value()))
+		}
+	})
+}
+
+// Tensor cores round their sums towards 0, which would show in a long sum of positive terms.
+func TestAttentionInFloat32DoesNotDrift(t *testing.T) {
+	onEach(t, fastest(), func(t *testing.T, b backend) {
+		for _, sizes := range [][2]int{{3, 40000}, {40000, 3}} {
+			c := attentionCase{dt: tensor.Float32, batch: 1, heads: 1, keyHeads: 1, queries: sizes[0], keys: sizes[1], dim: 8}.drawn(1)
+			for _, values := range [][]float64{c.v, c.upstream} {
+				for i, x := range values {
+					values[i] = max(x, -x)
+				}
+			}
+			o, want := c.trial().run(t, b), c.reference()
+			requireNear(t, fmt.Sprint("out of ", c), c.dt, floats(o.outputs[0]), want[0], 0)
+			requireNear(t, fmt.Sprint("dv of ", c), c.dt, floats(o.grads[2]), want[3], 0)
+		}
+	})
+}
+
 // There are more tiles than a GPU has multiprocessors, and many blocks of keys add to each query's gradient.
 func TestAttentionRepeatsItsBitsOnAGPU(t *testing.T) {
 	onEach(t, []backend{onGPU}, func(t *testing.T, b backend) {
-		for i, dim := range []int{64, 128} {
+		for i, dim := range []int{64, 128, 128, 64} {
 			r := seeded(i)
-			o := scoreOptions{dt: halfTypes[i], batch: 2, heads: 12, queries: 1500, keys: 1500, scale: 0.125, causal: topLeft, ids: packedIDs(r, 2*1500, 500)}
-			c := optionCase{scoreOptions: o, keyBatch: 2, keyHeads: 6 + 6*i, dim: dim, valueDim: dim}.filledFinitely(r, false)
+			o := scoreOptions{dt: halfTypes[i%2], batch: 2, heads: 12, queries: 1500, keys: 1500, scale: 0.125, causal: topLeft, ids: packedIDs(r, 2*1500, 500)}
+			if i >= 2 {
+				o.ids, o.rate, o.hideShape, o.hide = nil, 0.25, []int{2, 1, 1500, 1500}, normals(r, 2*1500*1500, 1)
+				inBlocks(r, o.hide, o.hideShape, 1, 0)
+			}
+			c := optionCase{scoreOptions: o, keyBatch: 2, keyHeads: 6 + i%2*6, dim: dim, valueDim: dim}.filledFinitely(r, false)
 			first, second, onHost := c.trial().run(t, b), c.trial().run(t, b), c.trial().run(t, planned)
 			for j, v := range slices.Concat(first.outputs, first.grads) {
 				require.True(t, slices.Equal(floats(v), floats(slices.Concat(second.outputs, second.grads)[j])), "result %d of %v", j, c)
@@ -222,7 +330,19 @@ func TestABiasGetsItsGradientFromAFewHeadsAtATime(t *testing.T) {
 		r := seeded(1)
 		o := scoreOptions{dt: halfTypes[0], batch: 3, heads: 2, queries: 3400, keys: 3400, scale: 0.5, window: []int{9, 3}, biasShape: []int{1, 2, 1, 3400}}
 		o.bias = rounded(o.dt, normals(r, 2*3400, 1))
-		optionCase{scoreOptions: o, keyBatch: 3, keyHeads: 1, dim: 8, valueDim: 8}.filledFinitely(r, false).check(t, b)
+		for _, o.limit = range []float64{0, 2} { // a cap takes other kernels
+			optionCase{scoreOptions: o, keyBatch: 3, keyHeads: 1, dim: 8, valueDim: 8}.filledFinitely(r, false).check(t, b)
+		}
+	})
+}
+
+// With so many heads, a GPU adds each entry of the batch straight to the gradient.
+func TestABiasOfManyHeadsGetsItsGradient(t *testing.T) {
+	onEach(t, []backend{onGPU}, func(t *testing.T, b backend) {
+		r := seeded(1)
+		o := scoreOptions{dt: halfTypes[1], batch: 3, heads: 72, queries: 21, keys: 131, scale: 0.5, causal: bottomRight, biasShape: []int{1, 72, 21, 131}}
+		o.bias = rounded(o.dt, normals(r, kernel.Product(o.biasShape), 1))
+		optionCase{scoreOptions: o, keyBatch: 3, keyHeads: 36, dim: 8, valueDim: 8}.filledFinitely(r, false).check(t, b)
 	})
 }
 
@@ -253,6 +373,20 @@ func TestGarbageInVReachesOnlyTheQueriesThatSeeIt(t *testing.T) {
 			want := c.reference()[0]
 			require.Equal(t, -inf, want.values[8*4])
 			want.require(t, c, dt, c.trial().run(t, b).outputs[0])
+		}
+	})
+}
+
+func TestNaNInOneDocumentSparesTheGradientsOfAnother(t *testing.T) {
+	onEachGeneration(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
+		for _, dt := range allTypes {
+			o := scoreOptions{dt: dt, batch: 1, heads: 1, queries: 6, keys: 6, scale: 0.5, ids: []int{0, 0, 0, 1, 1, 1}}
+			c := optionCase{scoreOptions: o, keyBatch: 1, keyHeads: 1, dim: 8, valueDim: 8}.filledFinitely(seeded(3), false)
+			want := c.reference()[1:]
+			c.k[4*8] = nan
+			for i, got := range c.trial().run(t, b).grads {
+				requireNear(t, fmt.Sprint(want[i].name, " of ", c), dt, floats(got)[:3*8], want[i].values[:3*8], 1)
+			}
 		}
 	})
 }

@@ -90,7 +90,9 @@ func (c attentionCase) reference() (results [4][]float64) {
 			sum += p[j]
 		}
 		for j := 0; j < c.keys && top > -inf; j++ {
-			addScaledTo(own(results[0]), key(c.v, j), p[j]/sum)
+			if p[j] != 0 {
+				addScaledTo(own(results[0]), key(c.v, j), p[j]/sum)
+			}
 		}
 		for j, delta := 0, dotOf(own(c.upstream), own(results[0])); j < c.keys && top > -inf; j++ {
 			dScore := scale * p[j] / sum * (dotOf(own(c.upstream), key(c.v, j)) - delta)
@@ -224,6 +226,9 @@ func TestAttentionIgnoresWhatIsHidden(t *testing.T) {
 			c = attentionCase{dt: dt, batch: 1, heads: 1, keyHeads: 1, queries: 5, keys: 70, dim: 8, addShape: []int{1, 1, 5, 1}}.drawn(2)
 			clear(c.q[:16])
 			c.add[0], c.add[1], c.add[2] = -1e9, -math.MaxFloat32, -inf
+			c.check(t, b)
+			c.v[3*8], c.hideShape, c.hide = nan, []int{1, 1, 1, 70}, make([]float64, 70)
+			c.hide[3] = 1 // on a GPU, the two passes then take different kernels
 			c.check(t, b)
 		}
 	})

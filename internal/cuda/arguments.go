@@ -105,6 +105,7 @@ type attentionArgs struct {
 	dv                headTensor
 	saved             uint64
 	offsets           uint64
+	residues          uint64
 	lse               uint64
 	dLSE              uint64
 	dScores           uint64
@@ -376,6 +377,17 @@ type flashArgs struct {
 	attention attentionArgs
 }
 
+// From flashsplit.cu.
+type splitArgs struct {
+	_      structs.HostLayout
+	from   headTensor
+	to     uint64
+	batch  int64
+	heads  int64
+	length int64
+	finite int64
+}
+
 // From layout.cu.
 const maxAxes = 8
 
@@ -468,6 +480,35 @@ type maskedArgs struct {
 	sinks          mask
 }
 
+// From masktiles.cu.
+type maskTilesArgs struct {
+	_         structs.HostLayout
+	attention attentionArgs
+	tiles     maskTiles
+}
+
+// From masktiles.cuh.
+const maskTileRows = 128
+
+// From masktiles.cuh.
+const maskTileKeys = 128
+
+// From masktiles.cuh.
+const maskTileQueries = 64
+
+// From masktiles.cuh.
+type maskTiles struct {
+	_            structs.HostLayout
+	data         uint64
+	kinds        uint64
+	hiddenBefore uint64
+	typ          int64
+	batch        int64
+	heads        int64
+	rows         int64
+	columns      int64
+}
+
 // From norm.cu.
 type sumPartsArgs struct {
 	_        structs.HostLayout
@@ -521,6 +562,8 @@ type pipelineArgs struct {
 	_           structs.HostLayout
 	maps        headMaps
 	attention   attentionArgs
+	visible     maskTiles
+	terms       maskTiles
 	partialSums uint64
 	turns       uint64
 }
@@ -900,6 +943,9 @@ type sparseMaxArgs struct {
 	y         uint64
 	out       uint64
 }
+
+// From split.cuh.
+const splitParts = 3
 
 // From squares.cu.
 const mostTensors = 60

@@ -1,7 +1,6 @@
 package cuda
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 
@@ -24,16 +23,17 @@ func headTensorOf(t kernel.HeadTensor) headTensor {
 
 // needsGeneralForm reports whether a pass has more to its scores than a positive scale and bounds.
 func needsGeneralForm(c *kernel.AttentionGrad) bool {
-	return c.Masks.Hide.Present() || c.Masks.Adds() || c.Masks.Cap != 0 || c.Dropout.Seed.Present() || c.Scale < 1e-30 ||
-		c.SharedKeys && c.DOut.Present()
+	return optionsOf(&c.AttentionArgs) != 0 || c.Scale < leastPositiveScale || c.SharedKeys && c.DOut.Present()
 }
+
+const leastPositiveScale = 1e-30
 
 func newAttentionArgs(c *kernel.AttentionGrad) attentionArgs {
 	m := &c.Masks
 	a := attentionArgs{
 		batch: int64(c.Batch), keyBatch: int64(c.KeyBatch()), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), queries: int64(c.Queries), keys: int64(c.Keys),
 		paddedQueries: int64(kernel.CeilDiv(c.Queries, attentionSide) * attentionSide), behind: int64(-c.Queries), ahead: int64(c.Keys),
-		scale: c.Scale, cap: m.Cap, scaleOverCap: c.Scale / cmp.Or(m.Cap, 1), general: flag(needsGeneralForm(c)), dropout: drawsOf(c.Dropout),
+		scale: c.Scale, cap: m.Cap, general: flag(needsGeneralForm(c)), dropout: drawsOf(c.Dropout),
 		saved: c.Saved.Device, lse: c.LSE.Device, dLSE: c.DLSE.Device, documents: m.Documents.Spans.Device,
 	}
 	a.hide, a.add = scoreMaskOf(m.Hide, &c.AttentionArgs), scoreMaskOf(m.Add, &c.AttentionArgs)
@@ -42,6 +42,9 @@ func newAttentionArgs(c *kernel.AttentionGrad) attentionArgs {
 	a.k, a.dk = headTensorOf(c.OfKeys(c.K, c.KStrides)), headTensorOf(c.OfKeys(c.DK, c.DKStrides))
 	a.v, a.dv = headTensorOf(c.OfValues(c.V, c.VStrides)), headTensorOf(c.OfValues(c.DV, c.DVStrides))
 	a.out, a.dOut = headTensorOf(c.OfResults(c.Out, c.OutStrides)), headTensorOf(c.OfResults(c.DOut, c.DOutStrides))
+	if m.Cap != 0 {
+		a.scaleOverCap = c.Scale / m.Cap
+	}
 	if m.Queries > 0 {
 		a.ahead = min(a.ahead, int64(m.Diagonal))
 	}
@@ -82,73 +85,96 @@ func (d *Device) attention(c kernel.AttentionGrad) error {
 		return fmt.Errorf("there are %d queries, %d keys and %d heads in all; a GPU takes at most %d of each, and as many tiles of %d rows",
 			c.Queries, c.Keys, c.Batch*c.Heads, most, attentionSide)
 	}
-	onTensorCores := d.flashPlanFor(&c.AttentionArgs, true) != nil
-	sizing := newAttentionStaging(c, kernel.Buffer{}, onTensorCores)
-	if sizing.bytes == 0 {
-		return d.attend(&sizing)
+	p := attentionPass{Device: d, stored: c.Q.Type}
+	err := p.prepare(c, true)
+	if err == nil && p.plan != nil && p.plan.generation == 9 && d.refusesTMA(p.describe()) {
+		err = p.prepare(c, false)
 	}
-	return d.WithScratch(sizing.bytes, func(scratch kernel.Buffer) error {
-		s := newAttentionStaging(c, scratch, onTensorCores)
-		if err := s.before.RunOn(d, ""); err != nil {
-			return err
+	if err == nil {
+		err = p.before.RunOn(d, "")
+	}
+	if err == nil {
+		err = p.run()
+	}
+	if err != nil {
+		return err
+	}
+	return p.after.RunOn(d, "")
+}
+
+// attentionPass is a call with the kernels that serve it, and their scratch memory.
+type attentionPass struct {
+	*Device
+	attentionStaging
+	args   attentionArgs
+	stored kernel.Type
+
+	plan       *flashPlan // nil for no tensor cores
+	maps       headMaps
+	copies     []kernel.HeadTensor // of the inputs, in parts, if the plan splits
+	finiteKeys kernel.HeadTensor   // for the queries' gradient, if it does not
+	pipeline   *pipelineArgs       // nil for the kernels of flash.go
+	bias       biasRoom
+}
+
+// prepare chooses the kernels, and lays out their memory.
+func (p *attentionPass) prepare(c kernel.AttentionGrad, withTMA bool) error {
+	p.plan = p.flashPlanFor(&c.AttentionArgs, withTMA)
+	return p.cutScratch(func(s *kernel.Scratch) {
+		pipelined := p.plan != nil && p.plan.pipelined && pipelinesTake(&c)
+		p.attentionStaging = newAttentionStaging(c, s, p.plan != nil)
+		p.args, p.pipeline, p.copies, p.finiteKeys = newAttentionArgs(&p.call), nil, nil, kernel.HeadTensor{}
+		p.takeRows(s)
+		switch {
+		case pipelined:
+			p.takePipeline(s)
+		case p.plan != nil:
+			p.takeCopies(s)
 		}
-		if err := d.attend(&s); err != nil {
-			return err
+		if c.DBias.Present() {
+			p.takeBiasRoom(s)
 		}
-		return s.after.RunOn(d, "")
 	})
 }
 
-// attentionPass is a call with the kernels that serve it.
-type attentionPass struct {
-	*Device
-	args   attentionArgs
-	stored kernel.Type
-	plan   *flashPlan // nil for no tensor cores
-	maps   headMaps
+func (p *attentionPass) isBackward() bool { return p.call.DOut.Present() }
+
+// takeRows takes what the kernels of a pass hand on about each query.
+func (p *attentionPass) takeRows(s *kernel.Scratch) {
+	const rowsOfAWarp = 16
+	rows, wide := p.args.paddedRows(), p.stored.Compute()
+	if p.isBackward() {
+		p.args.offsets, p.args.residues = s.Take(wide, 2*rows).Device, s.Take(wide, rows).Device
+	} else if p.plan != nil {
+		p.args.spoiled = s.Take(kernel.Uint8, rows/rowsOfAWarp).Device
+	}
 }
 
-func (d *Device) attend(s *attentionStaging) error {
-	c := &s.call
-	p := attentionPass{Device: d, args: newAttentionArgs(c), stored: c.Q.Type, plan: d.flashPlanFor(&c.AttentionArgs, true)}
-	keyRows := uint32(boxSide)
-	if p.isPipelined() {
-		keyRows = pipelineKeyRows
-	}
-	if p.plan != nil && p.plan.generation == 9 && d.refusesTMA(p.maps.describe(c, keyRows)) {
-		p.plan = d.flashPlanFor(&c.AttentionArgs, false)
-	}
-	if !c.DOut.Present() {
-		return p.forward()
-	}
-	if err := p.backward(c, s); err != nil || !c.DSinks.Present() {
+func (p *attentionPass) run() error {
+	if err := p.splitOperands(); err != nil {
 		return err
 	}
-	return launch(d, p.step("sinkGrad"), grid{blocks: c.Heads, threads: maxThreads}, parameterGradArgs{attention: p.args, grad: s.dSinks.Device})
+	if !p.isBackward() {
+		return p.forward()
+	}
+	if err := p.backward(); err != nil || !p.dSinks.Present() {
+		return err
+	}
+	return launch(p.Device, p.step("sinkGrad"), grid{blocks: p.call.Heads, threads: maxThreads}, parameterGradArgs{attention: p.args, grad: p.dSinks.Device})
 }
 
 func (p *attentionPass) step(name string) kernelName {
 	return kernelOf("attentionsteps", name, p.stored)
 }
 
-func (p *attentionPass) isPipelined() bool {
-	return p.plan != nil && p.plan.pipelined && p.args.general == 0
-}
-
-func (p *attentionPass) forward() error {
+func (p *attentionPass) forward() (err error) {
 	a := p.args.owning(false)
-	if p.plan == nil {
+	switch {
+	case p.plan == nil:
 		return p.launchPlain("forward", a, 1, false)
-	}
-	const rowsEach = 16
-	spoiled, err := p.workspace(a.paddedRows() / rowsEach)
-	if err != nil {
-		return err
-	}
-	a.spoiled = spoiled.Device
-	if p.isPipelined() {
+	case p.pipeline != nil:
 		err = p.launchPipelinedForward(a)
-	} else {
+	default:
 		err = p.launchFlash(p.plan.forward, a)
 	}
 	if err != nil {
@@ -159,31 +185,20 @@ func (p *attentionPass) forward() error {
 	return launch(p.Device, kernelOf("attention", "forwardAgain", p.stored), g, a)
 }
 
-// prepareRows fills the offsets, and clears so many turns for each 64 queries. It returns their address, and that of so many bytes to work in.
-func (p *attentionPass) prepareRows(turnsEach, bytes int) (turns, room uint64, err error) {
-	const threads = 256
-	tiles := p.args.paddedRows() / attentionSide
-	offsetBytes := 2 * p.args.paddedRows() * p.stored.Compute().Size()
-	work, err := p.grow(&p.attentionWork, offsetBytes+bytes+tiles*turnsEach*kernel.Int32.Size())
-	if err != nil {
-		return 0, 0, err
-	}
-	p.args.offsets, room = work.Device, work.Device+uint64(offsetBytes)
-	turns = room + uint64(bytes)
-	a := prepareArgs{attention: p.args, turns: turns, turnsEach: int64(turnsEach)}
-	return turns, room, launch(p.Device, p.step("prepareRows"), grid{blocks: tiles, threads: threads}, a)
+// prepareRows fills the offsets, and clears so many turns for each 64 queries.
+func (p *attentionPass) prepareRows(turns uint64, turnsEach int) error {
+	g := grid{blocks: p.args.paddedRows() / attentionSide, threads: 256}
+	return launch(p.Device, p.step("prepareRows"), g, prepareArgs{attention: p.args, turns: turns, turnsEach: int64(turnsEach)})
 }
 
-func (p *attentionPass) backward(c *kernel.AttentionGrad, s *attentionStaging) error {
-	if p.isPipelined() {
-		return p.launchPipelinedBackward()
+func (p *attentionPass) backward() error {
+	if p.pipeline != nil {
+		return p.pipelinedBackward()
 	}
-	finiteKeys := c.OfKeys(kernel.Buffer{Type: p.stored, Len: c.KeyBatch() * c.KeyHeads * c.Keys * c.Dim}, kernel.HeadStrides{})
-	_, room, err := p.prepareRows(0, finiteKeys.Bytes()*int(flag(p.plan != nil)))
-	if err != nil {
+	c := &p.call
+	if err := p.prepareRows(0, 0); err != nil {
 		return err
 	}
-	finiteKeys.Device = room
 	if c.DK.Present() || c.DV.Present() {
 		if err := p.keyGrads(); err != nil {
 			return err
@@ -192,8 +207,8 @@ func (p *attentionPass) backward(c *kernel.AttentionGrad, s *attentionStaging) e
 	if !c.DQ.Present() && !c.DBias.Present() {
 		return nil
 	}
-	if p.plan != nil {
-		if err := p.takeFiniteKeys(finiteKeys); err != nil {
+	if p.finiteKeys.Present() {
+		if err := p.makeKeysFinite(); err != nil {
 			return err
 		}
 	}
@@ -205,7 +220,7 @@ func (p *attentionPass) backward(c *kernel.AttentionGrad, s *attentionStaging) e
 		p.args.dq.data = 0
 	}
 	if c.DBias.Present() {
-		return p.queryAndBiasGrads(s.bias)
+		return p.biasGrad(p.queryGrads)
 	}
 	return nil
 }

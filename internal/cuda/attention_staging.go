@@ -6,20 +6,16 @@ import (
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
-// attentionStaging is a call in a form that the kernels take, with the scratch memory that it needs, and the copies to and from that.
+// attentionStaging is a call in a form that the kernels take, and the copies to and from the scratch memory that this needs.
 type attentionStaging struct {
 	call          kernel.AttentionGrad
 	before, after kernel.Sequence
 	dSinks        kernel.Buffer // in the type that q is computed in
-	bias          biasRoom
-
-	scratch kernel.Buffer
-	bytes   int
+	memory        *kernel.Scratch
 }
 
-// newAttentionStaging only counts the bytes if there is no scratch memory.
-func newAttentionStaging(c kernel.AttentionGrad, scratch kernel.Buffer, onTensorCores bool) attentionStaging {
-	s := attentionStaging{call: c, scratch: scratch}
+func newAttentionStaging(c kernel.AttentionGrad, memory *kernel.Scratch, onTensorCores bool) attentionStaging {
+	s := attentionStaging{call: c, memory: memory}
 	if c.Out.Type != c.Q.Type {
 		s.narrowResults()
 	}
@@ -29,22 +25,12 @@ func newAttentionStaging(c kernel.AttentionGrad, scratch kernel.Buffer, onTensor
 	if c.DSinks.Present() {
 		s.dSinks = s.widened(c.DSinks)
 	}
-	if c.DBias.Present() {
-		s.bias = s.takeBiasRoom()
-	}
 	return s
-}
-
-func (s *attentionStaging) take(t kernel.Type, n int) kernel.Buffer {
-	const alignment = 256
-	b := kernel.Buffer{Type: t, Len: n, Device: s.scratch.Device + uint64(s.bytes)}
-	s.bytes += kernel.CeilDiv(b.Bytes(), alignment) * alignment
-	return b
 }
 
 // widened stands in for a result, in the type that q is computed in.
 func (s *attentionStaging) widened(result kernel.Buffer) kernel.Buffer {
-	wide := s.take(s.call.Saved.Type, result.Len)
+	wide := s.memory.Take(s.call.Saved.Type, result.Len)
 	s.after = append(s.after, kernel.Cast{Src: wide, Dst: result})
 	return wide
 }
@@ -52,9 +38,9 @@ func (s *attentionStaging) widened(result kernel.Buffer) kernel.Buffer {
 // narrowResults gives Out and its gradient the type of q. They are wider, and packed, beside a log-sum-exp.
 func (s *attentionStaging) narrowResults() {
 	c := &s.call
-	out := s.take(c.Q.Type, c.Out.Len)
+	out := s.memory.Take(c.Q.Type, c.Out.Len)
 	if c.DOut.Present() {
-		dOut := s.take(c.Q.Type, c.DOut.Len)
+		dOut := s.memory.Take(c.Q.Type, c.DOut.Len)
 		s.before = append(s.before, kernel.Cast{Src: c.Out, Dst: out}, kernel.Cast{Src: c.DOut, Dst: dOut})
 		c.DOut = dOut
 	} else {
@@ -76,7 +62,7 @@ func (s *attentionStaging) pad() {
 	padded := func(dim int) int { return kernel.CeilDiv(dim, flashDimStep) * flashDimStep }
 	for _, o := range c.Operands() {
 		shape, given := []int{o.Batches, o.Heads, o.Length, padded(o.Dim)}, o.Layout()
-		copied, wide := s.take(o.Type, kernel.Product(shape)), kernel.PackedStrides(shape)
+		copied, wide := s.memory.Take(o.Type, kernel.Product(shape)), kernel.PackedStrides(shape)
 		if o.Written {
 			s.after = slices.Insert(s.after, 0, kernel.Call(kernel.StridedCopy{Shape: given.Shape, SrcStrides: wide, DstStrides: given.Strides, Src: copied, Dst: o.Buffer}))
 		} else {

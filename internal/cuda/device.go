@@ -25,7 +25,6 @@ type Device struct {
 	functions       map[kernelName]uintptr
 	launchArgs      launchArgs
 	work, scratch   kernel.Buffer
-	attentionWork   kernel.Buffer // apart from work, since the backward pass makes other calls
 	blas            *cublas
 	faults          faults
 	links           links

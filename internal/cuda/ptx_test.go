@@ -139,12 +139,15 @@ func TestASegmentBackEndThatTheCardLacksIsAnError(t *testing.T) {
 
 func TestFlashPlansAreThoseOfTheSources(t *testing.T) {
 	for _, p := range flashPlans {
-		text, err := os.ReadFile(fmt.Sprintf("kernels/flash%d0.cu", p.generation))
+		text, err := os.ReadFile(fmt.Sprintf("kernels/%s.cu", p.source))
 		require.NoError(t, err)
-		sections := regexp.MustCompile(`(?m)^#(if|elif|else).*$`).Split(string(text), -1)
+		sections := regexp.MustCompile(`(?m)^#(if|else).*$`).Split(string(text), -1)
 		section, also := sections[len(sections)-1], "_TOO"
+		if len(sections) > 1 && (p.pipelined || p.width == 64) {
+			section = sections[1]
+		}
 		if p.pipelined {
-			section, also = sections[1], ""
+			also = ""
 		}
 		for _, s := range append(p.keyGrads, p.forward, p.queryGrad) {
 			require.Regexp(t, fmt.Sprintf(`FLASH%s\(%s, [a-zA-Z |]+, %d, %d\)`, also, s.name, s.groups, s.stages), section)

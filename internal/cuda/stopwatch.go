@@ -95,7 +95,7 @@ func (s *Stopwatch) Sync() error {
 func (s *Stopwatch) FreeWorkingMemory() error {
 	return s.Use(func() (err error) {
 		s.graphs.moves++
-		for _, b := range []*kernel.Buffer{&s.work, &s.scratch, &s.attentionWork} {
+		for _, b := range []*kernel.Buffer{&s.work, &s.scratch} {
 			if b.Present() {
 				err = errors.Join(err, s.Free(*b))
 			}

@@ -1,5 +1,6 @@
 // Attention without tensor cores, for any type.
 #include "attention.cuh"
+#include "cap.cuh"
 
 // A block owns side rows, and takes their columns in slices of width. A thread has some adjacent rows:
 // of their scores, every across-th, and of a slice, one run.
@@ -110,7 +111,7 @@ template <int N, int Pitch> INLINE void addPV(A (&sums)[rows][run], const A (&ow
 
 // scoreOf applies everything but what hides, and is in base 2.
 INLINE A scoreOf(const AttentionArgs &a, A dot, int head, int2 place) {
-  const A score = product(a.cap == 0 ? dot : tanhOf(dot * A(a.scaleOverCap)), a.scoreFactor());
+  const A score = a.cap == 0 ? product(dot, A(a.scale)) : product(tanhOf(dot * A(a.scaleOverCap)), A(a.cap));
   return inBase2(score + a.read(a.add, head, place.x, place.y) + a.read(a.bias, head, place.x, place.y));
 }
 
@@ -261,7 +262,7 @@ ATTEND(keyValueGrad, keyGrads | valueGrads)
 
 // forwardAgain follows the tensor cores, to which a hidden NaN in v is 0·NaN. It redoes the tiles that they spoiled.
 extern "C" __global__ void __launch_bounds__(threads, 2) forwardAgain(const __grid_constant__ AttentionArgs a) {
-  if constexpr (sizeof(Stored) == 2) {
+  if constexpr (sizeof(Stored) < 8) {
     const int tiles = a.paddedQueries / side;
     const i64 all = a.headCount * tiles;
     const unsigned *spoiled = (const unsigned *)a.spoiled;

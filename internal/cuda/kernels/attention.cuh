@@ -32,7 +32,7 @@ struct Pair {
   A first, second;
 };
 
-// Offsets is what the backward pass subtracts for two adjacent queries: their shifts, plus logSum unless general, and δ.
+// Offsets is what the backward pass subtracts for two adjacent queries: shift + logSum, and δ.
 struct alignas(16) Offsets {
   A shifts[2], deltas[2];
 };
@@ -44,10 +44,21 @@ struct Span {
   INLINE bool covers(int first, int count) const { return first >= lo && first + count <= hi; }
 };
 
-// inBase2 keeps the lowest finite number, which is a common mask, from becoming −Inf.
-INLINE A inBase2(A score) {
+// keptFinite keeps the lowest finite number, which is a common mask, from becoming −Inf in base 2.
+INLINE A keptFinite(A score) {
   const A lowest = sizeof(A) == 4 ? -2.3e38 : -1.2e308;
-  return (score < lowest && !isinf(score) ? lowest : score) * A(CUDART_L2E);
+  return score < lowest && !isinf(score) ? lowest : score;
+}
+
+INLINE A inBase2(A score) { return keptFinite(score) * A(CUDART_L2E); }
+
+// hidingUpTo gives use the greatest bits that hide, in an unsigned type of the size of a mask's elements.
+// By its bits, a float is above 0 if it lies between 0 and the NaNs.
+template <class F> INLINE void hidingUpTo(int type, F use) {
+  if (type == kernel::Uint8) use((unsigned char)0xff);
+  else if (type == kernel::Float32) use(0x7f800000u);
+  else if (type == kernel::Float64) use(0x7ff0000000000000ull);
+  else use((unsigned short)(type == kernel::Float16 ? 0x7c00 : 0x7f80));
 }
 
 // Heads count through the batch, unless a batch is given too.
@@ -56,7 +67,7 @@ MIRRORED struct AttentionArgs {
   i64 paddedQueries;
   i64 firstHead, headCount; // those whose rows this launch owns
   i64 section;              // how many heads' operands the cache holds
-  double scale, cap, scaleOverCap;
+  double scale, cap, scaleOverCap; // the last two are 0 for no cap
   i64 behind, ahead; // query i sees the keys from i + behind to i + ahead
   const int2 *documents;
   i64 documentsPerBatch;
@@ -64,6 +75,7 @@ MIRRORED struct AttentionArgs {
   HeadTensor q, k, v, dOut, out, dq, dk, dv;
   Pair *saved;      // shift and logSum
   Offsets *offsets; // of the padded queries
+  A *residues;      // what rounding took from their shift + logSum: beside a mask of −1e9, all of logSum
   A *lse;
   const A *dLSE;
   A *dScores;             // of the launch's heads, for a bias; any cap's slope is then left out of dq too
@@ -93,12 +105,10 @@ MIRRORED struct AttentionArgs {
   INLINE bool hides(int head, int query, int key) const { return isAbove(hide.data, hide.type, maskAt(hide, head, query, key)); }
   INLINE A read(const ScoreMask &m, int head, int query, int key) const { return m.data ? either<Stored>(m.data, m.type, maskAt(m, head, query, key)) : 0; }
   INLINE Offsets &offsetsOf(int head, int query) const { return offsets[(head * paddedQueries + query) >> 1]; }
+  INLINE A &residueOf(int head, int query) const { return residues[head * paddedQueries + query]; }
   INLINE A deltaOf(int head, int query) const { return offsetsOf(head, query).deltas[query % 2]; }
-  INLINE A scoreFactor() const { return cap == 0 ? scale : cap; }
   INLINE i64 scoreAt(int head, int query, int key) const { return (head * queries + query) * keys + key; }
 };
-
-__device__ __noinline__ A tanhOf(A x) { return tanh(x); }
 
 // product rounds, whatever is added next. So a score has the same bits in both passes, even beside a mask of −1e9.
 INLINE float product(float x, float y) { return __fmul_rn(x, y); }

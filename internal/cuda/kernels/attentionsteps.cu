@@ -35,7 +35,9 @@ extern "C" __global__ void __launch_bounds__(256) prepareRows(const __grid_const
   deltas[0] = warpReduce(deltas[0], 8, Add()), deltas[1] = warpReduce(deltas[1], 8, Add());
   if (lane >= 2) return;
   Offsets &offsets = a.offsetsOf(head, query);
-  offsets.shifts[query % 2] = query <= last ? saved.first + (a.general ? 0 : saved.second) : infinity<A>();
+  const A shift = query <= last ? saved.first + saved.second : infinity<A>();
+  offsets.shifts[query % 2] = shift;
+  a.residueOf(head, query) = isinf(shift) ? 0 : saved.second - (shift - saved.first);
   offsets.deltas[query % 2] = query <= last ? (lane ? deltas[1] : deltas[0]) - (a.dLSE ? a.dLSE[row] : 0) : 0;
 }
 
@@ -71,9 +73,18 @@ extern "C" __global__ void sinkGrad(const __grid_constant__ ParameterGradArgs ar
   if (threadIdx.x == 0) args.grad[blockIdx.x] = sum;
 }
 
-// addToBiasGrad gives a thread to each of a head's terms, which it adds for one head after another.
+// addToBiasGrad gives a thread to each of a head's terms, which it adds for one head after another. Those of hidden scores are 0.
 extern "C" __global__ void addToBiasGrad(const __grid_constant__ ParameterGradArgs args) {
   const AttentionArgs &a = args.attention;
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  for (int n = 0; i < args.termsEach && n < a.headCount; n++) args.grad[a.maskAt(a.bias, a.firstHead + n, 0, 0) + i] += args.terms[n * args.termsEach + i];
+  if (i >= args.termsEach) return;
+  constexpr int batch = 4;
+  for (int first = 0; first < a.headCount; first += batch) {
+    A terms[batch];
+#pragma unroll
+    for (int n = 0; n < batch; n++) terms[n] = first + n < a.headCount ? args.terms[(first + n) * args.termsEach + i] : 0;
+#pragma unroll
+    for (int n = 0; n < batch; n++)
+      if (terms[n] != 0) args.grad[a.maskAt(a.bias, a.firstHead + first + n, 0, 0) + i] += terms[n];
+  }
 }

@@ -2,7 +2,9 @@
 // Each warp group owns 64 rows. Nothing makes the groups keep step, so one's exponentials overlap
 // another's products. There is no producer warp: the last warp to leave a stage refills it.
 // The queries' gradient has a kernel of its own, so no sum crosses blocks.
-#include "tiles.cuh"
+#include "cap.cuh"
+#include "dropped.cuh"
+#include "split.cuh"
 
 constexpr int width = VARIANT, stepRows = 64;
 
@@ -15,7 +17,7 @@ MIRRORED struct FlashArgs {
 template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Groups, stepRows> {
   typedef Work<Wants, 64 * Groups, stepRows> Base;
   using Base::ownsKeys, Base::head, Base::first, Base::steps;
-  static constexpr int rows = 64 * Groups, owned = Wants == outputs ? 1 : 2, ownBytes = rows * width * 2, stepBytes = stepRows * width * 2;
+  static constexpr int rows = 64 * Groups, owned = Wants == outputs ? 1 : 2, ownBytes = rows * parts * width * 2, stepBytes = stepRows * parts * width * 2;
   static constexpr int offsetBytes = ownsKeys ? stepRows / 2 * sizeof(Offsets) : 0;
   struct Signals {
     Arrival own, full[Stages];
@@ -28,8 +30,8 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
   char *memory;
   int group, row; // the thread's warp group, and its upper row
 
-  INLINE SharedTile<rows, width> ownTile(int which) const { return {sharedAddress(memory) + which * ownBytes}; }
-  INLINE SharedTile<stepRows, width> stepTile(int step, int which) const { return {ownTile(owned).address + (step % Stages * 2 + which) * stepBytes}; }
+  INLINE Factor<rows, width, ownsKeys> ownTile(int which) const { return {sharedAddress(memory) + which * ownBytes}; }
+  INLINE Factor<stepRows, width, !ownsKeys> stepTile(int step, int which) const { return {ownTile(owned).address + (step % Stages * 2 + which) * stepBytes}; }
   INLINE char *stepOffsets(int step) const { return memory + owned * ownBytes + Stages * 2 * stepBytes + step % Stages * offsetBytes; }
   INLINE int headsOf(bool ofKeys) const { return ofKeys ? a.keyHeads : a.heads; }
   INLINE GlobalTile source(bool ofKeys, int which, int2 at) const {
@@ -41,7 +43,7 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
   INLINE Block(const AttentionArgs &a, const HeadMaps &maps, Signals &signals) : Base(a), maps(maps), a(a), signals(signals) {
     extern __shared__ int4 dynamicShared[];
     memory = (char *)dynamicShared + (-sharedAddress(dynamicShared) & 1023); // as the swizzle needs
-    group = warpGroup(), row = first + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    group = warpGroup(), row = first + rowInTile();
     if (threadIdx.x < Stages) signals.full[threadIdx.x].open(), signals.left[threadIdx.x] = 0;
     if (threadIdx.x == 0) signals.own.open();
     if (threadIdx.x % 128 == 0) {
@@ -117,58 +119,62 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
     Chosen seen = inBounds(at);
     seen = {row < this->length(a) ? seen.upper : 0, row + 8 < this->length(a) ? seen.lower : 0};
     if (!a.hide.data) return seen;
-    // By its bits, a float is above 0 if it lies between 0 and the NaNs.
-    const i64 type = a.hide.type;
-    auto hideUpTo = [&](auto most) { readMask<decltype(most)>(a.hide, seen, at, [&](int e, auto bits) { if (bits != 0 && bits <= most) seen.remove(e); }); };
-    if (type == kernel::Uint8) hideUpTo((unsigned char)0xff);
-    else if (type == kernel::Float32) hideUpTo(0x7f800000u);
-    else if (type == kernel::Float64) hideUpTo(0x7ff0000000000000ull);
-    else hideUpTo((unsigned short)(type == kernel::Float16 ? 0x7c00 : 0x7f80));
+    hidingUpTo(a.hide.type, [&](auto most) {
+      readMask<decltype(most)>(a.hide, seen, at, [&](int e, auto bits) {
+        if (bits != 0 && bits <= most) seen.remove(e);
+      });
+    });
     return seen;
   }
 
-  INLINE Chosen kept(int2 at) const {
-    const Places places = placesInScores(queryHead(at), at);
-    const size_t origin = a.dropout.origin();
-    Chosen chosen = {~0u, ~0u};
-#pragma unroll 8
-    for (int e = 0; e < stepRows / 2; e++)
-      if (!a.dropout.keeps(origin, places[e])) chosen.remove(e);
-    return chosen;
+  INLINE Dropped<ownsKeys, stepRows> dropped(int2 at) const {
+    Dropped<ownsKeys, stepRows> bits = {};
+    if (a.dropout.seed.data) bits.draw(a, a.dropout.origin(), queryHead(at), first + threadIdx.x / 32 * 16, at.y);
+    return bits;
+  }
+
+  template <class Bits> INLINE void drop(Accumulator<stepRows> &s, Bits bits) const {
+    if (!a.dropout.seed.data) return;
+#pragma unroll
+    for (int e = 0; e < stepRows / 2; e++) s[e] = isDropped(bits, e) ? 0 : s[e];
   }
 
   // score turns dot products into scores in base 2. It gives the slope of any cap to withSlope.
   template <class F> INLINE void score(Accumulator<stepRows> &s, Chosen seen, int2 at, F withSlope) const {
-    if (a.cap != 0) {
+    if (const Cap cap = {float(a.scaleOverCap)}; cap.squeeze != 0) {
+      cap.apply(s);
 #pragma unroll
-      for (int e = 0; e < stepRows / 2; e++) s[e] = tanhf(s[e] * float(a.scaleOverCap)), withSlope(e, 1 - s[e] * s[e]);
+      for (int e = 0; e < stepRows / 2; e++) withSlope(e, cap.slopeAt(s[e]));
     }
 #pragma unroll
-    for (int e = 0; e < stepRows / 2; e++) s[e] = product(s[e], a.scoreFactor());
+    for (int e = 0; e < stepRows / 2; e++) s[e] = product(s[e], float(a.scale));
 #pragma unroll 1
     for (int i = 0; i < 2; i++) {
       const ScoreMask m = i ? a.bias : a.add;
       if (m.data && m.type == kernel::Float32) readMask<float>(m, seen, at, [&](int e, float x) { s[e] += x; });
-      else if (m.data) readMask<unsigned short>(m, seen, at, [&](int e, unsigned x) { s[e] += Pack<Stored, 2>{{x}}.get(0); });
+      else if (m.data) readMask<unsigned short>(m, seen, at, [&](int e, unsigned x) { s[e] += Pack<Half, 2>{{x}}.get(0); });
     }
 #pragma unroll
     for (int e = 0; e < stepRows / 2; e++) s[e] = inBase2(s[e]);
   }
 
+  INLINE float residueOf(int2 at, int e) const {
+    const float *first = &a.residueOf(queryHead(at), ownsKeys ? at.y + threadIdx.x % 4 * 2 : min(row + e / 2 % 2 * 8, int(a.queries) - 1));
+    return __ldg(first + (ownsKeys ? e / 4 * 8 + e % 2 : 0));
+  }
+
   // differentiate turns dot products into the weights of the values, and the gradient of those into that of the scaled scores.
   template <class F> INLINE void differentiate(Accumulator<stepRows> &s, Accumulator<stepRows> &dP, int2 at, F offsetOf) const {
-    const Chosen seen = visible(at), keep = a.dropout.seed.data ? kept(at) : Chosen{~0u, ~0u};
+    const Chosen seen = visible(at);
+    auto bits = dropped(at);
     const float factor = a.dropout.factor;
-    if (a.dropout.seed.data) keep.fillOthers(dP, 0);
+    drop(dP, bits);
 #pragma unroll
     for (int e = 0; e < stepRows / 2; e++) dP[e] = fmaf(dP[e], factor, -offsetOf(e).second);
     score(s, seen, at, [&](int e, float slope) { dP[e] *= a.dScores ? 1 : slope; });
-    const Pair *saved = a.saved + queryHead(at) * a.queries;
 #pragma unroll
     for (int e = 0; e < stepRows / 2; e++) {
-      const int query = ownsKeys ? at.y + threadIdx.x % 4 * 2 + e / 4 * 8 + e % 2 : row + e / 2 % 2 * 8;
-      const float logSum = __ldg(&saved[min(query, int(a.queries) - 1)].second);
-      s[e] = seen.has(e) ? pow2(__fsub_rn(s[e], offsetOf(e).first) - logSum) : 0;
+      s[e] = seen.has(e) ? pow2(__fsub_rn(s[e], offsetOf(e).first) - residueOf(at, e)) : 0;
       dP[e] = s[e] != 0 ? s[e] * dP[e] : 0;
     }
     if (!ownsKeys && a.dScores) {
@@ -177,7 +183,7 @@ template <int Wants, int Groups, int Stages> struct Block : Work<Wants, 64 * Gro
       for (int e = 0; e < stepRows / 2; e++)
         if (seen.has(e)) a.dScores[places[e]] = dP[e];
     }
-    if (ownsKeys && a.dropout.seed.data) keep.fillOthers(s, 0);
+    if constexpr (ownsKeys) bits.forget(), drop(s, bits);
   }
 
   INLINE void store(const HeadTensor &tensor, const Accumulator<width> &sums, float factor) const {
@@ -221,8 +227,8 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
 #pragma unroll
       for (int j = 0; j < width / 4; j++) out[j / 2 * 4 + 2 * i + j % 2] *= decay;
     }
-    if (General && a.dropout.seed.data) b.kept(at).fillOthers(s, 0);
-    LeftFragment<stepRows> p(s);
+    if (General) b.drop(s, b.dropped(at));
+    Weights<stepRows> p(s);
     mmaPV(out, p, b.stepTile(step, 1));
     await<0>(out);
   });
@@ -258,7 +264,7 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
     } else {
       await<ofScores>(s);
 #pragma unroll
-      for (int e = 0; e < stepRows / 2; e++) s[e] = pow2(fmaf(s[e], rate, -offset(e).first));
+      for (int e = 0; e < stepRows / 2; e++) s[e] = pow2(fmaf(s[e], rate, -offset(e).first) - (parts > 1 ? b.residueOf(at, e) : 0));
       if (!b.seesAll(at)) b.inBounds(at).fillOthers(s, 0);
       if constexpr (ofScores) {
         await<0>(dP);
@@ -266,7 +272,7 @@ template <bool General, int Wants, int Groups, int Stages> INLINE std::enable_if
         for (int e = 0; e < stepRows / 2; e++) dP[e] = s[e] != 0 ? s[e] * (dP[e] - offset(e).second) : 0;
       }
     }
-    LeftFragment<stepRows> p(s), dScores(ofScores ? dP : s);
+    Weights<stepRows> p(s), dScores(ofScores ? dP : s);
     if (ofValues) mmaPV(dValues, p, b.stepTile(step, 1));
     if (ofScores) mmaPV(dOwn, dScores, b.stepTile(step, 0));
     if (ofValues) await<0>(dValues);

@@ -1,4 +1,5 @@
 // Scaled softmax under masks. Here t is the scaled x, over the gain, or −Inf where it is hidden.
+#include "cap.cuh"
 #include "line_loop.cuh"
 
 typedef Compute<Stored> A;
@@ -72,8 +73,6 @@ __device__ __noinline__ double2 withSink(double sum, double peak, double sink) {
   const double ofSink = exp(sink - peak);
   return {1 / (sum + ofSink), 1 / (1 + sum / ofSink)};
 }
-
-__device__ __noinline__ A tanhOf(A x) { return tanh(x); }
 
 // Without Masks there is only the causal limit.
 template <bool Masks> struct MaskedSoftMax : OnlineOp<Stored> {

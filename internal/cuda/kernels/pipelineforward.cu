@@ -5,7 +5,7 @@
 // variants: 64 128
 #include "pipeline.cuh"
 
-constexpr int groups = 2, stepRows = 128, stages = narrow ? 4 : 2;
+constexpr int groups = 2, stepRows = maskTileKeys, stages = narrow ? 4 : 2;
 
 // RunningSoftMax is a thread's part of two rows ("Online normalizer calculation for softmax", Milakov and Gimelshein, 2018).
 // As in FlashAttention-4, a row's shift follows its maximum only in large rises, so the output is seldom rescaled.
@@ -46,14 +46,19 @@ struct RunningSoftMax {
   }
 };
 
-struct Forward {
-  static constexpr int rows = 64 * groups;
+template <unsigned Options> struct Forward {
+  static constexpr bool drops = Options & dropping;
+  static constexpr int rows = 64 * groups, threads = 128 * (groups + 1 + drops);
+  // Each thread of the two groups has so many. With fewer than 72 left for it, the group that draws cannot overlap its instructions.
+  static constexpr int registers = !drops ? 232 : Options & adding && !narrow ? 216 : 208;
   typedef Side<false, rows> Queries;
   Tiles<2, rows> q;
   Tiles<stages, stepRows> k, v;
+  Chosen visible[stages][tileThreads];
   Step steps[stages];
-  Ring<2> qRing;
-  Ring<stages> kRing, vRing;
+  DropoutRing<false, stepRows> dropoutRing;
+  Ring<2, Arrival> qRing;
+  Ring<stages, Arrival> kRing, vRing;
 
   INLINE void produce(const PipelineArgs &f, const HeadMaps &maps) {
     const AttentionArgs &a = f.attention;
@@ -68,15 +73,26 @@ struct Forward {
       qFull.arriveExpecting(q.bytes);
       qFull.load<64>(q[work], GlobalTile{maps.q, a.q, 0, batch, head, own.y});
       // Queries that see nothing take a step too, which gives them zeros.
-      const Span seen = Queries::seenByAny(a, batch, own.y);
-      for (int key = seen.lo; key == seen.lo || key < seen.hi; key += stepRows, n++) {
+      Span seen = Queries::seenByAny(a, batch, own.y);
+      auto masksAt = [&](int key) { return MaskStep::of<Options>(f, batch, head, own.y / rows, key / stepRows); };
+      if (Options && (f.visible.kinds || f.terms.kinds)) {
+        seen.lo -= seen.lo % stepRows;
+        while (seen.hi > seen.lo + stepRows && masksAt(seen.hi - 1).visible == allHidden) seen.hi = (seen.hi - 1) / stepRows * stepRows;
+      }
+      unsigned first = firstOfWork;
+      for (int key = seen.lo; key == seen.lo || key < seen.hi; key += stepRows) {
+        const bool last = key + stepRows >= seen.hi;
+        const MaskStep masks = masksAt(key);
+        if (masks.visible == allHidden && !last) continue;
         Arrival &kFull = kRing.awaitEmpty(n);
-        steps[n % stages] = {(key == seen.lo ? firstOfWork : 0u) | (key + stepRows >= seen.hi ? lastOfWork : 0u), batch, own.x, keyHead, own.y, key};
-        kFull.arriveExpecting(k.bytes);
+        steps[n % stages] = {first | (last ? lastOfWork : 0u) | masks.flags(), batch, own.x, keyHead, own.y, key, masks.termsTile};
+        kFull.arriveExpecting(k.bytes + masks.bytes());
+        masks.load(f, stepRows, kFull, visible[n % stages]);
         kFull.load<stepRows>(k[n], GlobalTile{maps.k, a.k, 0, keyBatch, keyHead, key});
         Arrival &vFull = vRing.awaitEmpty(n);
         vFull.arriveExpecting(v.bytes);
         vFull.load<stepRows>(v[n], GlobalTile{maps.v, a.v, 0, keyBatch, keyHead, key});
+        n++, first = 0;
       }
     }
     Arrival &kFull = kRing.awaitEmpty(n);
@@ -90,9 +106,12 @@ struct Forward {
     RunningSoftMax softMax;
   };
 
-  INLINE void consume(const AttentionArgs &a) {
+  INLINE void consume(const PipelineArgs &f) {
+    const AttentionArgs &a = f.attention;
     const int group = warpGroup();
-    const float rate = a.scale * CUDART_L2E;
+    const float scale = a.scale, rateOfDots = a.scale * CUDART_L2E;
+    const Cap cap = {float(a.scaleOverCap)};
+    float rate = rateOfDots;
     auto awaitTurn = [&] { if (!narrow) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); };
     auto passTurn = [&] { if (!narrow) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
     unsigned n = 0, work = ~0u;
@@ -113,10 +132,18 @@ struct Forward {
       }
       return !step.is(stop);
     };
-    auto weigh = [&] {
+    auto weigh = [&](auto awaitDots) {
+      const bool hides = Options & hiding && step.is(hidesSome), adds = Options & adding && step.is(addsTerms);
+      const Chosen unmasked = hides ? visible[n % stages][threadIdx.x] : Chosen{~0u, ~0u};
+      const Terms<stepRows> terms(f.terms, step.terms, adds);
+      awaitDots();
       kRing.release(n);
       if (step.is(lastOfWork)) qRing.release(work);
-      if (__any_sync(~0u, !Span{spans[1].lo, spans[0].hi}.covers(step.key, stepRows))) Chosen::of(spans[0], spans[1], step.key).fillOthers(s, -infinity<A>());
+      if (Options & capping) cap.apply(s);
+      if (adds) terms.score(s, s, scale);
+      rate = adds ? 1 : rateOfDots;
+      if (__any_sync(~0u, hides || !Span{spans[1].lo, spans[0].hi}.covers(step.key, stepRows)))
+        (Chosen::of(spans[0], spans[1], step.key) & unmasked).fillOthers(s, -infinity<A>());
       return own.softMax.rise(s, rate);
     };
 
@@ -125,24 +152,24 @@ struct Forward {
     awaitTurn();
     mmaQK(s, q[work], group, k[n]);
     passTurn();
-    await<0>(s);
-    weigh();
+    weigh([&] { await<0>(s); });
     own.softMax.add(s, rate);
     LeftFragment<stepRows> p(s);
+    if (drops) drop(p, dropoutRing.take(0));
     vRing.awaitFull(0);
     for (n = 1; next(); n++) {
       awaitTurn();
       mmaQK(s, q[work], group, k[n]);
       mmaPV(out, p, v[n - 1]);
       passTurn();
-      await<1>(s);
-      const float2 decays = weigh();
+      const float2 decays = weigh([&] { await<1>(s); });
       if (!narrow) own.softMax.add(s, rate), pin(s);
       vRing.awaitFull(n); // this loop also keeps the assembler from moving the next wait up before the softmax
       await<0>(out);
       vRing.release(n - 1);
       if (narrow) own.softMax.add(s, rate);
       p = LeftFragment<stepRows>(s);
+      if (drops) drop(p, dropoutRing.take(n));
       if (step.is(firstOfWork)) {
         storeOutput(a, done.batch, done.head, done.query, out, done.softMax.top, done.softMax.total);
 #pragma unroll
@@ -157,17 +184,38 @@ struct Forward {
     storeOutput(a, own.batch, own.head, own.query, out, own.softMax.top, own.softMax.total);
   }
 
+  INLINE void drawDropout(const AttentionArgs &a) {
+    for (unsigned n = 0;; n++) {
+      kRing.awaitFull(n);
+      const Step step = steps[n % stages];
+      if (__any_sync(~0u, step.is(stop))) return;
+      kRing.release(n);
+      dropoutRing.fill(a, n, step.head, step.query, step.key);
+    }
+  }
+
   INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
-    if (threadIdx.x == 0) qRing.open(1, 4 * groups), kRing.open(1, 4 * groups), vRing.open(1, 4 * groups), fenceForCopies();
+    if (threadIdx.x == 0) {
+      qRing.open(1, 4 * groups), kRing.open(1, 4 * (groups + drops)), vRing.open(1, 4 * groups);
+      if (drops) dropoutRing.open(f.attention);
+      fenceForCopies();
+    }
     __syncthreads();
-    if (warpGroup() == groups) {
-      keepRegisters<40>();
+    if (const int group = warpGroup(); group == groups) {
+      keepRegisters<drops ? 24 : 40>();
       if (threadIdx.x % 128 == 0) produce(f, maps);
+    } else if (drops && group > groups) {
+      keepRegisters<512 - 24 - groups * registers>();
+      drawDropout(f.attention);
     } else {
-      takeRegisters<232>();
-      consume(f.attention);
+      takeRegisters<registers>();
+      consume(f);
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(128 * (groups + 1), 1) forward(const __grid_constant__ PipelineArgs f) { sharedAs<Forward>().run(f, MAPS_OF(forward)); }
+#define FORWARD(name, options)                                                                                         \
+  extern "C" __global__ void __launch_bounds__(Forward<options>::threads, 1) name(const __grid_constant__ PipelineArgs f) { \
+    sharedAs<Forward<options>>().run(f, MAPS_OF(name));                                                                \
+  }
+EACH_FORM(FORWARD, forward)

@@ -6,6 +6,9 @@
 #include "argument.cuh"
 #include "attention.cuh"
 
+// Half is the type that tensor cores multiply. They take float32 as split.cuh describes.
+typedef std::conditional_t<sizeof(Stored) == 2, Stored, bfloat16> Half;
+
 // SharedTile is cut into strips of 64 columns, each Rows × 128 bytes and swizzled.
 template <int Rows, int Columns> struct SharedTile {
   unsigned address;
@@ -41,17 +44,22 @@ template <int Columns> using Accumulator = float[Columns / 2];
 // LeftFragment is an Accumulator rounded to half elements, as the left factor of another product.
 template <int Columns> struct LeftFragment {
   unsigned pairs[Columns / 16][4];
+  LeftFragment() = default;
   INLINE explicit LeftFragment(const Accumulator<Columns> &values) {
 #pragma unroll
-    for (int e = 0; e < Columns / 2; e += 2) pairs[e / 8][e / 2 % 4] = Pack<Stored, 2>::of({values[e], values[e + 1]}).pairs[0];
+    for (int e = 0; e < Columns / 2; e += 2) setPair(e, values[e], values[e + 1]);
   }
-  INLINE float get(int e) const { return Pack<Stored, 2>{{pairs[e / 8][e / 2 % 4]}}.get(e % 2); }
+  INLINE void setPair(int e, float first, float second) { pairs[e / 8][e / 2 % 4] = Pack<Half, 2>::of({first, second}).pairs[0]; }
+  INLINE float get(int e) const { return Pack<Half, 2>{{pairs[e / 8][e / 2 % 4]}}.get(e % 2); }
 };
 
 INLINE int warpGroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 
+// rowInTile is the upper of a thread's two rows in the products of the first warp groups.
+INLINE int rowInTile() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
 // Chosen has a bit for each element of an Accumulator of up to 128 columns.
-struct Chosen {
+struct alignas(8) Chosen {
   unsigned upper, lower;
 
   // before has the bits of the thread's columns that come before some column.
@@ -65,6 +73,7 @@ struct Chosen {
   }
   static INLINE unsigned bit(int e) { return 1u << (e / 4 * 2 + e % 2); }
   INLINE bool has(int e) const { return (e / 2 % 2 ? lower : upper) & bit(e); }
+  INLINE Chosen operator&(Chosen other) const { return {upper & other.upper, lower & other.lower}; }
   INLINE void remove(int e) { upper &= e / 2 % 2 ? ~0u : ~bit(e), lower &= e / 2 % 2 ? ~bit(e) : ~0u; }
 
   template <int N> INLINE void fillOthers(float (&d)[N], float value) const {
@@ -74,13 +83,13 @@ struct Chosen {
 };
 
 // storeVector is one store, which nvcc 12.0 would otherwise split.
-INLINE void storeVector(Stored *to, const unsigned (&pairs)[4]) {
+INLINE void storeVector(Half *to, const unsigned (&pairs)[4]) {
   asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
 }
 
 // storeRows rounds a thread's two rows of sums, each times its factor, to a tensor of which rows are left from the upper one on.
 // The four threads of a row swap their pairs, so that each has whole vectors.
-template <int N> INLINE void storeRows(Stored *upper, i64 pitch, int rows, int columns, const float (&sums)[N], float2 factors) {
+template <int N> INLINE void storeRows(Half *upper, i64 pitch, int rows, int columns, const float (&sums)[N], float2 factors) {
   const int lane = threadIdx.x % 4;
 #pragma unroll
   for (int i = 0; i < 2; i++) {
@@ -89,7 +98,7 @@ template <int N> INLINE void storeRows(Stored *upper, i64 pitch, int rows, int c
     for (int first = 0; first < 2 * N; first += 32) {
       unsigned pairs[4];
 #pragma unroll
-      for (int j = 0; j < 4; j++) pairs[j] = Pack<Stored, 2>::of({sums[first / 2 + 4 * j + 2 * i] * factor, sums[first / 2 + 4 * j + 2 * i + 1] * factor}).pairs[0];
+      for (int j = 0; j < 4; j++) pairs[j] = Pack<Half, 2>::of({sums[first / 2 + 4 * j + 2 * i] * factor, sums[first / 2 + 4 * j + 2 * i + 1] * factor}).pairs[0];
 #pragma unroll
       for (int swap = 0; swap < 4; swap++) {
         const int apart = 1 << swap / 2, low = swap < 2 ? 2 * swap : swap - 2;
@@ -101,6 +110,15 @@ template <int N> INLINE void storeRows(Stored *upper, i64 pitch, int rows, int c
   }
 }
 
+template <int N> INLINE void storeRows(float *upper, i64 pitch, int rows, int columns, const float (&sums)[N], float2 factors) {
+#pragma unroll
+  for (int e = 0; e < N; e += 2) {
+    const int row = e / 2 % 2 * 8, column = e / 4 * 8 + threadIdx.x % 4 * 2;
+    const float factor = row ? factors.y : factors.x;
+    if (row < rows && column < columns) *(float2 *)(upper + row * pitch + column) = {sums[e] * factor, sums[e + 1] * factor};
+  }
+}
+
 // storeOutput ends the forward pass of a thread's two queries, of which it has a quarter of each sum.
 template <int N> INLINE void storeOutput(const AttentionArgs &a, int batch, int head, int query, const float (&out)[N], const float (&top)[2], const float (&total)[2]) {
   float factors[2];
@@ -109,10 +127,10 @@ template <int N> INLINE void storeOutput(const AttentionArgs &a, int batch, int 
     const bool saves = threadIdx.x % 4 == 0 && query + 8 * i < int(a.queries);
     factors[i] = closeRow(a, head, query + 8 * i, top[i], warpReduce(total[i], 4, Add()), saves) * float(a.dropout.factor);
   }
-  // What is not finite in v reaches all rows alike, so the upper ones tell.
+  // What is not finite in v reaches all rows alike, so the upper ones tell. Split factors also turn a score of −Inf into NaN.
   float zeros[2] = {};
 #pragma unroll
-  for (int e = 0; e < N; e += 4) zeros[0] = fmaf(out[e], 0, zeros[0]), zeros[1] = fmaf(out[e + 1], 0, zeros[1]);
+  for (int e = 0; e < N; e += sizeof(Stored) == 2 ? 4 : 2) zeros[0] = fmaf(out[e], 0, zeros[0]), zeros[1] = fmaf(out[e + 1], 0, zeros[1]);
   const bool spoiled = __any_sync(~0u, isnan(zeros[0] + zeros[1]));
   if (threadIdx.x % 32 == 0 && query < int(a.paddedQueries)) a.spoiled[(head * a.paddedQueries + query) >> 4] = spoiled;
   storeRows(a.out.at(batch, head - batch * int(a.heads), query), a.out.perRow, int(a.queries) - query, a.out.dim, out, make_float2(factors[0], factors[1]));
@@ -150,6 +168,11 @@ struct Arrival : Barrier {
 template <int N> INLINE void pin(float (&d)[N]) {
 #pragma unroll
   for (int e = 0; e < N; e++) asm volatile("" : "+f"(d[e])::"memory");
+}
+
+template <int Columns> INLINE void pin(LeftFragment<Columns> &left) {
+#pragma unroll
+  for (int e = 0; e < Columns / 4; e++) asm volatile("" : "+r"(left.pairs[e / 4][e % 4])::"memory");
 }
 
 INLINE void fenceProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -197,9 +220,7 @@ INLINE void mmaQK(Accumulator<Columns> &d, SharedTile<LeftRows, Depth> left, int
 // mmaPV starts d += left·right: P·V, or the like product that gives a gradient.
 template <int Depth, int Columns> INLINE void mmaPV(Accumulator<Columns> &d, LeftFragment<Depth> &left, SharedTile<Depth, Columns> right) {
   const Descriptor<false, Depth * 128> b(right.address);
-#pragma unroll
-  for (int e = 0; e < Depth / 4; e++) asm volatile("" : "+r"(left.pairs[e / 4][e % 4])::"memory");
-  pin(d), fenceProducts();
+  pin(left), pin(d), fenceProducts();
 #pragma unroll
   for (int k = 0; k < Depth / 16; k++) {
 #define OPERANDS "r"(left.pairs[k][0]), "r"(left.pairs[k][1]), "r"(left.pairs[k][2]), "r"(left.pairs[k][3]), "l"(b.at(k * 16 * 128))
@@ -212,27 +233,25 @@ template <int Depth, int Columns> INLINE void mmaPV(Accumulator<Columns> &d, Lef
 
 #else
 #include "ampere.cuh"
+#include "copies.cuh"
 
 struct Arrival {
   i64 word;
   INLINE void open() { asm volatile("mbarrier.init.shared.b64 [%0], 32;" ::"r"(sharedAddress(this))); }
   INLINE void expect(int) {}
-  INLINE void copy(unsigned to, const void *from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-  }
   template <int, int Rows, int Columns> INLINE void load(SharedTile<Rows, Columns> tile, GlobalTile from) {
     const Stored *head = from.tensor.at(from.batch, from.head, 0);
 #pragma unroll 4
     for (int e = threadIdx.x % 32; e < Rows * Columns / 8; e += 32) {
       const int row = e / (Columns / 8), vector = e % (Columns / 8);
       const bool inside = from.first + row < from.length && vector * 8 < from.tensor.dim;
-      copy(tile.address + placeOf<Rows>(row, vector), head + (inside ? (from.first + row) * from.tensor.perRow + vector * 8 : 0), inside ? 16 : 0);
+      copyAsync(tile.address + placeOf<Rows>(row, vector), head + (inside ? (from.first + row) * from.tensor.perRow + vector * 8 : 0), inside);
     }
   }
   INLINE void loadBytes(unsigned to, const void *from, int bytes) {
-    for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy(to + at, (const char *)from + at, 16);
+    for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copyAsync(to + at, (const char *)from + at);
   }
-  INLINE void sent() { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(sharedAddress(this)) : "memory"); }
+  INLINE void sent() { arriveAfterCopies(this); }
   INLINE void wait(int parity) {
     asm volatile("{ .reg .pred done;\n"
                  "again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
