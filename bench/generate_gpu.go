@@ -31,12 +31,9 @@ func (s *suite) compareGeneratingOnGPU(out io.Writer, filter *regexp.Regexp) (er
 	if err := os.WriteFile(s.modelConfig(), []byte(llama1B), 0o600); err != nil {
 		return err
 	}
-	copying := forward("copy", "float32", 1<<17, 1<<12)
-	copied, err := s.alone(copying, recipes[copying.Op].fused)
-	if err != nil {
+	if s.limits.bytes, err = s.copyRate(); err != nil {
 		return err
 	}
-	s.limits.bytes = copying.traffic() / copied.seconds
 	about := fmt.Sprintf("%s; a copy moves %.0f GB/s; bfloat16", s.dev.name, s.limits.bytes/1e9)
 	if len(s.pythons) > 0 {
 		if err := s.startPeer(s.script(s.pythons[0], "generate.py", s.folder), false); err != nil {

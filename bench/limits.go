@@ -36,6 +36,16 @@ func (l limits) share(w workload, r result) float64 {
 	return max(w.traffic()/l.bytes, w.flops()/flops) / r.seconds
 }
 
+// copyRate is the bytes a second that a copy reads and writes, if it is far larger than the caches.
+func (s *suite) copyRate() (float64, error) {
+	w := forward("copy", "float32", 1<<14, 1<<12)
+	if s.dev.gpu != nil {
+		w.Shape[0] = 1 << 17
+	}
+	r, err := s.alone(w, recipes[w.Op].fused)
+	return w.traffic() / r.seconds, err
+}
+
 func (s *suite) measureLimits() (l limits, err error) {
 	rate := func(w workload, of func(workload) float64) float64 {
 		var r result
@@ -44,13 +54,12 @@ func (s *suite) measureLimits() (l limits, err error) {
 		}
 		return of(w) / r.seconds
 	}
+	l.bytes, err = s.copyRate()
 	if s.dev.gpu != nil {
-		l.bytes = rate(forward("copy", "float32", 1<<17, 1<<12), workload.traffic)
 		l.flops = rate(forward("linear", "float32", 8192, 4096, 4096), workload.flops)
 		l.halfFlops = rate(forward("linear", "bfloat16", 16384, 4096, 8192), workload.flops)
 		return l, err
 	}
-	l.bytes = rate(forward("copy", "float32", 1<<14, 1<<12), workload.traffic)
 	if err == nil {
 		l.flops, err = peakOfCPU()
 	}
@@ -112,7 +121,11 @@ func (w workload) meanKeys() (mean float64) {
 		window := float64(min(w.Window, w.Shape[2]))
 		return window * (2 - window/float64(w.Shape[2]))
 	}
-	if w.Documents == nil {
+	for _, padding := range w.Padding {
+		length := float64(w.Shape[2] - padding)
+		mean += length * length / float64(w.Shape[0]*w.Shape[2])
+	}
+	if w.Documents == nil && w.Padding == nil {
 		return float64(w.Shape[2])
 	}
 	for _, length := range w.Documents {

@@ -81,7 +81,7 @@ var recipes = map[string]recipe{
 	"split-heads": ofOne(4, func(g *graph, x *node) (*node, error) { return ops.SplitHeads(x, g.Shape[2]/64) }),
 	"merge-heads": ofOne(4, func(_ *graph, x *node) (*node, error) { return ops.MergeHeads(x) }),
 	"dropout": ofOne(4, func(g *graph, x *node) (*node, error) {
-		return ops.Dropout(x, 0.1, g.input("seed", tensor.New(tensor.WithBacking([]int{1}))))
+		return ops.Dropout(x, 0.1, g.seed())
 	}),
 	"linear": {fused: fusedLinear, native: nativeLinear},
 }
@@ -147,8 +147,25 @@ func fusedSegments(g *graph) (*node, error) {
 	return ops.SegmentMatMul(g.variable("x", count*rows, in), g.variable("weights", count, in, out), g.input("lengths", tensor.New(tensor.WithBacking(lengths))), opts...)
 }
 
+func (g *graph) seed() *node { return g.input("seed", tensor.New(tensor.WithBacking([]int{1}))) }
+
+func (g *graph) paddingMask() *node {
+	keys := g.Shape[2]
+	mask := tensor.New(tensor.Of(tensor.Bool), tensor.WithShape(len(g.Padding), 1, 1, keys))
+	for i := range mask.Bools() {
+		mask.Bools()[i] = i%keys < g.Padding[i/keys]
+	}
+	return g.input("mask", mask)
+}
+
 func fusedAttention(g *graph) (*node, error) {
-	opts := []ops.MaskOption{ops.WithCausal()}
+	opts := []ops.MaskOption{ops.WithCausal(), ops.WithScoreCap(g.Cap)}
+	if g.Dropout != 0 {
+		opts = append(opts, ops.WithDropout(g.Dropout, g.seed()))
+	}
+	if g.Padding != nil {
+		opts = append(opts, ops.WithMask(g.paddingMask()))
+	}
 	if g.Window != 0 {
 		opts = append(opts, ops.WithWindow(g.Window-1, 0))
 	}

@@ -19,11 +19,14 @@ type workload struct {
 	Axis     int    `json:"axis"`
 	Backward bool   `json:"backward"`
 	// The lengths and weight indices of ragged segments, so that both sides get the same.
-	Lengths    []int `json:"lengths"`
-	Indices    []int `json:"indices"`
-	Documents  []int `json:"documents"` // the lengths of those in a packed row
-	Window     int   `json:"window"`    // how many keys a query sees, or 0 for all
-	Ignored    int   `json:"ignored"`   // the percentage of a loss's labels
+	Lengths    []int   `json:"lengths"`
+	Indices    []int   `json:"indices"`
+	Documents  []int   `json:"documents"` // the lengths of those in a packed row
+	Window     int     `json:"window"`    // how many keys a query sees, or 0 for all
+	Ignored    int     `json:"ignored"`   // the percentage of a loss's labels
+	Cap        float64 `json:"cap"`       // of attention's scores
+	Dropout    float64 `json:"dropout"`   // of its probabilities
+	Padding    []int   `json:"padding"`   // how many keys a mask hides at the start of each of its sequences
 	backend    string
 	compiled   bool // on the CPU, it runs on our own machine and not on the tape machine
 	scratchMiB int  // or 0 for the default
@@ -112,6 +115,8 @@ func gpuWorkloads() (all []workload) {
 		both.Backward = true
 		all = append(all, w, both)
 	}
+	short, long := training("attention", "bfloat16", 16, 12, 1024, 64), training("attention", "bfloat16", 4, 16, 4096, 128)
+	all = append(all, long.capped(50), short.dropping(0.1), long.dropping(0.1), long.padded())
 	grouped := forward("segments", "bfloat16", 77, 99, 4096, 4096).ragged()
 	for _, grouped.Backward = range []bool{false, true} {
 		grouped.Op = "grouped"
@@ -142,6 +147,26 @@ func (w workload) packed() workload {
 	for left := w.Shape[2]; left > 0; left -= w.Documents[len(w.Documents)-1] {
 		w.Documents = append(w.Documents, min(256+r.IntN(513), left))
 	}
+	return w
+}
+
+// padded pads attention's sequences on the left: the first not at all, and the others by up to a half.
+func (w workload) padded() workload {
+	r := rand.New(rand.NewPCG(1, 2))
+	w.Padding = make([]int, w.Shape[0])
+	for i := 1; i < len(w.Padding); i++ {
+		w.Padding[i] = r.IntN(w.Shape[2] / 2)
+	}
+	return w
+}
+
+func (w workload) capped(limit float64) workload {
+	w.Cap = limit
+	return w
+}
+
+func (w workload) dropping(rate float64) workload {
+	w.Dropout = rate
 	return w
 }
 
@@ -178,6 +203,15 @@ func (w workload) String() string {
 	}
 	if w.Window != 0 {
 		name += fmt.Sprint(" in a window of ", w.Window)
+	}
+	if w.Cap != 0 {
+		name += fmt.Sprint(" with a cap of ", w.Cap)
+	}
+	if w.Dropout != 0 {
+		name += fmt.Sprint(" with a dropout of ", w.Dropout)
+	}
+	if w.Padding != nil {
+		name += " with a padding mask"
 	}
 	if w.Ignored != 0 {
 		name += fmt.Sprintf(" with %d%% ignored", w.Ignored)

@@ -33,6 +33,9 @@ class Workload:
     documents: list[int]
     window: int
     ignored: int
+    cap: float
+    dropout: float
+    padding: list[int]
     device: str
 
     def constant(self, *shape: int) -> Tensor:
@@ -236,13 +239,17 @@ def experts(w: Workload) -> tuple[Ways, list[Tensor]]:
 
 def attention(w: Workload) -> Ways:
     """Has no compiled way, since that would call the same kernels."""
-    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, dropout_p=w.dropout)
 
     def by_document(*args: Tensor) -> Tensor:
         return torch.cat([attend(*parts) for parts in zip(*(x.split(w.documents, 2) for x in args))], 2)
 
     if w.device == "cuda" and (w.documents or w.window):
         return sparse_attention.ways(w.shape[2], w.documents, w.window)
+    if w.cap:
+        return sparse_attention.capped_ways(w.shape[2], w.cap)
+    if w.padding:
+        return sparse_attention.padded_ways(w.shape[2], w.padding)
     if w.documents:
         return {"one call a document": by_document}
     if w.device != "cuda" or w.dtype == "float32":
