@@ -23,7 +23,7 @@ func (e engine[T]) gatedExperts(c kernel.GatedExperts) error {
 	for pair, slot := range kernel.Elements[int32](c.Slot) {
 		weights[slot] = kernel.Elements[T](c.Weights)[pair]
 	}
-	tasks := s.cutProducts(slots, kernel.MatMul{N: c.Hidden, K: c.Width, TransB: true}, e.blockOfC)
+	tasks := s.cutProducts(slots, kernel.MatMul{N: c.Hidden, K: c.Width, TransB: true, B: c.GateUp}, e.blockOfC)
 	parallel.LoopBy(tasks, s.tasksPerRange(tasks), gateUpBody[T]{c, e, s, hidden, weights})
 	e.multiplyAndScatter(s, c.Token, kernel.SegmentMatMul{K: c.Hidden, N: c.Width, TransW: true, X: bufferOf(hidden), W: c.Down, Y: c.Y})
 	return nil

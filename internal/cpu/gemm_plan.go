@@ -112,8 +112,8 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	}
 	kernels, panel, minHeight := kernelsFor(e.Set, a, b), e.GEMM.Width, 8*simd.PanelRows
 	widest, rowsAtOnce := widestBlock(kernels, c.K), simd.PanelRows
-	few := c.M <= fewRows && !c.TransA
-	if few && c.M*c.K*sizeOf[T]() <= cachedABytes {
+	few := c.M <= fewRows
+	if few && !c.TransA && c.M*c.K*sizeOf[T]() <= cachedABytes {
 		widest = narrowBlock(widest, panel, c.TransB)
 	}
 	if kernels.Tiles != nil {

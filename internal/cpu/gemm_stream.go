@@ -15,14 +15,22 @@ const (
 	// The rows of B in a piece, for one tile of rows and for more.
 	pieceDepth = 8
 	pieceDeep  = 32
+	// Lines that lie a multiple of memoryPage bytes apart compete for one set of the first-level cache.
+	memoryPage = 4 << 10
 )
 
 // streams reports whether so many rows are computed without packing.
 func streams(a, b matrix, rows, depth int) bool {
-	if b.transposed {
-		return rows <= dotRows && !a.transposed && depth%simd.HalfStep == 0
+	switch {
+	case !b.transposed:
+		return rows <= extendRows
+	case a.transposed || depth%simd.HalfStep != 0:
+		return false
+	case depth*b.Type.Size()%memoryPage == 0: // its rows share a set of the cache, and would not stay there for a second tile
+		return rows <= simd.PanelRows
+	default:
+		return rows <= dotRows
 	}
-	return rows <= extendRows
 }
 
 // stream is sumRun over the whole depth, for a few rows.
@@ -105,7 +113,7 @@ func (g *gemm[T]) streamColumns(t target[T], first, a []T, aRow int) {
 // memory from call to call. The hardware's prefetcher then takes over, and keeps more lines in flight than a core can ask for.
 func (g *gemm[T]) streamColumnsInRuns(t target[T], first, a []T, aRow int) {
 	const (
-		halfPage = 2048
+		halfPage = memoryPage / 2
 		lead     = 256 // bytes by which prefetching starts ahead of the second slab
 	)
 	size, columns, depth := g.b.Type.Size(), g.DotColumns, slabDepth(g.GEMM, g.depth)
