@@ -23,6 +23,9 @@ func TestEveryRecipeRunsOnSmallShapes(t *testing.T) {
 		if w.Documents != nil {
 			w = w.packed()
 		}
+		if w.Padding != nil {
+			w = w.padded()
+		}
 		if w.Op == "experts" && w.Dtype != "float32" {
 			w = w.onCompile() // the tape machine cannot add two half gradients
 		}
