@@ -37,13 +37,15 @@ def ways(length: int, documents: list[int], window: int) -> dict[str, Function]:
 
 
 def capped_ways(length: int, cap: float) -> dict[str, Function]:
-    """Only FlexAttention takes a cap."""
-    from rough_tanh import RoughTanh
+    """Only FlexAttention takes a cap. It is fastest with the GPU's own tanh, which Inductor is made to print from here on."""
+    from torch._inductor.codegen.triton import TritonOverrides as Printer
 
-    def capping(tanh: Function) -> Function:
-        return flex(length, lambda _batch, _head, i, j: i >= j, score_mod=lambda score, _batch, _head, _i, _j: cap * tanh(score / cap))
+    Printer.tanh = staticmethod(partial(Printer.inline_asm_elementwise, asm="tanh.approx.f32 $0, $1;"))  # type: ignore[method-assign]
 
-    return {"FlexAttention": capping(torch.tanh), "FlexAttention with an 11-bit tanh": capping(RoughTanh.apply)}
+    def capped(score: Tensor, _batch: Tensor, _head: Tensor, _i: Tensor, _j: Tensor) -> Tensor:
+        return cap * torch.tanh(score / cap)
+
+    return {"FlexAttention with an 11-bit tanh": flex(length, lambda _batch, _head, i, j: i >= j, score_mod=capped)}
 
 
 def padded_ways(length: int, padding: list[int]) -> dict[str, Function]:
