@@ -136,6 +136,20 @@ func TestRowsOfBThatAreWholePagesApartChangeNoBit(t *testing.T) {
 	}
 }
 
+// A worker keeps its widened rows of A from one block to the next, but not into the next matrix.
+func TestEachMatrixOfAHalfBatchHasItsOwnRows(t *testing.T) {
+	const batch, m, n, k = 3, 30, 40, 24
+	o := operands{random: rand.New(rand.NewPCG(1, 2))}
+	c := kernel.MatMul{Batch: batch, M: m, N: n, K: k, StrideA: k, StrideB: n, StrideC: n}
+	c.A, c.B, c.C = o.floats(kernel.Float16, batch*m*k), o.floats(kernel.Float16, batch*k*n), o.buffer(kernel.Float16, batch*m*n)
+	require.NoError(t, Backend{}.Run("", c))
+	for i := range batch {
+		one := c
+		one.A, one.B = c.A.From(i*m*k), c.B.From(i*k*n)
+		requireRight(t, o.random, one, c.C.From(i*m*n))
+	}
+}
+
 func testParts(t *testing.T, r *rand.Rand, c kernel.MatMul) {
 	t.Logf("%+v", c)
 	whole := partOf(c, 0, c.M, c.N)
