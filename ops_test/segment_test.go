@@ -186,7 +186,7 @@ func TestSegmentMatMulWithMoreTilesThanBlocks(t *testing.T) {
 			c.dt, c.columnMajor = dt, i == 0
 			c.verify(t, []backend{b})
 			// Blocks go in pairs for the gradient of weights this deep.
-			segmentCase{dt: dt, columnMajor: i == 0, lengths: []int{70, 0, 130}, weights: 3, in: 264, out: 136}.verify(t, []backend{b})
+			segmentCase{dt: dt, columnMajor: i == 0, lengths: []int{70, 0, 730}, weights: 3, in: 264, out: 136}.verify(t, []backend{b})
 		}
 	})
 }

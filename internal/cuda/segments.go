@@ -13,8 +13,8 @@ var formKernels = [...]string{byRowMajor: "byRowMajorProduct", byColumnMajor: "b
 type tiling struct {
 	source                     string
 	rows, columns, blocksPerSM int
-	// cluster is how many blocks share a tile, and then take another. It is 0 if each tile has a block of its own.
-	cluster int
+	// sharers is how many blocks, as a cluster, share a tile, and then take another. It is 0 if each tile has a block of its own.
+	sharers int
 	grid
 }
 
@@ -30,7 +30,7 @@ func (t tiling) usesTMA() bool { return t.source == sm90Tiling.source }
 
 // tilesAtOnce is how many fill the card.
 func (l limits) tilesAtOnce(t tiling) int {
-	return l.multiprocessors * t.blocksPerSM / max(t.cluster, 1)
+	return l.multiprocessors * t.blocksPerSM / max(t.sharers, 1)
 }
 
 // segmentProduct is a product in any of the three forms.
@@ -64,6 +64,9 @@ func (d *Device) segmentWeightGrad(op string, c kernel.SegmentWeightGrad) error 
 	return d.multiplySegments(op, segmentProduct{c.Segments, weightGrad, c.K, c.N, c.A, c.B, c.DW})
 }
 
+// pairedRows is the depth from which two blocks gain by sharing a factor of a weight's gradient. Shallower, writing it takes most of the time.
+const pairedRows = 256
+
 func (l limits) tilingFor(p segmentProduct) (tiling, error) {
 	// The instructions of sm90 are those of that generation alone.
 	has := map[int]bool{0: true, 8: l.computeMajor >= 8, 9: l.computeMajor == 9}
@@ -77,7 +80,7 @@ func (l limits) tilingFor(p segmentProduct) (tiling, error) {
 		return plainTiling, nil
 	case !has[9] || p.Generation == 8 || !p.aligned():
 		return sm80Tiling, nil
-	case p.form == weightGrad && p.k > sm90Tiling.rows: // only here do pairs of blocks gain by sharing a factor
+	case p.form == weightGrad && p.k > sm90Tiling.rows && p.Rows >= pairedRows*min(p.Weights, p.Count()):
 		return pairedTiling, nil
 	default:
 		return sm90Tiling, nil
@@ -128,7 +131,9 @@ func (d *Device) multiplySegments(op string, p segmentProduct) error {
 	if err != nil || a.schedule.parts == 0 {
 		return err
 	}
-	return launch(d, kernelOf("segments", "sumPartials", p.c.Type), oneEach(p.k*p.n), a)
+	g = oneEach(p.k * p.n)
+	g.blocks = min(g.blocks, d.multiprocessors*residentThreads/g.threads)
+	return launch(d, kernelOf("segments", "sumPartials", p.c.Type), g, a)
 }
 
 // gridFor serves the most tiles that any lengths could give. A block without one returns at once.
@@ -138,8 +143,8 @@ func (l limits) gridFor(p segmentProduct, t tiling, s schedule) grid {
 		down = (int(s.parts) + p.Weights) * kernel.CeilDiv(p.k, t.rows)
 	}
 	t.blocks = down * kernel.CeilDiv(p.n, t.columns)
-	if t.cluster > 0 {
-		t.blocks = t.cluster * min(t.blocks, l.tilesAtOnce(t))
+	if t.sharers > 0 {
+		t.blocks = t.sharers * min(t.blocks, l.tilesAtOnce(t))
 	}
 	return t.grid
 }

@@ -58,9 +58,10 @@ template <class T, int Side, bool AlongK, bool Interleaved = false> struct Panel
   }
 };
 
-// These give where a thread's i-th row lies in shared memory, and its j-th column.
-INLINE int placeOfRow(int i) { return i / run * 32 + threadIdx.x % 32 / 4 * run + i % run; }
-INLINE int columnOf(int j) { return threadIdx.x / 32 * 32 + j / run * 16 + threadIdx.x % 4 * run + j % run; }
+// These give where a thread's i-th row lies in shared memory, and its j-th column. Shared memory serves
+// a warp's vectors twice as fast if every lane wants the same as the one beside it, or as the one beyond that.
+INLINE int placeOfRow(int i) { return i / run * 32 + (threadIdx.x % 32 / 8 * 2 + threadIdx.x % 2) * run + i % run; }
+INLINE int columnOf(int j) { return threadIdx.x / 32 * 32 + j / run * 16 + threadIdx.x / 2 % 4 * run + j % run; }
 
 typedef A Sums[each * each];
 
@@ -72,7 +73,10 @@ template <int Rows, int Depth, class Left, class Right> INLINE void addProducts(
     Run x[2] = {*(Run *)&left[k][placeOfRow(0)], *(Run *)&left[k][placeOfRow(run)]};
     Run y[2] = {*(Run *)&right[k][columnOf(0)], *(Run *)&right[k][columnOf(run)]};
 #pragma unroll
-    for (int e = 0; e < Rows * each; e++) sums[e] += x[e / each / run].at[e / each % run] * y[e % each / run].at[e % run];
+    for (int e = 0; e < Rows * each; e++) {
+      const int i = e / each, j = i % 2 ? each - 1 - e % each : e % each; // back and forth, so that each reuses a register of the last
+      sums[i * each + j] += x[i / run].at[i % run] * y[j / run].at[j % run];
+    }
   }
 }
 
@@ -119,9 +123,15 @@ template <Form form, class Row> INLINE void multiplyPlainly(const SegmentArgs &a
   // A deep product is summed in slabs, which keeps its error down. There are no registers for the earlier ones.
   constexpr int stepsInSlab = 512 / depth;
   Sums sums = {}, inMemory;
-  A *earlier = inMemory + (a.form - form); // 0, but the compiler cannot tell
+  const int zero = a.form - form; // but the compiler cannot tell
+  A *earlier = inMemory + zero;
   const int rows = form == weightGrad ? (t.rows > 32 ? each : run) : ceilDiv(t.rows, 8); // of a thread
   int done = 0;
+  auto addEarlier = [&] {
+    if (done <= stepsInSlab) return;
+#pragma unroll
+    for (int e = 0; e < each * each; e++) sums[e] += earlier[e];
+  };
   aim();
   for (int steps = fetch(); steps > 0;) {
     auto &left = lefts[done % 2];
@@ -139,15 +149,16 @@ template <Form form, class Row> INLINE void multiplyPlainly(const SegmentArgs &a
     } else {
       addProducts<each, depth>(sums, left, right);
     }
-    if (++done % stepsInSlab == 0) {
-#pragma unroll
-      for (int e = 0; e < each * each; e++) earlier[e] = done == stepsInSlab ? sums[e] : earlier[e] + sums[e], sums[e] = 0;
-    }
     steps = upcoming;
-  }
-  if (done >= stepsInSlab) {
+    if (++done % stepsInSlab == 0 && steps > 0) {
+      addEarlier();
 #pragma unroll
-    for (int e = 0; e < each * each; e++) sums[e] += earlier[e];
+      for (int e = 0; e < each * each; e++) earlier[e] = sums[e], sums[e] = 0;
+    }
   }
+  addEarlier();
+  // Stored as they are, the sums would have to lie in the same banks of registers as their factors, which slows each product.
+#pragma unroll
+  for (int e = 0; e < each * each; e++) sums[e] *= 1 + zero;
   store<form, std::conditional_t<form == weightGrad, Stored, Row>>(sums, a, t);
 }

@@ -79,11 +79,12 @@ extern "C" __global__ void schedule(const __grid_constant__ ScheduleArgs a) {
 }
 
 extern "C" __global__ void sumPartials(const __grid_constant__ SegmentArgs a) {
-  const i64 size = a.k * a.n, i = i64(blockIdx.x) * blockDim.x + threadIdx.x, weight = *a.schedule.splitWeight;
-  if (weight < 0 || i >= size) return;
-  A sum = 0;
-  for (int part = 0; part < a.schedule.parts; part++) sum += a.partials[part * size + i];
-  a.c[weight * size + i] = Stored(sum);
+  const i64 size = a.k * a.n, weight = *a.schedule.splitWeight;
+  for (i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x; weight >= 0 && i < size; i += gridDim.x * blockDim.x) {
+    A sum = 0;
+    for (int part = 0; part < a.schedule.parts; part++) sum += a.partials[part * size + i];
+    a.c[weight * size + i] = Stored(sum);
+  }
 }
 
 template <Form form> INLINE void multiply(const SegmentArgs &a) { multiplyPlainly<form, Stored>(a); }

@@ -40,7 +40,6 @@ MIRRORED struct SegmentArgs {
 // Tile is a block of c. Its sum runs over steps of depth, which advance walks through.
 struct Tile {
   bool computed;
-  bool alone; // no other tile of its segment reads the same columns of b
   int weight, part; // part is −1 unless the tile goes into the partial sums
   int row, rows, column, columns;
   int at, left;     // at is the next k, or the next row of a and b
@@ -78,6 +77,8 @@ template <int Height, int Width> INLINE Tile findTile(const SegmentArgs &a, int 
   } else {
     takeRemainder(quotient, across);
     int lo = 0, hi = s.segments;
+    // Where segments are short, each has one row of tiles, which spares a chain of loads.
+    if (quotient < hi && (s.tilesBefore[quotient] == quotient & s.tilesBefore[quotient + 1] > quotient)) lo = quotient, hi = lo + 1;
     while (hi - lo > 1) (s.tilesBefore[(lo + hi) / 2] <= quotient ? lo : hi) = (lo + hi) / 2;
     index -= i64(s.tilesBefore[lo]) * across;
     top = s.start[lo], height = s.length[lo];
@@ -87,7 +88,7 @@ template <int Height, int Width> INLINE Tile findTile(const SegmentArgs &a, int 
   constexpr int band = 16;
   const int inBand = takeRemainder(index, band * across), first = index * band;
   const int down = min(band, ceilDiv(height, Height) - first), offset = (first + inBand % down) * Height;
-  t.alone = height <= Height, t.row = top + offset, t.rows = min(Height, height - offset);
+  t.row = top + offset, t.rows = min(Height, height - offset);
   t.column = inBand / down * Width, t.columns = min(Width, int(a.n) - t.column);
   return t;
 }

@@ -89,7 +89,6 @@ template <class Product> struct JobQueue {
     Job job = jobs[cursor.stage()];
     for (int *n : {&job.steps, &job.at, &job.left, &job.following, &job.weight, &job.part, &job.row, &job.rows, &job.column, &job.columns})
       *n = __shfl_sync(~0u, *n, 0);
-    job.alone = __shfl_sync(~0u, job.alone, 0);
     cursor.pass();
     return job;
   }
@@ -102,7 +101,7 @@ template <Form form, int Blocks = 1> INLINE void loadRight(unsigned boxes, int j
   const int3 at = form == weightGrad   ? inWindow(column, t.at, min(t.left, box))
                   : form == byRowMajor ? int3{column, t.at, t.weight}
                                        : int3{t.at, column, t.weight};
-  if (Blocks == 1) return loadBox(boxes + j * boxBytes, map, at, full, form != weightGrad && t.alone ? evictFirst : evictNormally);
+  if (Blocks == 1) return loadBox(boxes + j * boxBytes, map, at, full);
   loadBoxForBoth(boxes + j * boxBytes, map, at, full);
 }
 
