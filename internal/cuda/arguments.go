@@ -392,6 +392,9 @@ type splitArgs struct {
 const maxAxes = 8
 
 // From layout.cu.
+const copiesPerThread = 2
+
+// From layout.cu.
 type stridedArgs struct {
 	_            structs.HostLayout
 	n            int64
@@ -400,6 +403,8 @@ type stridedArgs struct {
 	shape        [maxAxes]int64
 	srcStrides   [maxAxes]int64
 	dstStrides   [maxAxes]int64
+	multipliers  [maxAxes]int64
+	shifts       [maxAxes]int64
 	src          uint64
 	dst          uint64
 }

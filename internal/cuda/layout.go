@@ -35,7 +35,11 @@ func (d *Device) stridedCopy(c kernel.StridedCopy) error {
 		}
 	}
 	a.widen()
-	return launch(d, kernelOf("layout", "stridedCopy", kernel.Float32), oneEach(int(a.n)), a)
+	for axis := int64(1); axis < a.axes; axis++ {
+		multiplier, shift := reciprocalOf(int(a.shape[axis]), true)
+		a.multipliers[axis], a.shifts[axis] = int64(multiplier), int64(shift)
+	}
+	return launch(d, kernelOf("layout", "stridedCopy", kernel.Float32), oneEach(kernel.CeilDiv(int(a.n), copiesPerThread)), a)
 }
 
 // widen moves whole vectors where every run of the last axis is made of them.
@@ -57,6 +61,9 @@ func (a *stridedArgs) widen() {
 	}
 	a.shape[last] /= width
 	a.n, a.elementBytes = a.n/width, vectorBytes
+	if a.shape[last] == 1 {
+		a.axes--
+	}
 }
 
 func newGatherArgs(width int, ids, table, rows kernel.Buffer) gatherArgs {

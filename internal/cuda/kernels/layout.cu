@@ -3,34 +3,42 @@
 
 MIRRORED constexpr int maxAxes = 8;
 
+MIRRORED constexpr int copiesPerThread = 2;
+
 MIRRORED struct StridedArgs {
   i64 n, axes, elementBytes;
   i64 shape[maxAxes], srcStrides[maxAxes], dstStrides[maxAxes];
+  i64 multipliers[maxAxes], shifts[maxAxes]; // which divide by the shape
   const void *src;
   void *dst;
 };
 
-template <class Index> INLINE void copyElement(const StridedArgs &a, Index i) {
-  i64 from = 0, to = 0;
-  for (int axis = a.axes - 1; axis > 0; axis--) {
-    Index size = a.shape[axis], at = i % size;
-    from += at * a.srcStrides[axis], to += at * a.dstStrides[axis], i /= size;
+// copyElements loads all of a thread's elements before it stores any.
+template <class T> INLINE void copyElements(const StridedArgs &a) {
+  const i64 first = i64(blockIdx.x) * blockDim.x * copiesPerThread + threadIdx.x;
+  i64 to[copiesPerThread];
+  T held[copiesPerThread];
+#pragma unroll
+  for (int e = 0; e < copiesPerThread; e++) {
+    i64 i = min(first + e * blockDim.x, a.n - 1), from = to[e] = 0;
+#pragma unroll 1
+    for (int axis = a.axes - 1; axis > 0; axis--) {
+      const i64 quotient = __umul64hi(i, a.multipliers[axis]) >> a.shifts[axis], at = i - quotient * a.shape[axis];
+      from += at * a.srcStrides[axis], to[e] += at * a.dstStrides[axis], i = quotient;
+    }
+    held[e] = ((const T *)a.src)[from + i * a.srcStrides[0]], to[e] += i * a.dstStrides[0];
   }
-  from += i * a.srcStrides[0], to += i * a.dstStrides[0];
-  switch (a.elementBytes) {
-  case 1: ((char *)a.dst)[to] = ((const char *)a.src)[from]; break;
-  case 2: ((short *)a.dst)[to] = ((const short *)a.src)[from]; break;
-  case 4: ((int *)a.dst)[to] = ((const int *)a.src)[from]; break;
-  case 8: ((i64 *)a.dst)[to] = ((const i64 *)a.src)[from]; break;
-  default: ((int4 *)a.dst)[to] = ((const int4 *)a.src)[from];
-  }
+#pragma unroll
+  for (int e = 0; e < copiesPerThread; e++)
+    if (first + e * blockDim.x < a.n) ((T *)a.dst)[to[e]] = held[e];
 }
 
 extern "C" __global__ void stridedCopy(const __grid_constant__ StridedArgs a) {
-  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (i >= a.n) return;
-  if (a.n >> 32) copyElement<i64>(a, i);
-  else copyElement<unsigned>(a, i); // divides several times faster
+  if (a.elementBytes == 16) copyElements<int4>(a);
+  else if (a.elementBytes == 8) copyElements<i64>(a);
+  else if (a.elementBytes == 4) copyElements<int>(a);
+  else if (a.elementBytes == 2) copyElements<short>(a);
+  else copyElements<char>(a);
 }
 
 MIRRORED struct GatherArgs {
@@ -49,24 +57,30 @@ extern "C" __global__ void checkIDs(GatherArgs a) {
   reportFirst(bad, a.count, a.ids, a.fault, a.call);
 }
 
+// copyInWarp copies n elements, or writes zeros if there is no source.
+template <class T> INLINE void copyInWarp(T *__restrict__ to, const T *__restrict__ from, i64 n) {
+#pragma unroll 4
+  for (i64 j = threadIdx.x % 32; j < n; j += 32) to[j] = from ? from[j] : T{};
+}
+
+INLINE void copyRow(Stored *to, const Stored *from, i64 width) {
+  const i64 bytes = width * sizeof(Stored);
+  if ((size_t(to) | size_t(from) | bytes) % sizeof(int4) == 0) copyInWarp((int4 *)to, (const int4 *)from, bytes / sizeof(int4));
+  else copyInWarp(to, from, width);
+}
+
 // gather gives a warp to each row.
 extern "C" __global__ void gather(GatherArgs a) {
   const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
   if (row >= a.count) return;
   const i64 id = a.ids[row];
-  const bool valid = id >= 0 && id < a.choices;
-#pragma unroll 4
-  for (i64 j = threadIdx.x % 32; j < a.width; j += 32)
-    a.rows[row * a.width + j] = valid ? a.table[id * a.width + j] : Stored(0.0f);
+  copyRow(a.rows + row * a.width, id >= 0 && id < a.choices ? a.table + id * a.width : nullptr, a.width);
 }
 
 // scatter gives a warp to each row.
 extern "C" __global__ void scatter(GatherArgs a) {
   const i64 row = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-  if (row >= a.count) return;
-  const i64 id = a.ids[row];
-#pragma unroll 4
-  for (i64 j = threadIdx.x % 32; j < a.width; j += 32) a.table[id * a.width + j] = a.rows[row * a.width + j];
+  if (row < a.count) copyRow(a.table + a.ids[row] * a.width, a.rows + row * a.width, a.width);
 }
 
 MIRRORED constexpr int gatherGradColumns = 256;
