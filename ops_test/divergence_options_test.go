@@ -191,20 +191,26 @@ func TestDivergenceWithRandomOptions(t *testing.T) {
 	})
 }
 
-// A GPU keeps such rows in shared memory, and each of its blocks takes several.
+// A GPU keeps such rows in shared memory: each of its blocks takes several, or several blocks share the longest.
 func TestDivergenceOfManyLongRows(t *testing.T) {
 	onEach(t, []backend{onGPUUnpooled}, func(t *testing.T, b backend) {
-		for beta, shape := range [][]int{{140, 29440}, {280, 50304}} {
-			if beta > 0 {
+		for i, c := range []divergenceCase{
+			{shape: []int{140, 29440}}, {shape: []int{140, 29440}, beta: 0.3},
+			{shape: []int{280, 50304}, beta: 1},
+			{shape: []int{140, 58008}}, {shape: []int{134, 115208}, beta: 0.5}, {shape: []int{140, 40001}},
+		} {
+			if i > 1 {
 				heavy(t)
 			}
-			c := divergenceCase{dt: half.BFloat16, shape: shape, beta: float64(beta), scale: 1, reduction: ops.ReduceSum, ignore: -100}
+			c.dt, c.scale, c.reduction, c.ignore = half.BFloat16, 1, ops.ReduceSum, -100
 			c.labels = mappedInts(c.rows(), func(row int) int { return c.ignore * int(truth(row%5 > 1)) })
-			r := seeded(beta)
+			r := seeded(i)
 			c.student, c.teacher = floats(randomValue(r, c.dt, 2, c.shape...)), floats(randomValue(r, c.dt, 2, c.shape...))
-			got := c.trial().run(t, b).results()
-			for i, want := range c.want() {
-				requireClose(t, fmt.Sprint("result ", i, " of ", c), got[i].Dtype(), floats(got[i]), want)
+			run, want := c.trial(), c.want()
+			for _, run.wrt = range []int{1, 2} { // a pass that gathers writes a gradient only if no other is wanted
+				for i, got := range run.run(t, b).results() {
+					requireClose(t, fmt.Sprint("result ", i, " of ", c), got.Dtype(), floats(got), want[i])
+				}
 			}
 		}
 	})
@@ -227,10 +233,12 @@ func TestJSDivergenceOfSpecialRows(t *testing.T) {
 	c.student = []float64{0, -inf, 0, nan, 0, 0, 1e30, 0, -3e38, 0}
 	c.teacher = []float64{-inf, 0, 0, 0, -inf, -inf, 1e30, 0, 200, 0}
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
-		o := c.trial().run(t, b)
-		requireClose(t, "losses", c.dt, floats(o.outputs[0]), []float64{math.Ln2, nan, nan, 0, math.Ln2})
-		for _, gradient := range o.grads {
-			requireClose(t, "gradient", c.dt, floats(gradient), []float64{0, 0, nan, nan, nan, nan, 0, 0, 0, 0})
+		for _, c.dt = range []tensor.Dtype{tensor.Float32, half.BFloat16} {
+			o := c.trial().run(t, b)
+			requireClose(t, "losses", tensor.Float32, floats(o.outputs[0]), []float64{math.Ln2, nan, nan, 0, math.Ln2})
+			for _, gradient := range o.grads {
+				requireClose(t, "gradient", tensor.Float32, floats(gradient), []float64{0, 0, nan, nan, nan, nan, 0, 0, 0, 0})
+			}
 		}
 	})
 }

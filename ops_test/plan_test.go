@@ -52,6 +52,36 @@ func TestEveryPlanMeetsTheReference(t *testing.T) {
 	})
 }
 
+// One block holds a row of whole vectors in its registers, and on some cards a cluster holds a longer one than a block can.
+func TestRowsThatABlockOrAClusterHolds(t *testing.T) {
+	for i, dt := range allTypes {
+		t.Run(dt.Name(), func(t *testing.T) {
+			b := onGPUUnpooled
+			vector := 16 / int(dt.Size())
+			lengths := []int{129 * vector, 1000 * vector}
+			if isHopper(t) {
+				lengths = append(lengths, 16400*vector, 25000*vector+1)
+			}
+			onePass := func(c *trial) { c.plan, c.once = ops.PlanOnePass, true }
+			for _, length := range lengths {
+				shape := []int{3, length}
+				x := floats(randomValue(seeded(i), dt, 2, shape...))
+				copy(x[length:], repeated(-inf, length*3/4)) // whole parts of the second row
+				x[3*length-1] = 9
+				for _, op := range []axisOp{softMaxOp, logSoftMaxOp} {
+					op.verify(t, b, valueOf(dt, x, shape...), -1, onePass)
+				}
+				plain := lossCase{lossSpec: defaultLoss(length/2, length-1, -100), logits: valueOf(dt, x, shape...)}
+				plain.verify(t, b, onePass)
+				plain.upstream = []float64{2}
+				plain.verify(t, b, onePass)
+				randomLoss(seeded(length), dt, shape).verify(t, b, onePass)
+				randomMaskCase(seeded(length), dt, shape).verify(t, b, onePass)
+			}
+		})
+	}
+}
+
 // Whole blocks of these rows are −Inf, and their one NaN or maximum lies in the first block or the last.
 func TestEveryPlanOnBlocksOfMinusInfinity(t *testing.T) {
 	const n = 9001
@@ -151,11 +181,12 @@ func TestTheChoiceOfPlan(t *testing.T) {
 		{softMax(0), tensor.Float32, 2048, 2048, "across across"},
 		{softMax(1), tensor.Float32, 1024, 2048, "three-pass one-pass"},
 		{softMax(1), half.BFloat16, 1024, 50304, "three-pass one-pass"},
-		{softMax(1), tensor.Float32, 1024, 50304, "three-pass online"},
-		{softMax(1), tensor.Float32, 1024, 1 << 18, "online online"},
+		{softMax(1), tensor.Float32, 1024, 50304, "three-pass one-pass"},
+		{softMax(1), tensor.Float32, 1024, 1 << 18, "online one-pass"},
+		{func(x *node) *node { return must(ops.LogSumExp(x, 1)) }, tensor.Float32, 1024, 1 << 17, "three-pass online"},
 		{softMax(1), half.Float16, 1, 1 << 20, "split split"},
 		{causal, tensor.Float32, 1024, 1024, "one-pass one-pass"},
-		{loss, tensor.Float32, 1024, 50257, "three-pass online"},
+		{loss, tensor.Float32, 1024, 50257, "three-pass one-pass"},
 	}
 	onEach(t, kernelBackends(), func(t *testing.T, b backend) {
 		planOf, column := ops.PlanOf, 0

@@ -194,6 +194,9 @@ const cacheStages128 = 3
 // From cache80.cu.
 const cacheStages256 = 2
 
+// From cluster.cuh.
+const mostInCluster = 8
+
 // From common.cuh.
 type indices struct {
 	_     structs.HostLayout
@@ -583,6 +586,7 @@ type partition struct {
 	team       int64
 	parts      int64
 	partLength int64
+	clustered  int64
 	stashed    int64
 	rounds     int64
 	merges     int64

@@ -59,7 +59,7 @@ func (d *Device) divergence(c kernel.Divergence) (err error) {
 }
 
 func gatheringDivergence(pass string, stored kernel.Type, emits bool) lineKernel {
-	return lineKernel{source: "divergence", name: pass, stored: stored, inputs: 2, gathers: true, shifts: pass == "sums", emits: emits}
+	return lineKernel{source: "divergence", name: pass, stored: stored, inputs: 2, gathers: true, shifts: pass == "sums", emits: emits, shallow: true}
 }
 
 // statsInWorkspace puts them after the states that the passes save there.
@@ -90,26 +90,39 @@ func (d *Device) gatherDivergence(pass string, c kernel.Divergence, a divergence
 	} else {
 		k.name += "OfQ"
 	}
-	if g, ok := d.rollingGrid(c.Lines, k); ok {
-		a.partition = partition{
-			lines: int64(c.Outer), length: int64(c.Length), pitch: int64(max(c.Length, c.Pitch)), team: int64(g.threads), parts: 1, partLength: int64(c.Length),
-		}
-		return launch(d, kernelOf(k.source, k.name+"Rolling", k.stored), g, a)
+	g, partLength, ok := d.rollingGrid(c.Lines, k)
+	if !ok {
+		return launchOnLines(d, k, c.Lines, &a, &a.partition)
 	}
-	return launchOnLines(d, k, c.Lines, &a, &a.partition)
+	rolling := kernelOf(k.source, k.name+"Rolling", k.stored)
+	blocks, err := d.residentBlocks(rolling, g)
+	if err != nil {
+		return err
+	}
+	g.blocks = blocks
+	a.partition = partition{
+		lines: int64(c.Outer), length: int64(c.Length), pitch: int64(max(c.Length, c.Pitch)),
+		team: int64(g.threads), parts: int64(max(g.cluster, 1)), partLength: int64(partLength),
+	}
+	return launch(d, rolling, g, a)
 }
 
-// rollingGrid is for many rows that fit an SM's shared memory once, but not twice.
+// rollingGrid is for many rows that fit the shared memory of an SM, or of a cluster, once but not twice.
 // Only bfloat16 is compiled for the asynchronous copies that this takes.
-func (l limits) rollingGrid(lines kernel.Lines, k lineKernel) (grid, bool) {
-	vectors := lines.Length / k.width()
-	g := grid{
-		blocks: l.multiprocessors, threads: kernel.CeilDiv(vectors, rollingBatches*rollingDepth*warp) * warp,
-		shared: k.inputs * vectors * vectorBytes, mayShare: true,
+func (l limits) rollingGrid(lines kernel.Lines, k lineKernel) (g grid, partLength int, ok bool) {
+	hasKernel := k.stored == kernel.BFloat16 && k.emits && k.name != "meansOfP"
+	suits := lines.Planning == kernel.Planning{} && lines.Outer > l.multiprocessors && (lines.Length|lines.Pitch)%k.width() == 0
+	if !hasKernel || !suits {
+		return g, 0, false
 	}
-	suits := k.stored == kernel.BFloat16 && k.shifts && k.emits && lines.Planning == kernel.Planning{} && lines.Outer > g.blocks
-	whole := (lines.Length|lines.Pitch)%k.width() == 0
-	return g, suits && whole && g.threads <= rollingThreads && g.shared <= l.sharedPerBlock-staticShared && 2*g.shared > l.sharedPerSM
+	mostVectors := min(rollingThreads*rollingBatches*rollingDepth, (l.sharedPerBlock-staticShared)/(k.inputs*vectorBytes)/sector*sector)
+	parts := kernel.CeilDiv(lines.Length/k.width(), mostVectors)
+	vectors := kernel.RoundUp(kernel.CeilDiv(lines.Length/k.width(), parts), sector)
+	g = grid{threads: kernel.RoundUp(kernel.CeilDiv(vectors, rollingBatches*rollingDepth), warp), shared: k.inputs * vectors * vectorBytes, mayShare: true}
+	if parts > 1 {
+		g.cluster = parts
+	}
+	return g, vectors * k.width(), parts <= l.largestCluster() && 2*g.shared > l.sharedPerSM
 }
 
 func (d *Device) divergenceShards(c kernel.DivergenceShards) error {

@@ -3,6 +3,7 @@ package cuda
 import (
 	"fmt"
 	"math"
+	"structs"
 	"unsafe"
 
 	"github.com/fusegrad/fusegrad/internal/kernel"
@@ -13,6 +14,7 @@ type grid struct {
 	blocks, blocksY int // blocksY may be 0 for 1
 	threads         int
 	shared          int
+	cluster         int  // of so many blocks, or 0 if the kernel does not leave that to its launch
 	mayShare        bool // the kernel may be given dynamic shared memory, now or later
 }
 
@@ -43,8 +45,38 @@ func launch[Args any](d *Device, k kernelName, g grid, args Args) error {
 	if g.blocks > math.MaxInt32 {
 		return fmt.Errorf("kernel %s needs %d blocks; the most is %d", k.name, g.blocks, math.MaxInt32)
 	}
+	if g.cluster > 0 {
+		return d.launchWith(inClusters(g.cluster), f, g, pack(&d.launchArgs, args))
+	}
 	return call(cuLaunchKernel, f, uintptr(g.blocks), uintptr(max(g.blocksY, 1)), 1, uintptr(g.threads), 1, 1,
 		uintptr(g.shared), d.stream, pack(&d.launchArgs, args), 0)
+}
+
+var cuLaunchKernelEx = driverFunc("cuLaunchKernelEx")
+
+// launchConfig is CUlaunchConfig, followed by its one CUlaunchAttribute.
+type launchConfig struct {
+	_           structs.HostLayout
+	grid, block [3]uint32
+	shared      uint32
+	stream      uintptr
+	attributes  *[9]uint64
+	count       uint32
+
+	attribute [9]uint64
+}
+
+func (d *Device) launchWith(attribute [9]uint64, f uintptr, g grid, args uintptr) error {
+	return call(cuLaunchKernelEx, uintptr(unsafe.Pointer(d.newLaunchConfig(attribute, g))), f, args, 0)
+}
+
+func (d *Device) newLaunchConfig(attribute [9]uint64, g grid) *launchConfig {
+	config := &launchConfig{
+		grid: [3]uint32{uint32(g.blocks), uint32(max(g.blocksY, 1)), 1}, block: [3]uint32{uint32(g.threads), 1, 1},
+		shared: uint32(g.shared), stream: d.stream, count: 1, attribute: attribute,
+	}
+	config.attributes = &config.attribute
+	return config
 }
 
 // pack copies args to a, and gives the address of a list of that one argument.

@@ -14,11 +14,14 @@ func launchOnLines[Args any](d *Device, k lineKernel, lines kernel.Lines, args *
 	} else if k.brief && p.brief && p.rounds == 1 {
 		function.name = k.name + "BriefRows"
 	}
-	if layout, team := tinyLayout(lines, k); team > 0 && p.rounds == 1 {
+	if layout, team := tinyLayout(lines, k); team > 0 && p.rounds == 1 && p.parts == 1 {
 		function.name, p.team, p.grid = k.name+layout, int64(team), oneEach(lines.Outer*team)
+		if layout == "BlockRows" {
+			p.grid = grid{blocks: lines.Outer, threads: team}
+		}
 	}
 	*plan = p.partition
-	if k.gathers && p.parts > 1 {
+	if k.gathers && p.parts > 1 && p.cluster == 0 {
 		// Each round ends in a launch that saves the parts' states for the next to merge.
 		bytes := lines.Count() * int(p.parts) * stateBytes
 		states, err := d.workspace(int(p.rounds) * bytes)

@@ -4,12 +4,9 @@ import (
 	"bytes"
 	"math"
 	"regexp"
-	"structs"
 	"sync"
 	"unsafe"
 )
-
-var cuLaunchKernelEx = driverFunc("cuLaunchKernelEx")
 
 // Constants of cuda.h.
 const (
@@ -25,7 +22,7 @@ var graphsHoldOverlaps = sync.OnceValue(func() bool {
 
 var ptxTarget = regexp.MustCompile(`\n\.target sm_\d+`)
 
-// uncovered gives a kernel that is built on overlap.cuh its instructions for this card.
+// uncovered gives a kernel that is built on overlap.cuh or cluster.cuh its instructions for this card.
 // That is the real one, since the kernel outlasts any pretence.
 func (d *Device) uncovered(text []byte) ([]byte, error) {
 	cover := []byte("// sm_90:")
@@ -52,18 +49,6 @@ func (d *Device) overlappingFunction(k kernelName, dynamicShared bool) (uintptr,
 	return f, call(cuFuncSetAttribute, f, funcSharedCarveout, 100)
 }
 
-// launchConfig is CUlaunchConfig, followed by its one CUlaunchAttribute.
-type launchConfig struct {
-	_           structs.HostLayout
-	grid, block [3]uint32
-	shared      uint32
-	stream      uintptr
-	attributes  *[9]uint64
-	count       uint32
-
-	attribute [9]uint64
-}
-
 // launchOverlapping is launch for a kernel that is built on overlap.cuh, and so may start before the one ahead of it has ended.
 func launchOverlapping[Args any](d *Device, k kernelName, g grid, args Args) error {
 	f, err := d.overlappingFunction(k, g.mayShare)
@@ -73,11 +58,5 @@ func launchOverlapping[Args any](d *Device, k kernelName, g grid, args Args) err
 	if d.computeMajor < 9 || !graphsHoldOverlaps() || g.blocks > math.MaxInt32 {
 		return launch(d, k, g, args)
 	}
-	config := &launchConfig{
-		grid: [3]uint32{uint32(g.blocks), uint32(max(g.blocksY, 1)), 1}, block: [3]uint32{uint32(g.threads), 1, 1},
-		shared: uint32(g.shared), stream: d.stream, count: 1,
-		attribute: [9]uint64{launchSerializesByProgram, 1},
-	}
-	config.attributes = &config.attribute
-	return call(cuLaunchKernelEx, uintptr(unsafe.Pointer(config)), f, pack(&d.launchArgs, args), 0)
+	return d.launchWith([9]uint64{launchSerializesByProgram, 1}, f, g, pack(&d.launchArgs, args))
 }

@@ -36,10 +36,17 @@ type lineKernel struct {
 	gathers, emits bool
 	brief          bool // it has a variant for BriefRows
 	tiny           bool // and variants for TinyRows
+	shallow        bool // its layout is ShallowRows
 	shifts         bool // what it gathers includes a running maximum
 }
 
 func (k lineKernel) width() int { return vectorBytes / k.stored.Size() }
+
+// stashes reports whether the kernel needs a line again after it has gathered from it.
+func (k lineKernel) stashes() bool { return k.gathers && k.emits }
+
+// depth is how many vectors of each input a thread has in a batch.
+func (k lineKernel) depth() int { return rowDepth >> flag(k.shallow) }
 
 type linePlan struct {
 	name kernel.Plan
@@ -61,15 +68,10 @@ func (l limits) plan(lines kernel.Lines, k lineKernel) (p linePlan, err error) {
 	switch vectors := vectorsOf(lines, lines.Length, k); {
 	case lines.Inner > 1:
 		p = l.planColumns(lines)
-	case lines.Force == kernel.Across || vectors <= warp*rowDepth && lines.Force != kernel.Split:
+	case lines.Force == kernel.Across || vectors <= warp*k.depth() && lines.Force != kernel.Split:
 		p = planShortRows(lines, k)
 	default:
-		// One block to an SM holds more of the row, but keeps memory busy only with the
-		// asynchronous copies of compute capability 8, which bfloat16 is compiled for.
-		p = l.planRows(lines, k, stashingTeam)
-		if p.name == kernel.Online && k.stored == kernel.BFloat16 || lines.Force == kernel.OnePass && p.name != kernel.OnePass {
-			p = l.planRows(lines, k, maxThreads)
-		}
+		p = l.planLongRows(lines, k)
 	}
 	if lines.Force == kernel.OnePass && k.emits && (p.name == kernel.Online || p.name == kernel.Split) {
 		return p, fmt.Errorf("a row of %d %v does not fit on chip, as the one-pass plan needs", lines.Length, k.stored)
@@ -132,20 +134,20 @@ func (l limits) planColumns(lines kernel.Lines) linePlan {
 // planShortRows gives each row a warp, or a part of one.
 func planShortRows(lines kernel.Lines, k lineKernel) linePlan {
 	vectors, name := vectorsOf(lines, lines.Length, k), kernel.OnePass
-	team := max(ceilPow2(kernel.CeilDiv(vectors, rowDepth)), min(ceilPow2(vectors), sector))
+	team := max(ceilPow2(kernel.CeilDiv(vectors, k.depth())), min(ceilPow2(vectors), sector))
 	if team < warp || lines.Force == kernel.Across {
 		team, name = min(team, warp/2), kernel.Across
 	}
-	parts, partLength := cut(lines, team*rowDepth*k.width(), 0)
+	parts, partLength := cut(lines, team*k.depth()*k.width(), 0)
 	return linePlan{
 		name,
 		partition{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: kernel.CeilDiv(lines.Outer*parts*team, shortRowThreads), threads: shortRowThreads, mayShare: true},
-		vectors <= team*rowDepth,
+		vectors <= team*k.depth(),
 	}
 }
 
-// tinyLayout names the variant of TinyRows that suits, if one does, and gives its team.
+// tinyLayout names the variant of TinyRows that suits, if one does, and gives its team. That of BlockRows is a whole block.
 func tinyLayout(lines kernel.Lines, k lineKernel) (name string, team int) {
 	vectors, whole := lines.Length/k.width(), lines.Length%k.width() == 0
 	switch {
@@ -155,6 +157,8 @@ func tinyLayout(lines kernel.Lines, k lineKernel) (name string, team int) {
 		return "OneVector", 1
 	case whole && vectors <= 2*sector:
 		return "TwoVectors", ceilPow2(kernel.CeilDiv(vectors, 2))
+	case whole && vectors > warp*rowDepth && vectors <= maxThreads*rowDepth:
+		return "BlockRows", kernel.RoundUp(kernel.CeilDiv(vectors, rowDepth), warp)
 	case whole || lines.Length > 8*warp:
 		return "", 0
 	case lines.Length <= 8 && lines.Length != 3:
@@ -166,13 +170,33 @@ func tinyLayout(lines kernel.Lines, k lineKernel) (name string, team int) {
 	}
 }
 
+// planLongRows tries ever more costly ways to hold a row on chip.
+func (l limits) planLongRows(lines kernel.Lines, k lineKernel) linePlan {
+	p := l.planRows(lines, k, stashingTeam)
+	shouldFit := func() bool {
+		return lines.Force == kernel.Auto && p.name == kernel.Online || lines.Force == kernel.OnePass && p.name != kernel.OnePass
+	}
+	// One block to an SM holds more of the row, but keeps memory busy only with asynchronous copies, which bfloat16 has on every card.
+	if p.name == kernel.Online && k.stored == kernel.BFloat16 || lines.Force == kernel.OnePass && shouldFit() {
+		p = l.planRows(lines, k, maxThreads)
+	}
+	for blocks := 2; blocks <= l.largestCluster() && k.stashes() && shouldFit(); blocks++ {
+		partLength := kernel.RoundUp(kernel.CeilDiv(lines.Length, blocks), sector*k.width())
+		if shared, fits := l.planParts(lines, k, stashingTeam, partLength, true); fits {
+			p = shared
+			p.name, p.clustered, p.cluster = kernel.OnePass, 1, int(p.parts)
+		}
+	}
+	return p
+}
+
 // planRows gives each row, or part of a row, a block of up to limit threads.
 func (l limits) planRows(lines kernel.Lines, k lineKernel, limit int) linePlan {
-	mayStash, maySplit := k.gathers && k.emits, lines.Force == kernel.Auto || lines.Force == kernel.Split
-	if !mayStash || maySplit && 2*lines.Outer <= l.multiprocessors {
+	maySplit := lines.Force == kernel.Auto || lines.Force == kernel.Split
+	if !k.stashes() || maySplit && 2*lines.Outer <= l.multiprocessors {
 		limit = defaultThreads
 	}
-	linesAtOnce, batchLength := 0, limit*rowDepth*k.width()
+	linesAtOnce, batchLength := 0, limit*k.depth()*k.width()
 	if maySplit {
 		linesAtOnce = l.multiprocessors * residentThreads / limit
 	}
@@ -183,29 +207,37 @@ func (l limits) planRows(lines kernel.Lines, k lineKernel, limit int) linePlan {
 	case lines.Force == kernel.Split && parts == 1:
 		partLength = kernel.CeilDiv(lines.Length, 2*k.width()) * k.width()
 	}
-	parts = kernel.CeilDiv(lines.Length, partLength)
+	if partLength < lines.Length {
+		p, _ := l.planParts(lines, k, limit, partLength, false)
+		return p
+	}
+	p, fits := l.planParts(lines, k, limit, partLength, true)
+	p.name = kernel.Online
+	if fits {
+		p.name = kernel.OnePass
+	}
+	return p
+}
+
+// planParts gives each part of a row a block. If they hold what they have read, it reports whether all of that fits.
+func (l limits) planParts(lines kernel.Lines, k lineKernel, limit, partLength int, holds bool) (p linePlan, fits bool) {
+	parts := kernel.CeilDiv(lines.Length, partLength)
 	vectors := vectorsOf(lines, min(partLength, lines.Length), k)
-	batches := kernel.CeilDiv(vectors, limit*rowDepth)
-	team := kernel.CeilDiv(vectors, batches*rowDepth*warp) * warp
-	p := linePlan{
+	batches := kernel.CeilDiv(vectors, limit*k.depth())
+	team := kernel.RoundUp(kernel.CeilDiv(vectors, batches*k.depth()), warp)
+	p = linePlan{
 		kernel.Split,
 		partition{team: int64(team), parts: int64(parts), partLength: int64(partLength)},
 		grid{blocks: lines.Outer * parts, threads: team, mayShare: true},
 		false,
 	}
-	if parts > 1 {
-		return p
+	if !holds || !k.stashes() {
+		return p, batches == 1
 	}
-	if mayStash {
-		const reserved = 1 << 10 // by the driver, for each block
-		budget := min(l.sharedPerBlock, l.sharedPerSM/(residentThreads/limit)-reserved) - staticShared
-		perBatch := team * rowDepth * vectorBytes * k.inputs
-		p.stashed = int64(min(batches-1, budget/perBatch))
-		p.shared = int(p.stashed) * perBatch
-	}
-	p.name = kernel.Online
-	if int(p.stashed) == batches-1 {
-		p.name = kernel.OnePass
-	}
-	return p
+	const reserved = 1 << 10 // by the driver, for each block
+	budget := min(l.sharedPerBlock, l.sharedPerSM/(residentThreads/limit)-reserved) - staticShared
+	perBatch := team * k.depth() * vectorBytes * k.inputs
+	p.stashed = int64(min(batches-1, budget/perBatch))
+	p.shared = int(p.stashed) * perBatch
+	return p, int(p.stashed) == batches-1
 }

@@ -1,6 +1,5 @@
 // Divergences between the softmaxes q and p. The KL divergence is always KL(p ‖ q): the host chooses which is the teacher.
 // It takes one read of the logits. A mixture m takes one for the sums, and one for the means.
-#include "copies.cuh"
 #include "line_loop.cuh"
 
 typedef Compute<Stored> A;
@@ -25,12 +24,31 @@ MIRRORED struct DivergenceArgs {
   INLINE A &ofP(A *pairs, i64 row) const { return pairs[2 * row + pSide]; }
 };
 
+constexpr A ln2 = CUDART_LN2;
+
+// Mixed is a class's two probabilities, and the log2 of each over their mixture.
+struct Mixed {
+  A q, p, qLog, pLog;
+};
+
+// logOfMixture is log2 on (0, 1]. The hardware's is off by 2^−22, which no gradient of a half type shows.
+INLINE A logOfMixture(A x) {
+  if (sizeof(Stored) > 2) return log2(x);
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(float(x)));
+  return y;
+}
+
+// shareOf is never 0, so that every mixture has a logarithm.
+INLINE A shareOf(double share) { return fmax(A(share), A(sizeof(A) == 4 ? 1e-37 : 1e-307)); }
+
 // WholeRow gives the gradients, from the statistics of all of a row's classes.
 template <bool Mixes> struct WholeRow {
   A rate, scale, qShare, pShare;
   A qPeak, pPeak, qInverse, pInverse, qMean, pMean, factor;
+  A logOdds; // log2 of p/q where both logits are their peaks
 
-  INLINE explicit WholeRow(const DivergenceArgs &a) : rate(rateOf<A>(a.scale)), scale(a.scale), qShare(a.qShare), pShare(a.pShare) {}
+  INLINE explicit WholeRow(const DivergenceArgs &a) : rate(rateOf<A>(a.scale)), scale(a.scale), qShare(shareOf(a.qShare)), pShare(shareOf(a.pShare)) {}
 
   // If either side has no softmax, NaN reaches every result from here.
   INLINE void setSums(A qSum, A pSum) {
@@ -42,6 +60,7 @@ template <bool Mixes> struct WholeRow {
   INLINE void loadSums(const DivergenceArgs &a, i64 row) {
     qPeak = a.ofQ(a.peaks, row), pPeak = a.ofP(a.peaks, row);
     setSums(a.ofQ(a.sums, row), a.ofP(a.sums, row));
+    if (Mixes) logOdds = log2(a.ofQ(a.sums, row) / a.ofP(a.sums, row));
   }
 
   INLINE void loadFactor(const DivergenceArgs &a, i64 row) {
@@ -51,16 +70,22 @@ template <bool Mixes> struct WholeRow {
   INLINE A qTerm(A x) const { return pow2((x - qPeak) * rate); }
   INLINE A pTerm(A t) const { return pow2((t - pPeak) * rate); }
 
-  // overMixture is own·log(own/m), where own is q or p.
-  INLINE A overMixture(A own, A q, A p) const {
-    const A m = qShare * q + pShare * p;
-    return own == 0 || m == 0 ? 0 : own * log(own / m);
+  // mix finds q, p and their log2 over the mixture m. One logarithm serves both, and needs no division:
+  // that of m over the larger, which follows from the ratio of the two, and that from the logits.
+  INLINE Mixed mix(A x, A t) const {
+    constexpr A beyondAnyRatio = 4096; // it also stands for NaN, where both are ruled out
+    const A qShifted = x - qPeak, pShifted = t - pPeak, logRatio = fma(pShifted - qShifted, rate, logOdds);
+    const bool pLeads = logRatio > 0;
+    const A gap = fmin(fabs(logRatio), beyondAnyRatio), ratio = pow2(-gap);
+    const A larger = pow2((pLeads ? pShifted : qShifted) * rate) * (pLeads ? pInverse : qInverse), smaller = larger * ratio;
+    const A ofLarger = -logOfMixture(pLeads ? fma(qShare, ratio, pShare) : fma(pShare, ratio, qShare)), ofSmaller = ofLarger - gap;
+    return pLeads ? Mixed{smaller, larger, ofSmaller, ofLarger} : Mixed{larger, smaller, ofLarger, ofSmaller};
   }
 
   template <bool OfP> INLINE A gradient(A x, A t) const {
     if constexpr (Mixes) {
-      const A q = qTerm(x) * qInverse, p = pTerm(t) * pInverse, own = OfP ? p : q;
-      return factor * (OfP ? pShare : qShare) * (overMixture(own, q, p) - own * (OfP ? pMean : qMean));
+      const Mixed m = mix(x, t);
+      return factor * (OfP ? pShare : qShare) * (OfP ? m.p * fma(m.pLog, ln2, -pMean) : m.q * fma(m.qLog, ln2, -qMean));
     } else if constexpr (OfP) {
       const A term = pTerm(t);
       return (term == 0 ? 0 : term * (scale * ((t - pPeak) - (x - qPeak)) - pMean)) * (factor * pInverse);
@@ -172,8 +197,8 @@ template <bool OfP> struct Means : DivergenceOp<true, OfP> {
     State part;
 #pragma unroll
     for (int i = 0; i < B::size; i++) {
-      const A q = whole.qTerm(batch.at[0][i]) * whole.qInverse, p = whole.pTerm(batch.at[1][i]) * whole.pInverse;
-      part.q += whole.overMixture(q, q, p), part.p += whole.overMixture(p, q, p);
+      const Mixed m = whole.mix(batch.at[0][i], batch.at[1][i]);
+      part.q += m.q * m.qLog, part.p += m.p * m.pLog;
     }
     merge(part);
   }
@@ -186,10 +211,10 @@ template <bool OfP> struct Means : DivergenceOp<true, OfP> {
 
   INLINE void finish(const Place &place) {
     const i64 row = a.rowOf(place.line);
-    whole.qMean = state.q, whole.pMean = state.p;
+    whole.qMean = state.q * ln2, whole.pMean = state.p * ln2;
     whole.loadFactor(a, row);
-    this->setLoss(place, whole.qShare * state.q + whole.pShare * state.p);
-    if (place.leads() && this->kept) a.ofQ(a.means, row) = state.q, a.ofP(a.means, row) = state.p;
+    this->setLoss(place, whole.qShare * whole.qMean + whole.pShare * whole.pMean);
+    if (place.leads() && this->kept) a.ofQ(a.means, row) = whole.qMean, a.ofP(a.means, row) = whole.pMean;
   }
 };
 
@@ -228,12 +253,9 @@ template <int Batches> INLINE void awaitBatch(int later) {
   else if constexpr (Batches > 0) awaitBatch<Batches - 1>(later);
 }
 
-struct OneWarp {
-  template <class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, 32, f); }
-};
-
 // rollingLoop is the line loop for rows of whole vectors that fill an SM's shared memory, where no second block can load
 // while the first computes. So each block takes many rows, and as it emits a batch it starts to load the next row's in that place.
+// A longer row is cut among the blocks of a cluster.
 template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
   typedef Rows<Stored>::Vector Vector;
   constexpr int width = Rows<Stored>::width;
@@ -242,8 +264,9 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
   __shared__ A ofWarps[2][rollingThreads / 32 * sizeof(State) / sizeof(A)];
   int parity = 0;
   Rows<Stored> place(a.partition);
-  const int vectors = a.partition.length / width;
+  const int vectors = place.hi / width, parts = a.partition.parts, linesAtOnce = gridDim.x / parts;
   const i64 pitch = a.partition.pitch;
+  const Stored *const q = a.q + place.origin, *const p = a.p + place.origin;
   Vector *const qHeld = (Vector *)dynamicShared, *const pHeld = qHeld + vectors;
   auto vectorOf = [&](int batch, int d) { return (batch * rollingDepth + d) * blockDim.x + threadIdx.x; };
   auto copy = [](Vector *to, const Stored *from) { copyAsync(sharedAddress(to), from); };
@@ -251,15 +274,16 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
 #pragma unroll
     for (int d = 0; d < rollingDepth; d++) {
       const int v = vectorOf(batch, d);
-      if (wanted && v < vectors) copy(qHeld + v, a.q + line * pitch + v * width), copy(pHeld + v, a.p + line * pitch + v * width);
+      if (wanted && v < vectors) copy(qHeld + v, q + line * pitch + v * width), copy(pHeld + v, p + line * pitch + v * width);
     }
     commitCopies();
   };
 
   for (int batch = 0; batch < rollingBatches; batch++) startBatch(place.line, batch, a.keeps(place.line));
-  for (; place.line < a.partition.lines; place.line += gridDim.x) {
+  for (; place.line < a.partition.lines; place.line += linesAtOnce) {
+    if (parts > 1) joinCluster();
     Op op(a);
-    const i64 next = place.line + gridDim.x;
+    const i64 next = place.line + linesAtOnce;
     const bool reads = op.begin(place), readsNext = next < a.partition.lines && a.keeps(next);
 #pragma unroll
     for (int batch = 0; batch < rollingBatches; batch++) {
@@ -285,6 +309,10 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
     __syncthreads();
     op.state = threadIdx.x % 32 < blockDim.x / 32 ? states[threadIdx.x % 32] : State();
     op.reduce(OneWarp());
+    if (parts > 1) {
+      op.state = shareInCluster(op.state, place.part, parts);
+      op.reduce(OneWarp());
+    }
     op.finish(place);
     for (int batch = 0; batch < rollingBatches; batch++) {
 #pragma unroll
@@ -298,7 +326,7 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
           for (int e = 0; e < width; e++) results[e] = op.emit(x.get(e), t.get(e), 0);
         }
         const Vector packed = Vector::of(results);
-        __stcs((int4 *)(op.out + place.line * pitch) + v, *(const int4 *)&packed);
+        __stcs((int4 *)(op.out + place.line * pitch + place.origin) + v, *(const int4 *)&packed);
       }
       startBatch(next, batch, readsNext);
     }
@@ -307,12 +335,13 @@ template <class Op> INLINE void rollingLoop(const DivergenceArgs &a) {
 
 extern "C" __global__ void __launch_bounds__(rollingThreads, 1) sumsOfQRolling(const __grid_constant__ DivergenceArgs a) { rollingLoop<Sums<false>>(a); }
 extern "C" __global__ void __launch_bounds__(rollingThreads, 1) sumsOfPRolling(const __grid_constant__ DivergenceArgs a) { rollingLoop<Sums<true>>(a); }
+extern "C" __global__ void __launch_bounds__(rollingThreads, 1) meansOfQRolling(const __grid_constant__ DivergenceArgs a) { rollingLoop<Means<false>>(a); }
 #endif
 
-LINE_LOOP_KERNEL(sumsOfQRows, Rows, DivergenceArgs, Sums<false>)
-LINE_LOOP_KERNEL(sumsOfPRows, Rows, DivergenceArgs, Sums<true>)
-LINE_LOOP_KERNEL(meansOfQRows, Rows, DivergenceArgs, Means<false>)
-LINE_LOOP_KERNEL(meansOfPRows, Rows, DivergenceArgs, Means<true>)
+LINE_LOOP_KERNEL(sumsOfQRows, ShallowRows, DivergenceArgs, Sums<false>)
+LINE_LOOP_KERNEL(sumsOfPRows, ShallowRows, DivergenceArgs, Sums<true>)
+LINE_LOOP_KERNEL(meansOfQRows, ShallowRows, DivergenceArgs, Means<false>)
+LINE_LOOP_KERNEL(meansOfPRows, ShallowRows, DivergenceArgs, Means<true>)
 extern "C" __global__ void __launch_bounds__(1024) klGradientsRows(const __grid_constant__ DivergenceArgs a) { writeGradients<false>(a); }
 extern "C" __global__ void __launch_bounds__(1024) mixtureGradientsRows(const __grid_constant__ DivergenceArgs a) { writeGradients<true>(a); }
 

@@ -2,10 +2,12 @@
 // line once and gathers a state from it, reduces that state, and then emits the
 // line's results. In between, the line waits in registers (its last batch) and
 // shared memory (its first batches); only what fits neither is read again.
+// Where a card has clusters, the blocks of one can each hold a part of the line.
 //
 // An op supplies:
 //   inputs, in[], out     the tensors that it goes along; out is null if nothing is emitted
 //   gathers, State state  whether it gathers, and what
+//   emits                 false if out is always null
 //   trims, visible(line)  whether a line's end is hidden: neither read nor emitted, but set to 0
 //   begin(place)          sets up the line, and says whether gather must read it
 //   pad(input)            a value for the places outside the line
@@ -17,6 +19,7 @@
 //   emit(x, y, index)     one result
 #pragma once
 
+#include "cluster.cuh"
 #include "places.cuh"
 
 MIRRORED constexpr int stateBytes = 48;
@@ -64,6 +67,8 @@ template <class T, class Layout, class Op> INLINE void lineLoop(const Partition 
   if constexpr (Op::gathers) {
     typedef decltype(op.state) State;
     static_assert(sizeof(State) <= stateBytes);
+    const bool clustered = Layout::stashes && Op::emits && s.clustered;
+    if (clustered) joinCluster();
     auto gather = [&](int batch, auto vectorAt) {
       constexpr int taken = width * depth > 16 ? 16 / width / inputs : depth; // at a time, to stay within the registers
 #pragma unroll
@@ -104,6 +109,10 @@ template <class T, class Layout, class Op> INLINE void lineLoop(const Partition 
       op.reduce(place);
       if (!Op::shifts || round == rounds - 1) break;
       op.restart(place);
+    }
+    if (clustered) {
+      op.state = shareInCluster(op.state, place.part, s.parts);
+      op.reduce(OneWarp{true});
     }
     if (saves) {
       if (place.active && place.lane == 0) *(State *)(s.saved + (place.line * s.parts + place.part) * stateBytes) = op.state;
@@ -149,7 +158,7 @@ template <class T, class Layout, class Op> INLINE void lineLoop(const Partition 
 template <class T, int Inputs, bool Gathers> struct LineOp {
   typedef Compute<T> A;
   static constexpr int inputs = Inputs;
-  static constexpr bool gathers = Gathers, shifts = false, trims = false;
+  static constexpr bool gathers = Gathers, emits = true, shifts = false, trims = false;
   const T *in[Inputs];
   T *out = nullptr;
   INLINE bool begin(const Place &) { return true; }
@@ -252,6 +261,7 @@ template <class T> struct OnlineOp : LineOp<T, 1, true> {
   }
 
 #define TINY_KERNELS(name, ...)                                                                                        \
+  LINE_LOOP_KERNEL(name##BlockRows, BlockRows, __VA_ARGS__)                                                                \
   LINE_LOOP_KERNEL(name##OneVector, OneVector, __VA_ARGS__)                                                                \
   LINE_LOOP_KERNEL(name##TwoVectors, TwoVectors, __VA_ARGS__)                                                              \
   LINE_LOOP_KERNEL(name##TwoElements, TwoElements, __VA_ARGS__)                                                            \

@@ -46,6 +46,7 @@ template <class T, bool Log> struct SoftMaxGrad : SummingOp<T, 2, GradSum<T, Log
 // Stats also gives the log-sum-exp, if there is a result to put it in.
 template <class T> struct Stats : OnlineOp<T> {
   typedef Compute<T> A;
+  static constexpr bool emits = false;
   A *max, *sum, *result;
   INLINE explicit Stats(const LinesArgs &a) : OnlineOp<T>(a.x, a.scale), max((A *)a.max), sum((A *)a.sum), result((A *)a.result) {}
   INLINE void finish(const Place &place) {
@@ -96,6 +97,7 @@ template <class T> struct LogSumExpGrad : LineOp<T, 1, false> {
 
 template <class T> struct Reduce : LineOp<T, 1, true> {
   typedef Compute<T> A;
+  static constexpr bool emits = false;
   struct State {
     A sum = 0, max = -infinity<A>();
   } state;

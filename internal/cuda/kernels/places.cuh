@@ -1,14 +1,30 @@
 // How the threads of a launch lie over the lines of a tensor.
 #pragma once
 
+#include "copies.cuh"
 #include "pack.cuh"
 
+#if __CUDA_ARCH__ >= 800
+INLINE bool hasAsyncCopies() { return true; }
+#else
+// What is compiled for older cards has these as comments, which overlap.go uncovers from compute capability 9.0 on.
+INLINE bool hasAsyncCopies() {
+  int has;
+  asm("mov.b32 %0, 0;\n// sm_90: mov.b32 %0, 1;" : "=r"(has));
+  return has;
+}
+
+INLINE void copyAsync(unsigned to, const void *from) { asm volatile("// sm_90: cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory"); }
+INLINE void awaitAllCopies() { asm volatile("// sm_90: cp.async.wait_all;" ::: "memory"); }
+#endif
+
 // Partition is the host's plan. A line may be cut into parts, one per team: then
-// one launch saves the parts' states, and a later one merges them and emits.
+// one launch saves the parts' states, and a later one merges them and emits, unless the parts are the blocks of a cluster.
 MIRRORED struct Partition {
   i64 lines, length, inner, pitch;
   i64 team;
   i64 parts, partLength;
+  i64 clustered;
   i64 stashed; // batches that shared memory holds
   i64 rounds;  // 2 to find the maximum first, and then gather again under it
   i64 merges;  // states per line in merged, which stand for the first round
@@ -32,8 +48,8 @@ struct Place {
 };
 
 // Rows are contiguous lines, read in 16-byte vectors. A team is a whole block or a part of a warp.
-template <class T> struct Rows : Place {
-  static constexpr int width = 16 / sizeof(T), depth = 4;
+template <class T, int Depth = 4> struct Rows : Place {
+  static constexpr int width = 16 / sizeof(T), depth = Depth;
   static constexpr bool stashes = true;
   typedef Pack<T, width> Vector;
   i64 offset;
@@ -76,21 +92,11 @@ template <class T> struct Rows : Place {
 
   // stash starts a copy to shared memory, which awaitStash waits for.
   INLINE void stash(Vector &to, const T *tensor, int index, T pad) const {
-#if __CUDA_ARCH__ >= 800
-    if (whole(index)) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(&to))),
-                   "l"(tensor + offset + index));
-      return;
-    }
-#endif
-    to = load(tensor, index, pad, true);
+    if (hasAsyncCopies() && whole(index)) copyAsync(sharedAddress(&to), tensor + offset + index);
+    else to = load(tensor, index, pad, true);
   }
 
-  INLINE void awaitStash() const {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-  }
+  INLINE void awaitStash() const { awaitAllCopies(); }
 
   INLINE void store(T *tensor, int index, Vector v) const {
     T *p = tensor + offset + index;
@@ -107,6 +113,9 @@ template <class T> struct Rows : Place {
     return team <= 32 ? warpReduce(v, team, f) : blockReduce(v, neutral, f);
   }
 };
+
+// ShallowRows are for an op that has no registers for more of two inputs.
+template <class T> using ShallowRows = Rows<T, 2>;
 
 // BriefRows are rows that a warp, or a part of one, takes in one batch and one round.
 // Knowing that saves registers, so that more rows are in flight.
@@ -150,6 +159,22 @@ template <class T> using TwoVectors = TinyRows<T, 16 / sizeof(T), 2>;
 template <class T> using TwoElements = TinyRows<T, 1, 2>;
 template <class T> using FourElements = TinyRows<T, 1, 4>;
 template <class T> using EightElements = TinyRows<T, 1, 8>;
+
+// BlockRows is TinyRows for a team of a whole block.
+template <class T> struct BlockRows : TinyRows<T, 16 / sizeof(T), 4> {
+  static constexpr int maxThreads = 1024;
+  INLINE explicit BlockRows(const Partition &s) : BlockRows::TinyRows(s) {
+    this->line = blockIdx.x, this->lane = threadIdx.x, this->active = true;
+    this->hi = this->end = s.length, this->offset = this->line * s.length;
+  }
+  template <class A, class F> INLINE A reduce(A v, A neutral, F f) const { return blockReduce(v, neutral, f); }
+};
+
+// OneWarp reduces the states that its lanes hold.
+struct OneWarp {
+  bool merging = false;
+  template <class A, class F> INLINE A reduce(A v, A, F f) const { return warpReduce(v, 32, f); }
+};
 
 // Columns are strided lines. Neighbouring threads take neighbouring lines, which coalesces.
 template <class T> struct Columns : Place {

@@ -17,7 +17,7 @@ constexpr i64 noClass = 0x7fffffffffffffff;
 
 // Here t is the logit with the sign of the scale, or under a soft cap its tanh.
 struct Predictions : LineOp<Stored, 1, true> {
-  static constexpr bool shifts = true;
+  static constexpr bool emits = false, shifts = true;
   struct State {
     Online<A> terms;
     A moment = 0; // the sum of the terms times t − shift
