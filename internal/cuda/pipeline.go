@@ -92,8 +92,7 @@ func (p *attentionPass) launchPipelinedForward(a attentionArgs) error {
 	}
 	keysAndValues := 2 * int(a.keys) * p.plan.width * p.stored.Size()
 	a.inSections(cached / keysAndValues * int(a.heads/a.keyHeads))
-	helpers := 1 + int(flag(p.form().options&dropping != 0)) // the producer's group, and the one that draws
-	return p.launchPipelined("forward", a.blocks(false, groups*attentionSide), groups+helpers, a)
+	return p.launchPipelined("forward", a.blocks(false, groups*attentionSide), groups+1, a)
 }
 
 func (p *attentionPass) pipelinedBackward() error {

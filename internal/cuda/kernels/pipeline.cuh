@@ -69,41 +69,6 @@ template <int Rows> INLINE void prefetch(SharedTile<Rows, width>, GlobalTile fro
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&from.map), "r"(j), "r"(from.first), "r"(from.head), "r"(from.batch));
 }
 
-// DropoutRing carries dropout's bits to the two warp groups that hold the scores. A third group draws
-// them, since that takes longer than all the rest of a softmax, and would keep them from their products.
-template <bool OfKeys, int Columns> struct DropoutRing {
-  typedef Dropped<OfKeys, Columns> Bits;
-  static constexpr int stages = 4;
-  Bits bits[stages][tileThreads];
-  size_t origin;
-  Ring<stages> ring;
-
-  INLINE void open(const AttentionArgs &a) {
-    ring.open(4, 8);
-    if (a.dropout.seed.data) origin = a.dropout.origin();
-  }
-
-  INLINE void fill(const AttentionArgs &a, unsigned n, int head, int row, int column) {
-    Barrier &full = ring.awaitEmpty(n);
-#pragma unroll 1
-    for (int group = 0; group < 2; group++) {
-      const int thread = 128 * group + threadIdx.x % 128;
-      Bits own = {};
-      if (a.dropout.seed.data) own.draw(a, origin, head, row + thread / 32 * 16, column);
-      bits[n % stages][thread] = own;
-    }
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) full.arrive();
-  }
-
-  INLINE Bits take(unsigned n) {
-    ring.awaitFull(n);
-    const Bits own = bits[n % stages][threadIdx.x];
-    ring.release(n);
-    return own;
-  }
-};
-
 // MaskStep is what the masks do to a step, as the producer finds it.
 struct MaskStep {
   int visibleTile = 0, termsTile = 0;

@@ -2,7 +2,7 @@
 // each head that reads them, from the last to the first. The roles are:
 //
 //   two warp groups  own 64 keys each, sum their gradients, and leave dScoreᵀ in shared memory
-//   a third          multiplies dScore by the keys, which is this block's part of dq, and draws for dropout a step ahead
+//   a third          multiplies dScore by the keys, which is this block's part of dq
 //   three writers    add those parts to the sums in global memory
 //
 // The blocks of keys add to a sum in their order, each waiting for its turn, so every run gives the same bits.
@@ -98,7 +98,7 @@ template <unsigned Options> struct Backward {
   float2 residues[stages][stepRows / 2];
   Chosen visible[stages][tileThreads];
   Step steps[remembered];
-  DropoutRing<true, stepRows> dropoutRing;
+  size_t origin;            // of dropout's draws
   Barrier told[remembered]; // of a Step, before its tiles arrive
   Ring<owns, Arrival> ownRing;
   Ring<stages, Arrival> stepRing;
@@ -201,6 +201,8 @@ template <unsigned Options> struct Backward {
         if (early) startDP();
         const unsigned flags = __shfl_sync(~0u, step.flags, 0);
         const bool adds = Options & adding && flags & addsTerms;
+        Dropped<true, stepRows> dropped = {};
+        if (Options & dropping && a.dropout.seed.data) dropped.draw(a, origin, step.head, step.key + threadIdx.x / 32 * 16, step.query);
         Chosen seen;
         if (!(flags & allVisible)) {
           const int batch = step.batch, key = step.key + rowInTile();
@@ -241,8 +243,7 @@ template <unsigned Options> struct Backward {
             return seen.has(e) ? exponent : -infinity<A>();
           });
         }
-        Dropped<true, stepRows> dropped = {};
-        if (Options & dropping) dropped = dropoutRing.take(n), drop(p, dropped);
+        if (Options & dropping) drop(p, dropped);
         if (!early) startDP();
         mmaPV(dv, p, dOut[n]);
         await<1>(dP);
@@ -304,22 +305,14 @@ template <unsigned Options> struct Backward {
     }
   }
 
-  INLINE void drawDropout(const AttentionArgs &a, unsigned n) {
-    told[n % remembered].wait(n / remembered % 2);
-    const Step &step = steps[n % remembered];
-    if (!__any_sync(~0u, step.is(stop))) dropoutRing.fill(a, n, step.head, step.key, step.query);
-  }
-
   INLINE void multiplyKeys(const PipelineArgs &f) {
     const AttentionArgs &a = f.attention;
     unsigned errand = 0;
-    if (Options & dropping) drawDropout(a, 0);
     for (unsigned n = 0, work = 0;; n++) {
       told[n % remembered].wait(n / remembered % 2);
       const Step &step = steps[n % remembered];
       const unsigned flags = __shfl_sync(~0u, step.flags, 0);
       if (flags & stop) break;
-      if (Options & dropping) drawDropout(a, n + 1);
 #pragma unroll 1
       for (int strip = 0; strip < strips; strip++) {
         const int part = (step.head * int(a.paddedQueries / stepRows) + step.query / stepRows) * strips + strip;
@@ -385,7 +378,7 @@ template <unsigned Options> struct Backward {
       for (Barrier &b : told) b.init(1);
       for (Barrier &b : slotEmpty) b.init(1);
       for (Barrier &b : errandReady) b.init(4);
-      if (Options & dropping) dropoutRing.open(f.attention);
+      if (Options & dropping && f.attention.dropout.seed.data) origin = f.attention.dropout.origin();
       fenceForCopies();
     }
     __syncthreads();

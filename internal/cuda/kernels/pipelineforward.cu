@@ -47,16 +47,13 @@ struct RunningSoftMax {
 };
 
 template <unsigned Options> struct Forward {
-  static constexpr bool drops = Options & dropping;
-  static constexpr int rows = 64 * groups, threads = 128 * (groups + 1 + drops);
-  // Each thread of the two groups has so many. With fewer than 72 left for it, the group that draws cannot overlap its instructions.
-  static constexpr int registers = !drops ? 232 : Options & adding && !narrow ? 216 : 208;
+  static constexpr int rows = 64 * groups;
   typedef Side<false, rows> Queries;
   Tiles<2, rows> q;
   Tiles<stages, stepRows> k, v;
   Chosen visible[stages][tileThreads];
   Step steps[stages];
-  DropoutRing<false, stepRows> dropoutRing;
+  size_t origin; // of dropout's draws
   Ring<2, Arrival> qRing;
   Ring<stages, Arrival> kRing, vRing;
 
@@ -112,6 +109,7 @@ template <unsigned Options> struct Forward {
     const float scale = a.scale, rateOfDots = a.scale * CUDART_L2E;
     const Cap cap = {float(a.scaleOverCap)};
     float rate = rateOfDots;
+    Dropped<false, stepRows> dropped = {};
     auto awaitTurn = [&] { if (!narrow) asm volatile("bar.sync %0, 256;" ::"r"(group + 1) : "memory"); };
     auto passTurn = [&] { if (!narrow) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
     unsigned n = 0, work = ~0u;
@@ -133,6 +131,7 @@ template <unsigned Options> struct Forward {
       return !step.is(stop);
     };
     auto weigh = [&](auto awaitDots) {
+      if (Options & dropping && a.dropout.seed.data) dropped.draw(a, origin, own.head, step.query + threadIdx.x / 32 * 16, step.key);
       const bool hides = Options & hiding && step.is(hidesSome), adds = Options & adding && step.is(addsTerms);
       const Chosen unmasked = hides ? visible[n % stages][threadIdx.x] : Chosen{~0u, ~0u};
       const Terms<stepRows> terms(f.terms, step.terms, adds);
@@ -155,7 +154,7 @@ template <unsigned Options> struct Forward {
     weigh([&] { await<0>(s); });
     own.softMax.add(s, rate);
     LeftFragment<stepRows> p(s);
-    if (drops) drop(p, dropoutRing.take(0));
+    if (Options & dropping) drop(p, dropped);
     vRing.awaitFull(0);
     for (n = 1; next(); n++) {
       awaitTurn();
@@ -169,7 +168,7 @@ template <unsigned Options> struct Forward {
       vRing.release(n - 1);
       if (narrow) own.softMax.add(s, rate);
       p = LeftFragment<stepRows>(s);
-      if (drops) drop(p, dropoutRing.take(n));
+      if (Options & dropping) drop(p, dropped);
       if (step.is(firstOfWork)) {
         storeOutput(a, done.batch, done.head, done.query, out, done.softMax.top, done.softMax.total);
 #pragma unroll
@@ -184,38 +183,25 @@ template <unsigned Options> struct Forward {
     storeOutput(a, own.batch, own.head, own.query, out, own.softMax.top, own.softMax.total);
   }
 
-  INLINE void drawDropout(const AttentionArgs &a) {
-    for (unsigned n = 0;; n++) {
-      kRing.awaitFull(n);
-      const Step step = steps[n % stages];
-      if (__any_sync(~0u, step.is(stop))) return;
-      kRing.release(n);
-      dropoutRing.fill(a, n, step.head, step.query, step.key);
-    }
-  }
-
   INLINE void run(const PipelineArgs &f, const HeadMaps &maps) {
     if (threadIdx.x == 0) {
-      qRing.open(1, 4 * groups), kRing.open(1, 4 * (groups + drops)), vRing.open(1, 4 * groups);
-      if (drops) dropoutRing.open(f.attention);
+      qRing.open(1, 4 * groups), kRing.open(1, 4 * groups), vRing.open(1, 4 * groups);
+      if (Options & dropping && f.attention.dropout.seed.data) origin = f.attention.dropout.origin();
       fenceForCopies();
     }
     __syncthreads();
-    if (const int group = warpGroup(); group == groups) {
-      keepRegisters<drops ? 24 : 40>();
+    if (warpGroup() == groups) {
+      keepRegisters<40>();
       if (threadIdx.x % 128 == 0) produce(f, maps);
-    } else if (drops && group > groups) {
-      keepRegisters<512 - 24 - groups * registers>();
-      drawDropout(f.attention);
     } else {
-      takeRegisters<registers>();
+      takeRegisters<232>();
       consume(f);
     }
   }
 };
 
 #define FORWARD(name, options)                                                                                         \
-  extern "C" __global__ void __launch_bounds__(Forward<options>::threads, 1) name(const __grid_constant__ PipelineArgs f) { \
+  extern "C" __global__ void __launch_bounds__(128 * (groups + 1), 1) name(const __grid_constant__ PipelineArgs f) {   \
     sharedAs<Forward<options>>().run(f, MAPS_OF(name));                                                                \
   }
 EACH_FORM(FORWARD, forward)
