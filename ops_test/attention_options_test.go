@@ -223,11 +223,13 @@ func TestAttentionsOptionsAtTheEdgesOfTiles(t *testing.T) {
 			o.scale = 0.25
 			c := optionCase{scoreOptions: o, keyBatch: pickFrom(r, 1, o.batch, o.batch, o.batch), keyHeads: pickFrom(r, 1, o.heads), dim: pickFrom(r, 8, 64, 72)}
 			c.valueDim = pickFrom(r, c.dim, c.dim, 16)
-			if seed%5 == 0 {
-				c.filled(r, seed%2 == 0).check(t, b)
-			} else {
-				c.filledFinitely(r, seed%5 == 1).check(t, b)
-			}
+			t.Run(fmt.Sprint(seed), func(t *testing.T) {
+				if seed%5 == 0 {
+					c.filled(r, seed%2 == 0).check(t, b)
+				} else {
+					c.filledFinitely(r, seed%5 == 1).check(t, b)
+				}
+			})
 		}
 	})
 }
@@ -258,7 +260,7 @@ func TestAttentionUnderMasksOfWholeTiles(t *testing.T) {
 				inBlocks(r, o.add, o.addShape, -inf, 0)
 			}
 			c := optionCase{scoreOptions: o, keyBatch: o.batch, keyHeads: pickFrom(r, 1, 2), dim: 8, valueDim: 8 + seed/12*64}
-			c.filledFinitely(r, false).check(t, b)
+			t.Run(fmt.Sprint(seed), func(t *testing.T) { c.filledFinitely(r, false).check(t, b) })
 		}
 	})
 }

@@ -301,13 +301,13 @@ func TestCachedAttentionOfHalfTypesAcrossSpans(t *testing.T) {
 	})
 }
 
-// A GPU lengthens its spans from position 16,384 on, and again from 32,768.
+// A GPU lengthens its spans from position 16,384 on, and again from 32,768. Eight tokens then have more records than it merges at once.
 func TestCachedAttentionLateInALongSequence(t *testing.T) {
-	const length, dim = 32790, 8
+	const length, dim = 32790, 64
 	onEach(t, []backend{onGPU}, func(t *testing.T, b backend) {
 		for _, dt := range []tensor.Dtype{half.Float16, tensor.Float32} {
 			r := seeded(1)
-			q, k, v := rounded(dt, normals(r, length*dim, 2)), rounded(dt, normals(r, length*dim, 1)), rounded(dt, normals(r, length*dim, 1))
+			q, k, v := rounded(dt, normals(r, length*dim, 0.7)), rounded(dt, normals(r, length*dim, 1)), rounded(dt, normals(r, length*dim, 1))
 			cache := get(ops.NewKVCache(dt, length/ops.PageSize+1, 1, dim))
 			attend := func(from, to int) []float64 {
 				g := gorgonia.NewGraph()

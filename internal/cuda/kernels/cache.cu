@@ -85,5 +85,12 @@ extern "C" __global__ void __launch_bounds__(32 * spanWarps) attendSingly(const 
     }
     finishSpan<1>(a, run, span, records);
   }
-  finishRun<1, 8>(a, run);
+  if (!mergesRun(a, run)) return;
+  const A *ofSpans = recordOf(a, run, 0, 0);
+  for (int d = threadIdx.x; d < dim; d += blockDim.x) {
+    Attended<1> all;
+#pragma unroll 8
+    for (int span = 0; span < run.spans; span++) all.merge(Attended<1>::load(ofSpans + span * recordLength(dim), dim, d));
+    emit(a, run, 0, d, all);
+  }
 }

@@ -194,29 +194,15 @@ template <int N> INLINE void finishSpan(const CacheArgs &a, const Run &run, int 
   __syncthreads();
 }
 
-// finishRun has the last of the blocks that share a run merge all its spans, of which it loads a batch at once.
-template <int N, int batch> INLINE void finishRun(const CacheArgs &a, const Run &run) {
-  const int blocks = min(int(gridDim.y), run.spans), dim = a.dim;
-  if (blocks == 1) return;
+// mergesRun reports whether this block is the last of several that share a run, and so must merge all its spans.
+INLINE bool mergesRun(const CacheArgs &a, const Run &run) {
+  const int blocks = min(int(gridDim.y), run.spans);
+  if (blocks == 1) return false;
   bool isLast = false;
   if (threadIdx.x == 0) {
     int earlier;
     asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(earlier) : "l"(a.arrivals + run.token * a.heads + run.head) : "memory");
     isLast = earlier == blocks - 1;
   }
-  if (!__syncthreads_or(isLast)) return;
-  for (int i = threadIdx.x * N; i < run.rows() * dim; i += blockDim.x * N) {
-    const int row = i / dim, element = i % dim;
-    const A *records = recordOf(a, run, row, 0);
-    Attended<N> all;
-    for (int first = 0; first < run.spans; first += batch) {
-      Attended<N> spans[batch];
-#pragma unroll
-      for (int j = 0; j < batch; j++)
-        if (first + j < run.spans) spans[j] = Attended<N>::load(records + (first + j) * recordLength(dim), dim, element);
-#pragma unroll
-      for (int j = 0; j < batch; j++) all.merge(spans[j]);
-    }
-    emit(a, run, row, element, all);
-  }
+  return __syncthreads_or(isLast);
 }

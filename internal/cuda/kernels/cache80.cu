@@ -167,8 +167,8 @@ template <int D> INLINE void loadPage(const CacheArgs &a, unsigned to, i64 page,
 #pragma unroll
   for (int j = 0; j < vectors / threads; j++) {
     const int later = j * keysAtOnce, row = j * threads / 8;
-    copyAsync(to + later / 8 * 8 * D * 2 + swizzled<D / 8>(key + later % 8, element / 8), values + later * dim, element < dim);
-    copyAsync(to + (vectors + row * 8) * 16 + swizzled<8>(threadIdx.x / 8, threadIdx.x % 8), keys + row * pageSize, row + threadIdx.x / 8 < dim);
+    copyAsync<256>(to + later / 8 * 8 * D * 2 + swizzled<D / 8>(key + later % 8, element / 8), values + later * dim, element < dim);
+    copyAsync<256>(to + (vectors + row * 8) * 16 + swizzled<8>(threadIdx.x / 8, threadIdx.x % 8), keys + row * pageSize, row + threadIdx.x / 8 < dim);
   }
 }
 
@@ -189,6 +189,33 @@ struct SpanPages {
   }
 };
 
+// mergeSpans brings as many records as fit into shared memory at once, since the whole card waits for this one block.
+INLINE void mergeSpans(const CacheArgs &a, const Run &run, float *room, int floats) {
+  const int dim = a.dim, length = recordLength(dim), row = threadIdx.x / (dim / 4), element = threadIdx.x % (dim / 4) * 4;
+  const int mostRows = min(int(blockDim.x) / (dim / 4), run.rows()), mostSpans = floats / (mostRows * length);
+  for (int firstRow = 0; firstRow < run.rows(); firstRow += mostRows) {
+    const int rows = min(mostRows, run.rows() - firstRow);
+    Attended<4> all;
+    for (int first = 0; first < run.spans; first += mostSpans) {
+      const int each = min(mostSpans, run.spans - first) * length;
+#pragma unroll 1
+      for (int r = threadIdx.x / 32; r < rows; r += blockDim.x / 32) {
+        const float *records = recordOf(a, run, firstRow + r, first);
+#pragma unroll 4
+        for (int i = threadIdx.x % 32 * 4; i < each; i += 32 * 4) copyAsync(sharedAddress(room + r * each + i), records + i);
+      }
+      awaitAllCopies();
+      __syncthreads();
+      if (row < rows) {
+#pragma unroll 8
+        for (int i = 0; i < each; i += length) all.merge(Attended<4>::load(room + row * each + i, dim, element));
+      }
+      __syncthreads();
+    }
+    if (row < rows) emit(a, run, firstRow + row, element, all);
+  }
+}
+
 template <int D, int Stages> INLINE void attendRun(const CacheArgs &a, const Run &run, int keyHead) {
   constexpr int pageBytes = 2 * pageSize * D * 2;
   extern __shared__ __align__(128) float shared[];
@@ -198,7 +225,6 @@ template <int D, int Stages> INLINE void attendRun(const CacheArgs &a, const Run
   awaitEarlier();
   if (run.place.sequence < 0) return clearOutput(a, run.token, run.head, run.heads);
 
-  queries.load(a, run);
   for (int span = blockIdx.y; span < run.spans; span += gridDim.y) {
     const auto stageOf = [&](int i) { return sharedAddress(shared) + i % Stages * pageBytes; };
     const auto load = [&](int i) {
@@ -207,6 +233,7 @@ template <int D, int Stages> INLINE void attendRun(const CacheArgs &a, const Run
     };
 #pragma unroll 1
     for (int i = 0; i < Stages - 1; i++) load(i);
+    if (span == blockIdx.y) queries.load(a, run); // only now, so as not to hold up the first pages
     queries.clear();
     const SpanPages next(a, run, span + gridDim.y);
     for (int i = 0; i < pages.count; i++) {
@@ -221,7 +248,7 @@ template <int D, int Stages> INLINE void attendRun(const CacheArgs &a, const Run
     queries.save(a, run, shared);
     finishSpan<4>(a, run, span, shared);
   }
-  finishRun<4, D == 64 ? 8 : usualSpans>(a, run);
+  if (mergesRun(a, run)) mergeSpans(a, run, shared, Stages * pageBytes / sizeof(float));
 }
 
 // attend has blocks for each head of keys, which take the runs that begin at up to 32 tokens each, and one more for the check.
