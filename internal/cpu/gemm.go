@@ -131,7 +131,7 @@ func (g *gemm[T]) sumInto(t target[T]) {
 		g.sumInTiles(t, first)
 		return
 	}
-	if g.runs == nil && streams(g.a, g.b, t.height, g.depth) {
+	if g.runs == nil && streams(g.GEMM, g.a, g.b, t.height, g.depth) {
 		g.stream(t, first)
 		return
 	}

@@ -107,7 +107,7 @@ func (e engine[T]) blockOfC(c kernel.MatMul, workers int) (height, width int) {
 	const tasksPerWorker = 6
 	a, b := matrix{Buffer: c.A, transposed: c.TransA}, matrix{Buffer: c.B, transposed: c.TransB}
 	workers = max(min(workers, 2*work(c)/flopsPerTask), 1)
-	if streams(a, b, c.M, c.K) {
+	if streams(&e.GEMM, a, b, c.M, c.K) {
 		return c.M, e.streamedWidth(c, kernel.CeilDiv(workers, c.Batch))
 	}
 	kernels, panel, minHeight := kernelsFor(e.Set, a, b), e.GEMM.Width, 8*simd.PanelRows

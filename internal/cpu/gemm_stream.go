@@ -10,8 +10,7 @@ import (
 // A product of a few rows uses each element of B only a few times, so packing would cost more than it saves.
 // These read B where it lies, and prefetch each piece of it while they work on the one before.
 const (
-	dotRows    = 12 // the most for a transposed B
-	extendRows = 24 // and for one that is not
+	dotRows = 12 // the most for a transposed B
 	// The rows of B in a piece, for one tile of rows and for more.
 	pieceDepth = 8
 	pieceDeep  = 32
@@ -20,10 +19,10 @@ const (
 )
 
 // streams reports whether so many rows are computed without packing.
-func streams(a, b matrix, rows, depth int) bool {
+func streams[T simd.Float](g *simd.GEMM[T], a, b matrix, rows, depth int) bool {
 	switch {
 	case !b.transposed:
-		return rows <= extendRows
+		return rows <= g.ExtendRows
 	case a.transposed || depth%simd.HalfStep != 0:
 		return false
 	case depth*b.Type.Size()%memoryPage == 0: // its rows share a set of the cache, and would not stay there for a second tile

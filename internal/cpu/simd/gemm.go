@@ -15,6 +15,8 @@ type GEMM[T Float] struct {
 	Depth int // at which Depth KiB of packed B stay in the second-level cache
 	// DotColumns are those of Reader.Dots. Up to LongStreams rows it prefetches nothing, and each column should read on through memory from call to call.
 	DotColumns, LongStreams int
+	// ExtendRows is the most for which Reader.Extend is faster than packing B.
+	ExtendRows int
 	// Multiply[n-1] computes n rows from a row-major A, and MultiplyPacked[n-1] from a panel.
 	Multiply, MultiplyPacked [PanelRows]func(*Product[T])
 	// MultiplyInPlace is Multiply with a row-major B that is not packed.

@@ -9,6 +9,7 @@ func portableGEMM[T Float]() GEMM[T] {
 		Lanes:      portableWidth,
 		Depth:      256,
 		DotColumns: 2 * portableWidth,
+		ExtendRows: 8 * PanelRows,
 		PackA:      packA[T],
 		PackB:      func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, false) },
 		PackBT:     func(p *Pack[T]) { PackPanels(p, portableWidth, p.Panels*portableWidth, true) },

@@ -87,8 +87,8 @@ func (c catalogue[V]) packing(name string, body func()) string {
 func (c catalogue[V]) gemm() string {
 	plain := c.plain()
 	packRows, packStrip := c.packers(plain)
-	common := fmt.Sprintf("Width: %d,\nStrip: %d,\nLanes: %d,\nDepth: %d,\nDotColumns: %d,\nLongStreams: %d,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n",
-		c.panelWidth(), c.strip(), c.lanes(), c.isa.gemmDepth, c.dotColumns(), c.isa.longStreams,
+	common := fmt.Sprintf("Width: %d,\nStrip: %d,\nLanes: %d,\nDepth: %d,\nDotColumns: %d,\nLongStreams: %d,\nExtendRows: %d,\nPackA: %s,\nPackB: %s,\nPackBT: %s,\n",
+		c.panelWidth(), c.strip(), c.lanes(), c.isa.gemmDepth, c.dotColumns(), c.isa.longStreams, c.isa.extendRows,
 		c.packing("PackA", func() { c.pack(gemmRows, plain) }), packRows, c.packing("PackBT", func() { c.packTransposed(c.panelWidth()) }))
 	fields := common + c.products(plain, productForms...) + c.products(plain, inPlaceProduct) + "Plain: " + c.reader(plain, packRows, packStrip)
 	if c.elem.bytes == 4 {

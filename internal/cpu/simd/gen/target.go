@@ -10,6 +10,7 @@ type isa struct {
 	dotSums     int // the registers that Dots can spare for sums
 	dotStrips   int // across a call of Dots
 	longStreams int // as in simd.GEMM
+	extendRows  int // likewise
 }
 
 type element struct {
@@ -24,9 +25,9 @@ type element struct {
 }
 
 var (
-	avx2   = isa{"avx2", 32, 2, 256, 6, 1, 3}
-	avx512 = isa{"avx512", 64, 4, 512, 12, 2, 0}
-	neon   = isa{"neon", 16, 4, 512, 12, 2, 0}
+	avx2   = isa{"avx2", 32, 2, 256, 6, 1, 3, 24}
+	avx512 = isa{"avx512", 64, 4, 512, 12, 2, 0, 48}
+	neon   = isa{"neon", 16, 4, 512, 12, 2, 0, 48}
 
 	single = element{
 		name: "float32", bytes: 4, mantissa: 23, bias: 127,
