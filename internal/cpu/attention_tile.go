@@ -1,6 +1,7 @@
 package cpu
 
 import (
+	"iter"
 	"math"
 
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
@@ -17,7 +18,7 @@ func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p *si
 	next.B, next.Depth, next.Panels, next.ARow, next.BRow, next.CRow = p.B, p.Depth, p.Panels, p.ARow, p.BRow, p.CRow
 	next.Init, next.InitRow, next.Next = h.zeros[:], 0, uintptr(address(p.B))
 	for i, size := first, 0; i < first+n; i += size {
-		size = evenParts(first+n-i, simd.PanelRows, 1)
+		size = kernel.EvenParts(first+n-i, simd.PanelRows, 1)
 		next.A, next.C = p.A[i*p.ARow:][:(size-1)*p.ARow+p.Depth], p.C[i*p.CRow:][:(size-1)*p.CRow+p.Panels*h.panel]
 		if p.Init != nil {
 			next.Init, next.InitRow = next.C, p.CRow
@@ -26,27 +27,32 @@ func (h *head[T]) multiply(family *[simd.PanelRows]func(*simd.Product[T]), p *si
 	}
 }
 
-// seenFrom gives the queries of the microkernel's tile that begins at the i-th, and how many of n keys from lo on the last of them reaches.
-// So the products follow a causal strip's diagonal in small steps.
-func (h *head[T]) seenFrom(i, lo, n int) (queries, keys int) {
-	if h.ends[i] >= lo+n {
-		return h.count - i, n
+// band is some queries of the strip, with how many keys of a tile the last of them reaches.
+type band struct{ first, queries, keys int }
+
+// bands yields those that reach any of n keys from lo on. Along a causal strip's diagonal each is one tile of the microkernel.
+func (h *head[T]) bands(lo, n int) iter.Seq[band] {
+	return func(yield func(band) bool) {
+		for b := (band{}); b.first < h.count; b.first += b.queries {
+			b.queries = h.count - b.first
+			if h.ends[b.first] < lo+n {
+				b.queries = min(b.queries, simd.PanelRows)
+			}
+			b.keys = min(h.ends[b.first+b.queries-1]-lo, n)
+			if b.keys > 0 && !yield(b) {
+				return
+			}
+		}
 	}
-	queries = min(simd.PanelRows, h.count-i)
-	return queries, min(h.ends[i+queries-1]-lo, n)
 }
 
 // dots multiplies the strip's rows by packed ones, into a tile. What lies past a query's last key is stale.
 func (h *head[T]) dots(area int, strip, across []T, lo, n int) []T {
 	tile, dim := h.newTile(area), len(strip)/h.count
 	p := simd.Product[T]{A: strip, ARow: dim, B: across[lo*dim:][:h.padded(n)*dim], Depth: dim, C: tile, CRow: scorePitch}
-	for i := 0; i < h.count; {
-		queries, keys := h.seenFrom(i, lo, n)
-		if keys > 0 {
-			p.Panels = kernel.CeilDiv(keys, h.panel)
-			h.multiply(&h.GEMM.Multiply, &p, i, queries)
-		}
-		i += queries
+	for b := range h.bands(lo, n) {
+		p.Panels = kernel.CeilDiv(b.keys, h.panel)
+		h.multiply(&h.GEMM.Multiply, &p, b.first, b.queries)
 	}
 	return tile
 }
@@ -56,13 +62,9 @@ func (h *head[T]) addProduct(sums, tile []T, lo, n int) {
 	p := simd.Product[T]{A: tile, ARow: scorePitch, Panels: 1, Init: sums, CRow: h.padded(h.alongSize)}
 	for j := 0; j < h.alongSize; j += h.panel {
 		p.B, p.C = h.alongPanel(lo, n, j), sums[j:]
-		for i := 0; i < h.count; {
-			queries, keys := h.seenFrom(i, lo, n)
-			if keys > 0 {
-				p.Depth = keys
-				h.multiply(&h.GEMM.Multiply, &p, i, queries)
-			}
-			i += queries
+		for b := range h.bands(lo, n) {
+			p.Depth = b.keys
+			h.multiply(&h.GEMM.Multiply, &p, b.first, b.queries)
 		}
 	}
 }

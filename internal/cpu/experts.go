@@ -73,7 +73,7 @@ func (e engine[T]) multiplyAndScatter(s *schedule, token kernel.Buffer, c kernel
 	const tallest = 8192 // bounds a task's memory
 	body.height = min(max(kernel.CeilDiv(tokens, max(workers/across, 1)), packedARows), tallest)
 	tasks := across * kernel.CeilDiv(tokens, body.height)
-	parallel.LoopBy(tasks, tasksPerRange(tasks, work(kernel.MatMul{Batch: 1, M: token.Len, N: c.N, K: c.K})), body)
+	parallel.LoopBy(tasks, tasksPerRange(tasks, work(kernel.MatMul{Batch: 1, M: token.Len, N: c.N, K: c.K}), tasks), body)
 }
 
 type scatteringBody[T simd.Float] struct {

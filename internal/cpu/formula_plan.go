@@ -154,8 +154,7 @@ func (p *mapPlan[T]) chooseTile() {
 	}
 	p.tile = max(most/unit, 1) * unit
 	if p.row < p.n { // a row is cut evenly
-		piece := kernel.CeilDiv(p.row, kernel.CeilDiv(p.row, p.tile))
-		p.tile = kernel.RoundUp(piece, unit)
+		p.tile = kernel.EvenParts(p.row, p.tile, unit)
 	}
 	p.tile = min(p.tile, p.row)
 }

@@ -146,16 +146,11 @@ func (g *gemm[T]) sumInto(t target[T]) {
 	}
 }
 
-// evenParts is the size, rounded up to a multiple of step, of as few equal parts of n as are no larger than most.
-func evenParts(n, most, step int) int {
-	return kernel.RoundUp(kernel.CeilDiv(n, kernel.CeilDiv(n, most)), step)
-}
-
 // slabDepth cuts a depth evenly into slabs of about the size that the microkernels ask for.
 func slabDepth[T simd.Float](g *simd.GEMM[T], depth int) int {
 	const multiple = 2 * simd.HalfStep
 	deepest := (g.Depth + g.Depth/4) * termsPerElement(g)
-	return min(evenParts(depth, deepest, multiple), depth)
+	return min(kernel.EvenParts(depth, deepest, multiple), depth)
 }
 
 // sumRun sets each row of the sums to first, or to itself if first is nil, plus the product over a run of depth.
@@ -177,7 +172,7 @@ func (g *gemm[T]) sumSlab(t target[T], first []T, k, depth int, next slab) {
 	p := &g.product
 	p.B, p.Depth, p.CRow = g.packB(k, depth, t.column, t.width), g.elements(depth), t.stride
 	fetch := paceFetch(p, next, kernel.CeilDiv(t.height, simd.PanelRows), t.width/g.Width*g.Width)
-	strip := evenParts(t.height, packedARows, simd.PanelRows)
+	strip := kernel.EvenParts(t.height, packedARows, simd.PanelRows)
 	for top := 0; top < t.height; top += strip {
 		rows := min(strip, t.height-top)
 		a, aRow := g.readA(t.row+top, rows, k, depth)
@@ -200,7 +195,7 @@ func (g *gemm[T]) tileRows(left int) int {
 	if g.a.transposed { // its panels are whole
 		return min(left, simd.PanelRows)
 	}
-	return evenParts(left, simd.PanelRows, 1)
+	return kernel.EvenParts(left, simd.PanelRows, 1)
 }
 
 // beginAt has p add its sums to the row first, or if that is nil, to its own C.

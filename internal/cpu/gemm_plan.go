@@ -23,7 +23,8 @@ func work(c kernel.MatMul) int { return c.Batch * max(c.M, memoryRows) * c.N * m
 
 // tasksPerRange is how many tasks a worker takes at a time, of some that come to so much work in all.
 // Only within a range does a task prefetch for the next, so ranges are as long as still come out even.
-func tasksPerRange(tasks, work int) int {
+// If the work is worth sharing at all, no range is more than longest.
+func tasksPerRange(tasks, work, longest int) int {
 	const (
 		smallest = 1 << 16 // multiplications that are worth taking on their own
 		ample    = 1 << 25 // and that make a cold start negligible
@@ -37,7 +38,7 @@ func tasksPerRange(tasks, work int) int {
 	for n > 1 && tasks%(n*workers) != 0 && tasks < many*n*workers {
 		n--
 	}
-	return max(n, kernel.CeilDiv(smallest*tasks, work))
+	return min(max(n, kernel.CeilDiv(smallest*tasks, work)), longest)
 }
 
 // matMulLoop has a task for each block of C.
@@ -66,7 +67,7 @@ func (e engine[T]) cutProduct(c kernel.MatMul) matMulLoop[T] {
 
 func (l *matMulLoop[T]) tasks() int { return l.c.Batch * l.down * l.across }
 
-func (l *matMulLoop[T]) bunch() int { return tasksPerRange(l.tasks(), work(l.c)) }
+func (l *matMulLoop[T]) bunch() int { return tasksPerRange(l.tasks(), work(l.c), l.tasks()) }
 
 func (l *matMulLoop[T]) start() { parallel.LoopBy(l.tasks(), l.bunch(), *l) }
 

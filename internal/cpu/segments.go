@@ -75,10 +75,7 @@ func (s *schedule) add(tasks int, segments []segment, product kernel.MatMul, sha
 // tasksPerRange leaves each worker several ranges, since the tasks are uneven.
 func (s *schedule) tasksPerRange(tasks int) int {
 	const shares = 4
-	if s.work < flopsPerTask/2 {
-		return max(tasks, 1)
-	}
-	return min(tasksPerRange(tasks, s.work), kernel.CeilDiv(tasks, shares*parallel.Workers()))
+	return tasksPerRange(tasks, s.work, kernel.CeilDiv(tasks, shares*parallel.Workers()))
 }
 
 // find returns a task's job, and the corner of its block.

@@ -32,7 +32,7 @@ func newAttentionArgs(c *kernel.AttentionGrad) attentionArgs {
 	m := &c.Masks
 	a := attentionArgs{
 		batch: int64(c.Batch), keyBatch: int64(c.KeyBatch()), heads: int64(c.Heads), keyHeads: int64(c.KeyHeads), queries: int64(c.Queries), keys: int64(c.Keys),
-		paddedQueries: int64(kernel.CeilDiv(c.Queries, attentionSide) * attentionSide), behind: int64(-c.Queries), ahead: int64(c.Keys),
+		paddedQueries: int64(kernel.RoundUp(c.Queries, attentionSide)), behind: int64(-c.Queries), ahead: int64(c.Keys),
 		scale: c.Scale, cap: m.Cap, general: flag(needsGeneralForm(c)), dropout: drawsOf(c.Dropout),
 		saved: c.Saved.Device, lse: c.LSE.Device, dLSE: c.DLSE.Device, documents: m.Documents.Spans.Device,
 	}

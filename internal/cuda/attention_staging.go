@@ -59,7 +59,7 @@ func inWholeVectors(c *kernel.AttentionGrad) bool {
 // pad puts packed copies, whose rows are whole vectors, in place of the tensors.
 func (s *attentionStaging) pad() {
 	c := &s.call
-	padded := func(dim int) int { return kernel.CeilDiv(dim, flashDimStep) * flashDimStep }
+	padded := func(dim int) int { return kernel.RoundUp(dim, flashDimStep) }
 	for _, o := range c.Operands() {
 		shape, given := []int{o.Batches, o.Heads, o.Length, padded(o.Dim)}, o.Layout()
 		copied, wide := s.memory.Take(o.Type, kernel.Product(shape)), kernel.PackedStrides(shape)

@@ -70,7 +70,7 @@ func (p *attentionPass) takePipeline(s *kernel.Scratch) {
 // inSections cuts a launch's heads into equal sections of at most so many.
 func (a *attentionArgs) inSections(most int) {
 	heads := int(a.headCount)
-	a.section = int64(kernel.CeilDiv(heads, kernel.CeilDiv(heads, max(most, 1))))
+	a.section = int64(kernel.EvenParts(heads, max(most, 1), 1))
 }
 
 func (p *attentionPass) form() pipelineForm {

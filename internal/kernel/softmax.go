@@ -35,6 +35,9 @@ func CeilDiv(a, b int) int { return (a + b - 1) / b }
 // RoundUp is the least multiple of step that is n or more.
 func RoundUp(n, step int) int { return CeilDiv(n, step) * step }
 
+// EvenParts is the size, rounded up to a multiple of step, of as few equal parts of n as are no larger than most.
+func EvenParts(n, most, step int) int { return RoundUp(CeilDiv(n, CeilDiv(n, most)), step) }
+
 // Quotient is how many tensors of a shape n elements make, or 0 if they make no
 // whole number or a size is not positive. Dividing cannot overflow, as Product could.
 func Quotient(n int, shape []int) int {

@@ -146,7 +146,7 @@ func evenly(n, most, step int) int {
 	if most == 0 || most >= n || most < step {
 		return min(most, n)
 	}
-	return kernel.RoundUp(kernel.CeilDiv(n, kernel.CeilDiv(n, most/step*step)), step)
+	return kernel.EvenParts(n, most/step*step, step)
 }
 
 // stepOf is what the classes of a tile of about so many should be a multiple of.

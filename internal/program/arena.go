@@ -3,6 +3,8 @@ package program
 import (
 	"cmp"
 	"slices"
+
+	"github.com/fusegrad/fusegrad/internal/kernel"
 )
 
 const alignment = 256
@@ -52,7 +54,7 @@ func Plan(p Program) Arena {
 	return a
 }
 
-func aligned(bytes int) int { return (bytes + alignment - 1) / alignment * alignment }
+func aligned(bytes int) int { return kernel.RoundUp(bytes, alignment) }
 
 // lifetimes gives a block to every value that p reads or writes, and that is not external.
 func lifetimes(p Program) (blocks []*Block) {

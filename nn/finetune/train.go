@@ -199,7 +199,6 @@ func (t *trainer) tryStep(number int, rows []row) (sum float64, err error) {
 		if err := l.vm.RunAll(); err != nil {
 			return 0, err
 		}
-		l.vm.Reset()
 		sum += l.sum(batch)
 		if err := t.accumulator.Add(l.trained, float64(slices.Concat(batch...).targets())); err != nil {
 			return 0, err
@@ -227,7 +226,6 @@ func (t *trainer) heldOutLoss(ctx context.Context) (float64, error) {
 		if err := l.vm.RunAll(); err != nil {
 			return 0, err
 		}
-		l.vm.Reset()
 		mine += l.sum(batch)
 	}
 	sum, stop, err := t.ranks.add(mine, ctx.Err() != nil)
