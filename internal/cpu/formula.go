@@ -209,10 +209,8 @@ func (w *mapWorker[T]) apply(s *mapStep[T]) {
 	x, y, z, out := w.at(s.args[0]), w.at(s.args[1]), w.at(s.args[2]), w.at(s.out)
 	t.X, t.Y, t.Z, t.Out, t.Cols = x, y, z, out, len(out)
 	t.A, t.B, t.C = x, y, z
-	if s.nextCount == 0 { // an unmapped address would cost a page walk each time
-		t.Next = uintptr(unsafe.Pointer(t))
-		t.NextToo, t.NextSize = t.Next, 0
-	} else {
+	t.NextSize = 0
+	if s.nextCount > 0 {
 		ahead := uintptr(max(w.n*sizeOf[T](), w.skip*sizeOf[T](), bytesAhead))
 		t.Next = uintptr(unsafe.Pointer(w.operands[s.next[0]])) + ahead
 		t.NextToo = uintptr(unsafe.Pointer(w.operands[s.next[s.nextCount-1]])) + ahead

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"unsafe"
-
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -74,10 +72,6 @@ func (g *group[T]) describe(p *pass[T], start, lo, hi int) *simd.Tile[T] {
 	t.A, t.B, t.C = g.lineParameter(p.a), g.lineParameter(p.b), g.lineParameter(p.c)
 	t.Stride, t.K, t.NextSize = g.stride, T(p.k), p.next.size
 	t.Next, t.NextToo = p.next.first+uintptr(start*p.next.size), p.next.second+uintptr(start*p.next.size)
-	if p.next.size == 0 { // an unmapped address would cost a page walk each time
-		t.Next = uintptr(unsafe.Pointer(g.scratch))
-		t.NextToo = t.Next
-	}
 	return t
 }
 

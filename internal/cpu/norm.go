@@ -13,9 +13,10 @@ const (
 	normInput = iota
 	normalised
 	normUpstream
-	normGained
+	normUnrounded
 	normResult
 	normAddend
+	normSums // and the areas after it, one for each sum of columns
 )
 
 // normRows makes a norm's many short passes. It changes one tile in place, since a copy would cost as much as some of them.
@@ -32,10 +33,13 @@ func (e engine[T]) newNormRows(c *kernel.Norm) normRows[T] {
 	return r
 }
 
-// fetch has the next two passes each prefetch half of a row of b. More would only crowd the first-level cache.
+// fetch prefetches a row of b. A centred norm has twice the passes, so two of them share the row.
 func (r *normRows[T]) fetch(b *kernel.Buffer, row int) {
 	t := &r.tile
-	t.NextSize, r.fetching = b.Type.Size()/2, 2
+	t.NextSize, r.fetching = b.Type.Size(), 1
+	if r.Centred {
+		t.NextSize, r.fetching = t.NextSize/2, 2
+	}
 	t.Next = rowAddress(b, row, r.Width)
 	t.NextToo = t.Next
 }
@@ -70,12 +74,12 @@ func (r *normRows[T]) pass(k *simd.Kernel[T], out, x, y, z []T, a, b, c float64)
 	r.fetched()
 }
 
-// mean goes in blocks. out and y may be nil.
-func (r *normRows[T]) mean(k *simd.Kernel[T], out, x, y []T, a T) (total float64) {
+// mean goes in blocks. y and z may be nil.
+func (r *normRows[T]) mean(k *simd.Kernel[T], x, y, z []T, a, b, c float64) (total float64) {
 	t := &r.tile
-	r.a[0] = a
+	r.a[0], r.b[0], r.c[0] = T(a), T(b), T(c)
 	for lo := 0; lo < len(x); lo += rowBlock {
-		t.Out, t.X, t.Y, t.Cols, r.acc[0] = tail(out, lo), x[lo:], tail(y, lo), min(rowBlock, len(x)-lo), 0
+		t.X, t.Y, t.Z, t.Cols, r.acc[0] = x[lo:], tail(y, lo), tail(z, lo), min(rowBlock, len(x)-lo), 0
 		k.Rows(t)
 		total += float64(r.acc[0])
 	}
@@ -86,10 +90,10 @@ func (r *normRows[T]) mean(k *simd.Kernel[T], out, x, y []T, a T) (total float64
 // moments returns a row's mean, or 0 if the norm is not centred, and its mean square about that.
 func (r *normRows[T]) moments(x []T) (mean, square float64) {
 	if r.Centred { // about the first element, so that a large mean costs no digits
-		mean = float64(x[0]) + r.mean(&r.ShortSum, nil, x, nil, x[0])
+		mean = float64(x[0]) + r.mean(&r.ShortSum, x, nil, nil, float64(x[0]), 0, 0)
 	}
 	rest := mean - float64(T(mean))
-	return mean, max(r.mean(&r.SquareSum, nil, x, nil, T(mean))-rest*rest, 0)
+	return mean, max(r.mean(&r.SquareSum, x, nil, nil, mean, 0, 0)-rest*rest, 0)
 }
 
 // measuredRow has a mean square of 1 as (x − mean)·rate + offset. x is the input's row times scale.
@@ -203,9 +207,10 @@ type normGradBody[T simd.Float] struct {
 func (c *normGradBody[T]) Run(lo, hi int) {
 	r := c.engine.newNormRows(&c.Norm)
 	defer r.release()
+	// The sums grow in scratch memory. Among the partials, each core's prefetcher would take lines from its neighbour.
 	var sums [columnSums][]T
 	for i := range sums {
-		sums[i] = c.partials[i][lo/c.perPart*c.Width:][:c.Width]
+		sums[i] = r.area(normSums+i, c.Width)
 		clear(sums[i])
 	}
 	for row := lo; row < hi; row++ {
@@ -214,16 +219,30 @@ func (c *normGradBody[T]) Run(lo, hi int) {
 			r.add(sums[dxSum], sums[dxSum], r.read(normResult, c.DX, row*c.Width, c.Width))
 		}
 	}
+	for i, sum := range sums {
+		copy(c.partials[i][lo/c.perPart*c.Width:], sum)
+	}
 }
 
 // With g = dy·gain and n the normalised x, dx = (g − mean g − n·mean(g·n))·rate.
 func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T) {
-	at := row * c.Width
+	at, gain := row*c.Width, kernel.Elements[T](c.Gain)
 	m := r.measure(row)
-	n, rate := r.normalise(&m), m.rate*m.scale
+	rate := m.rate * m.scale
+	if m.scale != 1 { // the scaled row's own rate, times the slope, could leave the range where dx does not
+		m = measuredRow[T]{x: r.normalise(&m), rate: 1}
+	}
 	dy := r.read(normUpstream, c.DY, at, c.Width)
 	r.fetch(&c.DY, row+1)
-	r.pass(&r.MulAdd, dGain, dy, n, dGain, 0, 0, 0)
+	var mean, slope float64
+	if c.DX.Present() {
+		if c.Centred {
+			mean = r.mean(&r.Dot, dy, gain, nil, 0, 0, 0)
+		}
+		slope = r.mean(&r.NormalizedDot, m.x, dy, gain, m.mean, m.rate, m.offset)
+		r.fetch(&c.DX, row+1)
+	}
+	r.pass(&r.Normalize, dGain, m.x, dy, dGain, m.mean, m.rate, m.offset)
 	if c.DBias.Present() {
 		r.add(dBias, dy, dBias)
 	}
@@ -231,29 +250,20 @@ func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T)
 		return
 	}
 	dx := r.target(normResult, c.DX, at, c.Width)
-	g := dx // which keeps one row less in the cache
-	if c.Residual.Present() {
-		g = r.area(normGained, c.Width)
-	}
-	mean := r.mean(&r.ProductSum, g, dy, kernel.Elements[T](c.Gain), 0)
-	if !c.Centred {
-		mean = 0
-	}
-	r.fetch(&c.DX, row+1)
-	slope := r.mean(&r.Dot, nil, g, n, 0)
+	r.tile.K = T(rate)
 	if !c.Residual.Present() {
-		r.pass(&r.Combine, dx, g, n, nil, rate, -rate*slope, -rate*mean)
+		r.pass(&r.NormalizeGrad, dx, m.x, dy, gain, m.mean, m.rate*slope, m.offset*slope+mean)
 		r.write(c.DX, at, dx)
 		return
 	}
 	// DX may be Residual. In a half type that is safe in its area by now, and a trip through DX rounds the row.
-	residual := r.read(normAddend, c.Residual, at, c.Width)
-	r.fetchAtOnce(&c.DX, &c.Residual, row+1)
-	r.pass(&r.Combine, g, g, n, nil, rate, -rate*slope, -rate*mean)
+	own, residual := r.area(normUnrounded, c.Width), r.read(normAddend, c.Residual, at, c.Width)
+	r.fetchAtOnce(&c.Residual, &c.Residual, row+1)
+	r.pass(&r.NormalizeGrad, own, m.x, dy, gain, m.mean, m.rate*slope, m.offset*slope+mean)
 	if c.DX.Type.IsHalf() {
-		r.write(c.DX, at, g)
-		g = r.read(normGained, c.DX, at, c.Width)
+		r.write(c.DX, at, own)
+		own = r.read(normUnrounded, c.DX, at, c.Width)
 	}
-	r.add(dx, g, residual)
+	r.add(dx, own, residual)
 	r.write(c.DX, at, dx)
 }

@@ -1,8 +1,6 @@
 package cpu
 
 import (
-	"unsafe"
-
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 )
@@ -43,9 +41,6 @@ func (r rows[T]) write(b kernel.Buffer, at int, values []T) {
 
 func (r rows[T]) run(k *simd.Kernel[T], t simd.Tile[T]) {
 	r.tile = t
-	if t.NextSize == 0 { // an unmapped address would cost a page walk each time
-		r.tile.Next, r.tile.NextToo = uintptr(unsafe.Pointer(r.scratch)), uintptr(unsafe.Pointer(r.scratch))
-	}
 	k.Rows(&r.tile)
 }
 

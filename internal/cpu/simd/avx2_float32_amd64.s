@@ -14,73 +14,84 @@ TEXT ·avx2Float32MaxRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l1:
-	XORQ         DI, DI
+	XORQ         R8, R8
 	VBROADCASTSS cff800000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
 	JG           l3
 
 l2:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y1
-	VMOVUPS    32(AX)(DI*4), Y2
-	VMOVUPS    64(AX)(DI*4), Y3
-	VMOVUPS    96(AX)(DI*4), Y4
-	VMAXPS     Y3, Y1, Y1
-	VMAXPS     Y4, Y2, Y2
-	VMAXPS     Y2, Y1, Y1
-	VMAXPS     Y0, Y1, Y0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l2
-
-l3:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l5
+	TESTQ      BX, BX
+	JZ         l4
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
 l4:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y1
-	VMAXPS     Y0, Y1, Y0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l4
+	VMOVUPS (AX)(R8*4), Y1
+	VMOVUPS 32(AX)(R8*4), Y2
+	VMOVUPS 64(AX)(R8*4), Y3
+	VMOVUPS 96(AX)(R8*4), Y4
+	VMAXPS  Y3, Y1, Y1
+	VMAXPS  Y4, Y2, Y2
+	VMAXPS  Y2, Y1, Y1
+	VMAXPS  Y0, Y1, Y0
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l2
+
+l3:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l6
 
 l5:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l6
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*4), Y1
-	NEGQ         R8
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMASKMOVPS   (AX)(DI*4), Y1, Y2
+	TESTQ      BX, BX
+	JZ         l7
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l7:
+	VMOVUPS (AX)(R8*4), Y1
+	VMAXPS  Y0, Y1, Y0
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l5
+
+l6:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l8
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y1
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l9
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l9:
+	VMASKMOVPS   (AX)(R8*4), Y1, Y2
 	VBROADCASTSS cff800000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMAXPS       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l6:
+l8:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMAXPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -90,15 +101,14 @@ l6:
 	VMOVSS       (CX), X1
 	VMAXPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*4), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*4), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x04, CX
-	DECQ         SI
+	DECQ         DI
 	JG           l1
 	VZEROUPPER
 	RET
@@ -126,91 +136,101 @@ TEXT ·avx2Float32MaxColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
-
-l7:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
-	JG   l9
-
-l8:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y0
-	VMOVUPS    32(AX)(DI*4), Y1
-	VMOVUPS    64(AX)(DI*4), Y2
-	VMOVUPS    96(AX)(DI*4), Y3
-	VMOVUPS    (CX)(DI*4), Y4
-	VMAXPS     Y4, Y0, Y0
-	VMOVUPS    32(CX)(DI*4), Y4
-	VMAXPS     Y4, Y1, Y1
-	VMOVUPS    64(CX)(DI*4), Y4
-	VMAXPS     Y4, Y2, Y2
-	VMOVUPS    96(CX)(DI*4), Y4
-	VMAXPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(DI*4)
-	VMOVUPS    Y1, 32(CX)(DI*4)
-	VMOVUPS    Y2, 64(CX)(DI*4)
-	VMOVUPS    Y3, 96(CX)(DI*4)
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l8
-
-l9:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l11
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l10:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y0
-	VMOVUPS    (CX)(DI*4), Y1
-	VMAXPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(DI*4)
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l10
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l12
 
 l11:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l12
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*4), Y0
-	NEGQ       R8
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMASKMOVPS (AX)(DI*4), Y0, Y1
-	VMASKMOVPS (CX)(DI*4), Y0, Y2
-	VMAXPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(DI*4)
-	ADDQ       R8, DI
+	TESTQ      BX, BX
+	JZ         l13
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+
+l13:
+	VMOVUPS (AX)(R8*4), Y0
+	VMOVUPS 32(AX)(R8*4), Y1
+	VMOVUPS 64(AX)(R8*4), Y2
+	VMOVUPS 96(AX)(R8*4), Y3
+	VMOVUPS (CX)(R8*4), Y4
+	VMAXPS  Y4, Y0, Y0
+	VMOVUPS 32(CX)(R8*4), Y4
+	VMAXPS  Y4, Y1, Y1
+	VMOVUPS 64(CX)(R8*4), Y4
+	VMAXPS  Y4, Y2, Y2
+	VMOVUPS 96(CX)(R8*4), Y4
+	VMAXPS  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R8*4)
+	VMOVUPS Y1, 32(CX)(R8*4)
+	VMOVUPS Y2, 64(CX)(R8*4)
+	VMOVUPS Y3, 96(CX)(R8*4)
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l11
 
 l12:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*4), AX
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l15
+
+l14:
+	TESTQ      BX, BX
+	JZ         l16
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l16:
+	VMOVUPS (AX)(R8*4), Y0
+	VMOVUPS (CX)(R8*4), Y1
+	VMAXPS  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R8*4)
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l14
+
+l15:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l17
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l18
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l18:
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VMASKMOVPS (CX)(R8*4), Y0, Y2
+	VMAXPS     Y2, Y1, Y1
+	VMASKMOVPS Y1, Y0, (CX)(R8*4)
+	ADDQ       R9, R8
+
+l17:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l7
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l10
 	VZEROUPPER
 	RET
 
@@ -224,53 +244,61 @@ TEXT ·avx2Float32MaxRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l13:
-	XORQ         DI, DI
+l19:
+	XORQ         R8, R8
 	VBROADCASTSS cff800000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l15
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l21
 
-l14:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Y1
-	VCVTPH2PS  16(AX)(DI*2), Y2
-	VCVTPH2PS  32(AX)(DI*2), Y3
-	VCVTPH2PS  48(AX)(DI*2), Y4
-	VMAXPS     Y3, Y1, Y1
-	VMAXPS     Y4, Y2, Y2
-	VMAXPS     Y2, Y1, Y1
-	VMAXPS     Y0, Y1, Y0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l14
+l20:
+	TESTQ      BX, BX
+	JZ         l22
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
 
-l15:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l17
+l22:
+	VCVTPH2PS (AX)(R8*2), Y1
+	VCVTPH2PS 16(AX)(R8*2), Y2
+	VCVTPH2PS 32(AX)(R8*2), Y3
+	VCVTPH2PS 48(AX)(R8*2), Y4
+	VMAXPS    Y3, Y1, Y1
+	VMAXPS    Y4, Y2, Y2
+	VMAXPS    Y2, Y1, Y1
+	VMAXPS    Y0, Y1, Y0
+	ADDQ      $0x20, R8
+	CMPQ      R8, R9
+	JLE       l20
 
-l16:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Y1
-	VMAXPS     Y0, Y1, Y0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l16
+l21:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l24
 
-l17:
+l23:
+	TESTQ      BX, BX
+	JZ         l25
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l25:
+	VCVTPH2PS (AX)(R8*2), Y1
+	VMAXPS    Y0, Y1, Y0
+	ADDQ      $0x08, R8
+	CMPQ      R8, R9
+	JLE       l23
+
+l24:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMAXPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -280,16 +308,15 @@ l17:
 	VMOVSS       (CX), X1
 	VMAXPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*2), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x04, CX
-	DECQ         SI
-	JG           l13
+	DECQ         DI
+	JG           l19
 	VZEROUPPER
 	RET
 
@@ -303,58 +330,66 @@ TEXT ·avx2Float32MaxRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l18:
-	XORQ         DI, DI
+l26:
+	XORQ         R8, R8
 	VBROADCASTSS cff800000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l20
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l28
 
-l19:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Y1
-	VPSLLD     $0x10, Y1, Y1
-	VPMOVZXWD  16(AX)(DI*2), Y2
-	VPSLLD     $0x10, Y2, Y2
-	VPMOVZXWD  32(AX)(DI*2), Y3
-	VPSLLD     $0x10, Y3, Y3
-	VPMOVZXWD  48(AX)(DI*2), Y4
-	VPSLLD     $0x10, Y4, Y4
-	VMAXPS     Y3, Y1, Y1
-	VMAXPS     Y4, Y2, Y2
-	VMAXPS     Y2, Y1, Y1
-	VMAXPS     Y0, Y1, Y0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l19
+l27:
+	TESTQ      BX, BX
+	JZ         l29
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
 
-l20:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l22
+l29:
+	VPMOVZXWD (AX)(R8*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD 16(AX)(R8*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD 32(AX)(R8*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD 48(AX)(R8*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMAXPS    Y3, Y1, Y1
+	VMAXPS    Y4, Y2, Y2
+	VMAXPS    Y2, Y1, Y1
+	VMAXPS    Y0, Y1, Y0
+	ADDQ      $0x20, R8
+	CMPQ      R8, R9
+	JLE       l27
 
-l21:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Y1
-	VPSLLD     $0x10, Y1, Y1
-	VMAXPS     Y0, Y1, Y0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l21
+l28:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l31
 
-l22:
+l30:
+	TESTQ      BX, BX
+	JZ         l32
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l32:
+	VPMOVZXWD (AX)(R8*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VMAXPS    Y0, Y1, Y0
+	ADDQ      $0x08, R8
+	CMPQ      R8, R9
+	JLE       l30
+
+l31:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMAXPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -364,16 +399,15 @@ l22:
 	VMOVSS       (CX), X1
 	VMAXPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*2), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x04, CX
-	DECQ         SI
-	JG           l18
+	DECQ         DI
+	JG           l26
 	VZEROUPPER
 	RET
 
@@ -387,73 +421,84 @@ TEXT ·avx2Float32MinRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l23:
-	XORQ         DI, DI
+l33:
+	XORQ         R8, R8
 	VBROADCASTSS c7f800000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l25
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l35
 
-l24:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y1
-	VMOVUPS    32(AX)(DI*4), Y2
-	VMOVUPS    64(AX)(DI*4), Y3
-	VMOVUPS    96(AX)(DI*4), Y4
-	VMINPS     Y3, Y1, Y1
-	VMINPS     Y4, Y2, Y2
-	VMINPS     Y2, Y1, Y1
-	VMINPS     Y0, Y1, Y0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l24
+l34:
+	TESTQ      BX, BX
+	JZ         l36
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l25:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l27
+l36:
+	VMOVUPS (AX)(R8*4), Y1
+	VMOVUPS 32(AX)(R8*4), Y2
+	VMOVUPS 64(AX)(R8*4), Y3
+	VMOVUPS 96(AX)(R8*4), Y4
+	VMINPS  Y3, Y1, Y1
+	VMINPS  Y4, Y2, Y2
+	VMINPS  Y2, Y1, Y1
+	VMINPS  Y0, Y1, Y0
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l34
 
-l26:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y1
-	VMINPS     Y0, Y1, Y0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l26
+l35:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l38
 
-l27:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l28
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*4), Y1
-	NEGQ         R8
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMASKMOVPS   (AX)(DI*4), Y1, Y2
+l37:
+	TESTQ      BX, BX
+	JZ         l39
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l39:
+	VMOVUPS (AX)(R8*4), Y1
+	VMINPS  Y0, Y1, Y0
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l37
+
+l38:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l40
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y1
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l41
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l41:
+	VMASKMOVPS   (AX)(R8*4), Y1, Y2
 	VBROADCASTSS c7f800000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMINPS       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l28:
+l40:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMINPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -463,16 +508,15 @@ l28:
 	VMOVSS       (CX), X1
 	VMINPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*4), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*4), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x04, CX
-	DECQ         SI
-	JG           l23
+	DECQ         DI
+	JG           l33
 	VZEROUPPER
 	RET
 
@@ -489,91 +533,101 @@ TEXT ·avx2Float32MinColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l29:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
-	JG   l31
+l42:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l44
 
-l30:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y0
-	VMOVUPS    32(AX)(DI*4), Y1
-	VMOVUPS    64(AX)(DI*4), Y2
-	VMOVUPS    96(AX)(DI*4), Y3
-	VMOVUPS    (CX)(DI*4), Y4
-	VMINPS     Y4, Y0, Y0
-	VMOVUPS    32(CX)(DI*4), Y4
-	VMINPS     Y4, Y1, Y1
-	VMOVUPS    64(CX)(DI*4), Y4
-	VMINPS     Y4, Y2, Y2
-	VMOVUPS    96(CX)(DI*4), Y4
-	VMINPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(DI*4)
-	VMOVUPS    Y1, 32(CX)(DI*4)
-	VMOVUPS    Y2, 64(CX)(DI*4)
-	VMOVUPS    Y3, 96(CX)(DI*4)
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l30
+l43:
+	TESTQ      BX, BX
+	JZ         l45
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l31:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l33
+l45:
+	VMOVUPS (AX)(R8*4), Y0
+	VMOVUPS 32(AX)(R8*4), Y1
+	VMOVUPS 64(AX)(R8*4), Y2
+	VMOVUPS 96(AX)(R8*4), Y3
+	VMOVUPS (CX)(R8*4), Y4
+	VMINPS  Y4, Y0, Y0
+	VMOVUPS 32(CX)(R8*4), Y4
+	VMINPS  Y4, Y1, Y1
+	VMOVUPS 64(CX)(R8*4), Y4
+	VMINPS  Y4, Y2, Y2
+	VMOVUPS 96(CX)(R8*4), Y4
+	VMINPS  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R8*4)
+	VMOVUPS Y1, 32(CX)(R8*4)
+	VMOVUPS Y2, 64(CX)(R8*4)
+	VMOVUPS Y3, 96(CX)(R8*4)
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l43
 
-l32:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Y0
-	VMOVUPS    (CX)(DI*4), Y1
-	VMINPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(DI*4)
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l32
+l44:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l47
 
-l33:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l34
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*4), Y0
-	NEGQ       R8
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMASKMOVPS (AX)(DI*4), Y0, Y1
-	VMASKMOVPS (CX)(DI*4), Y0, Y2
+l46:
+	TESTQ      BX, BX
+	JZ         l48
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l48:
+	VMOVUPS (AX)(R8*4), Y0
+	VMOVUPS (CX)(R8*4), Y1
+	VMINPS  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R8*4)
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l46
+
+l47:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l49
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*4), Y0
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l50
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l50:
+	VMASKMOVPS (AX)(R8*4), Y0, Y1
+	VMASKMOVPS (CX)(R8*4), Y0, Y2
 	VMINPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(DI*4)
-	ADDQ       R8, DI
+	VMASKMOVPS Y1, Y0, (CX)(R8*4)
+	ADDQ       R9, R8
 
-l34:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*4), AX
+l49:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l29
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l42
 	VZEROUPPER
 	RET
 
@@ -587,53 +641,61 @@ TEXT ·avx2Float32MinRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l35:
-	XORQ         DI, DI
+l51:
+	XORQ         R8, R8
 	VBROADCASTSS c7f800000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l37
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l53
 
-l36:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Y1
-	VCVTPH2PS  16(AX)(DI*2), Y2
-	VCVTPH2PS  32(AX)(DI*2), Y3
-	VCVTPH2PS  48(AX)(DI*2), Y4
-	VMINPS     Y3, Y1, Y1
-	VMINPS     Y4, Y2, Y2
-	VMINPS     Y2, Y1, Y1
-	VMINPS     Y0, Y1, Y0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l36
+l52:
+	TESTQ      BX, BX
+	JZ         l54
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
 
-l37:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l39
+l54:
+	VCVTPH2PS (AX)(R8*2), Y1
+	VCVTPH2PS 16(AX)(R8*2), Y2
+	VCVTPH2PS 32(AX)(R8*2), Y3
+	VCVTPH2PS 48(AX)(R8*2), Y4
+	VMINPS    Y3, Y1, Y1
+	VMINPS    Y4, Y2, Y2
+	VMINPS    Y2, Y1, Y1
+	VMINPS    Y0, Y1, Y0
+	ADDQ      $0x20, R8
+	CMPQ      R8, R9
+	JLE       l52
 
-l38:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Y1
-	VMINPS     Y0, Y1, Y0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l38
+l53:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l56
 
-l39:
+l55:
+	TESTQ      BX, BX
+	JZ         l57
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l57:
+	VCVTPH2PS (AX)(R8*2), Y1
+	VMINPS    Y0, Y1, Y0
+	ADDQ      $0x08, R8
+	CMPQ      R8, R9
+	JLE       l55
+
+l56:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMINPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -643,16 +705,15 @@ l39:
 	VMOVSS       (CX), X1
 	VMINPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*2), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x04, CX
-	DECQ         SI
-	JG           l35
+	DECQ         DI
+	JG           l51
 	VZEROUPPER
 	RET
 
@@ -666,58 +727,66 @@ TEXT ·avx2Float32MinRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l40:
-	XORQ         DI, DI
+l58:
+	XORQ         R8, R8
 	VBROADCASTSS c7f800000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l42
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l60
 
-l41:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Y1
-	VPSLLD     $0x10, Y1, Y1
-	VPMOVZXWD  16(AX)(DI*2), Y2
-	VPSLLD     $0x10, Y2, Y2
-	VPMOVZXWD  32(AX)(DI*2), Y3
-	VPSLLD     $0x10, Y3, Y3
-	VPMOVZXWD  48(AX)(DI*2), Y4
-	VPSLLD     $0x10, Y4, Y4
-	VMINPS     Y3, Y1, Y1
-	VMINPS     Y4, Y2, Y2
-	VMINPS     Y2, Y1, Y1
-	VMINPS     Y0, Y1, Y0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l41
+l59:
+	TESTQ      BX, BX
+	JZ         l61
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
 
-l42:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l44
+l61:
+	VPMOVZXWD (AX)(R8*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD 16(AX)(R8*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD 32(AX)(R8*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD 48(AX)(R8*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMINPS    Y3, Y1, Y1
+	VMINPS    Y4, Y2, Y2
+	VMINPS    Y2, Y1, Y1
+	VMINPS    Y0, Y1, Y0
+	ADDQ      $0x20, R8
+	CMPQ      R8, R9
+	JLE       l59
 
-l43:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Y1
-	VPSLLD     $0x10, Y1, Y1
-	VMINPS     Y0, Y1, Y0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l43
+l60:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l63
 
-l44:
+l62:
+	TESTQ      BX, BX
+	JZ         l64
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l64:
+	VPMOVZXWD (AX)(R8*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VMINPS    Y0, Y1, Y0
+	ADDQ      $0x08, R8
+	CMPQ      R8, R9
+	JLE       l62
+
+l63:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMINPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -727,16 +796,15 @@ l44:
 	VMOVSS       (CX), X1
 	VMINPS       X1, X0, X0
 	VMOVSS       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*2), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*2), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x04, CX
-	DECQ         SI
-	JG           l40
+	DECQ         DI
+	JG           l58
 	VZEROUPPER
 	RET
 
@@ -752,106 +820,115 @@ TEXT ·avx2Float32SumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l45:
-	XORQ         R8, R8
+l65:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l47
+	VBROADCASTSS (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l67
 
-l46:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*4), Y3
-	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*4), Y4
-	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*4), Y5
-	VSUBPS       Y2, Y5, Y2
-	VEXTRACTF128 $0x01, Y1, X5
-	VCVTPS2PD    X1, Y1
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y1, Y1
-	VEXTRACTF128 $0x01, Y3, X5
+l66:
+	TESTQ      SI, SI
+	JZ         l68
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l68:
+	VMOVUPS      (AX)(R9*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      32(AX)(R9*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      64(AX)(R9*4), Y4
+	VSUBPS       Y1, Y4, Y4
+	VMOVUPS      96(AX)(R9*4), Y5
+	VSUBPS       Y1, Y5, Y5
+	VEXTRACTF128 $0x01, Y2, X6
+	VCVTPS2PD    X2, Y2
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y2, Y2
+	VEXTRACTF128 $0x01, Y3, X6
 	VCVTPS2PD    X3, Y3
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y3, Y3
-	VEXTRACTF128 $0x01, Y4, X5
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y3, Y3
+	VEXTRACTF128 $0x01, Y4, X6
 	VCVTPS2PD    X4, Y4
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y4, Y4
+	VEXTRACTF128 $0x01, Y5, X6
 	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y4, Y4
-	VEXTRACTF128 $0x01, Y2, X5
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y5, Y5
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y5, Y3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l66
+
+l67:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l70
+
+l69:
+	TESTQ      SI, SI
+	JZ         l71
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l71:
+	VMOVUPS      (AX)(R9*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VEXTRACTF128 $0x01, Y2, X3
 	VCVTPS2PD    X2, Y2
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y2, Y2
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y2, Y3, Y3
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l46
+	VCVTPS2PD    X3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l69
 
-l47:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l49
+l70:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l72
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y2
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l73
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
 
-l48:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VEXTRACTF128 $0x01, Y1, X2
-	VCVTPS2PD    X1, Y1
-	VCVTPS2PD    X2, Y2
-	VADDPD       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l48
-
-l49:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l50
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y1, Y2
-	VBROADCASTSS (CX), Y3
-	VSUBPS       Y3, Y2, Y2
+l73:
+	VMASKMOVPS   (AX)(R9*4), Y2, Y3
+	VSUBPS       Y1, Y3, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VEXTRACTF128 $0x01, Y3, X1
 	VCVTPS2PD    X3, Y2
 	VCVTPS2PD    X1, Y1
 	VADDPD       Y1, Y2, Y2
 	VADDPD       Y0, Y2, Y0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l50:
+l72:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -860,17 +937,16 @@ l50:
 	VMOVSS       (DX), X1
 	VADDSS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*4), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l45
+	DECQ         R8
+	JG           l65
 	VZEROUPPER
 	RET
 
@@ -889,103 +965,113 @@ TEXT ·avx2Float32SumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l51:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l53
+l74:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l76
 
-l52:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (CX)(R8*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y1
-	VMOVUPS    32(CX)(R8*4), Y2
+l75:
+	TESTQ      SI, SI
+	JZ         l77
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l77:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (CX)(R9*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y1
+	VMOVUPS 32(CX)(R9*4), Y2
+	VSUBPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y2
+	VMOVUPS 64(CX)(R9*4), Y3
+	VSUBPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y3
+	VMOVUPS 96(CX)(R9*4), Y4
+	VSUBPS  Y4, Y3, Y3
+	VMOVUPS (DX)(R9*4), Y4
+	VADDPS  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R9*4), Y4
+	VADDPS  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R9*4), Y4
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R9*4), Y4
+	VADDPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R9*4)
+	VMOVUPS Y1, 32(DX)(R9*4)
+	VMOVUPS Y2, 64(DX)(R9*4)
+	VMOVUPS Y3, 96(DX)(R9*4)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l75
+
+l76:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l79
+
+l78:
+	TESTQ      SI, SI
+	JZ         l80
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l80:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (CX)(R9*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS (DX)(R9*4), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R9*4)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l78
+
+l79:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l81
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l82
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l82:
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
 	VSUBPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y2
-	VMOVUPS    64(CX)(R8*4), Y3
-	VSUBPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y3
-	VMOVUPS    96(CX)(R8*4), Y4
-	VSUBPS     Y4, Y3, Y3
-	VMOVUPS    (DX)(R8*4), Y4
-	VADDPS     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R8*4), Y4
-	VADDPS     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R8*4), Y4
-	VADDPS     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R8*4), Y4
-	VADDPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R8*4)
-	VMOVUPS    Y1, 32(DX)(R8*4)
-	VMOVUPS    Y2, 64(DX)(R8*4)
-	VMOVUPS    Y3, 96(DX)(R8*4)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l52
-
-l53:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l55
-
-l54:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (CX)(R8*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    (DX)(R8*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R8*4)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l54
-
-l55:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l56
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*4), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPS (AX)(R8*4), Y0, Y1
-	VMASKMOVPS (CX)(R8*4), Y0, Y2
-	VSUBPS     Y2, Y1, Y1
-	VMASKMOVPS (DX)(R8*4), Y0, Y2
+	VMASKMOVPS (DX)(R9*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R8*4)
-	ADDQ       R9, R8
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
 
-l56:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
+l81:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l51
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l74
 	VZEROUPPER
 	RET
 
@@ -1001,80 +1087,87 @@ TEXT ·avx2Float32SumRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l57:
-	XORQ         R8, R8
+l83:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l59
+	VBROADCASTSS (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l85
 
-l58:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VCVTPH2PS    16(AX)(R8*2), Y3
-	VSUBPS       Y2, Y3, Y3
-	VCVTPH2PS    32(AX)(R8*2), Y4
-	VSUBPS       Y2, Y4, Y4
-	VCVTPH2PS    48(AX)(R8*2), Y5
-	VSUBPS       Y2, Y5, Y2
-	VEXTRACTF128 $0x01, Y1, X5
-	VCVTPS2PD    X1, Y1
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y1, Y1
-	VEXTRACTF128 $0x01, Y3, X5
+l84:
+	TESTQ      SI, SI
+	JZ         l86
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l86:
+	VCVTPH2PS    (AX)(R9*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    16(AX)(R9*2), Y3
+	VSUBPS       Y1, Y3, Y3
+	VCVTPH2PS    32(AX)(R9*2), Y4
+	VSUBPS       Y1, Y4, Y4
+	VCVTPH2PS    48(AX)(R9*2), Y5
+	VSUBPS       Y1, Y5, Y5
+	VEXTRACTF128 $0x01, Y2, X6
+	VCVTPS2PD    X2, Y2
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y2, Y2
+	VEXTRACTF128 $0x01, Y3, X6
 	VCVTPS2PD    X3, Y3
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y3, Y3
-	VEXTRACTF128 $0x01, Y4, X5
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y3, Y3
+	VEXTRACTF128 $0x01, Y4, X6
 	VCVTPS2PD    X4, Y4
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y4, Y4
+	VEXTRACTF128 $0x01, Y5, X6
 	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y4, Y4
-	VEXTRACTF128 $0x01, Y2, X5
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y5, Y5
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y5, Y3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l84
+
+l85:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l88
+
+l87:
+	TESTQ      SI, SI
+	JZ         l89
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l89:
+	VCVTPH2PS    (AX)(R9*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VEXTRACTF128 $0x01, Y2, X3
 	VCVTPS2PD    X2, Y2
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y2, Y2
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y2, Y3, Y3
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l58
+	VCVTPS2PD    X3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l87
 
-l59:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l61
-
-l60:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VEXTRACTF128 $0x01, Y1, X2
-	VCVTPS2PD    X1, Y1
-	VCVTPS2PD    X2, Y2
-	VADDPD       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l60
-
-l61:
+l88:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1083,17 +1176,16 @@ l61:
 	VMOVSS       (DX), X1
 	VADDSS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*2), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*2), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l57
+	DECQ         R8
+	JG           l83
 	VZEROUPPER
 	RET
 
@@ -1109,85 +1201,92 @@ TEXT ·avx2Float32SumRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l62:
-	XORQ         R8, R8
+l90:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l64
+	VBROADCASTSS (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l92
 
-l63:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VPMOVZXWD    16(AX)(R8*2), Y3
+l91:
+	TESTQ      SI, SI
+	JZ         l93
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l93:
+	VPMOVZXWD    (AX)(R9*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    16(AX)(R9*2), Y3
 	VPSLLD       $0x10, Y3, Y3
-	VSUBPS       Y2, Y3, Y3
-	VPMOVZXWD    32(AX)(R8*2), Y4
+	VSUBPS       Y1, Y3, Y3
+	VPMOVZXWD    32(AX)(R9*2), Y4
 	VPSLLD       $0x10, Y4, Y4
-	VSUBPS       Y2, Y4, Y4
-	VPMOVZXWD    48(AX)(R8*2), Y5
+	VSUBPS       Y1, Y4, Y4
+	VPMOVZXWD    48(AX)(R9*2), Y5
 	VPSLLD       $0x10, Y5, Y5
-	VSUBPS       Y2, Y5, Y2
-	VEXTRACTF128 $0x01, Y1, X5
-	VCVTPS2PD    X1, Y1
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y1, Y1
-	VEXTRACTF128 $0x01, Y3, X5
+	VSUBPS       Y1, Y5, Y5
+	VEXTRACTF128 $0x01, Y2, X6
+	VCVTPS2PD    X2, Y2
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y2, Y2
+	VEXTRACTF128 $0x01, Y3, X6
 	VCVTPS2PD    X3, Y3
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y3, Y3
-	VEXTRACTF128 $0x01, Y4, X5
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y3, Y3
+	VEXTRACTF128 $0x01, Y4, X6
 	VCVTPS2PD    X4, Y4
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y4, Y4
+	VEXTRACTF128 $0x01, Y5, X6
 	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y4, Y4
-	VEXTRACTF128 $0x01, Y2, X5
+	VCVTPS2PD    X6, Y6
+	VADDPD       Y6, Y5, Y5
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y5, Y3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l91
+
+l92:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l95
+
+l94:
+	TESTQ      SI, SI
+	JZ         l96
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l96:
+	VPMOVZXWD    (AX)(R9*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VEXTRACTF128 $0x01, Y2, X3
 	VCVTPS2PD    X2, Y2
-	VCVTPS2PD    X5, Y5
-	VADDPD       Y5, Y2, Y2
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y2, Y3, Y3
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l63
+	VCVTPS2PD    X3, Y3
+	VADDPD       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l94
 
-l64:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l66
-
-l65:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VEXTRACTF128 $0x01, Y1, X2
-	VCVTPS2PD    X1, Y1
-	VCVTPS2PD    X2, Y2
-	VADDPD       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l65
-
-l66:
+l95:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1196,17 +1295,16 @@ l66:
 	VMOVSS       (DX), X1
 	VADDSS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*2), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*2), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l62
+	DECQ         R8
+	JG           l90
 	VZEROUPPER
 	RET
 
@@ -1224,89 +1322,106 @@ TEXT ·avx2Float32DotRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l67:
-	XORQ         R9, R9
+l97:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l69
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l99
 
-l68:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y1
-	VMOVUPS    (CX)(R9*4), Y2
-	VMULPS     Y2, Y1, Y1
-	VMOVUPS    32(AX)(R9*4), Y2
-	VMOVUPS    32(CX)(R9*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    64(AX)(R9*4), Y3
-	VMOVUPS    64(CX)(R9*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    96(AX)(R9*4), Y4
-	VMOVUPS    96(CX)(R9*4), Y5
-	VMULPS     Y5, Y4, Y4
-	VADDPS     Y3, Y1, Y1
-	VADDPS     Y4, Y2, Y2
-	VADDPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l68
+l98:
+	TESTQ      DI, DI
+	JZ         l100
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l100
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l69:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l71
+l100:
+	VMOVUPS (AX)(R10*4), Y1
+	VMOVUPS (CX)(R10*4), Y2
+	VMULPS  Y2, Y1, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VMOVUPS 32(CX)(R10*4), Y3
+	VMULPS  Y3, Y2, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VMOVUPS 64(CX)(R10*4), Y4
+	VMULPS  Y4, Y3, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VMOVUPS 96(CX)(R10*4), Y5
+	VMULPS  Y5, Y4, Y4
+	VADDPS  Y3, Y1, Y1
+	VADDPS  Y4, Y2, Y2
+	VADDPS  Y2, Y1, Y1
+	VADDPS  Y0, Y1, Y0
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l98
 
-l70:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y1
-	VMOVUPS    (CX)(R9*4), Y2
-	VMULPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l70
+l99:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l102
 
-l71:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l72
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y1, Y2
-	VMASKMOVPS   (CX)(R9*4), Y1, Y3
+l101:
+	TESTQ      DI, DI
+	JZ         l103
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l103
+	PREFETCHT1 (SI)(R12*1)
+
+l103:
+	VMOVUPS (AX)(R10*4), Y1
+	VMOVUPS (CX)(R10*4), Y2
+	VMULPS  Y2, Y1, Y1
+	VADDPS  Y0, Y1, Y0
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l101
+
+l102:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l104
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l105
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l105
+	PREFETCHT1 (SI)(R12*1)
+
+l105:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VMASKMOVPS   (CX)(R10*4), Y1, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPS       Y0, Y3, Y0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l72:
+l104:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1316,18 +1431,17 @@ l72:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*4), AX
-	LEAQ         (CX)(R9*4), CX
 	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, BX
-	ADDQ         R10, SI
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	LEAQ         (CX)(R10*4), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, BX
+	ADDQ         R11, SI
 	ADDQ         $0x04, DX
-	DECQ         R8
-	JG           l67
+	DECQ         R9
+	JG           l97
 	VZEROUPPER
 	RET
 
@@ -1345,109 +1459,125 @@ TEXT ·avx2Float32DotColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l73:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l75
+l106:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l108
 
-l74:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
+l107:
+	TESTQ      DI, DI
+	JZ         l109
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l109
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l109:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*4), Y1
+	VMOVUPS 32(CX)(R10*4), Y2
+	VMULPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*4), Y2
+	VMOVUPS 64(CX)(R10*4), Y3
+	VMULPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*4), Y3
+	VMOVUPS 96(CX)(R10*4), Y4
+	VMULPS  Y4, Y3, Y3
+	VMOVUPS (DX)(R10*4), Y4
+	VADDPS  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R10*4), Y4
+	VADDPS  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R10*4), Y4
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R10*4), Y4
+	VADDPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*4)
+	VMOVUPS Y1, 32(DX)(R10*4)
+	VMOVUPS Y2, 64(DX)(R10*4)
+	VMOVUPS Y3, 96(DX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l107
+
+l108:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l111
+
+l110:
+	TESTQ      DI, DI
+	JZ         l112
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l112
+	PREFETCHT1 (SI)(R12*1)
+
+l112:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS (DX)(R10*4), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l110
+
+l111:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l113
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l114
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l114
+	PREFETCHT1 (SI)(R12*1)
+
+l114:
+	VMASKMOVPS (AX)(R10*4), Y0, Y1
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
 	VMULPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    (DX)(R9*4), Y4
-	VADDPS     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R9*4), Y4
-	VADDPS     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R9*4), Y4
-	VADDPS     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R9*4), Y4
-	VADDPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l74
-
-l75:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l77
-
-l76:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    (DX)(R9*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l76
-
-l77:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l78
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS (DX)(R9*4), Y0, Y2
+	VMASKMOVPS (DX)(R10*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
+	VMASKMOVPS Y1, Y0, (DX)(R10*4)
+	ADDQ       R11, R10
 
-l78:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l113:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l73
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l106
 	VZEROUPPER
 	RET
 
@@ -1465,65 +1595,77 @@ TEXT ·avx2Float32DotRowsFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l79:
-	XORQ         R9, R9
+l115:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l81
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l117
 
-l80:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VCVTPH2PS  (AX)(R9*2), Y1
-	VCVTPH2PS  (CX)(R9*2), Y2
-	VMULPS     Y2, Y1, Y1
-	VCVTPH2PS  16(AX)(R9*2), Y2
-	VCVTPH2PS  16(CX)(R9*2), Y3
-	VMULPS     Y3, Y2, Y2
-	VCVTPH2PS  32(AX)(R9*2), Y3
-	VCVTPH2PS  32(CX)(R9*2), Y4
-	VMULPS     Y4, Y3, Y3
-	VCVTPH2PS  48(AX)(R9*2), Y4
-	VCVTPH2PS  48(CX)(R9*2), Y5
-	VMULPS     Y5, Y4, Y4
-	VADDPS     Y3, Y1, Y1
-	VADDPS     Y4, Y2, Y2
-	VADDPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l80
+l116:
+	TESTQ      DI, DI
+	JZ         l118
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l118
+	PREFETCHT1 (SI)(R12*1)
 
-l81:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l83
+l118:
+	VCVTPH2PS (AX)(R10*2), Y1
+	VCVTPH2PS (CX)(R10*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VCVTPH2PS 16(AX)(R10*2), Y2
+	VCVTPH2PS 16(CX)(R10*2), Y3
+	VMULPS    Y3, Y2, Y2
+	VCVTPH2PS 32(AX)(R10*2), Y3
+	VCVTPH2PS 32(CX)(R10*2), Y4
+	VMULPS    Y4, Y3, Y3
+	VCVTPH2PS 48(AX)(R10*2), Y4
+	VCVTPH2PS 48(CX)(R10*2), Y5
+	VMULPS    Y5, Y4, Y4
+	VADDPS    Y3, Y1, Y1
+	VADDPS    Y4, Y2, Y2
+	VADDPS    Y2, Y1, Y1
+	VADDPS    Y0, Y1, Y0
+	ADDQ      $0x20, R10
+	CMPQ      R10, R11
+	JLE       l116
 
-l82:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VCVTPH2PS  (AX)(R9*2), Y1
-	VCVTPH2PS  (CX)(R9*2), Y2
-	VMULPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l82
+l117:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l120
 
-l83:
+l119:
+	TESTQ      DI, DI
+	JZ         l121
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l121
+	PREFETCHT1 (SI)(R12*1)
+
+l121:
+	VCVTPH2PS (AX)(R10*2), Y1
+	VCVTPH2PS (CX)(R10*2), Y2
+	VMULPS    Y2, Y1, Y1
+	VADDPS    Y0, Y1, Y0
+	ADDQ      $0x08, R10
+	CMPQ      R10, R11
+	JLE       l119
+
+l120:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1533,18 +1675,17 @@ l83:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*2), AX
-	LEAQ         (CX)(R9*2), CX
 	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, BX
-	ADDQ         R10, SI
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*2), AX
+	LEAQ         (CX)(R10*2), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, BX
+	ADDQ         R11, SI
 	ADDQ         $0x04, DX
-	DECQ         R8
-	JG           l79
+	DECQ         R9
+	JG           l115
 	VZEROUPPER
 	RET
 
@@ -1562,75 +1703,87 @@ TEXT ·avx2Float32DotRowsBFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l84:
-	XORQ         R9, R9
+l122:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l86
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l124
 
-l85:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VPMOVZXWD  (AX)(R9*2), Y1
-	VPSLLD     $0x10, Y1, Y1
-	VPMOVZXWD  (CX)(R9*2), Y2
-	VPSLLD     $0x10, Y2, Y2
-	VMULPS     Y2, Y1, Y1
-	VPMOVZXWD  16(AX)(R9*2), Y2
-	VPSLLD     $0x10, Y2, Y2
-	VPMOVZXWD  16(CX)(R9*2), Y3
-	VPSLLD     $0x10, Y3, Y3
-	VMULPS     Y3, Y2, Y2
-	VPMOVZXWD  32(AX)(R9*2), Y3
-	VPSLLD     $0x10, Y3, Y3
-	VPMOVZXWD  32(CX)(R9*2), Y4
-	VPSLLD     $0x10, Y4, Y4
-	VMULPS     Y4, Y3, Y3
-	VPMOVZXWD  48(AX)(R9*2), Y4
-	VPSLLD     $0x10, Y4, Y4
-	VPMOVZXWD  48(CX)(R9*2), Y5
-	VPSLLD     $0x10, Y5, Y5
-	VMULPS     Y5, Y4, Y4
-	VADDPS     Y3, Y1, Y1
-	VADDPS     Y4, Y2, Y2
-	VADDPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l85
+l123:
+	TESTQ      DI, DI
+	JZ         l125
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l125
+	PREFETCHT1 (SI)(R12*1)
 
-l86:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l88
+l125:
+	VPMOVZXWD (AX)(R10*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD (CX)(R10*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	VPMOVZXWD 16(AX)(R10*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VPMOVZXWD 16(CX)(R10*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VMULPS    Y3, Y2, Y2
+	VPMOVZXWD 32(AX)(R10*2), Y3
+	VPSLLD    $0x10, Y3, Y3
+	VPMOVZXWD 32(CX)(R10*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VMULPS    Y4, Y3, Y3
+	VPMOVZXWD 48(AX)(R10*2), Y4
+	VPSLLD    $0x10, Y4, Y4
+	VPMOVZXWD 48(CX)(R10*2), Y5
+	VPSLLD    $0x10, Y5, Y5
+	VMULPS    Y5, Y4, Y4
+	VADDPS    Y3, Y1, Y1
+	VADDPS    Y4, Y2, Y2
+	VADDPS    Y2, Y1, Y1
+	VADDPS    Y0, Y1, Y0
+	ADDQ      $0x20, R10
+	CMPQ      R10, R11
+	JLE       l123
 
-l87:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VPMOVZXWD  (AX)(R9*2), Y1
-	VPSLLD     $0x10, Y1, Y1
-	VPMOVZXWD  (CX)(R9*2), Y2
-	VPSLLD     $0x10, Y2, Y2
-	VMULPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l87
+l124:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l127
 
-l88:
+l126:
+	TESTQ      DI, DI
+	JZ         l128
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l128
+	PREFETCHT1 (SI)(R12*1)
+
+l128:
+	VPMOVZXWD (AX)(R10*2), Y1
+	VPSLLD    $0x10, Y1, Y1
+	VPMOVZXWD (CX)(R10*2), Y2
+	VPSLLD    $0x10, Y2, Y2
+	VMULPS    Y2, Y1, Y1
+	VADDPS    Y0, Y1, Y0
+	ADDQ      $0x08, R10
+	CMPQ      R10, R11
+	JLE       l126
+
+l127:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1640,18 +1793,17 @@ l88:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*2), AX
-	LEAQ         (CX)(R9*2), CX
 	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, BX
-	ADDQ         R10, SI
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*2), AX
+	LEAQ         (CX)(R10*2), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, BX
+	ADDQ         R11, SI
 	ADDQ         $0x04, DX
-	DECQ         R8
-	JG           l84
+	DECQ         R9
+	JG           l122
 	VZEROUPPER
 	RET
 
@@ -1671,119 +1823,134 @@ TEXT ·avx2Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l89:
-	XORQ         R10, R10
+l129:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         R8, R11
-	SUBQ         $0x20, R11
-	CMPQ         R10, R11
-	JG           l91
+	VBROADCASTSS (DX), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l131
 
-l90:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R10*4), Y3
-	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R10*4), Y4
-	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R10*4), Y5
-	VSUBPS       Y2, Y5, Y2
-	VMOVUPS      (CX)(R10*4), Y5
-	VMULPS       Y5, Y1, Y1
-	VMOVUPS      32(CX)(R10*4), Y5
-	VMULPS       Y5, Y3, Y3
-	VMOVUPS      64(CX)(R10*4), Y5
-	VMULPS       Y5, Y4, Y4
-	VMOVUPS      96(CX)(R10*4), Y5
-	VMULPS       Y5, Y2, Y2
-	VBROADCASTSS c0<>+0(SB), Y6
-	VMOVUPS      (CX)(R10*4), Y5
-	VCMPPS       $0x04, Y6, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VMOVUPS      32(CX)(R10*4), Y1
-	VCMPPS       $0x04, Y6, Y1, Y1
-	VANDPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R10*4), Y3
-	VCMPPS       $0x04, Y6, Y3, Y3
+l130:
+	TESTQ      R8, R8
+	JZ         l132
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l132
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l132:
+	VMOVUPS      (AX)(R11*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      32(AX)(R11*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      64(AX)(R11*4), Y4
+	VSUBPS       Y1, Y4, Y4
+	VMOVUPS      96(AX)(R11*4), Y5
+	VSUBPS       Y1, Y5, Y5
+	VMOVUPS      (CX)(R11*4), Y6
+	VMULPS       Y6, Y2, Y2
+	VMOVUPS      32(CX)(R11*4), Y6
+	VMULPS       Y6, Y3, Y3
+	VMOVUPS      64(CX)(R11*4), Y6
+	VMULPS       Y6, Y4, Y4
+	VMOVUPS      96(CX)(R11*4), Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VMOVUPS      (CX)(R11*4), Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VMOVUPS      32(CX)(R11*4), Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(CX)(R11*4), Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
-	VCMPPS       $0x04, Y6, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VADDPS       Y3, Y5, Y5
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y1, Y5, Y5
-	VADDPS       Y0, Y5, Y0
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l90
+	VMOVUPS      96(CX)(R11*4), Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VADDPS       Y3, Y6, Y6
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y6, Y6
+	VADDPS       Y0, Y6, Y0
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l130
 
-l91:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l93
+l131:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l134
 
-l92:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*4), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R10*4), Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VADDPS       Y0, Y2, Y0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l92
+l133:
+	TESTQ      R8, R8
+	JZ         l135
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l135
+	PREFETCHT1 (DI)(R13*1)
 
-l93:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l94
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y1
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y1, Y2
-	VBROADCASTSS (DX), Y3
-	VSUBPS       Y3, Y2, Y2
-	VMASKMOVPS   (CX)(R10*4), Y1, Y3
+l135:
+	VMOVUPS      (AX)(R11*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      (CX)(R11*4), Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (CX)(R10*4), Y1, Y4
+	VMOVUPS      (CX)(R11*4), Y4
 	VCMPPS       $0x04, Y3, Y4, Y3
 	VANDPS       Y2, Y3, Y3
-	VBROADCASTSS c0<>+0(SB), Y2
-	VBLENDVPS    Y1, Y3, Y2, Y2
-	VADDPS       Y0, Y2, Y0
-	ADDQ         R11, R10
+	VADDPS       Y0, Y3, Y0
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l133
 
-l94:
+l134:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l136
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l137
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l137
+	PREFETCHT1 (DI)(R13*1)
+
+l137:
+	VMASKMOVPS   (AX)(R11*4), Y2, Y3
+	VSUBPS       Y1, Y3, Y1
+	VMASKMOVPS   (CX)(R11*4), Y2, Y3
+	VMULPS       Y3, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMASKMOVPS   (CX)(R11*4), Y2, Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y1
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         R12, R11
+
+l136:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1793,19 +1960,18 @@ l94:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
-	LEAQ         (AX)(R10*4), AX
-	LEAQ         (CX)(R10*4), CX
 	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R10, R11
-	ADDQ         R11, SI
-	ADDQ         R11, DI
+	MOVQ         208(R11), R11
+	LEAQ         (AX)(R11*4), AX
+	LEAQ         (CX)(R11*4), CX
+	MOVQ         R8, R12
+	IMULQ        R11, R12
+	ADDQ         R12, SI
+	ADDQ         R12, DI
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
-	DECQ         R9
-	JG           l89
+	DECQ         R10
+	JG           l129
 	VZEROUPPER
 	RET
 
@@ -1825,142 +1991,158 @@ TEXT ·avx2Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l95:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l97
+l138:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l140
 
-l96:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (DX)(R10*4), Y1
+l139:
+	TESTQ      R8, R8
+	JZ         l141
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l141
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l141:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (DX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y1
-	VMOVUPS      32(DX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y1
+	VMOVUPS      32(DX)(R11*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*4), Y2
-	VMOVUPS      64(DX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y2
+	VMOVUPS      64(DX)(R11*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*4), Y3
-	VMOVUPS      96(DX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y3
+	VMOVUPS      96(DX)(R11*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VMOVUPS      (CX)(R10*4), Y4
+	VMOVUPS      (CX)(R11*4), Y4
 	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
+	VMOVUPS      32(CX)(R11*4), Y4
 	VMULPS       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R10*4), Y4
+	VMOVUPS      64(CX)(R11*4), Y4
 	VMULPS       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VMULPS       Y4, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*4), Y4
+	VMOVUPS      (CX)(R11*4), Y4
 	VCMPPS       $0x04, Y5, Y4, Y4
 	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*4), Y0
+	VMOVUPS      32(CX)(R11*4), Y0
 	VCMPPS       $0x04, Y5, Y0, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      64(CX)(R10*4), Y1
+	VMOVUPS      64(CX)(R11*4), Y1
 	VCMPPS       $0x04, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      96(CX)(R10*4), Y2
+	VMOVUPS      96(CX)(R11*4), Y2
 	VCMPPS       $0x04, Y5, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      (BX)(R10*4), Y3
+	VMOVUPS      (BX)(R11*4), Y3
 	VADDPS       Y3, Y4, Y3
-	VMOVUPS      32(BX)(R10*4), Y4
+	VMOVUPS      32(BX)(R11*4), Y4
 	VADDPS       Y4, Y0, Y0
-	VMOVUPS      64(BX)(R10*4), Y4
+	VMOVUPS      64(BX)(R11*4), Y4
 	VADDPS       Y4, Y1, Y1
-	VMOVUPS      96(BX)(R10*4), Y4
+	VMOVUPS      96(BX)(R11*4), Y4
 	VADDPS       Y4, Y2, Y2
-	VMOVUPS      Y3, (BX)(R10*4)
-	VMOVUPS      Y0, 32(BX)(R10*4)
-	VMOVUPS      Y1, 64(BX)(R10*4)
-	VMOVUPS      Y2, 96(BX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l96
+	VMOVUPS      Y3, (BX)(R11*4)
+	VMOVUPS      Y0, 32(BX)(R11*4)
+	VMOVUPS      Y1, 64(BX)(R11*4)
+	VMOVUPS      Y2, 96(BX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l139
 
-l97:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l99
+l140:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l143
 
-l98:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (DX)(R10*4), Y1
+l142:
+	TESTQ      R8, R8
+	JZ         l144
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l144
+	PREFETCHT1 (DI)(R13*1)
+
+l144:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (DX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VCMPPS       $0x04, Y1, Y2, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      (BX)(R10*4), Y0
+	VMOVUPS      (BX)(R11*4), Y0
 	VADDPS       Y0, Y1, Y0
-	VMOVUPS      Y0, (BX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l98
+	VMOVUPS      Y0, (BX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l142
 
-l99:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l100
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+l143:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l145
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l146
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l146
+	PREFETCHT1 (DI)(R13*1)
+
+l146:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+	VMASKMOVPS   (DX)(R11*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VMASKMOVPS   (CX)(R11*4), Y0, Y3
 	VCMPPS       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMASKMOVPS   (BX)(R10*4), Y0, Y1
+	VMASKMOVPS   (BX)(R11*4), Y0, Y1
 	VADDPS       Y1, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l100:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l145:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l95
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l138
 	VZEROUPPER
 	RET
 
@@ -1980,89 +2162,100 @@ TEXT ·avx2Float32WeightedSumRowsFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l101:
-	XORQ         R10, R10
+l147:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         R8, R11
-	SUBQ         $0x20, R11
-	CMPQ         R10, R11
-	JG           l103
+	VBROADCASTSS (DX), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l149
 
-l102:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VCVTPH2PS    16(AX)(R10*2), Y3
-	VSUBPS       Y2, Y3, Y3
-	VCVTPH2PS    32(AX)(R10*2), Y4
-	VSUBPS       Y2, Y4, Y4
-	VCVTPH2PS    48(AX)(R10*2), Y5
-	VSUBPS       Y2, Y5, Y2
-	VCVTPH2PS    (CX)(R10*2), Y5
-	VMULPS       Y5, Y1, Y1
-	VCVTPH2PS    16(CX)(R10*2), Y5
-	VMULPS       Y5, Y3, Y3
-	VCVTPH2PS    32(CX)(R10*2), Y5
-	VMULPS       Y5, Y4, Y4
-	VCVTPH2PS    48(CX)(R10*2), Y5
-	VMULPS       Y5, Y2, Y2
-	VBROADCASTSS c0<>+0(SB), Y6
-	VCVTPH2PS    (CX)(R10*2), Y5
-	VCMPPS       $0x04, Y6, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VCVTPH2PS    16(CX)(R10*2), Y1
-	VCMPPS       $0x04, Y6, Y1, Y1
-	VANDPS       Y3, Y1, Y1
-	VCVTPH2PS    32(CX)(R10*2), Y3
-	VCMPPS       $0x04, Y6, Y3, Y3
+l148:
+	TESTQ      R8, R8
+	JZ         l150
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l150
+	PREFETCHT1 (DI)(R13*1)
+
+l150:
+	VCVTPH2PS    (AX)(R11*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    16(AX)(R11*2), Y3
+	VSUBPS       Y1, Y3, Y3
+	VCVTPH2PS    32(AX)(R11*2), Y4
+	VSUBPS       Y1, Y4, Y4
+	VCVTPH2PS    48(AX)(R11*2), Y5
+	VSUBPS       Y1, Y5, Y5
+	VCVTPH2PS    (CX)(R11*2), Y6
+	VMULPS       Y6, Y2, Y2
+	VCVTPH2PS    16(CX)(R11*2), Y6
+	VMULPS       Y6, Y3, Y3
+	VCVTPH2PS    32(CX)(R11*2), Y6
+	VMULPS       Y6, Y4, Y4
+	VCVTPH2PS    48(CX)(R11*2), Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VCVTPH2PS    (CX)(R11*2), Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VCVTPH2PS    16(CX)(R11*2), Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VCVTPH2PS    32(CX)(R11*2), Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
 	VANDPS       Y4, Y3, Y3
-	VCVTPH2PS    48(CX)(R10*2), Y4
-	VCMPPS       $0x04, Y6, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VADDPS       Y3, Y5, Y5
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y1, Y5, Y5
-	VADDPS       Y0, Y5, Y0
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l102
+	VCVTPH2PS    48(CX)(R11*2), Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VADDPS       Y3, Y6, Y6
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y6, Y6
+	VADDPS       Y0, Y6, Y0
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l148
 
-l103:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l105
+l149:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l152
 
-l104:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VCVTPH2PS    (CX)(R10*2), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VCVTPH2PS    (CX)(R10*2), Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VADDPS       Y0, Y2, Y0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l104
+l151:
+	TESTQ      R8, R8
+	JZ         l153
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l153
+	PREFETCHT1 (DI)(R13*1)
 
-l105:
+l153:
+	VCVTPH2PS    (AX)(R11*2), Y2
+	VSUBPS       Y1, Y2, Y2
+	VCVTPH2PS    (CX)(R11*2), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VCVTPH2PS    (CX)(R11*2), Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l151
+
+l152:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -2072,19 +2265,18 @@ l105:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
-	LEAQ         (AX)(R10*2), AX
-	LEAQ         (CX)(R10*2), CX
 	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R10, R11
-	ADDQ         R11, SI
-	ADDQ         R11, DI
+	MOVQ         208(R11), R11
+	LEAQ         (AX)(R11*2), AX
+	LEAQ         (CX)(R11*2), CX
+	MOVQ         R8, R12
+	IMULQ        R11, R12
+	ADDQ         R12, SI
+	ADDQ         R12, DI
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
-	DECQ         R9
-	JG           l101
+	DECQ         R10
+	JG           l147
 	VZEROUPPER
 	RET
 
@@ -2104,104 +2296,115 @@ TEXT ·avx2Float32WeightedSumRowsBFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l106:
-	XORQ         R10, R10
+l154:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         R8, R11
-	SUBQ         $0x20, R11
-	CMPQ         R10, R11
-	JG           l108
+	VBROADCASTSS (DX), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l156
 
-l107:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VPMOVZXWD    16(AX)(R10*2), Y3
-	VPSLLD       $0x10, Y3, Y3
-	VSUBPS       Y2, Y3, Y3
-	VPMOVZXWD    32(AX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VSUBPS       Y2, Y4, Y4
-	VPMOVZXWD    48(AX)(R10*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VSUBPS       Y2, Y5, Y2
-	VPMOVZXWD    (CX)(R10*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VMULPS       Y5, Y1, Y1
-	VPMOVZXWD    16(CX)(R10*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VMULPS       Y5, Y3, Y3
-	VPMOVZXWD    32(CX)(R10*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VMULPS       Y5, Y4, Y4
-	VPMOVZXWD    48(CX)(R10*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VMULPS       Y5, Y2, Y2
-	VBROADCASTSS c0<>+0(SB), Y6
-	VPMOVZXWD    (CX)(R10*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VCMPPS       $0x04, Y6, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VPMOVZXWD    16(CX)(R10*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VCMPPS       $0x04, Y6, Y1, Y1
-	VANDPS       Y3, Y1, Y1
-	VPMOVZXWD    32(CX)(R10*2), Y3
-	VPSLLD       $0x10, Y3, Y3
-	VCMPPS       $0x04, Y6, Y3, Y3
-	VANDPS       Y4, Y3, Y3
-	VPMOVZXWD    48(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VCMPPS       $0x04, Y6, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VADDPS       Y3, Y5, Y5
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y1, Y5, Y5
-	VADDPS       Y0, Y5, Y0
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l107
+l155:
+	TESTQ      R8, R8
+	JZ         l157
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l157
+	PREFETCHT1 (DI)(R13*1)
 
-l108:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l110
-
-l109:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VPMOVZXWD    (CX)(R10*2), Y2
+l157:
+	VPMOVZXWD    (AX)(R11*2), Y2
 	VPSLLD       $0x10, Y2, Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VPMOVZXWD    (CX)(R10*2), Y3
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    16(AX)(R11*2), Y3
 	VPSLLD       $0x10, Y3, Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VADDPS       Y0, Y2, Y0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l109
+	VSUBPS       Y1, Y3, Y3
+	VPMOVZXWD    32(AX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y1, Y4, Y4
+	VPMOVZXWD    48(AX)(R11*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y1, Y5, Y5
+	VPMOVZXWD    (CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y2, Y2
+	VPMOVZXWD    16(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y3, Y3
+	VPMOVZXWD    32(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y4, Y4
+	VPMOVZXWD    48(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VPMOVZXWD    (CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VPMOVZXWD    16(CX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VPMOVZXWD    32(CX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VPMOVZXWD    48(CX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VADDPS       Y3, Y6, Y6
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y6, Y6
+	VADDPS       Y0, Y6, Y0
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l155
 
-l110:
+l156:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l159
+
+l158:
+	TESTQ      R8, R8
+	JZ         l160
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l160
+	PREFETCHT1 (DI)(R13*1)
+
+l160:
+	VPMOVZXWD    (AX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VPMOVZXWD    (CX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VPMOVZXWD    (CX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l158
+
+l159:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -2211,19 +2414,18 @@ l110:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
-	LEAQ         (AX)(R10*2), AX
-	LEAQ         (CX)(R10*2), CX
 	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R10, R11
-	ADDQ         R11, SI
-	ADDQ         R11, DI
+	MOVQ         208(R11), R11
+	LEAQ         (AX)(R11*2), AX
+	LEAQ         (CX)(R11*2), CX
+	MOVQ         R8, R12
+	IMULQ        R11, R12
+	ADDQ         R12, SI
+	ADDQ         R12, DI
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
-	DECQ         R9
-	JG           l106
+	DECQ         R10
+	JG           l154
 	VZEROUPPER
 	RET
 
@@ -2241,74 +2443,72 @@ TEXT ·avx2Float32CountEqualRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l111:
+l161:
 	XORQ         DI, DI
 	VBROADCASTSS c0<>+0(SB), Y0
+	VBROADCASTSS (CX), Y1
 	MOVQ         BX, R8
 	SUBQ         $0x20, R8
 	CMPQ         DI, R8
-	JG           l113
+	JG           l163
 
-l112:
-	VBROADCASTSS (CX), Y2
-	VMOVUPS      (AX)(DI*4), Y1
-	VCMPPS       $0x00, Y2, Y1, Y1
+l162:
+	VMOVUPS      (AX)(DI*4), Y2
+	VCMPPS       $0x00, Y1, Y2, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
+	VANDPS       Y3, Y2, Y2
 	VMOVUPS      32(AX)(DI*4), Y4
-	VCMPPS       $0x00, Y2, Y4, Y4
+	VCMPPS       $0x00, Y1, Y4, Y4
 	VANDPS       Y3, Y4, Y4
 	VMOVUPS      64(AX)(DI*4), Y5
-	VCMPPS       $0x00, Y2, Y5, Y5
+	VCMPPS       $0x00, Y1, Y5, Y5
 	VANDPS       Y3, Y5, Y5
 	VMOVUPS      96(AX)(DI*4), Y6
-	VCMPPS       $0x00, Y2, Y6, Y2
-	VANDPS       Y3, Y2, Y2
-	VADDPS       Y5, Y1, Y1
-	VADDPS       Y2, Y4, Y4
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y0, Y1, Y0
+	VCMPPS       $0x00, Y1, Y6, Y6
+	VANDPS       Y3, Y6, Y6
+	VADDPS       Y5, Y2, Y2
+	VADDPS       Y6, Y4, Y4
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y0, Y2, Y0
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l112
+	JLE          l162
 
-l113:
+l163:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l115
+	JG   l165
 
-l114:
-	VBROADCASTSS (CX), Y1
+l164:
 	VMOVUPS      (AX)(DI*4), Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VADDPS       Y0, Y1, Y0
+	VCMPPS       $0x00, Y1, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPS       Y0, Y2, Y0
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l114
+	JLE          l164
 
-l115:
+l165:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l116
+	JZ           l166
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
-	VMOVUPS      (R9)(R8*4), Y1
+	VMOVUPS      (R9)(R8*4), Y2
 	NEGQ         R8
-	VBROADCASTSS (CX), Y2
-	VMASKMOVPS   (AX)(DI*4), Y1, Y3
-	VCMPPS       $0x00, Y2, Y3, Y2
+	VMASKMOVPS   (AX)(DI*4), Y2, Y3
+	VCMPPS       $0x00, Y1, Y3, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y2
+	VANDPS       Y3, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R8, DI
 
-l116:
+l166:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -2324,7 +2524,7 @@ l116:
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
 	DECQ         SI
-	JG           l111
+	JG           l161
 	VZEROUPPER
 	RET
 
@@ -2345,14 +2545,14 @@ TEXT ·avx2Float32CountEqualColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l117:
+l167:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l119
+	JG   l169
 
-l118:
+l168:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      (AX)(DI*4), Y1
 	VCMPPS       $0x00, Y0, Y1, Y0
@@ -2384,15 +2584,15 @@ l118:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l118
+	JLE          l168
 
-l119:
+l169:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l121
+	JG   l171
 
-l120:
+l170:
 	VMOVUPS      (CX)(DI*4), Y0
 	VMOVUPS      (AX)(DI*4), Y1
 	VCMPPS       $0x00, Y0, Y1, Y0
@@ -2403,13 +2603,13 @@ l120:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l120
+	JLE          l170
 
-l121:
+l171:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l122
+	JZ           l172
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -2424,12 +2624,12 @@ l121:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l122:
+l172:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*4), AX
 	DECQ SI
-	JG   l117
+	JG   l167
 	VZEROUPPER
 	RET
 
@@ -2445,831 +2645,31 @@ TEXT ·avx2Float32ExpSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l123:
-	XORQ         R8, R8
-	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l125
-
-l124:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*4), Y3
-	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*4), Y4
-	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*4), Y5
-	VSUBPS       Y2, Y5, Y2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y5
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y5, Y3, Y3
-	VMULPS       Y5, Y4, Y4
-	VMULPS       Y5, Y2, Y2
-	VBROADCASTSS cc2fe0000<>+0(SB), Y5
-	VMAXPS       Y1, Y5, Y1
-	VMAXPS       Y3, Y5, Y3
-	VMAXPS       Y4, Y5, Y4
-	VMAXPS       Y2, Y5, Y2
-	VBROADCASTSS c4b40007f<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y6
-	VADDPS       Y5, Y3, Y7
-	VADDPS       Y5, Y4, Y8
-	VADDPS       Y5, Y2, Y9
-	VSUBPS       Y5, Y6, Y10
-	VSUBPS       Y5, Y7, Y11
-	VSUBPS       Y5, Y8, Y12
-	VSUBPS       Y5, Y9, Y5
-	VSUBPS       Y10, Y1, Y1
-	VSUBPS       Y11, Y3, Y3
-	VSUBPS       Y12, Y4, Y4
-	VSUBPS       Y5, Y2, Y2
-	VPSLLD       $0x17, Y6, Y6
-	VPSLLD       $0x17, Y7, Y7
-	VPSLLD       $0x17, Y8, Y8
-	VPSLLD       $0x17, Y9, Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
-	VBROADCASTSS c3c1e7544<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3d635ba9<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3e75fcde<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3f317215<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3f800000<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VMULPS       Y6, Y5, Y1
-	VMULPS       Y7, Y10, Y2
-	VMULPS       Y8, Y11, Y3
-	VMULPS       Y9, Y12, Y4
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y4, Y2, Y2
-	VADDPS       Y2, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l124
-
-l125:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l127
-
-l126:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS cc2fe0000<>+0(SB), Y2
-	VMAXPS       Y1, Y2, Y1
-	VBROADCASTSS c4b40007f<>+0(SB), Y2
-	VADDPS       Y2, Y1, Y3
-	VSUBPS       Y2, Y3, Y2
-	VSUBPS       Y2, Y1, Y1
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f800000<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VMULPS       Y3, Y2, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l126
-
-l127:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l128
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y1, Y2
-	VBROADCASTSS (CX), Y3
-	VSUBPS       Y3, Y2, Y2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS cc2fe0000<>+0(SB), Y3
-	VMAXPS       Y2, Y3, Y2
-	VBROADCASTSS c4b40007f<>+0(SB), Y3
-	VADDPS       Y3, Y2, Y4
-	VSUBPS       Y3, Y4, Y3
-	VSUBPS       Y3, Y2, Y2
-	VPSLLD       $0x17, Y4, Y4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y3
-	VBROADCASTSS c3c1e7544<>+0(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS c3d635ba9<>+0(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS c3e75fcde<>+0(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS c3f317215<>+0(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
-	VBROADCASTSS c3f800000<>+0(SB), Y5
-	VFMADD213PS  Y5, Y2, Y3
-	VMULPS       Y4, Y3, Y2
-	VBROADCASTSS c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
-	VADDPS       Y0, Y3, Y0
-	ADDQ         R9, R8
-
-l128:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X1, X0, X0
-	VUNPCKHPD    X0, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSHDUP    X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       (DX), X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*4), AX
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
-	ADDQ         $0x04, CX
-	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l123
-	VZEROUPPER
-	RET
-
-DATA c4b40007f<>+0(SB)/8, $0x000000004b40007f
-GLOBL c4b40007f<>(SB), RODATA|NOPTR, $8
-
-DATA cc2fe0000<>+0(SB)/8, $0x00000000c2fe0000
-GLOBL cc2fe0000<>(SB), RODATA|NOPTR, $8
-
-DATA c3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
-GLOBL c3aaddd0a<>(SB), RODATA|NOPTR, $8
-
-DATA c3c1e7544<>+0(SB)/8, $0x000000003c1e7544
-GLOBL c3c1e7544<>(SB), RODATA|NOPTR, $8
-
-DATA c3d635ba9<>+0(SB)/8, $0x000000003d635ba9
-GLOBL c3d635ba9<>(SB), RODATA|NOPTR, $8
-
-DATA c3e75fcde<>+0(SB)/8, $0x000000003e75fcde
-GLOBL c3e75fcde<>(SB), RODATA|NOPTR, $8
-
-DATA c3f317215<>+0(SB)/8, $0x000000003f317215
-GLOBL c3f317215<>(SB), RODATA|NOPTR, $8
-
-// func avx2Float32ExpSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l129:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l131
-
-l130:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
-	VMOVUPS      (CX)(R8*4), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y1
-	VMOVUPS      32(CX)(R8*4), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R8*4), Y2
-	VMOVUPS      64(CX)(R8*4), Y3
-	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R8*4), Y3
-	VMOVUPS      96(CX)(R8*4), Y4
-	VSUBPS       Y4, Y3, Y3
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y1, Y1
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VBROADCASTSS cc2fe0000<>+0(SB), Y4
-	VMAXPS       Y0, Y4, Y0
-	VMAXPS       Y1, Y4, Y1
-	VMAXPS       Y2, Y4, Y2
-	VMAXPS       Y3, Y4, Y3
-	VBROADCASTSS c4b40007f<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y5
-	VADDPS       Y4, Y1, Y6
-	VADDPS       Y4, Y2, Y7
-	VADDPS       Y4, Y3, Y8
-	VSUBPS       Y4, Y5, Y9
-	VSUBPS       Y4, Y6, Y10
-	VSUBPS       Y4, Y7, Y11
-	VSUBPS       Y4, Y8, Y4
-	VSUBPS       Y9, Y0, Y0
-	VSUBPS       Y10, Y1, Y1
-	VSUBPS       Y11, Y2, Y2
-	VSUBPS       Y4, Y3, Y3
-	VPSLLD       $0x17, Y5, Y5
-	VPSLLD       $0x17, Y6, Y6
-	VPSLLD       $0x17, Y7, Y7
-	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3c1e7544<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y1, Y9
-	VFMADD213PS  Y12, Y2, Y10
-	VFMADD213PS  Y12, Y3, Y11
-	VBROADCASTSS c3d635ba9<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y1, Y9
-	VFMADD213PS  Y12, Y2, Y10
-	VFMADD213PS  Y12, Y3, Y11
-	VBROADCASTSS c3e75fcde<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y1, Y9
-	VFMADD213PS  Y12, Y2, Y10
-	VFMADD213PS  Y12, Y3, Y11
-	VBROADCASTSS c3f317215<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y1, Y9
-	VFMADD213PS  Y12, Y2, Y10
-	VFMADD213PS  Y12, Y3, Y11
-	VBROADCASTSS c3f800000<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y1, Y9
-	VFMADD213PS  Y12, Y2, Y10
-	VFMADD213PS  Y12, Y3, Y11
-	VMULPS       Y5, Y4, Y0
-	VMULPS       Y6, Y9, Y1
-	VMULPS       Y7, Y10, Y2
-	VMULPS       Y8, Y11, Y3
-	VMOVUPS      (DX)(R8*4), Y4
-	VADDPS       Y4, Y0, Y0
-	VMOVUPS      32(DX)(R8*4), Y4
-	VADDPS       Y4, Y1, Y1
-	VMOVUPS      64(DX)(R8*4), Y4
-	VADDPS       Y4, Y2, Y2
-	VMOVUPS      96(DX)(R8*4), Y4
-	VADDPS       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R8*4)
-	VMOVUPS      Y1, 32(DX)(R8*4)
-	VMOVUPS      Y2, 64(DX)(R8*4)
-	VMOVUPS      Y3, 96(DX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l130
-
-l131:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l133
-
-l132:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
-	VMOVUPS      (CX)(R8*4), Y1
-	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y1
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS cc2fe0000<>+0(SB), Y1
-	VMAXPS       Y0, Y1, Y0
-	VBROADCASTSS c4b40007f<>+0(SB), Y1
-	VADDPS       Y1, Y0, Y2
-	VSUBPS       Y1, Y2, Y1
-	VSUBPS       Y1, Y0, Y0
-	VPSLLD       $0x17, Y2, Y2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
-	VBROADCASTSS c3c1e7544<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3d635ba9<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3e75fcde<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f317215<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VMULPS       Y2, Y1, Y0
-	VMOVUPS      (DX)(R8*4), Y1
-	VADDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l132
-
-l133:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l134
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
-	VMASKMOVPS   (CX)(R8*4), Y0, Y2
-	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS cc2fe0000<>+0(SB), Y2
-	VMAXPS       Y1, Y2, Y1
-	VBROADCASTSS c4b40007f<>+0(SB), Y2
-	VADDPS       Y2, Y1, Y3
-	VSUBPS       Y2, Y3, Y2
-	VSUBPS       Y2, Y1, Y1
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f800000<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (DX)(R8*4), Y0, Y2
-	VADDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R8*4)
-	ADDQ         R9, R8
-
-l134:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l129
-	VZEROUPPER
-	RET
-
-// func avx2Float32ExpSumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·avx2Float32ExpSumRowsFloat16X(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l135:
-	XORQ         R8, R8
-	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l137
-
-l136:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VCVTPH2PS    16(AX)(R8*2), Y3
-	VSUBPS       Y2, Y3, Y3
-	VCVTPH2PS    32(AX)(R8*2), Y4
-	VSUBPS       Y2, Y4, Y4
-	VCVTPH2PS    48(AX)(R8*2), Y5
-	VSUBPS       Y2, Y5, Y2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y5
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y5, Y3, Y3
-	VMULPS       Y5, Y4, Y4
-	VMULPS       Y5, Y2, Y2
-	VBROADCASTSS cc2fe0000<>+0(SB), Y5
-	VMAXPS       Y1, Y5, Y1
-	VMAXPS       Y3, Y5, Y3
-	VMAXPS       Y4, Y5, Y4
-	VMAXPS       Y2, Y5, Y2
-	VBROADCASTSS c4b40007f<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y6
-	VADDPS       Y5, Y3, Y7
-	VADDPS       Y5, Y4, Y8
-	VADDPS       Y5, Y2, Y9
-	VSUBPS       Y5, Y6, Y10
-	VSUBPS       Y5, Y7, Y11
-	VSUBPS       Y5, Y8, Y12
-	VSUBPS       Y5, Y9, Y5
-	VSUBPS       Y10, Y1, Y1
-	VSUBPS       Y11, Y3, Y3
-	VSUBPS       Y12, Y4, Y4
-	VSUBPS       Y5, Y2, Y2
-	VPSLLD       $0x17, Y6, Y6
-	VPSLLD       $0x17, Y7, Y7
-	VPSLLD       $0x17, Y8, Y8
-	VPSLLD       $0x17, Y9, Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
-	VBROADCASTSS c3c1e7544<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3d635ba9<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3e75fcde<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3f317215<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3f800000<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VMULPS       Y6, Y5, Y1
-	VMULPS       Y7, Y10, Y2
-	VMULPS       Y8, Y11, Y3
-	VMULPS       Y9, Y12, Y4
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y4, Y2, Y2
-	VADDPS       Y2, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l136
-
-l137:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l139
-
-l138:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS cc2fe0000<>+0(SB), Y2
-	VMAXPS       Y1, Y2, Y1
-	VBROADCASTSS c4b40007f<>+0(SB), Y2
-	VADDPS       Y2, Y1, Y3
-	VSUBPS       Y2, Y3, Y2
-	VSUBPS       Y2, Y1, Y1
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f800000<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VMULPS       Y3, Y2, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l138
-
-l139:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X1, X0, X0
-	VUNPCKHPD    X0, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSHDUP    X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       (DX), X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*2), AX
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
-	ADDQ         $0x04, CX
-	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l135
-	VZEROUPPER
-	RET
-
-// func avx2Float32ExpSumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpSumRowsBFloat16X(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l140:
-	XORQ         R8, R8
-	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l142
-
-l141:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VPMOVZXWD    16(AX)(R8*2), Y3
-	VPSLLD       $0x10, Y3, Y3
-	VSUBPS       Y2, Y3, Y3
-	VPMOVZXWD    32(AX)(R8*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VSUBPS       Y2, Y4, Y4
-	VPMOVZXWD    48(AX)(R8*2), Y5
-	VPSLLD       $0x10, Y5, Y5
-	VSUBPS       Y2, Y5, Y2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y5
-	VMULPS       Y5, Y1, Y1
-	VMULPS       Y5, Y3, Y3
-	VMULPS       Y5, Y4, Y4
-	VMULPS       Y5, Y2, Y2
-	VBROADCASTSS cc2fe0000<>+0(SB), Y5
-	VMAXPS       Y1, Y5, Y1
-	VMAXPS       Y3, Y5, Y3
-	VMAXPS       Y4, Y5, Y4
-	VMAXPS       Y2, Y5, Y2
-	VBROADCASTSS c4b40007f<>+0(SB), Y5
-	VADDPS       Y5, Y1, Y6
-	VADDPS       Y5, Y3, Y7
-	VADDPS       Y5, Y4, Y8
-	VADDPS       Y5, Y2, Y9
-	VSUBPS       Y5, Y6, Y10
-	VSUBPS       Y5, Y7, Y11
-	VSUBPS       Y5, Y8, Y12
-	VSUBPS       Y5, Y9, Y5
-	VSUBPS       Y10, Y1, Y1
-	VSUBPS       Y11, Y3, Y3
-	VSUBPS       Y12, Y4, Y4
-	VSUBPS       Y5, Y2, Y2
-	VPSLLD       $0x17, Y6, Y6
-	VPSLLD       $0x17, Y7, Y7
-	VPSLLD       $0x17, Y8, Y8
-	VPSLLD       $0x17, Y9, Y9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
-	VBROADCASTSS c3c1e7544<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3d635ba9<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3e75fcde<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3f317215<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VBROADCASTSS c3f800000<>+0(SB), Y13
-	VFMADD213PS  Y13, Y1, Y5
-	VFMADD213PS  Y13, Y3, Y10
-	VFMADD213PS  Y13, Y4, Y11
-	VFMADD213PS  Y13, Y2, Y12
-	VMULPS       Y6, Y5, Y1
-	VMULPS       Y7, Y10, Y2
-	VMULPS       Y8, Y11, Y3
-	VMULPS       Y9, Y12, Y4
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y4, Y2, Y2
-	VADDPS       Y2, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l141
-
-l142:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l144
-
-l143:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS 240(R10), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS cc2fe0000<>+0(SB), Y2
-	VMAXPS       Y1, Y2, Y1
-	VBROADCASTSS c4b40007f<>+0(SB), Y2
-	VADDPS       Y2, Y1, Y3
-	VSUBPS       Y2, Y3, Y2
-	VSUBPS       Y2, Y1, Y1
-	VPSLLD       $0x17, Y3, Y3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
-	VBROADCASTSS c3c1e7544<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3d635ba9<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3e75fcde<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f317215<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VBROADCASTSS c3f800000<>+0(SB), Y4
-	VFMADD213PS  Y4, Y1, Y2
-	VMULPS       Y3, Y2, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l143
-
-l144:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X1, X0, X0
-	VUNPCKHPD    X0, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSHDUP    X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       (DX), X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*2), AX
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
-	ADDQ         $0x04, CX
-	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l140
-	VZEROUPPER
-	RET
-
-// func avx2Float32ExpStoreRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpStoreRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l145:
+l173:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l147
+	JG           l175
 
-l146:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l174:
+	TESTQ      SI, SI
+	JZ         l176
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l176:
 	VMOVUPS      (AX)(R9*4), Y1
-	VBROADCASTSS (DX), Y2
+	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VMOVUPS      32(AX)(R9*4), Y3
 	VSUBPS       Y2, Y3, Y3
@@ -3338,31 +2738,30 @@ l146:
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
 	VMULPS       Y9, Y12, Y4
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y4, 96(CX)(R9*4)
 	VADDPS       Y3, Y1, Y1
 	VADDPS       Y4, Y2, Y2
 	VADDPS       Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l146
+	JLE          l174
 
-l147:
+l175:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l149
+	JG   l178
 
-l148:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l177:
+	TESTQ      SI, SI
+	JZ         l179
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l179:
 	VMOVUPS      (AX)(R9*4), Y1
-	VBROADCASTSS (DX), Y2
+	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y2
@@ -3386,27 +2785,29 @@ l148:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMOVUPS      Y1, (CX)(R9*4)
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l148
+	JLE          l177
 
-l149:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l150
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l178:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l180
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y1
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l181
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l181:
 	VMASKMOVPS   (AX)(R9*4), Y1, Y2
-	VBROADCASTSS (DX), Y3
+	VBROADCASTSS (CX), Y3
 	VSUBPS       Y3, Y2, Y2
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y3
@@ -3430,79 +2831,100 @@ l149:
 	VBROADCASTSS c3f800000<>+0(SB), Y5
 	VFMADD213PS  Y5, Y2, Y3
 	VMULPS       Y4, Y3, Y2
-	VMASKMOVPS   Y2, Y1, (CX)(R9*4)
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R10, R9
 
-l150:
+l180:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
 	VADDPS       X1, X0, X0
 	VMOVSHDUP    X0, X1
 	VADDPS       X1, X0, X0
-	VMOVSS       (BX), X1
+	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
-	VMOVSS       X0, (BX)
+	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
 	LEAQ         (AX)(R9*4), AX
-	LEAQ         (CX)(R9*4), CX
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
+	MOVQ         SI, R10
 	IMULQ        R9, R10
-	ADDQ         R10, SI
+	ADDQ         R10, BX
+	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	ADDQ         $0x04, BX
 	DECQ         R8
-	JG           l145
+	JG           l173
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpStoreColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+DATA c4b40007f<>+0(SB)/8, $0x000000004b40007f
+GLOBL c4b40007f<>(SB), RODATA|NOPTR, $8
+
+DATA cc2fe0000<>+0(SB)/8, $0x00000000c2fe0000
+GLOBL cc2fe0000<>(SB), RODATA|NOPTR, $8
+
+DATA c3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
+GLOBL c3aaddd0a<>(SB), RODATA|NOPTR, $8
+
+DATA c3c1e7544<>+0(SB)/8, $0x000000003c1e7544
+GLOBL c3c1e7544<>(SB), RODATA|NOPTR, $8
+
+DATA c3d635ba9<>+0(SB)/8, $0x000000003d635ba9
+GLOBL c3d635ba9<>(SB), RODATA|NOPTR, $8
+
+DATA c3e75fcde<>+0(SB)/8, $0x000000003e75fcde
+GLOBL c3e75fcde<>(SB), RODATA|NOPTR, $8
+
+DATA c3f317215<>+0(SB)/8, $0x000000003f317215
+GLOBL c3f317215<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float32ExpSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpStoreColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32ExpSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l151:
+l182:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l153
+	JG   l184
 
-l152:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l183:
+	TESTQ      SI, SI
+	JZ         l185
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l185:
 	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (DX)(R9*4), Y1
+	VMOVUPS      (CX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
 	VMOVUPS      32(AX)(R9*4), Y1
-	VMOVUPS      32(DX)(R9*4), Y2
+	VMOVUPS      32(CX)(R9*4), Y2
 	VSUBPS       Y2, Y1, Y1
 	VMOVUPS      64(AX)(R9*4), Y2
-	VMOVUPS      64(DX)(R9*4), Y3
+	VMOVUPS      64(CX)(R9*4), Y3
 	VSUBPS       Y3, Y2, Y2
 	VMOVUPS      96(AX)(R9*4), Y3
-	VMOVUPS      96(DX)(R9*4), Y4
+	VMOVUPS      96(CX)(R9*4), Y4
 	VSUBPS       Y4, Y3, Y3
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y4
@@ -3565,39 +2987,38 @@ l152:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y1, 32(CX)(R9*4)
-	VMOVUPS      Y2, 64(CX)(R9*4)
-	VMOVUPS      Y3, 96(CX)(R9*4)
-	VMOVUPS      (BX)(R9*4), Y4
+	VMOVUPS      (DX)(R9*4), Y4
 	VADDPS       Y4, Y0, Y0
-	VMOVUPS      32(BX)(R9*4), Y4
+	VMOVUPS      32(DX)(R9*4), Y4
 	VADDPS       Y4, Y1, Y1
-	VMOVUPS      64(BX)(R9*4), Y4
+	VMOVUPS      64(DX)(R9*4), Y4
 	VADDPS       Y4, Y2, Y2
-	VMOVUPS      96(BX)(R9*4), Y4
+	VMOVUPS      96(DX)(R9*4), Y4
 	VADDPS       Y4, Y3, Y3
-	VMOVUPS      Y0, (BX)(R9*4)
-	VMOVUPS      Y1, 32(BX)(R9*4)
-	VMOVUPS      Y2, 64(BX)(R9*4)
-	VMOVUPS      Y3, 96(BX)(R9*4)
+	VMOVUPS      Y0, (DX)(R9*4)
+	VMOVUPS      Y1, 32(DX)(R9*4)
+	VMOVUPS      Y2, 64(DX)(R9*4)
+	VMOVUPS      Y3, 96(DX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l152
+	JLE          l183
 
-l153:
+l184:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l155
+	JG   l187
 
-l154:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l186:
+	TESTQ      SI, SI
+	JZ         l188
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l188:
 	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (DX)(R9*4), Y1
+	VMOVUPS      (CX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y1
@@ -3621,29 +3042,31 @@ l154:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      (BX)(R9*4), Y1
+	VMOVUPS      (DX)(R9*4), Y1
 	VADDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R9*4)
+	VMOVUPS      Y0, (DX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l154
+	JLE          l186
 
-l155:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l156
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l187:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l189
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l190
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l190:
 	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VMASKMOVPS   (DX)(R9*4), Y0, Y2
+	VMASKMOVPS   (CX)(R9*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y2
@@ -3667,59 +3090,59 @@ l155:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	VMASKMOVPS   (BX)(R9*4), Y0, Y2
+	VMASKMOVPS   (DX)(R9*4), Y0, Y2
 	VADDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R9*4)
+	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l156:
+l189:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l151
+	JG    l182
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpStoreRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32ExpSumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, F16C, FMA3, MMX+
-TEXT ·avx2Float32ExpStoreRowsFloat16X(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32ExpSumRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l157:
+l191:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l159
+	JG           l193
 
-l158:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l192:
+	TESTQ      SI, SI
+	JZ         l194
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l194:
 	VCVTPH2PS    (AX)(R9*2), Y1
-	VBROADCASTSS (DX), Y2
+	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VCVTPH2PS    16(AX)(R9*2), Y3
 	VSUBPS       Y2, Y3, Y3
@@ -3788,31 +3211,30 @@ l158:
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
 	VMULPS       Y9, Y12, Y4
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y4, 96(CX)(R9*4)
 	VADDPS       Y3, Y1, Y1
 	VADDPS       Y4, Y2, Y2
 	VADDPS       Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l158
+	JLE          l192
 
-l159:
+l193:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l161
+	JG   l196
 
-l160:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l195:
+	TESTQ      SI, SI
+	JZ         l197
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l197:
 	VCVTPH2PS    (AX)(R9*2), Y1
-	VBROADCASTSS (DX), Y2
+	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y2
@@ -3836,71 +3258,71 @@ l160:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMOVUPS      Y1, (CX)(R9*4)
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l160
+	JLE          l195
 
-l161:
+l196:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
 	VADDPS       X1, X0, X0
 	VMOVSHDUP    X0, X1
 	VADDPS       X1, X0, X0
-	VMOVSS       (BX), X1
+	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
-	VMOVSS       X0, (BX)
+	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
 	LEAQ         (AX)(R9*2), AX
-	LEAQ         (CX)(R9*4), CX
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
+	MOVQ         SI, R10
 	IMULQ        R9, R10
-	ADDQ         R10, SI
+	ADDQ         R10, BX
+	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	ADDQ         $0x04, BX
 	DECQ         R8
-	JG           l157
+	JG           l191
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpStoreRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32ExpSumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpStoreRowsBFloat16X(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32ExpSumRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l162:
+l198:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l164
+	JG           l200
 
-l163:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l199:
+	TESTQ      SI, SI
+	JZ         l201
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l201:
 	VPMOVZXWD    (AX)(R9*2), Y1
 	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (DX), Y2
+	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VPMOVZXWD    16(AX)(R9*2), Y3
 	VPSLLD       $0x10, Y3, Y3
@@ -3972,32 +3394,31 @@ l163:
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
 	VMULPS       Y9, Y12, Y4
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y4, 96(CX)(R9*4)
 	VADDPS       Y3, Y1, Y1
 	VADDPS       Y4, Y2, Y2
 	VADDPS       Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l163
+	JLE          l199
 
-l164:
+l200:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l166
+	JG   l203
 
-l165:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l202:
+	TESTQ      SI, SI
+	JZ         l204
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l204:
 	VPMOVZXWD    (AX)(R9*2), Y1
 	VPSLLD       $0x10, Y1, Y1
-	VBROADCASTSS (DX), Y2
+	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS 240(R11), Y2
@@ -4021,40 +3442,37 @@ l165:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMOVUPS      Y1, (CX)(R9*4)
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l165
+	JLE          l202
 
-l166:
+l203:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
 	VADDPS       X1, X0, X0
 	VMOVSHDUP    X0, X1
 	VADDPS       X1, X0, X0
-	VMOVSS       (BX), X1
+	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
-	VMOVSS       X0, (BX)
+	VMOVSS       X0, (DX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
 	LEAQ         (AX)(R9*2), AX
-	LEAQ         (CX)(R9*4), CX
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
+	MOVQ         SI, R10
 	IMULQ        R9, R10
-	ADDQ         R10, SI
+	ADDQ         R10, BX
+	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	ADDQ         $0x04, BX
 	DECQ         R8
-	JG           l162
+	JG           l198
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32ExpStoreRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpAffineRows(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32ExpStoreRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -4062,181 +3480,134 @@ TEXT ·avx2Float32ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l167:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l169
+l205:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l207
 
-l168:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R11*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R11*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R11*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS cc2fe0000<>+0(SB), Y4
-	VMAXPS       Y0, Y4, Y0
-	VMAXPS       Y2, Y4, Y2
-	VMAXPS       Y3, Y4, Y3
-	VMAXPS       Y1, Y4, Y1
-	VBROADCASTSS c4b40007f<>+0(SB), Y4
-	VADDPS       Y4, Y0, Y5
-	VADDPS       Y4, Y2, Y6
-	VADDPS       Y4, Y3, Y7
-	VADDPS       Y4, Y1, Y8
-	VSUBPS       Y4, Y5, Y9
-	VSUBPS       Y4, Y6, Y10
-	VSUBPS       Y4, Y7, Y11
-	VSUBPS       Y4, Y8, Y4
-	VSUBPS       Y9, Y0, Y0
-	VSUBPS       Y10, Y2, Y2
+l206:
+	TESTQ      DI, DI
+	JZ         l208
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l208:
+	VMOVUPS      (AX)(R10*4), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VSUBPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VSUBPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
 	VSUBPS       Y11, Y3, Y3
-	VSUBPS       Y4, Y1, Y1
-	VPSLLD       $0x17, Y5, Y5
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
 	VPSLLD       $0x17, Y6, Y6
 	VPSLLD       $0x17, Y7, Y7
 	VPSLLD       $0x17, Y8, Y8
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
 	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
 	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
-	VBROADCASTSS c3c1e7544<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y2, Y9
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3d635ba9<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y2, Y9
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3e75fcde<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y2, Y9
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3f317215<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y2, Y9
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y1, Y11
-	VBROADCASTSS c3f800000<>+0(SB), Y12
-	VFMADD213PS  Y12, Y0, Y4
-	VFMADD213PS  Y12, Y2, Y9
-	VFMADD213PS  Y12, Y3, Y10
-	VFMADD213PS  Y12, Y1, Y11
-	VMULPS       Y5, Y4, Y0
-	VMULPS       Y6, Y9, Y1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y1
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R11*4)
-	VMOVUPS      Y1, 32(CX)(R11*4)
-	VMOVUPS      Y2, 64(CX)(R11*4)
-	VMOVUPS      Y3, 96(CX)(R11*4)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l168
+	VMULPS       Y9, Y12, Y4
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y4, 96(CX)(R10*4)
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l206
 
-l169:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l171
+l207:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l210
 
-l170:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y1
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS cc2fe0000<>+0(SB), Y1
-	VMAXPS       Y0, Y1, Y0
-	VBROADCASTSS c4b40007f<>+0(SB), Y1
-	VADDPS       Y1, Y0, Y2
-	VSUBPS       Y1, Y2, Y1
-	VSUBPS       Y1, Y0, Y0
-	VPSLLD       $0x17, Y2, Y2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
-	VBROADCASTSS c3c1e7544<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3d635ba9<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3e75fcde<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f317215<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y3
-	VFMADD213PS  Y3, Y0, Y1
-	VMULPS       Y2, Y1, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R11*4)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l170
+l209:
+	TESTQ      DI, DI
+	JZ         l211
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l171:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l172
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*4), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+l211:
+	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -4257,33 +3628,86 @@ l171:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VBROADCASTSS (SI), Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMOVUPS      Y1, (CX)(R10*4)
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l209
 
-l172:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*4), AX
-	LEAQ  (CX)(R11*4), CX
-	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	ADDQ  $0x04, DX
-	ADDQ  $0x04, BX
-	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l167
+l210:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l212
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l213
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l213:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VBROADCASTSS (DX), Y3
+	VSUBPS       Y3, Y2, Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y3
+	VMULPS       Y3, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y3
+	VADDPS       Y3, Y2, Y4
+	VSUBPS       Y3, Y4, Y3
+	VSUBPS       Y3, Y2, Y2
+	VPSLLD       $0x17, Y4, Y4
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y3
+	VBROADCASTSS c3c1e7544<>+0(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS c3d635ba9<>+0(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS c3e75fcde<>+0(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS c3f317215<>+0(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VBROADCASTSS c3f800000<>+0(SB), Y5
+	VFMADD213PS  Y5, Y2, Y3
+	VMULPS       Y4, Y3, Y2
+	VMASKMOVPS   Y2, Y1, (CX)(R10*4)
+	VBROADCASTSS c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPS       Y0, Y3, Y0
+	ADDQ         R11, R10
+
+l212:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	LEAQ         (CX)(R10*4), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R9
+	JG           l205
 	VZEROUPPER
 	RET
 
-// func avx2Float32ExpAffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx2Float32ExpStoreColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float32ExpAffineColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32ExpStoreColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -4291,47 +3715,46 @@ TEXT ·avx2Float32ExpAffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l173:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l175
+l214:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l216
 
-l174:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Y0
-	VMOVUPS      (DX)(R11*4), Y1
+l215:
+	TESTQ      DI, DI
+	JZ         l217
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l217:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R11*4), Y1
-	VMOVUPS      32(DX)(R11*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(DX)(R10*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R11*4), Y2
-	VMOVUPS      64(DX)(R11*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y2
+	VMOVUPS      64(DX)(R10*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R11*4), Y3
-	VMOVUPS      96(DX)(R11*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y3
+	VMOVUPS      96(DX)(R10*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -4391,43 +3814,45 @@ l174:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VMOVUPS      (SI)(R11*4), Y4
-	VMOVUPS      (BX)(R11*4), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VMOVUPS      32(SI)(R11*4), Y4
-	VMOVUPS      32(BX)(R11*4), Y5
-	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      64(SI)(R11*4), Y4
-	VMOVUPS      64(BX)(R11*4), Y5
-	VFMADD213PS  Y4, Y5, Y2
-	VMOVUPS      96(SI)(R11*4), Y4
-	VMOVUPS      96(BX)(R11*4), Y5
-	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R11*4)
-	VMOVUPS      Y1, 32(CX)(R11*4)
-	VMOVUPS      Y2, 64(CX)(R11*4)
-	VMOVUPS      Y3, 96(CX)(R11*4)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l174
+	VMOVUPS      Y0, (CX)(R10*4)
+	VMOVUPS      Y1, 32(CX)(R10*4)
+	VMOVUPS      Y2, 64(CX)(R10*4)
+	VMOVUPS      Y3, 96(CX)(R10*4)
+	VMOVUPS      (BX)(R10*4), Y4
+	VADDPS       Y4, Y0, Y0
+	VMOVUPS      32(BX)(R10*4), Y4
+	VADDPS       Y4, Y1, Y1
+	VMOVUPS      64(BX)(R10*4), Y4
+	VADDPS       Y4, Y2, Y2
+	VMOVUPS      96(BX)(R10*4), Y4
+	VADDPS       Y4, Y3, Y3
+	VMOVUPS      Y0, (BX)(R10*4)
+	VMOVUPS      Y1, 32(BX)(R10*4)
+	VMOVUPS      Y2, 64(BX)(R10*4)
+	VMOVUPS      Y3, 96(BX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l215
 
-l175:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l177
+l216:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l219
 
-l176:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Y0
-	VMOVUPS      (DX)(R11*4), Y1
+l218:
+	TESTQ      DI, DI
+	JZ         l220
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l220:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -4448,33 +3873,35 @@ l176:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VMOVUPS      (SI)(R11*4), Y1
-	VMOVUPS      (BX)(R11*4), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R11*4)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l176
+	VMOVUPS      Y0, (CX)(R10*4)
+	VMOVUPS      (BX)(R10*4), Y1
+	VADDPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l218
 
-l177:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l178
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*4), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPS   (AX)(R11*4), Y0, Y1
-	VMASKMOVPS   (DX)(R11*4), Y0, Y2
+l219:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l221
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l222
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l222:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -4495,24 +3922,897 @@ l177:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (SI)(R11*4), Y0, Y2
-	VMASKMOVPS   (BX)(R11*4), Y0, Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VADDPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
 
-l178:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*4), AX
-	LEAQ  (CX)(R11*4), CX
+l221:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l214
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpStoreRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, F16C, FMA3, MMX+
+TEXT ·avx2Float32ExpStoreRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 232(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l223:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l225
+
+l224:
+	TESTQ      DI, DI
+	JZ         l226
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l226:
+	VCVTPH2PS    (AX)(R10*2), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VCVTPH2PS    16(AX)(R10*2), Y3
+	VSUBPS       Y2, Y3, Y3
+	VCVTPH2PS    32(AX)(R10*2), Y4
+	VSUBPS       Y2, Y4, Y4
+	VCVTPH2PS    48(AX)(R10*2), Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMULPS       Y9, Y12, Y4
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y4, 96(CX)(R10*4)
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l224
+
+l225:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l228
+
+l227:
+	TESTQ      DI, DI
+	JZ         l229
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l229:
+	VCVTPH2PS    (AX)(R10*2), Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VMOVUPS      Y1, (CX)(R10*4)
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l227
+
+l228:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*2), AX
+	LEAQ         (CX)(R10*4), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R9
+	JG           l223
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpStoreRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32ExpStoreRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 232(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l230:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l232
+
+l231:
+	TESTQ      DI, DI
+	JZ         l233
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l233:
+	VPMOVZXWD    (AX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	VPMOVZXWD    16(AX)(R10*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y2, Y3, Y3
+	VPMOVZXWD    32(AX)(R10*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y2, Y4, Y4
+	VPMOVZXWD    48(AX)(R10*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y2, Y5, Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y5
+	VMULPS       Y5, Y1, Y1
+	VMULPS       Y5, Y3, Y3
+	VMULPS       Y5, Y4, Y4
+	VMULPS       Y5, Y2, Y2
+	VBROADCASTSS cc2fe0000<>+0(SB), Y5
+	VMAXPS       Y1, Y5, Y1
+	VMAXPS       Y3, Y5, Y3
+	VMAXPS       Y4, Y5, Y4
+	VMAXPS       Y2, Y5, Y2
+	VBROADCASTSS c4b40007f<>+0(SB), Y5
+	VADDPS       Y5, Y1, Y6
+	VADDPS       Y5, Y3, Y7
+	VADDPS       Y5, Y4, Y8
+	VADDPS       Y5, Y2, Y9
+	VSUBPS       Y5, Y6, Y10
+	VSUBPS       Y5, Y7, Y11
+	VSUBPS       Y5, Y8, Y12
+	VSUBPS       Y5, Y9, Y5
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y12, Y4, Y4
+	VSUBPS       Y5, Y2, Y2
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VPSLLD       $0x17, Y9, Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y12
+	VBROADCASTSS c3c1e7544<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3d635ba9<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3e75fcde<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f317215<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VBROADCASTSS c3f800000<>+0(SB), Y13
+	VFMADD213PS  Y13, Y1, Y5
+	VFMADD213PS  Y13, Y3, Y10
+	VFMADD213PS  Y13, Y4, Y11
+	VFMADD213PS  Y13, Y2, Y12
+	VMULPS       Y6, Y5, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMULPS       Y9, Y12, Y4
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y4, 96(CX)(R10*4)
+	VADDPS       Y3, Y1, Y1
+	VADDPS       Y4, Y2, Y2
+	VADDPS       Y2, Y1, Y1
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l231
+
+l232:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l235
+
+l234:
+	TESTQ      DI, DI
+	JZ         l236
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l236:
+	VPMOVZXWD    (AX)(R10*2), Y1
+	VPSLLD       $0x10, Y1, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VMOVUPS      Y1, (CX)(R10*4)
+	VADDPS       Y0, Y1, Y0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l234
+
+l235:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (BX), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*2), AX
+	LEAQ         (CX)(R10*4), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         $0x04, DX
+	ADDQ         $0x04, BX
+	DECQ         R9
+	JG           l230
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpAffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32ExpAffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l237:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l239
+
+l238:
+	TESTQ      R9, R9
+	JZ         l240
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l240
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l240:
+	VMOVUPS      (AX)(R12*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R12*4), Y2
+	VSUBPS       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R12*4), Y3
+	VSUBPS       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R12*4), Y4
+	VSUBPS       Y1, Y4, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y4, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VMAXPS       Y1, Y4, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y2, Y6
+	VADDPS       Y4, Y3, Y7
+	VADDPS       Y4, Y1, Y8
+	VSUBPS       Y4, Y5, Y9
+	VSUBPS       Y4, Y6, Y10
+	VSUBPS       Y4, Y7, Y11
+	VSUBPS       Y4, Y8, Y4
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y10, Y2, Y2
+	VSUBPS       Y11, Y3, Y3
+	VSUBPS       Y4, Y1, Y1
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VBROADCASTSS c3f800000<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y2, Y9
+	VFMADD213PS  Y12, Y3, Y10
+	VFMADD213PS  Y12, Y1, Y11
+	VMULPS       Y5, Y4, Y0
+	VMULPS       Y6, Y9, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VBROADCASTSS (SI), Y4
+	VBROADCASTSS (BX), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VFMADD213PS  Y4, Y5, Y1
+	VFMADD213PS  Y4, Y5, Y2
+	VFMADD213PS  Y4, Y5, Y3
+	VMOVUPS      Y0, (CX)(R12*4)
+	VMOVUPS      Y1, 32(CX)(R12*4)
+	VMOVUPS      Y2, 64(CX)(R12*4)
+	VMOVUPS      Y3, 96(CX)(R12*4)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l238
+
+l239:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l242
+
+l241:
+	TESTQ      R9, R9
+	JZ         l243
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l243
+	PREFETCHT1 (R8)(R14*1)
+
+l243:
+	VMOVUPS      (AX)(R12*4), Y0
+	VBROADCASTSS (DX), Y1
+	VSUBPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS cc2fe0000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
+	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VMULPS       Y2, Y1, Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (BX), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      Y0, (CX)(R12*4)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l241
+
+l242:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l244
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*4), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l245
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l245
+	PREFETCHT1 (R8)(R14*1)
+
+l245:
+	VMASKMOVPS   (AX)(R12*4), Y0, Y1
+	VBROADCASTSS (DX), Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VBROADCASTSS (SI), Y2
+	VBROADCASTSS (BX), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R12*4)
+	ADDQ         R13, R12
+
+l244:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	DECQ  R10
-	JG    l173
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R11
+	JG    l237
+	VZEROUPPER
+	RET
+
+// func avx2Float32ExpAffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float32ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l246:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l248
+
+l247:
+	TESTQ      R9, R9
+	JZ         l249
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l249
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l249:
+	VMOVUPS      (AX)(R12*4), Y0
+	VMOVUPS      (DX)(R12*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R12*4), Y1
+	VMOVUPS      32(DX)(R12*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      64(AX)(R12*4), Y2
+	VMOVUPS      64(DX)(R12*4), Y3
+	VSUBPS       Y3, Y2, Y2
+	VMOVUPS      96(AX)(R12*4), Y3
+	VMOVUPS      96(DX)(R12*4), Y4
+	VSUBPS       Y4, Y3, Y3
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VBROADCASTSS cc2fe0000<>+0(SB), Y4
+	VMAXPS       Y0, Y4, Y0
+	VMAXPS       Y1, Y4, Y1
+	VMAXPS       Y2, Y4, Y2
+	VMAXPS       Y3, Y4, Y3
+	VBROADCASTSS c4b40007f<>+0(SB), Y4
+	VADDPS       Y4, Y0, Y5
+	VADDPS       Y4, Y1, Y6
+	VADDPS       Y4, Y2, Y7
+	VADDPS       Y4, Y3, Y8
+	VSUBPS       Y4, Y5, Y9
+	VSUBPS       Y4, Y6, Y10
+	VSUBPS       Y4, Y7, Y11
+	VSUBPS       Y4, Y8, Y4
+	VSUBPS       Y9, Y0, Y0
+	VSUBPS       Y10, Y1, Y1
+	VSUBPS       Y11, Y2, Y2
+	VSUBPS       Y4, Y3, Y3
+	VPSLLD       $0x17, Y5, Y5
+	VPSLLD       $0x17, Y6, Y6
+	VPSLLD       $0x17, Y7, Y7
+	VPSLLD       $0x17, Y8, Y8
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y4
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y11
+	VBROADCASTSS c3c1e7544<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y1, Y9
+	VFMADD213PS  Y12, Y2, Y10
+	VFMADD213PS  Y12, Y3, Y11
+	VBROADCASTSS c3d635ba9<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y1, Y9
+	VFMADD213PS  Y12, Y2, Y10
+	VFMADD213PS  Y12, Y3, Y11
+	VBROADCASTSS c3e75fcde<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y1, Y9
+	VFMADD213PS  Y12, Y2, Y10
+	VFMADD213PS  Y12, Y3, Y11
+	VBROADCASTSS c3f317215<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y1, Y9
+	VFMADD213PS  Y12, Y2, Y10
+	VFMADD213PS  Y12, Y3, Y11
+	VBROADCASTSS c3f800000<>+0(SB), Y12
+	VFMADD213PS  Y12, Y0, Y4
+	VFMADD213PS  Y12, Y1, Y9
+	VFMADD213PS  Y12, Y2, Y10
+	VFMADD213PS  Y12, Y3, Y11
+	VMULPS       Y5, Y4, Y0
+	VMULPS       Y6, Y9, Y1
+	VMULPS       Y7, Y10, Y2
+	VMULPS       Y8, Y11, Y3
+	VMOVUPS      (SI)(R12*4), Y4
+	VMOVUPS      (BX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y0
+	VMOVUPS      32(SI)(R12*4), Y4
+	VMOVUPS      32(BX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y1
+	VMOVUPS      64(SI)(R12*4), Y4
+	VMOVUPS      64(BX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y2
+	VMOVUPS      96(SI)(R12*4), Y4
+	VMOVUPS      96(BX)(R12*4), Y5
+	VFMADD213PS  Y4, Y5, Y3
+	VMOVUPS      Y0, (CX)(R12*4)
+	VMOVUPS      Y1, 32(CX)(R12*4)
+	VMOVUPS      Y2, 64(CX)(R12*4)
+	VMOVUPS      Y3, 96(CX)(R12*4)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l247
+
+l248:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l251
+
+l250:
+	TESTQ      R9, R9
+	JZ         l252
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l252
+	PREFETCHT1 (R8)(R14*1)
+
+l252:
+	VMOVUPS      (AX)(R12*4), Y0
+	VMOVUPS      (DX)(R12*4), Y1
+	VSUBPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y1
+	VMULPS       Y1, Y0, Y0
+	VBROADCASTSS cc2fe0000<>+0(SB), Y1
+	VMAXPS       Y0, Y1, Y0
+	VBROADCASTSS c4b40007f<>+0(SB), Y1
+	VADDPS       Y1, Y0, Y2
+	VSUBPS       Y1, Y2, Y1
+	VSUBPS       Y1, Y0, Y0
+	VPSLLD       $0x17, Y2, Y2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y1
+	VBROADCASTSS c3c1e7544<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3d635ba9<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3e75fcde<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f317215<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VFMADD213PS  Y3, Y0, Y1
+	VMULPS       Y2, Y1, Y0
+	VMOVUPS      (SI)(R12*4), Y1
+	VMOVUPS      (BX)(R12*4), Y2
+	VFMADD213PS  Y1, Y2, Y0
+	VMOVUPS      Y0, (CX)(R12*4)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l250
+
+l251:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l253
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*4), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l254
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l254
+	PREFETCHT1 (R8)(R14*1)
+
+l254:
+	VMASKMOVPS   (AX)(R12*4), Y0, Y1
+	VMASKMOVPS   (DX)(R12*4), Y0, Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS cc2fe0000<>+0(SB), Y2
+	VMAXPS       Y1, Y2, Y1
+	VBROADCASTSS c4b40007f<>+0(SB), Y2
+	VADDPS       Y2, Y1, Y3
+	VSUBPS       Y2, Y3, Y2
+	VSUBPS       Y2, Y1, Y1
+	VPSLLD       $0x17, Y3, Y3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Y2
+	VBROADCASTSS c3c1e7544<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3d635ba9<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3e75fcde<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f317215<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y4
+	VFMADD213PS  Y4, Y1, Y2
+	VMULPS       Y3, Y2, Y1
+	VMASKMOVPS   (SI)(R12*4), Y0, Y2
+	VMASKMOVPS   (BX)(R12*4), Y0, Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VMASKMOVPS   Y1, Y0, (CX)(R12*4)
+	ADDQ         R13, R12
+
+l253:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	DECQ  R11
+	JG    l246
 	VZEROUPPER
 	RET
 
@@ -4534,34 +4834,41 @@ TEXT ·avx2Float32ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l179:
-	XORQ         R11, R11
-	MOVQ         CX, R12
-	NEGQ         R12
-	ANDQ         $0x1f, R12
-	SHRQ         $0x02, R12
-	CMPQ         R12, R9
-	CMOVQGT      R9, R12
-	TESTQ        R12, R12
-	JZ           l180
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*4), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+l255:
+	XORQ       R12, R12
+	MOVQ       CX, R13
+	NEGQ       R13
+	ANDQ       $0x1f, R13
+	SHRQ       $0x02, R13
+	CMPQ       R13, R10
+	CMOVQGT    R10, R13
+	TESTQ      R13, R13
+	JZ         l256
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*4), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l257
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l257
+	PREFETCHT1 (R8)(R14*1)
+
+l257:
+	VMASKMOVPS   (AX)(R12*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -4585,34 +4892,39 @@ l179:
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMASKMOVPS   Y1, Y0, (CX)(R12*4)
+	ADDQ         R13, R12
 
-l180:
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l182
+l256:
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l259
 
-l181:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Y0
+l258:
+	TESTQ      R9, R9
+	JZ         l260
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l260
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l260:
+	VMOVUPS      (AX)(R12*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R11*4), Y2
+	VMOVUPS      32(AX)(R12*4), Y2
 	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R11*4), Y3
+	VMOVUPS      64(AX)(R12*4), Y3
 	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R11*4), Y4
+	VMOVUPS      96(AX)(R12*4), Y4
 	VSUBPS       Y1, Y4, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y4
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -4678,31 +4990,36 @@ l181:
 	VFMADD213PS  Y4, Y5, Y1
 	VFMADD213PS  Y4, Y5, Y2
 	VFMADD213PS  Y4, Y5, Y3
-	VMOVNTPS     Y0, (CX)(R11*4)
-	VMOVNTPS     Y1, 32(CX)(R11*4)
-	VMOVNTPS     Y2, 64(CX)(R11*4)
-	VMOVNTPS     Y3, 96(CX)(R11*4)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l181
+	VMOVNTPS     Y0, (CX)(R12*4)
+	VMOVNTPS     Y1, 32(CX)(R12*4)
+	VMOVNTPS     Y2, 64(CX)(R12*4)
+	VMOVNTPS     Y3, 96(CX)(R12*4)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l258
 
-l182:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l184
+l259:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l262
 
-l183:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Y0
+l261:
+	TESTQ      R9, R9
+	JZ         l263
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l263
+	PREFETCHT1 (R8)(R14*1)
+
+l263:
+	VMOVUPS      (AX)(R12*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -4726,30 +5043,35 @@ l183:
 	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (BX), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R11*4)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l183
+	VMOVNTPS     Y0, (CX)(R12*4)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l261
 
-l184:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l185
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*4), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+l262:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l264
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*4), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l265
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l265
+	PREFETCHT1 (R8)(R14*1)
+
+l265:
+	VMASKMOVPS   (AX)(R12*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -4773,24 +5095,23 @@ l184:
 	VBROADCASTSS (SI), Y2
 	VBROADCASTSS (BX), Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMASKMOVPS   Y1, Y0, (CX)(R12*4)
+	ADDQ         R13, R12
 
-l185:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*4), AX
-	LEAQ  (CX)(R11*4), CX
+l264:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l179
+	DECQ  R11
+	JG    l255
 	VZEROUPPER
 	RET
 
@@ -4812,34 +5133,41 @@ TEXT ·avx2Float32ExpAffineRowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l186:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l188
+l266:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l268
 
-l187:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VCVTPH2PS    (AX)(R11*2), Y0
+l267:
+	TESTQ      R9, R9
+	JZ         l269
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l269
+	PREFETCHT1 (R8)(R14*1)
+
+l269:
+	VCVTPH2PS    (AX)(R12*2), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R11*2), Y2
+	VCVTPH2PS    16(AX)(R12*2), Y2
 	VSUBPS       Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R11*2), Y3
+	VCVTPH2PS    32(AX)(R12*2), Y3
 	VSUBPS       Y1, Y3, Y3
-	VCVTPH2PS    48(AX)(R11*2), Y4
+	VCVTPH2PS    48(AX)(R12*2), Y4
 	VSUBPS       Y1, Y4, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y4
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -4905,31 +5233,36 @@ l187:
 	VFMADD213PS  Y4, Y5, Y1
 	VFMADD213PS  Y4, Y5, Y2
 	VFMADD213PS  Y4, Y5, Y3
-	VCVTPS2PH    $0x00, Y0, (CX)(R11*2)
-	VCVTPS2PH    $0x00, Y1, 16(CX)(R11*2)
-	VCVTPS2PH    $0x00, Y2, 32(CX)(R11*2)
-	VCVTPS2PH    $0x00, Y3, 48(CX)(R11*2)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l187
+	VCVTPS2PH    $0x00, Y0, (CX)(R12*2)
+	VCVTPS2PH    $0x00, Y1, 16(CX)(R12*2)
+	VCVTPS2PH    $0x00, Y2, 32(CX)(R12*2)
+	VCVTPS2PH    $0x00, Y3, 48(CX)(R12*2)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l267
 
-l188:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l190
+l268:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l271
 
-l189:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VCVTPH2PS    (AX)(R11*2), Y0
+l270:
+	TESTQ      R9, R9
+	JZ         l272
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l272
+	PREFETCHT1 (R8)(R14*1)
+
+l272:
+	VCVTPH2PS    (AX)(R12*2), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -4953,26 +5286,25 @@ l189:
 	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (BX), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VCVTPS2PH    $0x00, Y0, (CX)(R11*2)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l189
+	VCVTPS2PH    $0x00, Y0, (CX)(R12*2)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l270
 
-l190:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*2), AX
-	LEAQ  (CX)(R11*2), CX
+l271:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*2), AX
+	LEAQ  (CX)(R12*2), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l186
+	DECQ  R11
+	JG    l266
 	VZEROUPPER
 	RET
 
@@ -4994,38 +5326,45 @@ TEXT ·avx2Float32ExpAffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l191:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l193
+l273:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l275
 
-l192:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VPMOVZXWD    (AX)(R11*2), Y0
+l274:
+	TESTQ      R9, R9
+	JZ         l276
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l276
+	PREFETCHT1 (R8)(R14*1)
+
+l276:
+	VPMOVZXWD    (AX)(R12*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R11*2), Y2
+	VPMOVZXWD    16(AX)(R12*2), Y2
 	VPSLLD       $0x10, Y2, Y2
 	VSUBPS       Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R11*2), Y3
+	VPMOVZXWD    32(AX)(R12*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VSUBPS       Y1, Y3, Y3
-	VPMOVZXWD    48(AX)(R11*2), Y4
+	VPMOVZXWD    48(AX)(R12*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VSUBPS       Y1, Y4, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y4
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
@@ -5104,7 +5443,7 @@ l192:
 	VPSRLD       $0x10, Y4, Y4
 	VEXTRACTI128 $0x01, Y4, X0
 	VPACKUSDW    X0, X4, X4
-	VMOVUPS      X4, (CX)(R11*2)
+	VMOVUPS      X4, (CX)(R12*2)
 	VPSRLD       $0x10, Y1, Y0
 	VBROADCASTSS c1<>+0(SB), Y4
 	VANDPS       Y4, Y0, Y0
@@ -5118,7 +5457,7 @@ l192:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X1
 	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 16(CX)(R11*2)
+	VMOVUPS      X0, 16(CX)(R12*2)
 	VPSRLD       $0x10, Y2, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -5132,7 +5471,7 @@ l192:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X2
 	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 32(CX)(R11*2)
+	VMOVUPS      X0, 32(CX)(R12*2)
 	VPSRLD       $0x10, Y3, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -5146,29 +5485,34 @@ l192:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X3
 	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 48(CX)(R11*2)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l192
+	VMOVUPS      X0, 48(CX)(R12*2)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l274
 
-l193:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l195
+l275:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l278
 
-l194:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VPMOVZXWD    (AX)(R11*2), Y0
+l277:
+	TESTQ      R9, R9
+	JZ         l279
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l279
+	PREFETCHT1 (R8)(R14*1)
+
+l279:
+	VPMOVZXWD    (AX)(R12*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS 240(R13), Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -5205,26 +5549,25 @@ l194:
 	VPSRLD       $0x10, Y1, Y1
 	VEXTRACTI128 $0x01, Y1, X0
 	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (CX)(R11*2)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l194
+	VMOVUPS      X1, (CX)(R12*2)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l277
 
-l195:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*2), AX
-	LEAQ  (CX)(R11*2), CX
+l278:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*2), AX
+	LEAQ  (CX)(R12*2), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l191
+	DECQ  R11
+	JG    l273
 	VZEROUPPER
 	RET
 
@@ -5255,14 +5598,14 @@ TEXT ·avx2Float32ExpAndTiesRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l196:
+l280:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l198
+	JG   l282
 
-l197:
+l281:
 	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -5358,15 +5701,15 @@ l197:
 	VMOVUPS      Y3, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l197
+	JLE          l281
 
-l198:
+l282:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l200
+	JG   l284
 
-l199:
+l283:
 	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS (DX), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -5402,13 +5745,13 @@ l199:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l199
+	JLE          l283
 
-l200:
+l284:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l201
+	JZ           l285
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -5448,7 +5791,7 @@ l200:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l201:
+l285:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -5457,7 +5800,7 @@ l201:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l196
+	JG   l280
 	VZEROUPPER
 	RET
 
@@ -5479,14 +5822,14 @@ TEXT ·avx2Float32ExpAndTiesColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l202:
+l286:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l204
+	JG   l288
 
-l203:
+l287:
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -5594,15 +5937,15 @@ l203:
 	VMOVUPS      Y3, 96(CX)(R9*4)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l203
+	JLE          l287
 
-l204:
+l288:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l206
+	JG   l290
 
-l205:
+l289:
 	VMOVUPS      (AX)(R9*4), Y0
 	VMOVUPS      (DX)(R9*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -5638,13 +5981,13 @@ l205:
 	VMOVUPS      Y0, (CX)(R9*4)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l205
+	JLE          l289
 
-l206:
+l290:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l207
+	JZ           l291
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*4), Y0
@@ -5684,13 +6027,13 @@ l206:
 	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l207:
+l291:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	DECQ R8
-	JG   l202
+	JG   l286
 	VZEROUPPER
 	RET
 
@@ -5710,104 +6053,108 @@ TEXT ·avx2Float32AffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l208:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l210
-
-l209:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      Y0, (CX)(R10*4)
-	VMOVUPS      Y2, 32(CX)(R10*4)
-	VMOVUPS      Y3, 64(CX)(R10*4)
-	VMOVUPS      Y1, 96(CX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l209
-
-l210:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l212
-
-l211:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l211
-
-l212:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l213
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
+l292:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
 	VBROADCASTSS (SI), Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l294
 
-l213:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l293:
+	TESTQ      R8, R8
+	JZ         l295
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l295:
+	VMOVUPS     (AX)(R11*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R11*4), Y4
+	VSUBPS      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R11*4), Y5
+	VSUBPS      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R11*4), Y6
+	VSUBPS      Y0, Y6, Y6
+	VFMADD213PS Y2, Y1, Y3
+	VFMADD213PS Y2, Y1, Y4
+	VFMADD213PS Y2, Y1, Y5
+	VFMADD213PS Y2, Y1, Y6
+	VMOVUPS     Y3, (CX)(R11*4)
+	VMOVUPS     Y4, 32(CX)(R11*4)
+	VMOVUPS     Y5, 64(CX)(R11*4)
+	VMOVUPS     Y6, 96(CX)(R11*4)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l293
+
+l294:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l297
+
+l296:
+	TESTQ      R8, R8
+	JZ         l298
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l298:
+	VMOVUPS     (AX)(R11*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     Y3, (CX)(R11*4)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l296
+
+l297:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l299
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y3
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l300
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l300:
+	VMASKMOVPS  (AX)(R11*4), Y3, Y4
+	VSUBPS      Y0, Y4, Y0
+	VFMADD213PS Y2, Y1, Y0
+	VMASKMOVPS  Y0, Y3, (CX)(R11*4)
+	ADDQ        R12, R11
+
+l299:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l208
+	DECQ  R10
+	JG    l292
 	VZEROUPPER
 	RET
 
@@ -5827,110 +6174,120 @@ TEXT ·avx2Float32AffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l214:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l216
+l301:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l303
 
-l215:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	PREFETCHT1  64(DI)(R12*1)
-	VMOVUPS     (AX)(R10*4), Y0
-	VMOVUPS     (DX)(R10*4), Y1
+l302:
+	TESTQ      R8, R8
+	JZ         l304
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l304:
+	VMOVUPS     (AX)(R11*4), Y0
+	VMOVUPS     (DX)(R11*4), Y1
 	VSUBPS      Y1, Y0, Y0
-	VMOVUPS     32(AX)(R10*4), Y1
-	VMOVUPS     32(DX)(R10*4), Y2
+	VMOVUPS     32(AX)(R11*4), Y1
+	VMOVUPS     32(DX)(R11*4), Y2
 	VSUBPS      Y2, Y1, Y1
-	VMOVUPS     64(AX)(R10*4), Y2
-	VMOVUPS     64(DX)(R10*4), Y3
+	VMOVUPS     64(AX)(R11*4), Y2
+	VMOVUPS     64(DX)(R11*4), Y3
 	VSUBPS      Y3, Y2, Y2
-	VMOVUPS     96(AX)(R10*4), Y3
-	VMOVUPS     96(DX)(R10*4), Y4
+	VMOVUPS     96(AX)(R11*4), Y3
+	VMOVUPS     96(DX)(R11*4), Y4
 	VSUBPS      Y4, Y3, Y3
-	VMOVUPS     (SI)(R10*4), Y4
-	VMOVUPS     (BX)(R10*4), Y5
+	VMOVUPS     (SI)(R11*4), Y4
+	VMOVUPS     (BX)(R11*4), Y5
 	VFMADD213PS Y4, Y5, Y0
-	VMOVUPS     32(SI)(R10*4), Y4
-	VMOVUPS     32(BX)(R10*4), Y5
+	VMOVUPS     32(SI)(R11*4), Y4
+	VMOVUPS     32(BX)(R11*4), Y5
 	VFMADD213PS Y4, Y5, Y1
-	VMOVUPS     64(SI)(R10*4), Y4
-	VMOVUPS     64(BX)(R10*4), Y5
+	VMOVUPS     64(SI)(R11*4), Y4
+	VMOVUPS     64(BX)(R11*4), Y5
 	VFMADD213PS Y4, Y5, Y2
-	VMOVUPS     96(SI)(R10*4), Y4
-	VMOVUPS     96(BX)(R10*4), Y5
+	VMOVUPS     96(SI)(R11*4), Y4
+	VMOVUPS     96(BX)(R11*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     Y0, (CX)(R10*4)
-	VMOVUPS     Y1, 32(CX)(R10*4)
-	VMOVUPS     Y2, 64(CX)(R10*4)
-	VMOVUPS     Y3, 96(CX)(R10*4)
-	ADDQ        $0x20, R10
-	CMPQ        R10, R11
-	JLE         l215
+	VMOVUPS     Y0, (CX)(R11*4)
+	VMOVUPS     Y1, 32(CX)(R11*4)
+	VMOVUPS     Y2, 64(CX)(R11*4)
+	VMOVUPS     Y3, 96(CX)(R11*4)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l302
 
-l216:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l218
+l303:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l306
 
-l217:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMOVUPS     (AX)(R10*4), Y0
-	VMOVUPS     (DX)(R10*4), Y1
+l305:
+	TESTQ      R8, R8
+	JZ         l307
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l307:
+	VMOVUPS     (AX)(R11*4), Y0
+	VMOVUPS     (DX)(R11*4), Y1
 	VSUBPS      Y1, Y0, Y0
-	VMOVUPS     (SI)(R10*4), Y1
-	VMOVUPS     (BX)(R10*4), Y2
+	VMOVUPS     (SI)(R11*4), Y1
+	VMOVUPS     (BX)(R11*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     Y0, (CX)(R10*4)
-	ADDQ        $0x08, R10
-	CMPQ        R10, R11
-	JLE         l217
+	VMOVUPS     Y0, (CX)(R11*4)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l305
 
-l218:
-	MOVQ        R8, R11
-	SUBQ        R10, R11
-	TESTQ       R11, R11
-	JZ          l219
-	LEAQ        masks<>+32(SB), R12
-	NEGQ        R11
-	VMOVUPS     (R12)(R11*4), Y0
-	NEGQ        R11
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMASKMOVPS  (AX)(R10*4), Y0, Y1
-	VMASKMOVPS  (DX)(R10*4), Y0, Y2
+l306:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l308
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l309
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l309:
+	VMASKMOVPS  (AX)(R11*4), Y0, Y1
+	VMASKMOVPS  (DX)(R11*4), Y0, Y2
 	VSUBPS      Y2, Y1, Y1
-	VMASKMOVPS  (SI)(R10*4), Y0, Y2
-	VMASKMOVPS  (BX)(R10*4), Y0, Y3
+	VMASKMOVPS  (SI)(R11*4), Y0, Y2
+	VMASKMOVPS  (BX)(R11*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  Y1, Y0, (CX)(R10*4)
-	ADDQ        R11, R10
+	VMASKMOVPS  Y1, Y0, (CX)(R11*4)
+	ADDQ        R12, R11
 
-l219:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l308:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l214
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l301
 	VZEROUPPER
 	RET
 
@@ -5950,130 +6307,134 @@ TEXT ·avx2Float32AffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l220:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l221
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
+l310:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
 	VBROADCASTSS (SI), Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l311
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y3
+	NEGQ         R12
+	TESTQ        R8, R8
+	JZ           l312
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
 
-l221:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l223
+l312:
+	VMASKMOVPS  (AX)(R11*4), Y3, Y4
+	VSUBPS      Y0, Y4, Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMASKMOVPS  Y4, Y3, (CX)(R11*4)
+	ADDQ        R12, R11
 
-l222:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VMOVNTPS     Y0, (CX)(R10*4)
-	VMOVNTPS     Y2, 32(CX)(R10*4)
-	VMOVNTPS     Y3, 64(CX)(R10*4)
-	VMOVNTPS     Y1, 96(CX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l222
+l311:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l314
 
-l223:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l225
+l313:
+	TESTQ      R8, R8
+	JZ         l315
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l224:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l224
+l315:
+	VMOVUPS     (AX)(R11*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R11*4), Y4
+	VSUBPS      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R11*4), Y5
+	VSUBPS      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R11*4), Y6
+	VSUBPS      Y0, Y6, Y6
+	VFMADD213PS Y2, Y1, Y3
+	VFMADD213PS Y2, Y1, Y4
+	VFMADD213PS Y2, Y1, Y5
+	VFMADD213PS Y2, Y1, Y6
+	VMOVNTPS    Y3, (CX)(R11*4)
+	VMOVNTPS    Y4, 32(CX)(R11*4)
+	VMOVNTPS    Y5, 64(CX)(R11*4)
+	VMOVNTPS    Y6, 96(CX)(R11*4)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l313
 
-l225:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l226
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS (SI), Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+l314:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l317
 
-l226:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l316:
+	TESTQ      R8, R8
+	JZ         l318
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l318:
+	VMOVUPS     (AX)(R11*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVNTPS    Y3, (CX)(R11*4)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l316
+
+l317:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l319
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y3
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l320
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l320:
+	VMASKMOVPS  (AX)(R11*4), Y3, Y4
+	VSUBPS      Y0, Y4, Y0
+	VFMADD213PS Y2, Y1, Y0
+	VMASKMOVPS  Y0, Y3, (CX)(R11*4)
+	ADDQ        R12, R11
+
+l319:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l220
+	DECQ  R10
+	JG    l310
 	VZEROUPPER
 	RET
 
@@ -6093,81 +6454,85 @@ TEXT ·avx2Float32AffineRowsFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l227:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l229
+l321:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (SI), Y2
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l323
 
-l228:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
-	VCVTPS2PH    $0x00, Y2, 16(CX)(R10*2)
-	VCVTPS2PH    $0x00, Y3, 32(CX)(R10*2)
-	VCVTPS2PH    $0x00, Y1, 48(CX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l228
+l322:
+	TESTQ      R8, R8
+	JZ         l324
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
 
-l229:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l231
+l324:
+	VMOVUPS     (AX)(R11*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R11*4), Y4
+	VSUBPS      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R11*4), Y5
+	VSUBPS      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R11*4), Y6
+	VSUBPS      Y0, Y6, Y6
+	VFMADD213PS Y2, Y1, Y3
+	VFMADD213PS Y2, Y1, Y4
+	VFMADD213PS Y2, Y1, Y5
+	VFMADD213PS Y2, Y1, Y6
+	VCVTPS2PH   $0x00, Y3, (CX)(R11*2)
+	VCVTPS2PH   $0x00, Y4, 16(CX)(R11*2)
+	VCVTPS2PH   $0x00, Y5, 32(CX)(R11*2)
+	VCVTPS2PH   $0x00, Y6, 48(CX)(R11*2)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l322
 
-l230:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l230
+l323:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l326
 
-l231:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*2), CX
+l325:
+	TESTQ      R8, R8
+	JZ         l327
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l327:
+	VMOVUPS     (AX)(R11*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VFMADD213PS Y2, Y1, Y3
+	VCVTPS2PH   $0x00, Y3, (CX)(R11*2)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l325
+
+l326:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l227
+	DECQ  R10
+	JG    l321
 	VZEROUPPER
 	RET
 
@@ -6187,81 +6552,85 @@ TEXT ·avx2Float32AffineRowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l232:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l234
+l328:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (SI), Y2
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l330
 
-l233:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R10*2), Y2
-	VSUBPS       Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R10*2), Y3
-	VSUBPS       Y1, Y3, Y3
-	VCVTPH2PS    48(AX)(R10*2), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
-	VCVTPS2PH    $0x00, Y2, 16(CX)(R10*2)
-	VCVTPS2PH    $0x00, Y3, 32(CX)(R10*2)
-	VCVTPS2PH    $0x00, Y1, 48(CX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l233
+l329:
+	TESTQ      R8, R8
+	JZ         l331
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
 
-l234:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l236
+l331:
+	VCVTPH2PS   (AX)(R11*2), Y3
+	VSUBPS      Y0, Y3, Y3
+	VCVTPH2PS   16(AX)(R11*2), Y4
+	VSUBPS      Y0, Y4, Y4
+	VCVTPH2PS   32(AX)(R11*2), Y5
+	VSUBPS      Y0, Y5, Y5
+	VCVTPH2PS   48(AX)(R11*2), Y6
+	VSUBPS      Y0, Y6, Y6
+	VFMADD213PS Y2, Y1, Y3
+	VFMADD213PS Y2, Y1, Y4
+	VFMADD213PS Y2, Y1, Y5
+	VFMADD213PS Y2, Y1, Y6
+	VCVTPS2PH   $0x00, Y3, (CX)(R11*2)
+	VCVTPS2PH   $0x00, Y4, 16(CX)(R11*2)
+	VCVTPS2PH   $0x00, Y5, 32(CX)(R11*2)
+	VCVTPS2PH   $0x00, Y6, 48(CX)(R11*2)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l329
 
-l235:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VCVTPS2PH    $0x00, Y0, (CX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l235
+l330:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l333
 
-l236:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
+l332:
+	TESTQ      R8, R8
+	JZ         l334
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l334:
+	VCVTPH2PS   (AX)(R11*2), Y3
+	VSUBPS      Y0, Y3, Y3
+	VFMADD213PS Y2, Y1, Y3
+	VCVTPS2PH   $0x00, Y3, (CX)(R11*2)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l332
+
+l333:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l232
+	DECQ  R10
+	JG    l328
 	VZEROUPPER
 	RET
 
@@ -6281,146 +6650,150 @@ TEXT ·avx2Float32AffineRowsBFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l237:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l239
+l335:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (SI), Y2
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l337
 
-l238:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VPSRLD       $0x10, Y0, Y4
+l336:
+	TESTQ      R8, R8
+	JZ         l338
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l338:
+	VMOVUPS      (AX)(R11*4), Y3
+	VSUBPS       Y0, Y3, Y3
+	VMOVUPS      32(AX)(R11*4), Y4
+	VSUBPS       Y0, Y4, Y4
+	VMOVUPS      64(AX)(R11*4), Y5
+	VSUBPS       Y0, Y5, Y5
+	VMOVUPS      96(AX)(R11*4), Y6
+	VSUBPS       Y0, Y6, Y6
+	VFMADD213PS  Y2, Y1, Y3
+	VFMADD213PS  Y2, Y1, Y4
+	VFMADD213PS  Y2, Y1, Y5
+	VFMADD213PS  Y2, Y1, Y6
+	VPSRLD       $0x10, Y3, Y7
+	VBROADCASTSS c1<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VBROADCASTSS c7fff<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y3, Y7, Y7
+	VBROADCASTSS c400000<>+0(SB), Y8
+	VCMPPS       $0x03, Y3, Y3, Y9
+	VORPS        Y8, Y3, Y3
+	VBLENDVPS    Y9, Y3, Y7, Y7
+	VPSRLD       $0x10, Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X3
+	VPACKUSDW    X3, X7, X7
+	VMOVUPS      X7, (CX)(R11*2)
+	VPSRLD       $0x10, Y4, Y3
+	VBROADCASTSS c1<>+0(SB), Y7
+	VANDPS       Y7, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y7
+	VPADDD       Y7, Y3, Y3
+	VPADDD       Y4, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y7
+	VCMPPS       $0x03, Y4, Y4, Y8
+	VORPS        Y7, Y4, Y4
+	VBLENDVPS    Y8, Y4, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VMOVUPS      X3, 16(CX)(R11*2)
+	VPSRLD       $0x10, Y5, Y3
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y5, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y5, Y5, Y7
+	VORPS        Y4, Y5, Y5
+	VBLENDVPS    Y7, Y5, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X5
+	VPACKUSDW    X5, X3, X3
+	VMOVUPS      X3, 32(CX)(R11*2)
+	VPSRLD       $0x10, Y6, Y3
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y6, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y6, Y6, Y5
+	VORPS        Y4, Y6, Y6
+	VBLENDVPS    Y5, Y6, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X6
+	VPACKUSDW    X6, X3, X3
+	VMOVUPS      X3, 48(CX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l336
+
+l337:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l340
+
+l339:
+	TESTQ      R8, R8
+	JZ         l341
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l341:
+	VMOVUPS      (AX)(R11*4), Y3
+	VSUBPS       Y0, Y3, Y3
+	VFMADD213PS  Y2, Y1, Y3
+	VPSRLD       $0x10, Y3, Y4
 	VBROADCASTSS c1<>+0(SB), Y5
 	VANDPS       Y5, Y4, Y4
 	VBROADCASTSS c7fff<>+0(SB), Y5
 	VPADDD       Y5, Y4, Y4
-	VPADDD       Y0, Y4, Y4
+	VPADDD       Y3, Y4, Y4
 	VBROADCASTSS c400000<>+0(SB), Y5
-	VCMPPS       $0x03, Y0, Y0, Y6
-	VORPS        Y5, Y0, Y0
-	VBLENDVPS    Y6, Y0, Y4, Y4
+	VCMPPS       $0x03, Y3, Y3, Y6
+	VORPS        Y5, Y3, Y3
+	VBLENDVPS    Y6, Y3, Y4, Y4
 	VPSRLD       $0x10, Y4, Y4
-	VEXTRACTI128 $0x01, Y4, X0
-	VPACKUSDW    X0, X4, X4
-	VMOVUPS      X4, (CX)(R10*2)
-	VPSRLD       $0x10, Y2, Y0
-	VBROADCASTSS c1<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y4
-	VPADDD       Y4, Y0, Y0
-	VPADDD       Y2, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y4
-	VCMPPS       $0x03, Y2, Y2, Y5
-	VORPS        Y4, Y2, Y2
-	VBLENDVPS    Y5, Y2, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X2
-	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 16(CX)(R10*2)
-	VPSRLD       $0x10, Y3, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y3, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y3, Y3, Y4
-	VORPS        Y2, Y3, Y3
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X3
-	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 32(CX)(R10*2)
-	VPSRLD       $0x10, Y1, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y1, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y1, Y1, Y3
-	VORPS        Y2, Y1, Y1
-	VBLENDVPS    Y3, Y1, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X1
-	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 48(CX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l238
+	VEXTRACTI128 $0x01, Y4, X3
+	VPACKUSDW    X3, X4, X4
+	VMOVUPS      X4, (CX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l339
 
-l239:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l241
-
-l240:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VPSRLD       $0x10, Y0, Y1
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y1, Y1
-	VPADDD       Y0, Y1, Y1
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y0, Y0, Y3
-	VORPS        Y2, Y0, Y0
-	VBLENDVPS    Y3, Y0, Y1, Y1
-	VPSRLD       $0x10, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X0
-	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (CX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l240
-
-l241:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*2), CX
+l340:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l237
+	DECQ  R10
+	JG    l335
 	VZEROUPPER
 	RET
 
@@ -6440,151 +6813,155 @@ TEXT ·avx2Float32AffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l242:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l244
+l342:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (SI), Y2
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l344
 
-l243:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R10*2), Y2
-	VPSLLD       $0x10, Y2, Y2
-	VSUBPS       Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R10*2), Y3
+l343:
+	TESTQ      R8, R8
+	JZ         l345
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l345:
+	VPMOVZXWD    (AX)(R11*2), Y3
 	VPSLLD       $0x10, Y3, Y3
-	VSUBPS       Y1, Y3, Y3
-	VPMOVZXWD    48(AX)(R10*2), Y4
+	VSUBPS       Y0, Y3, Y3
+	VPMOVZXWD    16(AX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (SI), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VPSRLD       $0x10, Y0, Y4
+	VSUBPS       Y0, Y4, Y4
+	VPMOVZXWD    32(AX)(R11*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y0, Y5, Y5
+	VPMOVZXWD    48(AX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VSUBPS       Y0, Y6, Y6
+	VFMADD213PS  Y2, Y1, Y3
+	VFMADD213PS  Y2, Y1, Y4
+	VFMADD213PS  Y2, Y1, Y5
+	VFMADD213PS  Y2, Y1, Y6
+	VPSRLD       $0x10, Y3, Y7
+	VBROADCASTSS c1<>+0(SB), Y8
+	VANDPS       Y8, Y7, Y7
+	VBROADCASTSS c7fff<>+0(SB), Y8
+	VPADDD       Y8, Y7, Y7
+	VPADDD       Y3, Y7, Y7
+	VBROADCASTSS c400000<>+0(SB), Y8
+	VCMPPS       $0x03, Y3, Y3, Y9
+	VORPS        Y8, Y3, Y3
+	VBLENDVPS    Y9, Y3, Y7, Y7
+	VPSRLD       $0x10, Y7, Y7
+	VEXTRACTI128 $0x01, Y7, X3
+	VPACKUSDW    X3, X7, X7
+	VMOVUPS      X7, (CX)(R11*2)
+	VPSRLD       $0x10, Y4, Y3
+	VBROADCASTSS c1<>+0(SB), Y7
+	VANDPS       Y7, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y7
+	VPADDD       Y7, Y3, Y3
+	VPADDD       Y4, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y7
+	VCMPPS       $0x03, Y4, Y4, Y8
+	VORPS        Y7, Y4, Y4
+	VBLENDVPS    Y8, Y4, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VMOVUPS      X3, 16(CX)(R11*2)
+	VPSRLD       $0x10, Y5, Y3
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y5, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y5, Y5, Y7
+	VORPS        Y4, Y5, Y5
+	VBLENDVPS    Y7, Y5, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X5
+	VPACKUSDW    X5, X3, X3
+	VMOVUPS      X3, 32(CX)(R11*2)
+	VPSRLD       $0x10, Y6, Y3
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y6, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y6, Y6, Y5
+	VORPS        Y4, Y6, Y6
+	VBLENDVPS    Y5, Y6, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X6
+	VPACKUSDW    X6, X3, X3
+	VMOVUPS      X3, 48(CX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l343
+
+l344:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l347
+
+l346:
+	TESTQ      R8, R8
+	JZ         l348
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l348:
+	VPMOVZXWD    (AX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y0, Y3, Y3
+	VFMADD213PS  Y2, Y1, Y3
+	VPSRLD       $0x10, Y3, Y4
 	VBROADCASTSS c1<>+0(SB), Y5
 	VANDPS       Y5, Y4, Y4
 	VBROADCASTSS c7fff<>+0(SB), Y5
 	VPADDD       Y5, Y4, Y4
-	VPADDD       Y0, Y4, Y4
+	VPADDD       Y3, Y4, Y4
 	VBROADCASTSS c400000<>+0(SB), Y5
-	VCMPPS       $0x03, Y0, Y0, Y6
-	VORPS        Y5, Y0, Y0
-	VBLENDVPS    Y6, Y0, Y4, Y4
+	VCMPPS       $0x03, Y3, Y3, Y6
+	VORPS        Y5, Y3, Y3
+	VBLENDVPS    Y6, Y3, Y4, Y4
 	VPSRLD       $0x10, Y4, Y4
-	VEXTRACTI128 $0x01, Y4, X0
-	VPACKUSDW    X0, X4, X4
-	VMOVUPS      X4, (CX)(R10*2)
-	VPSRLD       $0x10, Y2, Y0
-	VBROADCASTSS c1<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y4
-	VPADDD       Y4, Y0, Y0
-	VPADDD       Y2, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y4
-	VCMPPS       $0x03, Y2, Y2, Y5
-	VORPS        Y4, Y2, Y2
-	VBLENDVPS    Y5, Y2, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X2
-	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 16(CX)(R10*2)
-	VPSRLD       $0x10, Y3, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y3, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y3, Y3, Y4
-	VORPS        Y2, Y3, Y3
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X3
-	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 32(CX)(R10*2)
-	VPSRLD       $0x10, Y1, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y1, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y1, Y1, Y3
-	VORPS        Y2, Y1, Y1
-	VBLENDVPS    Y3, Y1, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X1
-	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 48(CX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l243
+	VEXTRACTI128 $0x01, Y4, X3
+	VPACKUSDW    X3, X4, X4
+	VMOVUPS      X4, (CX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l346
 
-l244:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l246
-
-l245:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (SI), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VPSRLD       $0x10, Y0, Y1
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y1, Y1
-	VPADDD       Y0, Y1, Y1
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y0, Y0, Y3
-	VORPS        Y2, Y0, Y0
-	VBLENDVPS    Y3, Y0, Y1, Y1
-	VPSRLD       $0x10, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X0
-	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (CX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l245
-
-l246:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
+l347:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l242
+	DECQ  R10
+	JG    l342
 	VZEROUPPER
 	RET
 
@@ -6604,120 +6981,130 @@ TEXT ·avx2Float32ProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l247:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l249
-
-l248:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y4
-	VMULPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VMOVUPS      Y0, (DX)(R10*4)
-	VMOVUPS      Y2, 32(DX)(R10*4)
-	VMOVUPS      Y3, 64(DX)(R10*4)
-	VMOVUPS      Y1, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l248
-
-l249:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l251
-
-l250:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
-	VMULPS       Y1, Y0, Y0
+l349:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l250
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l351
 
-l251:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l252
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+l350:
+	TESTQ      R8, R8
+	JZ         l352
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l352
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l252:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l352:
+	VMOVUPS (AX)(R11*4), Y2
+	VSUBPS  Y0, Y2, Y2
+	VMOVUPS 32(AX)(R11*4), Y3
+	VSUBPS  Y0, Y3, Y3
+	VMOVUPS 64(AX)(R11*4), Y4
+	VSUBPS  Y0, Y4, Y4
+	VMOVUPS 96(AX)(R11*4), Y5
+	VSUBPS  Y0, Y5, Y5
+	VMOVUPS (CX)(R11*4), Y6
+	VMULPS  Y6, Y2, Y2
+	VMOVUPS 32(CX)(R11*4), Y6
+	VMULPS  Y6, Y3, Y3
+	VMOVUPS 64(CX)(R11*4), Y6
+	VMULPS  Y6, Y4, Y4
+	VMOVUPS 96(CX)(R11*4), Y6
+	VMULPS  Y6, Y5, Y5
+	VMULPS  Y1, Y2, Y2
+	VMULPS  Y1, Y3, Y3
+	VMULPS  Y1, Y4, Y4
+	VMULPS  Y1, Y5, Y5
+	VMOVUPS Y2, (DX)(R11*4)
+	VMOVUPS Y3, 32(DX)(R11*4)
+	VMOVUPS Y4, 64(DX)(R11*4)
+	VMOVUPS Y5, 96(DX)(R11*4)
+	ADDQ    $0x20, R11
+	CMPQ    R11, R12
+	JLE     l350
+
+l351:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l354
+
+l353:
+	TESTQ      R8, R8
+	JZ         l355
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l355
+	PREFETCHT1 (DI)(R13*1)
+
+l355:
+	VMOVUPS (AX)(R11*4), Y2
+	VSUBPS  Y0, Y2, Y2
+	VMOVUPS (CX)(R11*4), Y3
+	VMULPS  Y3, Y2, Y2
+	VMULPS  Y1, Y2, Y2
+	VMOVUPS Y2, (DX)(R11*4)
+	ADDQ    $0x08, R11
+	CMPQ    R11, R12
+	JLE     l353
+
+l354:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l356
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l357
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l357
+	PREFETCHT1 (DI)(R13*1)
+
+l357:
+	VMASKMOVPS (AX)(R11*4), Y2, Y3
+	VSUBPS     Y0, Y3, Y0
+	VMASKMOVPS (CX)(R11*4), Y2, Y3
+	VMULPS     Y3, Y0, Y0
+	VMULPS     Y1, Y0, Y0
+	VMASKMOVPS Y0, Y2, (DX)(R11*4)
+	ADDQ       R12, R11
+
+l356:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l247
+	DECQ  R10
+	JG    l349
 	VZEROUPPER
 	RET
 
@@ -6737,122 +7124,138 @@ TEXT ·avx2Float32ProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l253:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l255
+l358:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l360
 
-l254:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (BX)(R10*4), Y1
+l359:
+	TESTQ      R8, R8
+	JZ         l361
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l361
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l361:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (BX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y1
-	VMOVUPS      32(BX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y1
+	VMOVUPS      32(BX)(R11*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*4), Y2
-	VMOVUPS      64(BX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y2
+	VMOVUPS      64(BX)(R11*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*4), Y3
-	VMOVUPS      96(BX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y3
+	VMOVUPS      96(BX)(R11*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VMOVUPS      (CX)(R10*4), Y4
+	VMOVUPS      (CX)(R11*4), Y4
 	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
+	VMOVUPS      32(CX)(R11*4), Y4
 	VMULPS       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R10*4), Y4
+	VMOVUPS      64(CX)(R11*4), Y4
 	VMULPS       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VMULPS       Y4, Y3, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R10*4)
-	VMOVUPS      Y1, 32(DX)(R10*4)
-	VMOVUPS      Y2, 64(DX)(R10*4)
-	VMOVUPS      Y3, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l254
+	VMOVUPS      Y0, (DX)(R11*4)
+	VMOVUPS      Y1, 32(DX)(R11*4)
+	VMOVUPS      Y2, 64(DX)(R11*4)
+	VMOVUPS      Y3, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l359
 
-l255:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l257
+l360:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l363
 
-l256:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (BX)(R10*4), Y1
+l362:
+	TESTQ      R8, R8
+	JZ         l364
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l364
+	PREFETCHT1 (DI)(R13*1)
+
+l364:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (BX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l256
+	VMOVUPS      Y0, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l362
 
-l257:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l258
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+l363:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l365
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l366
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l366
+	PREFETCHT1 (DI)(R13*1)
+
+l366:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+	VMASKMOVPS   (BX)(R11*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l258:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l365:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l253
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l358
 	VZEROUPPER
 	RET
 
@@ -6872,149 +7275,161 @@ TEXT ·avx2Float32ProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l259:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l260
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
-
-l260:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l262
-
-l261:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y4
-	VMULPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VMOVNTPS     Y0, (DX)(R10*4)
-	VMOVNTPS     Y2, 32(DX)(R10*4)
-	VMOVNTPS     Y3, 64(DX)(R10*4)
-	VMOVNTPS     Y1, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l261
-
-l262:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l264
-
-l263:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
-	VMULPS       Y1, Y0, Y0
+l367:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVNTPS     Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l263
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l368
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y2
+	NEGQ         R12
+	TESTQ        R8, R8
+	JZ           l369
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l369
+	PREFETCHT1   (DI)(R13*1)
 
-l264:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l265
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+l369:
+	VMASKMOVPS (AX)(R11*4), Y2, Y3
+	VSUBPS     Y0, Y3, Y3
+	VMASKMOVPS (CX)(R11*4), Y2, Y4
+	VMULPS     Y4, Y3, Y3
+	VMULPS     Y1, Y3, Y3
+	VMASKMOVPS Y3, Y2, (DX)(R11*4)
+	ADDQ       R12, R11
 
-l265:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l368:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l371
+
+l370:
+	TESTQ      R8, R8
+	JZ         l372
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l372
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l372:
+	VMOVUPS  (AX)(R11*4), Y2
+	VSUBPS   Y0, Y2, Y2
+	VMOVUPS  32(AX)(R11*4), Y3
+	VSUBPS   Y0, Y3, Y3
+	VMOVUPS  64(AX)(R11*4), Y4
+	VSUBPS   Y0, Y4, Y4
+	VMOVUPS  96(AX)(R11*4), Y5
+	VSUBPS   Y0, Y5, Y5
+	VMOVUPS  (CX)(R11*4), Y6
+	VMULPS   Y6, Y2, Y2
+	VMOVUPS  32(CX)(R11*4), Y6
+	VMULPS   Y6, Y3, Y3
+	VMOVUPS  64(CX)(R11*4), Y6
+	VMULPS   Y6, Y4, Y4
+	VMOVUPS  96(CX)(R11*4), Y6
+	VMULPS   Y6, Y5, Y5
+	VMULPS   Y1, Y2, Y2
+	VMULPS   Y1, Y3, Y3
+	VMULPS   Y1, Y4, Y4
+	VMULPS   Y1, Y5, Y5
+	VMOVNTPS Y2, (DX)(R11*4)
+	VMOVNTPS Y3, 32(DX)(R11*4)
+	VMOVNTPS Y4, 64(DX)(R11*4)
+	VMOVNTPS Y5, 96(DX)(R11*4)
+	ADDQ     $0x20, R11
+	CMPQ     R11, R12
+	JLE      l370
+
+l371:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l374
+
+l373:
+	TESTQ      R8, R8
+	JZ         l375
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l375
+	PREFETCHT1 (DI)(R13*1)
+
+l375:
+	VMOVUPS  (AX)(R11*4), Y2
+	VSUBPS   Y0, Y2, Y2
+	VMOVUPS  (CX)(R11*4), Y3
+	VMULPS   Y3, Y2, Y2
+	VMULPS   Y1, Y2, Y2
+	VMOVNTPS Y2, (DX)(R11*4)
+	ADDQ     $0x08, R11
+	CMPQ     R11, R12
+	JLE      l373
+
+l374:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l376
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l377
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l377
+	PREFETCHT1 (DI)(R13*1)
+
+l377:
+	VMASKMOVPS (AX)(R11*4), Y2, Y3
+	VSUBPS     Y0, Y3, Y0
+	VMASKMOVPS (CX)(R11*4), Y2, Y3
+	VMULPS     Y3, Y0, Y0
+	VMULPS     Y1, Y0, Y0
+	VMASKMOVPS Y0, Y2, (DX)(R11*4)
+	ADDQ       R12, R11
+
+l376:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l259
+	DECQ  R10
+	JG    l367
 	VZEROUPPER
 	RET
 
@@ -7034,93 +7449,101 @@ TEXT ·avx2Float32ProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l266:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l268
-
-l267:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R10*2), Y2
-	VSUBPS       Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R10*2), Y3
-	VSUBPS       Y1, Y3, Y3
-	VCVTPH2PS    48(AX)(R10*2), Y4
-	VSUBPS       Y1, Y4, Y1
-	VCVTPH2PS    (CX)(R10*2), Y4
-	VMULPS       Y4, Y0, Y0
-	VCVTPH2PS    16(CX)(R10*2), Y4
-	VMULPS       Y4, Y2, Y2
-	VCVTPH2PS    32(CX)(R10*2), Y4
-	VMULPS       Y4, Y3, Y3
-	VCVTPH2PS    48(CX)(R10*2), Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
-	VCVTPS2PH    $0x00, Y2, 16(DX)(R10*2)
-	VCVTPS2PH    $0x00, Y3, 32(DX)(R10*2)
-	VCVTPS2PH    $0x00, Y1, 48(DX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l267
-
-l268:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l270
-
-l269:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VCVTPH2PS    (CX)(R10*2), Y1
-	VMULPS       Y1, Y0, Y0
+l378:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
-	VMULPS       Y1, Y0, Y0
-	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l269
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l380
 
-l270:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l379:
+	TESTQ      R8, R8
+	JZ         l381
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l381
+	PREFETCHT1 (DI)(R13*1)
+
+l381:
+	VCVTPH2PS (AX)(R11*2), Y2
+	VSUBPS    Y0, Y2, Y2
+	VCVTPH2PS 16(AX)(R11*2), Y3
+	VSUBPS    Y0, Y3, Y3
+	VCVTPH2PS 32(AX)(R11*2), Y4
+	VSUBPS    Y0, Y4, Y4
+	VCVTPH2PS 48(AX)(R11*2), Y5
+	VSUBPS    Y0, Y5, Y5
+	VCVTPH2PS (CX)(R11*2), Y6
+	VMULPS    Y6, Y2, Y2
+	VCVTPH2PS 16(CX)(R11*2), Y6
+	VMULPS    Y6, Y3, Y3
+	VCVTPH2PS 32(CX)(R11*2), Y6
+	VMULPS    Y6, Y4, Y4
+	VCVTPH2PS 48(CX)(R11*2), Y6
+	VMULPS    Y6, Y5, Y5
+	VMULPS    Y1, Y2, Y2
+	VMULPS    Y1, Y3, Y3
+	VMULPS    Y1, Y4, Y4
+	VMULPS    Y1, Y5, Y5
+	VCVTPS2PH $0x00, Y2, (DX)(R11*2)
+	VCVTPS2PH $0x00, Y3, 16(DX)(R11*2)
+	VCVTPS2PH $0x00, Y4, 32(DX)(R11*2)
+	VCVTPS2PH $0x00, Y5, 48(DX)(R11*2)
+	ADDQ      $0x20, R11
+	CMPQ      R11, R12
+	JLE       l379
+
+l380:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l383
+
+l382:
+	TESTQ      R8, R8
+	JZ         l384
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l384
+	PREFETCHT1 (DI)(R13*1)
+
+l384:
+	VCVTPH2PS (AX)(R11*2), Y2
+	VSUBPS    Y0, Y2, Y2
+	VCVTPH2PS (CX)(R11*2), Y3
+	VMULPS    Y3, Y2, Y2
+	VMULPS    Y1, Y2, Y2
+	VCVTPS2PH $0x00, Y2, (DX)(R11*2)
+	ADDQ      $0x08, R11
+	CMPQ      R11, R12
+	JLE       l382
+
+l383:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l266
+	DECQ  R10
+	JG    l378
 	VZEROUPPER
 	RET
 
@@ -7140,168 +7563,176 @@ TEXT ·avx2Float32ProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l271:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l273
-
-l272:
+l385:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R10*2), Y2
+	VBROADCASTSS 240(R12), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l387
+
+l386:
+	TESTQ      R8, R8
+	JZ         l388
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l388
+	PREFETCHT1 (DI)(R13*1)
+
+l388:
+	VPMOVZXWD    (AX)(R11*2), Y2
 	VPSLLD       $0x10, Y2, Y2
-	VSUBPS       Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R10*2), Y3
+	VSUBPS       Y0, Y2, Y2
+	VPMOVZXWD    16(AX)(R11*2), Y3
 	VPSLLD       $0x10, Y3, Y3
-	VSUBPS       Y1, Y3, Y3
-	VPMOVZXWD    48(AX)(R10*2), Y4
+	VSUBPS       Y0, Y3, Y3
+	VPMOVZXWD    32(AX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
-	VSUBPS       Y1, Y4, Y1
-	VPMOVZXWD    (CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y0, Y0
-	VPMOVZXWD    16(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y2, Y2
-	VPMOVZXWD    32(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y3, Y3
-	VPMOVZXWD    48(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VPSRLD       $0x10, Y0, Y4
-	VBROADCASTSS c1<>+0(SB), Y5
-	VANDPS       Y5, Y4, Y4
-	VBROADCASTSS c7fff<>+0(SB), Y5
-	VPADDD       Y5, Y4, Y4
-	VPADDD       Y0, Y4, Y4
-	VBROADCASTSS c400000<>+0(SB), Y5
-	VCMPPS       $0x03, Y0, Y0, Y6
-	VORPS        Y5, Y0, Y0
-	VBLENDVPS    Y6, Y0, Y4, Y4
-	VPSRLD       $0x10, Y4, Y4
-	VEXTRACTI128 $0x01, Y4, X0
-	VPACKUSDW    X0, X4, X4
-	VMOVUPS      X4, (DX)(R10*2)
-	VPSRLD       $0x10, Y2, Y0
+	VSUBPS       Y0, Y4, Y4
+	VPMOVZXWD    48(AX)(R11*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y0, Y5, Y5
+	VPMOVZXWD    (CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y2, Y2
+	VPMOVZXWD    16(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y3, Y3
+	VPMOVZXWD    32(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y4, Y4
+	VPMOVZXWD    48(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y1, Y2, Y2
+	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y4, Y4
+	VMULPS       Y1, Y5, Y5
+	VPSRLD       $0x10, Y2, Y6
+	VBROADCASTSS c1<>+0(SB), Y7
+	VANDPS       Y7, Y6, Y6
+	VBROADCASTSS c7fff<>+0(SB), Y7
+	VPADDD       Y7, Y6, Y6
+	VPADDD       Y2, Y6, Y6
+	VBROADCASTSS c400000<>+0(SB), Y7
+	VCMPPS       $0x03, Y2, Y2, Y8
+	VORPS        Y7, Y2, Y2
+	VBLENDVPS    Y8, Y2, Y6, Y6
+	VPSRLD       $0x10, Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X2
+	VPACKUSDW    X2, X6, X6
+	VMOVUPS      X6, (DX)(R11*2)
+	VPSRLD       $0x10, Y3, Y2
+	VBROADCASTSS c1<>+0(SB), Y6
+	VANDPS       Y6, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y6
+	VPADDD       Y6, Y2, Y2
+	VPADDD       Y3, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y6
+	VCMPPS       $0x03, Y3, Y3, Y7
+	VORPS        Y6, Y3, Y3
+	VBLENDVPS    Y7, Y3, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPACKUSDW    X3, X2, X2
+	VMOVUPS      X2, 16(DX)(R11*2)
+	VPSRLD       $0x10, Y4, Y2
+	VBROADCASTSS c1<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VPADDD       Y4, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y3
+	VCMPPS       $0x03, Y4, Y4, Y6
+	VORPS        Y3, Y4, Y4
+	VBLENDVPS    Y6, Y4, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X4
+	VPACKUSDW    X4, X2, X2
+	VMOVUPS      X2, 32(DX)(R11*2)
+	VPSRLD       $0x10, Y5, Y2
+	VBROADCASTSS c1<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VPADDD       Y5, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y3
+	VCMPPS       $0x03, Y5, Y5, Y4
+	VORPS        Y3, Y5, Y5
+	VBLENDVPS    Y4, Y5, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X5
+	VPACKUSDW    X5, X2, X2
+	VMOVUPS      X2, 48(DX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l386
+
+l387:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l390
+
+l389:
+	TESTQ      R8, R8
+	JZ         l391
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l391
+	PREFETCHT1 (DI)(R13*1)
+
+l391:
+	VPMOVZXWD    (AX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VPMOVZXWD    (CX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VPSRLD       $0x10, Y2, Y3
 	VBROADCASTSS c1<>+0(SB), Y4
-	VANDPS       Y4, Y0, Y0
+	VANDPS       Y4, Y3, Y3
 	VBROADCASTSS c7fff<>+0(SB), Y4
-	VPADDD       Y4, Y0, Y0
-	VPADDD       Y2, Y0, Y0
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y2, Y3, Y3
 	VBROADCASTSS c400000<>+0(SB), Y4
 	VCMPPS       $0x03, Y2, Y2, Y5
 	VORPS        Y4, Y2, Y2
-	VBLENDVPS    Y5, Y2, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X2
-	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 16(DX)(R10*2)
-	VPSRLD       $0x10, Y3, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y3, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y3, Y3, Y4
-	VORPS        Y2, Y3, Y3
-	VBLENDVPS    Y4, Y3, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X3
-	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 32(DX)(R10*2)
-	VPSRLD       $0x10, Y1, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y1, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y1, Y1, Y3
-	VORPS        Y2, Y1, Y1
-	VBLENDVPS    Y3, Y1, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X1
-	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 48(DX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l272
+	VBLENDVPS    Y5, Y2, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X2
+	VPACKUSDW    X2, X3, X3
+	VMOVUPS      X3, (DX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l389
 
-l273:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l275
-
-l274:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VPMOVZXWD    (CX)(R10*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VMULPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
-	VMULPS       Y1, Y0, Y0
-	VPSRLD       $0x10, Y0, Y1
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y1, Y1
-	VPADDD       Y0, Y1, Y1
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y0, Y0, Y3
-	VORPS        Y2, Y0, Y0
-	VBLENDVPS    Y3, Y0, Y1, Y1
-	VPSRLD       $0x10, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X0
-	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (DX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l274
-
-l275:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l390:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l271
+	DECQ  R10
+	JG    l385
 	VZEROUPPER
 	RET
 
@@ -7321,141 +7752,151 @@ TEXT ·avx2Float32KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l276:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l278
-
-l277:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y4
-	VMULPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*4), Y4
-	VCMPPS       $0x04, Y5, Y4, Y4
-	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*4), Y0
-	VCMPPS       $0x04, Y5, Y0, Y0
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      64(CX)(R10*4), Y2
-	VCMPPS       $0x04, Y5, Y2, Y2
-	VANDPS       Y3, Y2, Y2
-	VMOVUPS      96(CX)(R10*4), Y3
-	VCMPPS       $0x04, Y5, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      Y4, (DX)(R10*4)
-	VMOVUPS      Y0, 32(DX)(R10*4)
-	VMOVUPS      Y2, 64(DX)(R10*4)
-	VMOVUPS      Y3, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l277
-
-l278:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l280
-
-l279:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
-	VMULPS       Y1, Y0, Y0
+l392:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l394
+
+l393:
+	TESTQ      R8, R8
+	JZ         l395
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l395
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l395:
+	VMOVUPS      (AX)(R11*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R11*4), Y3
+	VSUBPS       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R11*4), Y4
+	VSUBPS       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R11*4), Y5
+	VSUBPS       Y0, Y5, Y5
+	VMOVUPS      (CX)(R11*4), Y6
+	VMULPS       Y6, Y2, Y2
+	VMOVUPS      32(CX)(R11*4), Y6
+	VMULPS       Y6, Y3, Y3
+	VMOVUPS      64(CX)(R11*4), Y6
+	VMULPS       Y6, Y4, Y4
+	VMOVUPS      96(CX)(R11*4), Y6
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y1, Y2, Y2
+	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y4, Y4
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VMOVUPS      (CX)(R11*4), Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VMOVUPS      32(CX)(R11*4), Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(CX)(R11*4), Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R11*4), Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VMOVUPS      Y6, (DX)(R11*4)
+	VMOVUPS      Y2, 32(DX)(R11*4)
+	VMOVUPS      Y3, 64(DX)(R11*4)
+	VMOVUPS      Y4, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l393
+
+l394:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l397
+
+l396:
+	TESTQ      R8, R8
+	JZ         l398
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l398
+	PREFETCHT1 (DI)(R13*1)
+
+l398:
+	VMOVUPS      (AX)(R11*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	VMOVUPS      (CX)(R11*4), Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R11*4), Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      Y3, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l396
+
+l397:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l399
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l400
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l400
+	PREFETCHT1 (DI)(R13*1)
+
+l400:
+	VMASKMOVPS   (AX)(R11*4), Y2, Y3
+	VSUBPS       Y0, Y3, Y0
+	VMASKMOVPS   (CX)(R11*4), Y2, Y3
+	VMULPS       Y3, Y0, Y0
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*4), Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
+	VMASKMOVPS   (CX)(R11*4), Y2, Y3
+	VCMPPS       $0x04, Y1, Y3, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l279
+	VMASKMOVPS   Y1, Y2, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l280:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l281
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
-
-l281:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l399:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l276
+	DECQ  R10
+	JG    l392
 	VZEROUPPER
 	RET
 
@@ -7475,143 +7916,159 @@ TEXT ·avx2Float32KeptProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l282:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l284
+l401:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l403
 
-l283:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (BX)(R10*4), Y1
+l402:
+	TESTQ      R8, R8
+	JZ         l404
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l404
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l404:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (BX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y1
-	VMOVUPS      32(BX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y1
+	VMOVUPS      32(BX)(R11*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*4), Y2
-	VMOVUPS      64(BX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y2
+	VMOVUPS      64(BX)(R11*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*4), Y3
-	VMOVUPS      96(BX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y3
+	VMOVUPS      96(BX)(R11*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VMOVUPS      (CX)(R10*4), Y4
+	VMOVUPS      (CX)(R11*4), Y4
 	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
+	VMOVUPS      32(CX)(R11*4), Y4
 	VMULPS       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R10*4), Y4
+	VMOVUPS      64(CX)(R11*4), Y4
 	VMULPS       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VMULPS       Y4, Y3, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*4), Y4
+	VMOVUPS      (CX)(R11*4), Y4
 	VCMPPS       $0x04, Y5, Y4, Y4
 	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*4), Y0
+	VMOVUPS      32(CX)(R11*4), Y0
 	VCMPPS       $0x04, Y5, Y0, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      64(CX)(R10*4), Y1
+	VMOVUPS      64(CX)(R11*4), Y1
 	VCMPPS       $0x04, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      96(CX)(R10*4), Y2
+	VMOVUPS      96(CX)(R11*4), Y2
 	VCMPPS       $0x04, Y5, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      Y4, (DX)(R10*4)
-	VMOVUPS      Y0, 32(DX)(R10*4)
-	VMOVUPS      Y1, 64(DX)(R10*4)
-	VMOVUPS      Y2, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l283
+	VMOVUPS      Y4, (DX)(R11*4)
+	VMOVUPS      Y0, 32(DX)(R11*4)
+	VMOVUPS      Y1, 64(DX)(R11*4)
+	VMOVUPS      Y2, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l402
 
-l284:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l286
+l403:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l406
 
-l285:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (BX)(R10*4), Y1
+l405:
+	TESTQ      R8, R8
+	JZ         l407
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l407
+	PREFETCHT1 (DI)(R13*1)
+
+l407:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (BX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VCMPPS       $0x04, Y1, Y2, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l285
+	VMOVUPS      Y1, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l405
 
-l286:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l287
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+l406:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l408
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l409
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l409
+	PREFETCHT1 (DI)(R13*1)
+
+l409:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+	VMASKMOVPS   (BX)(R11*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VMASKMOVPS   (CX)(R11*4), Y0, Y3
 	VCMPPS       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y2, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l287:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l408:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l282
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l401
 	VZEROUPPER
 	RET
 
@@ -7631,174 +8088,186 @@ TEXT ·avx2Float32KeptProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l288:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l289
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
-
-l289:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l291
-
-l290:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y4
-	VMULPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*4), Y4
-	VCMPPS       $0x04, Y5, Y4, Y4
-	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*4), Y0
-	VCMPPS       $0x04, Y5, Y0, Y0
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      64(CX)(R10*4), Y2
-	VCMPPS       $0x04, Y5, Y2, Y2
-	VANDPS       Y3, Y2, Y2
-	VMOVUPS      96(CX)(R10*4), Y3
-	VCMPPS       $0x04, Y5, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVNTPS     Y4, (DX)(R10*4)
-	VMOVNTPS     Y0, 32(DX)(R10*4)
-	VMOVNTPS     Y2, 64(DX)(R10*4)
-	VMOVNTPS     Y3, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l290
-
-l291:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l293
-
-l292:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
-	VMULPS       Y1, Y0, Y0
+l410:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l411
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*4), Y2
+	NEGQ         R12
+	TESTQ        R8, R8
+	JZ           l412
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l412
+	PREFETCHT1   (DI)(R13*1)
+
+l412:
+	VMASKMOVPS   (AX)(R11*4), Y2, Y3
+	VSUBPS       Y0, Y3, Y3
+	VMASKMOVPS   (CX)(R11*4), Y2, Y4
+	VMULPS       Y4, Y3, Y3
+	VMULPS       Y1, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y4
+	VMASKMOVPS   (CX)(R11*4), Y2, Y5
+	VCMPPS       $0x04, Y4, Y5, Y4
+	VANDPS       Y3, Y4, Y4
+	VMASKMOVPS   Y4, Y2, (DX)(R11*4)
+	ADDQ         R12, R11
+
+l411:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l414
+
+l413:
+	TESTQ      R8, R8
+	JZ         l415
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l415
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l415:
+	VMOVUPS      (AX)(R11*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R11*4), Y3
+	VSUBPS       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R11*4), Y4
+	VSUBPS       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R11*4), Y5
+	VSUBPS       Y0, Y5, Y5
+	VMOVUPS      (CX)(R11*4), Y6
+	VMULPS       Y6, Y2, Y2
+	VMOVUPS      32(CX)(R11*4), Y6
+	VMULPS       Y6, Y3, Y3
+	VMOVUPS      64(CX)(R11*4), Y6
+	VMULPS       Y6, Y4, Y4
+	VMOVUPS      96(CX)(R11*4), Y6
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y1, Y2, Y2
+	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y4, Y4
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VMOVUPS      (CX)(R11*4), Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VMOVUPS      32(CX)(R11*4), Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(CX)(R11*4), Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R11*4), Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VMOVNTPS     Y6, (DX)(R11*4)
+	VMOVNTPS     Y2, 32(DX)(R11*4)
+	VMOVNTPS     Y3, 64(DX)(R11*4)
+	VMOVNTPS     Y4, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l413
+
+l414:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l417
+
+l416:
+	TESTQ      R8, R8
+	JZ         l418
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l418
+	PREFETCHT1 (DI)(R13*1)
+
+l418:
+	VMOVUPS      (AX)(R11*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	VMOVUPS      (CX)(R11*4), Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R11*4), Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVNTPS     Y3, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l416
+
+l417:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l419
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l420
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l420
+	PREFETCHT1 (DI)(R13*1)
+
+l420:
+	VMASKMOVPS   (AX)(R11*4), Y2, Y3
+	VSUBPS       Y0, Y3, Y0
+	VMASKMOVPS   (CX)(R11*4), Y2, Y3
+	VMULPS       Y3, Y0, Y0
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*4), Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
+	VMASKMOVPS   (CX)(R11*4), Y2, Y3
+	VCMPPS       $0x04, Y1, Y3, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVNTPS     Y1, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l292
+	VMASKMOVPS   Y1, Y2, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l293:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l294
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
-	VCMPPS       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
-
-l294:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l419:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l288
+	DECQ  R10
+	JG    l410
 	VZEROUPPER
 	RET
 
@@ -7818,110 +8287,118 @@ TEXT ·avx2Float32KeptProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l295:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l297
-
-l296:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R10*2), Y2
-	VSUBPS       Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R10*2), Y3
-	VSUBPS       Y1, Y3, Y3
-	VCVTPH2PS    48(AX)(R10*2), Y4
-	VSUBPS       Y1, Y4, Y1
-	VCVTPH2PS    (CX)(R10*2), Y4
-	VMULPS       Y4, Y0, Y0
-	VCVTPH2PS    16(CX)(R10*2), Y4
-	VMULPS       Y4, Y2, Y2
-	VCVTPH2PS    32(CX)(R10*2), Y4
-	VMULPS       Y4, Y3, Y3
-	VCVTPH2PS    48(CX)(R10*2), Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VCVTPH2PS    (CX)(R10*2), Y4
-	VCMPPS       $0x04, Y5, Y4, Y4
-	VANDPS       Y0, Y4, Y4
-	VCVTPH2PS    16(CX)(R10*2), Y0
-	VCMPPS       $0x04, Y5, Y0, Y0
-	VANDPS       Y2, Y0, Y0
-	VCVTPH2PS    32(CX)(R10*2), Y2
-	VCMPPS       $0x04, Y5, Y2, Y2
-	VANDPS       Y3, Y2, Y2
-	VCVTPH2PS    48(CX)(R10*2), Y3
-	VCMPPS       $0x04, Y5, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VCVTPS2PH    $0x00, Y4, (DX)(R10*2)
-	VCVTPS2PH    $0x00, Y0, 16(DX)(R10*2)
-	VCVTPS2PH    $0x00, Y2, 32(DX)(R10*2)
-	VCVTPS2PH    $0x00, Y3, 48(DX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l296
-
-l297:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l299
-
-l298:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VCVTPH2PS    (CX)(R10*2), Y1
-	VMULPS       Y1, Y0, Y0
+l421:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS c0<>+0(SB), Y1
-	VCVTPH2PS    (CX)(R10*2), Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
-	VANDPS       Y0, Y1, Y1
-	VCVTPS2PH    $0x00, Y1, (DX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l298
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l423
 
-l299:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l422:
+	TESTQ      R8, R8
+	JZ         l424
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l424
+	PREFETCHT1 (DI)(R13*1)
+
+l424:
+	VCVTPH2PS    (AX)(R11*2), Y2
+	VSUBPS       Y0, Y2, Y2
+	VCVTPH2PS    16(AX)(R11*2), Y3
+	VSUBPS       Y0, Y3, Y3
+	VCVTPH2PS    32(AX)(R11*2), Y4
+	VSUBPS       Y0, Y4, Y4
+	VCVTPH2PS    48(AX)(R11*2), Y5
+	VSUBPS       Y0, Y5, Y5
+	VCVTPH2PS    (CX)(R11*2), Y6
+	VMULPS       Y6, Y2, Y2
+	VCVTPH2PS    16(CX)(R11*2), Y6
+	VMULPS       Y6, Y3, Y3
+	VCVTPH2PS    32(CX)(R11*2), Y6
+	VMULPS       Y6, Y4, Y4
+	VCVTPH2PS    48(CX)(R11*2), Y6
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y1, Y2, Y2
+	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y4, Y4
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VCVTPH2PS    (CX)(R11*2), Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VCVTPH2PS    16(CX)(R11*2), Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VCVTPH2PS    32(CX)(R11*2), Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VCVTPH2PS    48(CX)(R11*2), Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VCVTPS2PH    $0x00, Y6, (DX)(R11*2)
+	VCVTPS2PH    $0x00, Y2, 16(DX)(R11*2)
+	VCVTPS2PH    $0x00, Y3, 32(DX)(R11*2)
+	VCVTPS2PH    $0x00, Y4, 48(DX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l422
+
+l423:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l426
+
+l425:
+	TESTQ      R8, R8
+	JZ         l427
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l427
+	PREFETCHT1 (DI)(R13*1)
+
+l427:
+	VCVTPH2PS    (AX)(R11*2), Y2
+	VSUBPS       Y0, Y2, Y2
+	VCVTPH2PS    (CX)(R11*2), Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VCVTPH2PS    (CX)(R11*2), Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VCVTPS2PH    $0x00, Y3, (DX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l425
+
+l426:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l295
+	DECQ  R10
+	JG    l421
 	VZEROUPPER
 	RET
 
@@ -7941,190 +8418,198 @@ TEXT ·avx2Float32KeptProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l300:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l302
-
-l301:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R10*2), Y2
-	VPSLLD       $0x10, Y2, Y2
-	VSUBPS       Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R10*2), Y3
-	VPSLLD       $0x10, Y3, Y3
-	VSUBPS       Y1, Y3, Y3
-	VPMOVZXWD    48(AX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VSUBPS       Y1, Y4, Y1
-	VPMOVZXWD    (CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y0, Y0
-	VPMOVZXWD    16(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y2, Y2
-	VPMOVZXWD    32(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y3, Y3
-	VPMOVZXWD    48(CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VMULPS       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
-	VMULPS       Y4, Y0, Y0
-	VMULPS       Y4, Y2, Y2
-	VMULPS       Y4, Y3, Y3
-	VMULPS       Y4, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VPMOVZXWD    (CX)(R10*2), Y4
-	VPSLLD       $0x10, Y4, Y4
-	VCMPPS       $0x04, Y5, Y4, Y4
-	VANDPS       Y0, Y4, Y4
-	VPMOVZXWD    16(CX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VCMPPS       $0x04, Y5, Y0, Y0
-	VANDPS       Y2, Y0, Y0
-	VPMOVZXWD    32(CX)(R10*2), Y2
-	VPSLLD       $0x10, Y2, Y2
-	VCMPPS       $0x04, Y5, Y2, Y2
-	VANDPS       Y3, Y2, Y2
-	VPMOVZXWD    48(CX)(R10*2), Y3
-	VPSLLD       $0x10, Y3, Y3
-	VCMPPS       $0x04, Y5, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VPSRLD       $0x10, Y4, Y1
-	VBROADCASTSS c1<>+0(SB), Y5
-	VANDPS       Y5, Y1, Y1
-	VBROADCASTSS c7fff<>+0(SB), Y5
-	VPADDD       Y5, Y1, Y1
-	VPADDD       Y4, Y1, Y1
-	VBROADCASTSS c400000<>+0(SB), Y5
-	VCMPPS       $0x03, Y4, Y4, Y6
-	VORPS        Y5, Y4, Y4
-	VBLENDVPS    Y6, Y4, Y1, Y1
-	VPSRLD       $0x10, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X4
-	VPACKUSDW    X4, X1, X1
-	VMOVUPS      X1, (DX)(R10*2)
-	VPSRLD       $0x10, Y0, Y1
-	VBROADCASTSS c1<>+0(SB), Y4
-	VANDPS       Y4, Y1, Y1
-	VBROADCASTSS c7fff<>+0(SB), Y4
-	VPADDD       Y4, Y1, Y1
-	VPADDD       Y0, Y1, Y1
-	VBROADCASTSS c400000<>+0(SB), Y4
-	VCMPPS       $0x03, Y0, Y0, Y5
-	VORPS        Y4, Y0, Y0
-	VBLENDVPS    Y5, Y0, Y1, Y1
-	VPSRLD       $0x10, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X0
-	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, 16(DX)(R10*2)
-	VPSRLD       $0x10, Y2, Y0
-	VBROADCASTSS c1<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y1
-	VPADDD       Y1, Y0, Y0
-	VPADDD       Y2, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y1
-	VCMPPS       $0x03, Y2, Y2, Y4
-	VORPS        Y1, Y2, Y2
-	VBLENDVPS    Y4, Y2, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X2
-	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 32(DX)(R10*2)
-	VPSRLD       $0x10, Y3, Y0
-	VBROADCASTSS c1<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y1
-	VPADDD       Y1, Y0, Y0
-	VPADDD       Y3, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y1
-	VCMPPS       $0x03, Y3, Y3, Y2
-	VORPS        Y1, Y3, Y3
-	VBLENDVPS    Y2, Y3, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X3
-	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 48(DX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l301
-
-l302:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l304
-
-l303:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Y0
-	VPSLLD       $0x10, Y0, Y0
-	VBROADCASTSS (BX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VPMOVZXWD    (CX)(R10*2), Y1
-	VPSLLD       $0x10, Y1, Y1
-	VMULPS       Y1, Y0, Y0
+l428:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Y1
-	VMULPS       Y1, Y0, Y0
-	VBROADCASTSS c0<>+0(SB), Y1
-	VPMOVZXWD    (CX)(R10*2), Y2
-	VPSLLD       $0x10, Y2, Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
-	VANDPS       Y0, Y1, Y1
-	VPSRLD       $0x10, Y1, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y1, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y1, Y1, Y3
-	VORPS        Y2, Y1, Y1
-	VBLENDVPS    Y3, Y1, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X1
-	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, (DX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l303
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l430
 
-l304:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l429:
+	TESTQ      R8, R8
+	JZ         l431
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l431
+	PREFETCHT1 (DI)(R13*1)
+
+l431:
+	VPMOVZXWD    (AX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VPMOVZXWD    16(AX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VSUBPS       Y0, Y3, Y3
+	VPMOVZXWD    32(AX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VSUBPS       Y0, Y4, Y4
+	VPMOVZXWD    48(AX)(R11*2), Y5
+	VPSLLD       $0x10, Y5, Y5
+	VSUBPS       Y0, Y5, Y5
+	VPMOVZXWD    (CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y2, Y2
+	VPMOVZXWD    16(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y3, Y3
+	VPMOVZXWD    32(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y4, Y4
+	VPMOVZXWD    48(CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VMULPS       Y6, Y5, Y5
+	VMULPS       Y1, Y2, Y2
+	VMULPS       Y1, Y3, Y3
+	VMULPS       Y1, Y4, Y4
+	VMULPS       Y1, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y7
+	VPMOVZXWD    (CX)(R11*2), Y6
+	VPSLLD       $0x10, Y6, Y6
+	VCMPPS       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VPMOVZXWD    16(CX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VCMPPS       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VPMOVZXWD    32(CX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VCMPPS       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VPMOVZXWD    48(CX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VCMPPS       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VPSRLD       $0x10, Y6, Y5
+	VBROADCASTSS c1<>+0(SB), Y7
+	VANDPS       Y7, Y5, Y5
+	VBROADCASTSS c7fff<>+0(SB), Y7
+	VPADDD       Y7, Y5, Y5
+	VPADDD       Y6, Y5, Y5
+	VBROADCASTSS c400000<>+0(SB), Y7
+	VCMPPS       $0x03, Y6, Y6, Y8
+	VORPS        Y7, Y6, Y6
+	VBLENDVPS    Y8, Y6, Y5, Y5
+	VPSRLD       $0x10, Y5, Y5
+	VEXTRACTI128 $0x01, Y5, X6
+	VPACKUSDW    X6, X5, X5
+	VMOVUPS      X5, (DX)(R11*2)
+	VPSRLD       $0x10, Y2, Y5
+	VBROADCASTSS c1<>+0(SB), Y6
+	VANDPS       Y6, Y5, Y5
+	VBROADCASTSS c7fff<>+0(SB), Y6
+	VPADDD       Y6, Y5, Y5
+	VPADDD       Y2, Y5, Y5
+	VBROADCASTSS c400000<>+0(SB), Y6
+	VCMPPS       $0x03, Y2, Y2, Y7
+	VORPS        Y6, Y2, Y2
+	VBLENDVPS    Y7, Y2, Y5, Y5
+	VPSRLD       $0x10, Y5, Y5
+	VEXTRACTI128 $0x01, Y5, X2
+	VPACKUSDW    X2, X5, X5
+	VMOVUPS      X5, 16(DX)(R11*2)
+	VPSRLD       $0x10, Y3, Y2
+	VBROADCASTSS c1<>+0(SB), Y5
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y5
+	VPADDD       Y5, Y2, Y2
+	VPADDD       Y3, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y5
+	VCMPPS       $0x03, Y3, Y3, Y6
+	VORPS        Y5, Y3, Y3
+	VBLENDVPS    Y6, Y3, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPACKUSDW    X3, X2, X2
+	VMOVUPS      X2, 32(DX)(R11*2)
+	VPSRLD       $0x10, Y4, Y2
+	VBROADCASTSS c1<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y3
+	VPADDD       Y3, Y2, Y2
+	VPADDD       Y4, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y3
+	VCMPPS       $0x03, Y4, Y4, Y5
+	VORPS        Y3, Y4, Y4
+	VBLENDVPS    Y5, Y4, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X4
+	VPACKUSDW    X4, X2, X2
+	VMOVUPS      X2, 48(DX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l429
+
+l430:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l433
+
+l432:
+	TESTQ      R8, R8
+	JZ         l434
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l434
+	PREFETCHT1 (DI)(R13*1)
+
+l434:
+	VPMOVZXWD    (AX)(R11*2), Y2
+	VPSLLD       $0x10, Y2, Y2
+	VSUBPS       Y0, Y2, Y2
+	VPMOVZXWD    (CX)(R11*2), Y3
+	VPSLLD       $0x10, Y3, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VPMOVZXWD    (CX)(R11*2), Y4
+	VPSLLD       $0x10, Y4, Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VPSRLD       $0x10, Y3, Y2
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y2, Y2
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y2, Y2
+	VPADDD       Y3, Y2, Y2
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y3, Y3, Y5
+	VORPS        Y4, Y3, Y3
+	VBLENDVPS    Y5, Y3, Y2, Y2
+	VPSRLD       $0x10, Y2, Y2
+	VEXTRACTI128 $0x01, Y2, X3
+	VPACKUSDW    X3, X2, X2
+	VMOVUPS      X2, (DX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l432
+
+l433:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l300
+	DECQ  R10
+	JG    l428
 	VZEROUPPER
 	RET
 
@@ -8146,77 +8631,73 @@ TEXT ·avx2Float32HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l305:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l307
-
-l306:
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (BX), Y2
-	VMOVUPS      (CX)(R9*4), Y1
-	VCMPPS       $0x0e, Y2, Y1, Y1
-	VBROADCASTSS (SI), Y3
-	VBLENDVPS    Y1, Y3, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y1
-	VMOVUPS      32(CX)(R9*4), Y4
-	VCMPPS       $0x0e, Y2, Y4, Y4
-	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      64(AX)(R9*4), Y4
-	VMOVUPS      64(CX)(R9*4), Y5
-	VCMPPS       $0x0e, Y2, Y5, Y5
-	VBLENDVPS    Y5, Y3, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VMOVUPS      96(CX)(R9*4), Y6
-	VCMPPS       $0x0e, Y2, Y6, Y2
-	VBLENDVPS    Y2, Y3, Y5, Y5
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y1, 32(DX)(R9*4)
-	VMOVUPS      Y4, 64(DX)(R9*4)
-	VMOVUPS      Y5, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
+l435:
+	XORQ         R9, R9
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS (SI), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JLE          l306
+	JG           l437
 
-l307:
+l436:
+	VMOVUPS   (AX)(R9*4), Y2
+	VMOVUPS   (CX)(R9*4), Y3
+	VCMPPS    $0x0e, Y0, Y3, Y3
+	VBLENDVPS Y3, Y1, Y2, Y2
+	VMOVUPS   32(AX)(R9*4), Y3
+	VMOVUPS   32(CX)(R9*4), Y4
+	VCMPPS    $0x0e, Y0, Y4, Y4
+	VBLENDVPS Y4, Y1, Y3, Y3
+	VMOVUPS   64(AX)(R9*4), Y4
+	VMOVUPS   64(CX)(R9*4), Y5
+	VCMPPS    $0x0e, Y0, Y5, Y5
+	VBLENDVPS Y5, Y1, Y4, Y4
+	VMOVUPS   96(AX)(R9*4), Y5
+	VMOVUPS   96(CX)(R9*4), Y6
+	VCMPPS    $0x0e, Y0, Y6, Y6
+	VBLENDVPS Y6, Y1, Y5, Y5
+	VMOVUPS   Y2, (DX)(R9*4)
+	VMOVUPS   Y3, 32(DX)(R9*4)
+	VMOVUPS   Y4, 64(DX)(R9*4)
+	VMOVUPS   Y5, 96(DX)(R9*4)
+	ADDQ      $0x20, R9
+	CMPQ      R9, R10
+	JLE       l436
+
+l437:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l309
+	JG   l439
 
-l308:
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (BX), Y1
-	VMOVUPS      (CX)(R9*4), Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS (SI), Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l308
+l438:
+	VMOVUPS   (AX)(R9*4), Y2
+	VMOVUPS   (CX)(R9*4), Y3
+	VCMPPS    $0x0e, Y0, Y3, Y3
+	VBLENDVPS Y3, Y1, Y2, Y2
+	VMOVUPS   Y2, (DX)(R9*4)
+	ADDQ      $0x08, R9
+	CMPQ      R9, R10
+	JLE       l438
 
-l309:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l310
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (BX), Y2
-	VMASKMOVPS   (CX)(R9*4), Y0, Y3
-	VCMPPS       $0x0e, Y2, Y3, Y2
-	VBROADCASTSS (SI), Y3
-	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+l439:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l440
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y2
+	NEGQ       R10
+	VMASKMOVPS (AX)(R9*4), Y2, Y3
+	VMASKMOVPS (CX)(R9*4), Y2, Y4
+	VCMPPS     $0x0e, Y0, Y4, Y0
+	VBLENDVPS  Y0, Y1, Y3, Y3
+	VMASKMOVPS Y3, Y2, (DX)(R9*4)
+	ADDQ       R10, R9
 
-l310:
+l440:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -8225,7 +8706,7 @@ l310:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l305
+	JG   l435
 	VZEROUPPER
 	RET
 
@@ -8247,14 +8728,14 @@ TEXT ·avx2Float32HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l311:
+l441:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l313
+	JG   l443
 
-l312:
+l442:
 	VMOVUPS   (AX)(R9*4), Y0
 	VMOVUPS   (BX)(R9*4), Y1
 	VMOVUPS   (CX)(R9*4), Y2
@@ -8285,15 +8766,15 @@ l312:
 	VMOVUPS   Y3, 96(DX)(R9*4)
 	ADDQ      $0x20, R9
 	CMPQ      R9, R10
-	JLE       l312
+	JLE       l442
 
-l313:
+l443:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l315
+	JG   l445
 
-l314:
+l444:
 	VMOVUPS   (AX)(R9*4), Y0
 	VMOVUPS   (BX)(R9*4), Y1
 	VMOVUPS   (CX)(R9*4), Y2
@@ -8303,13 +8784,13 @@ l314:
 	VMOVUPS   Y0, (DX)(R9*4)
 	ADDQ      $0x08, R9
 	CMPQ      R9, R10
-	JLE       l314
+	JLE       l444
 
-l315:
+l445:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l316
+	JZ         l446
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
@@ -8323,14 +8804,14 @@ l315:
 	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l316:
+l446:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l311
+	JG   l441
 	VZEROUPPER
 	RET
 
@@ -8350,33 +8831,40 @@ TEXT ·avx2Float32MinusExpRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l317:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l319
+l447:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l449
 
-l318:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Y0
+l448:
+	TESTQ      R8, R8
+	JZ         l450
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l450
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l450:
+	VMOVUPS      (CX)(R11*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(CX)(R11*4), Y2
 	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(CX)(R11*4), Y3
 	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VMULPS       Y1, Y4, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y4
 	VMAXPS       Y0, Y4, Y0
@@ -8438,42 +8926,47 @@ l318:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VMOVUPS      (AX)(R10*4), Y4
+	VMOVUPS      (AX)(R11*4), Y4
 	VBROADCASTSS (BX), Y5
 	VFNMADD213PS Y4, Y5, Y0
-	VMOVUPS      32(AX)(R10*4), Y4
+	VMOVUPS      32(AX)(R11*4), Y4
 	VFNMADD213PS Y4, Y5, Y1
-	VMOVUPS      64(AX)(R10*4), Y4
+	VMOVUPS      64(AX)(R11*4), Y4
 	VFNMADD213PS Y4, Y5, Y2
-	VMOVUPS      96(AX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y4
 	VFNMADD213PS Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R10*4)
-	VMOVUPS      Y1, 32(DX)(R10*4)
-	VMOVUPS      Y2, 64(DX)(R10*4)
-	VMOVUPS      Y3, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l318
+	VMOVUPS      Y0, (DX)(R11*4)
+	VMOVUPS      Y1, 32(DX)(R11*4)
+	VMOVUPS      Y2, 64(DX)(R11*4)
+	VMOVUPS      Y3, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l448
 
-l319:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l321
+l449:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l452
 
-l320:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Y0
+l451:
+	TESTQ      R8, R8
+	JZ         l453
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l453
+	PREFETCHT1 (DI)(R13*1)
+
+l453:
+	VMOVUPS      (CX)(R11*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
@@ -8497,32 +8990,37 @@ l320:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VMOVUPS      (AX)(R10*4), Y1
+	VMOVUPS      (AX)(R11*4), Y1
 	VBROADCASTSS (BX), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l320
+	VMOVUPS      Y0, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l451
 
-l321:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l322
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+l452:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l454
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l455
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l455
+	PREFETCHT1 (DI)(R13*1)
+
+l455:
+	VMASKMOVPS   (CX)(R11*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
@@ -8546,29 +9044,28 @@ l321:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VMASKMOVPS   (AX)(R11*4), Y0, Y2
 	VBROADCASTSS (BX), Y3
 	VFNMADD213PS Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l322:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l454:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l317
+	DECQ  R10
+	JG    l447
 	VZEROUPPER
 	RET
 
@@ -8609,33 +9106,40 @@ TEXT ·avx2Float32MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l323:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l325
+l456:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l458
 
-l324:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Y0
+l457:
+	TESTQ      R8, R8
+	JZ         l459
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l459
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l459:
+	VMOVUPS      (CX)(R11*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(CX)(R11*4), Y2
 	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(CX)(R11*4), Y3
 	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VMULPS       Y1, Y4, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y4
 	VMAXPS       Y0, Y4, Y0
@@ -8697,45 +9201,50 @@ l324:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VMOVUPS      (AX)(R10*4), Y4
-	VMOVUPS      (BX)(R10*4), Y5
+	VMOVUPS      (AX)(R11*4), Y4
+	VMOVUPS      (BX)(R11*4), Y5
 	VFNMADD213PS Y4, Y5, Y0
-	VMOVUPS      32(AX)(R10*4), Y4
-	VMOVUPS      32(BX)(R10*4), Y5
+	VMOVUPS      32(AX)(R11*4), Y4
+	VMOVUPS      32(BX)(R11*4), Y5
 	VFNMADD213PS Y4, Y5, Y1
-	VMOVUPS      64(AX)(R10*4), Y4
-	VMOVUPS      64(BX)(R10*4), Y5
+	VMOVUPS      64(AX)(R11*4), Y4
+	VMOVUPS      64(BX)(R11*4), Y5
 	VFNMADD213PS Y4, Y5, Y2
-	VMOVUPS      96(AX)(R10*4), Y4
-	VMOVUPS      96(BX)(R10*4), Y5
+	VMOVUPS      96(AX)(R11*4), Y4
+	VMOVUPS      96(BX)(R11*4), Y5
 	VFNMADD213PS Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R10*4)
-	VMOVUPS      Y1, 32(DX)(R10*4)
-	VMOVUPS      Y2, 64(DX)(R10*4)
-	VMOVUPS      Y3, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l324
+	VMOVUPS      Y0, (DX)(R11*4)
+	VMOVUPS      Y1, 32(DX)(R11*4)
+	VMOVUPS      Y2, 64(DX)(R11*4)
+	VMOVUPS      Y3, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l457
 
-l325:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l327
+l458:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l461
 
-l326:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Y0
+l460:
+	TESTQ      R8, R8
+	JZ         l462
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l462
+	PREFETCHT1 (DI)(R13*1)
+
+l462:
+	VMOVUPS      (CX)(R11*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
@@ -8759,32 +9268,37 @@ l326:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VMOVUPS      (AX)(R10*4), Y1
-	VMOVUPS      (BX)(R10*4), Y2
+	VMOVUPS      (AX)(R11*4), Y1
+	VMOVUPS      (BX)(R11*4), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l326
+	VMOVUPS      Y0, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l460
 
-l327:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l328
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+l461:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l463
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l464
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l464
+	PREFETCHT1 (DI)(R13*1)
+
+l464:
+	VMASKMOVPS   (CX)(R11*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
@@ -8808,28 +9322,27 @@ l327:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
-	VMASKMOVPS   (BX)(R10*4), Y0, Y3
+	VMASKMOVPS   (AX)(R11*4), Y0, Y2
+	VMASKMOVPS   (BX)(R11*4), Y0, Y3
 	VFNMADD213PS Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l328:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l463:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l323
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l456
 	VZEROUPPER
 	RET
 
@@ -8849,30 +9362,37 @@ TEXT ·avx2Float32MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l329:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l330
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+l465:
+	XORQ       R11, R11
+	MOVQ       DX, R12
+	NEGQ       R12
+	ANDQ       $0x1f, R12
+	SHRQ       $0x02, R12
+	CMPQ       R12, R9
+	CMOVQGT    R9, R12
+	TESTQ      R12, R12
+	JZ         l466
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l467
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l467
+	PREFETCHT1 (DI)(R13*1)
+
+l467:
+	VMASKMOVPS   (CX)(R11*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
@@ -8896,37 +9416,42 @@ l329:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VMASKMOVPS   (AX)(R11*4), Y0, Y2
 	VBROADCASTSS (BX), Y3
 	VFNMADD213PS Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l330:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l332
+l466:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l469
 
-l331:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Y0
+l468:
+	TESTQ      R8, R8
+	JZ         l470
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l470
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l470:
+	VMOVUPS      (CX)(R11*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(CX)(R11*4), Y2
 	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(CX)(R11*4), Y3
 	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VMULPS       Y1, Y4, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y4
 	VMAXPS       Y0, Y4, Y0
@@ -8988,42 +9513,47 @@ l331:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VMOVUPS      (AX)(R10*4), Y4
+	VMOVUPS      (AX)(R11*4), Y4
 	VBROADCASTSS (BX), Y5
 	VFNMADD213PS Y4, Y5, Y0
-	VMOVUPS      32(AX)(R10*4), Y4
+	VMOVUPS      32(AX)(R11*4), Y4
 	VFNMADD213PS Y4, Y5, Y1
-	VMOVUPS      64(AX)(R10*4), Y4
+	VMOVUPS      64(AX)(R11*4), Y4
 	VFNMADD213PS Y4, Y5, Y2
-	VMOVUPS      96(AX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y4
 	VFNMADD213PS Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
-	VMOVNTPS     Y0, (DX)(R10*4)
-	VMOVNTPS     Y1, 32(DX)(R10*4)
-	VMOVNTPS     Y2, 64(DX)(R10*4)
-	VMOVNTPS     Y3, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l331
+	VMOVNTPS     Y0, (DX)(R11*4)
+	VMOVNTPS     Y1, 32(DX)(R11*4)
+	VMOVNTPS     Y2, 64(DX)(R11*4)
+	VMOVNTPS     Y3, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l468
 
-l332:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l334
+l469:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l472
 
-l333:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Y0
+l471:
+	TESTQ      R8, R8
+	JZ         l473
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l473
+	PREFETCHT1 (DI)(R13*1)
+
+l473:
+	VMOVUPS      (CX)(R11*4), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
@@ -9047,32 +9577,37 @@ l333:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VMOVUPS      (AX)(R10*4), Y1
+	VMOVUPS      (AX)(R11*4), Y1
 	VBROADCASTSS (BX), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVNTPS     Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l333
+	VMOVNTPS     Y0, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l471
 
-l334:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l335
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+l472:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l474
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l475
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l475
+	PREFETCHT1 (DI)(R13*1)
+
+l475:
+	VMASKMOVPS   (CX)(R11*4), Y0, Y1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y2
@@ -9096,29 +9631,28 @@ l334:
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VFMADD213PS  Y4, Y1, Y2
 	VMULPS       Y3, Y2, Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VMASKMOVPS   (AX)(R11*4), Y0, Y2
 	VBROADCASTSS (BX), Y3
 	VFNMADD213PS Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l335:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l474:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l329
+	DECQ  R10
+	JG    l465
 	VZEROUPPER
 	RET
 
@@ -9138,31 +9672,38 @@ TEXT ·avx2Float32MinusExpRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l336:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l338
+l476:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l478
 
-l337:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (CX)(R10*2), Y0
+l477:
+	TESTQ      R8, R8
+	JZ         l479
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l479
+	PREFETCHT1 (DI)(R13*1)
+
+l479:
+	VCVTPH2PS    (CX)(R11*2), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
-	VCVTPH2PS    16(CX)(R10*2), Y2
+	VCVTPH2PS    16(CX)(R11*2), Y2
 	VMULPS       Y1, Y2, Y2
-	VCVTPH2PS    32(CX)(R10*2), Y3
+	VCVTPH2PS    32(CX)(R11*2), Y3
 	VMULPS       Y1, Y3, Y3
-	VCVTPH2PS    48(CX)(R10*2), Y4
+	VCVTPH2PS    48(CX)(R11*2), Y4
 	VMULPS       Y1, Y4, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y4
 	VMAXPS       Y0, Y4, Y0
@@ -9224,42 +9765,47 @@ l337:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VCVTPH2PS    (AX)(R10*2), Y4
+	VCVTPH2PS    (AX)(R11*2), Y4
 	VBROADCASTSS (BX), Y5
 	VFNMADD213PS Y4, Y5, Y0
-	VCVTPH2PS    16(AX)(R10*2), Y4
+	VCVTPH2PS    16(AX)(R11*2), Y4
 	VFNMADD213PS Y4, Y5, Y1
-	VCVTPH2PS    32(AX)(R10*2), Y4
+	VCVTPH2PS    32(AX)(R11*2), Y4
 	VFNMADD213PS Y4, Y5, Y2
-	VCVTPH2PS    48(AX)(R10*2), Y4
+	VCVTPH2PS    48(AX)(R11*2), Y4
 	VFNMADD213PS Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
 	VMULPS       Y4, Y3, Y3
-	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
-	VCVTPS2PH    $0x00, Y1, 16(DX)(R10*2)
-	VCVTPS2PH    $0x00, Y2, 32(DX)(R10*2)
-	VCVTPS2PH    $0x00, Y3, 48(DX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l337
+	VCVTPS2PH    $0x00, Y0, (DX)(R11*2)
+	VCVTPS2PH    $0x00, Y1, 16(DX)(R11*2)
+	VCVTPS2PH    $0x00, Y2, 32(DX)(R11*2)
+	VCVTPS2PH    $0x00, Y3, 48(DX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l477
 
-l338:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l340
+l478:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l481
 
-l339:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (CX)(R10*2), Y0
+l480:
+	TESTQ      R8, R8
+	JZ         l482
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l482
+	PREFETCHT1 (DI)(R13*1)
+
+l482:
+	VCVTPH2PS    (CX)(R11*2), Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
 	VBROADCASTSS cc2fe0000<>+0(SB), Y1
@@ -9283,31 +9829,30 @@ l339:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VCVTPH2PS    (AX)(R10*2), Y1
+	VCVTPH2PS    (AX)(R11*2), Y1
 	VBROADCASTSS (BX), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
-	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l339
+	VCVTPS2PH    $0x00, Y0, (DX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l480
 
-l340:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l481:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l336
+	DECQ  R10
+	JG    l476
 	VZEROUPPER
 	RET
 
@@ -9327,34 +9872,41 @@ TEXT ·avx2Float32MinusExpRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l341:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l343
+l483:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l485
 
-l342:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (CX)(R10*2), Y0
+l484:
+	TESTQ      R8, R8
+	JZ         l486
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l486
+	PREFETCHT1 (DI)(R13*1)
+
+l486:
+	VPMOVZXWD    (CX)(R11*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
-	VPMOVZXWD    16(CX)(R10*2), Y2
+	VPMOVZXWD    16(CX)(R11*2), Y2
 	VPSLLD       $0x10, Y2, Y2
 	VMULPS       Y1, Y2, Y2
-	VPMOVZXWD    32(CX)(R10*2), Y3
+	VPMOVZXWD    32(CX)(R11*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y1, Y3, Y3
-	VPMOVZXWD    48(CX)(R10*2), Y4
+	VPMOVZXWD    48(CX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VMULPS       Y1, Y4, Y1
 	VBROADCASTSS cc2fe0000<>+0(SB), Y4
@@ -9417,21 +9969,21 @@ l342:
 	VMULPS       Y6, Y9, Y1
 	VMULPS       Y7, Y10, Y2
 	VMULPS       Y8, Y11, Y3
-	VPMOVZXWD    (AX)(R10*2), Y4
+	VPMOVZXWD    (AX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VBROADCASTSS (BX), Y5
 	VFNMADD213PS Y4, Y5, Y0
-	VPMOVZXWD    16(AX)(R10*2), Y4
+	VPMOVZXWD    16(AX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VFNMADD213PS Y4, Y5, Y1
-	VPMOVZXWD    32(AX)(R10*2), Y4
+	VPMOVZXWD    32(AX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VFNMADD213PS Y4, Y5, Y2
-	VPMOVZXWD    48(AX)(R10*2), Y4
+	VPMOVZXWD    48(AX)(R11*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VFNMADD213PS Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y4
 	VMULPS       Y4, Y0, Y0
 	VMULPS       Y4, Y1, Y1
 	VMULPS       Y4, Y2, Y2
@@ -9449,7 +10001,7 @@ l342:
 	VPSRLD       $0x10, Y4, Y4
 	VEXTRACTI128 $0x01, Y4, X0
 	VPACKUSDW    X0, X4, X4
-	VMOVUPS      X4, (DX)(R10*2)
+	VMOVUPS      X4, (DX)(R11*2)
 	VPSRLD       $0x10, Y1, Y0
 	VBROADCASTSS c1<>+0(SB), Y4
 	VANDPS       Y4, Y0, Y0
@@ -9463,7 +10015,7 @@ l342:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X1
 	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 16(DX)(R10*2)
+	VMOVUPS      X0, 16(DX)(R11*2)
 	VPSRLD       $0x10, Y2, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -9477,7 +10029,7 @@ l342:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X2
 	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 32(DX)(R10*2)
+	VMOVUPS      X0, 32(DX)(R11*2)
 	VPSRLD       $0x10, Y3, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -9491,24 +10043,29 @@ l342:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X3
 	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 48(DX)(R10*2)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l342
+	VMOVUPS      X0, 48(DX)(R11*2)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l484
 
-l343:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l345
+l485:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l488
 
-l344:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (CX)(R10*2), Y0
+l487:
+	TESTQ      R8, R8
+	JZ         l489
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l489
+	PREFETCHT1 (DI)(R13*1)
+
+l489:
+	VPMOVZXWD    (CX)(R11*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VMULPS       Y1, Y0, Y0
@@ -9533,12 +10090,12 @@ l344:
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VFMADD213PS  Y3, Y0, Y1
 	VMULPS       Y2, Y1, Y0
-	VPMOVZXWD    (AX)(R10*2), Y1
+	VPMOVZXWD    (AX)(R11*2), Y1
 	VPSLLD       $0x10, Y1, Y1
 	VBROADCASTSS (BX), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Y1
 	VMULPS       Y1, Y0, Y0
 	VPSRLD       $0x10, Y0, Y1
 	VBROADCASTSS c1<>+0(SB), Y2
@@ -9553,25 +10110,24 @@ l344:
 	VPSRLD       $0x10, Y1, Y1
 	VEXTRACTI128 $0x01, Y1, X0
 	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (DX)(R10*2)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l344
+	VMOVUPS      X1, (DX)(R11*2)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l487
 
-l345:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l488:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l341
+	DECQ  R10
+	JG    l483
 	VZEROUPPER
 	RET
 
@@ -9593,77 +10149,73 @@ TEXT ·avx2Float32AxpbyRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l346:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l348
-
-l347:
-	VMOVUPS      (CX)(R9*4), Y0
+l490:
+	XORQ         R9, R9
+	VBROADCASTSS (BX), Y0
 	VBROADCASTSS (SI), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMULPS       Y1, Y4, Y1
-	VMOVUPS      (AX)(R9*4), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y0, Y5, Y4
-	VMOVUPS      32(AX)(R9*4), Y0
-	VFMADD213PS  Y2, Y5, Y0
-	VMOVUPS      64(AX)(R9*4), Y2
-	VFMADD213PS  Y3, Y5, Y2
-	VMOVUPS      96(AX)(R9*4), Y3
-	VFMADD213PS  Y1, Y5, Y3
-	VMOVUPS      Y4, (DX)(R9*4)
-	VMOVUPS      Y0, 32(DX)(R9*4)
-	VMOVUPS      Y2, 64(DX)(R9*4)
-	VMOVUPS      Y3, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JLE          l347
+	JG           l492
 
-l348:
+l491:
+	VMOVUPS     (CX)(R9*4), Y2
+	VMULPS      Y1, Y2, Y2
+	VMOVUPS     32(CX)(R9*4), Y3
+	VMULPS      Y1, Y3, Y3
+	VMOVUPS     64(CX)(R9*4), Y4
+	VMULPS      Y1, Y4, Y4
+	VMOVUPS     96(CX)(R9*4), Y5
+	VMULPS      Y1, Y5, Y5
+	VMOVUPS     (AX)(R9*4), Y6
+	VFMADD213PS Y2, Y0, Y6
+	VMOVUPS     32(AX)(R9*4), Y2
+	VFMADD213PS Y3, Y0, Y2
+	VMOVUPS     64(AX)(R9*4), Y3
+	VFMADD213PS Y4, Y0, Y3
+	VMOVUPS     96(AX)(R9*4), Y4
+	VFMADD213PS Y5, Y0, Y4
+	VMOVUPS     Y6, (DX)(R9*4)
+	VMOVUPS     Y2, 32(DX)(R9*4)
+	VMOVUPS     Y3, 64(DX)(R9*4)
+	VMOVUPS     Y4, 96(DX)(R9*4)
+	ADDQ        $0x20, R9
+	CMPQ        R9, R10
+	JLE         l491
+
+l492:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l350
+	JG   l494
 
-l349:
-	VMOVUPS      (CX)(R9*4), Y0
-	VBROADCASTSS (SI), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      Y1, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l349
+l493:
+	VMOVUPS     (CX)(R9*4), Y2
+	VMULPS      Y1, Y2, Y2
+	VMOVUPS     (AX)(R9*4), Y3
+	VFMADD213PS Y2, Y0, Y3
+	VMOVUPS     Y3, (DX)(R9*4)
+	ADDQ        $0x08, R9
+	CMPQ        R9, R10
+	JLE         l493
 
-l350:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l351
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VBROADCASTSS (SI), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y1, Y3, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+l494:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l495
+	LEAQ        masks<>+32(SB), R11
+	NEGQ        R10
+	VMOVUPS     (R11)(R10*4), Y2
+	NEGQ        R10
+	VMASKMOVPS  (CX)(R9*4), Y2, Y3
+	VMULPS      Y1, Y3, Y1
+	VMASKMOVPS  (AX)(R9*4), Y2, Y3
+	VFMADD213PS Y1, Y0, Y3
+	VMASKMOVPS  Y3, Y2, (DX)(R9*4)
+	ADDQ        R10, R9
 
-l351:
+l495:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -9672,7 +10224,7 @@ l351:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l346
+	JG   l490
 	VZEROUPPER
 	RET
 
@@ -9694,14 +10246,14 @@ TEXT ·avx2Float32AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l352:
+l496:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l354
+	JG   l498
 
-l353:
+l497:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -9732,15 +10284,15 @@ l353:
 	VMOVUPS     Y2, 96(DX)(R9*4)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l353
+	JLE         l497
 
-l354:
+l498:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l356
+	JG   l500
 
-l355:
+l499:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -9750,13 +10302,13 @@ l355:
 	VMOVUPS     Y1, (DX)(R9*4)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l355
+	JLE         l499
 
-l356:
+l500:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l357
+	JZ          l501
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*4), Y0
@@ -9770,14 +10322,14 @@ l356:
 	VMASKMOVPS  Y2, Y0, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l357:
+l501:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l352
+	JG   l496
 	VZEROUPPER
 	RET
 
@@ -9799,89 +10351,85 @@ TEXT ·avx2Float32AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l358:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l360
-
-l359:
-	VMOVUPS      (CX)(R9*4), Y0
+l502:
+	XORQ         R9, R9
+	VBROADCASTSS (BX), Y0
 	VBROADCASTSS (SI), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMULPS       Y1, Y4, Y1
-	VMOVUPS      (CX)(R9*4), Y4
-	VMULPS       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y4
-	VMULPS       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y4
-	VMULPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMULPS       Y4, Y1, Y1
-	VMOVUPS      (AX)(R9*4), Y4
-	VBROADCASTSS (BX), Y5
-	VFMADD213PS  Y0, Y5, Y4
-	VMOVUPS      32(AX)(R9*4), Y0
-	VFMADD213PS  Y2, Y5, Y0
-	VMOVUPS      64(AX)(R9*4), Y2
-	VFMADD213PS  Y3, Y5, Y2
-	VMOVUPS      96(AX)(R9*4), Y3
-	VFMADD213PS  Y1, Y5, Y3
-	VMOVUPS      Y4, (DX)(R9*4)
-	VMOVUPS      Y0, 32(DX)(R9*4)
-	VMOVUPS      Y2, 64(DX)(R9*4)
-	VMOVUPS      Y3, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JLE          l359
+	JG           l504
 
-l360:
+l503:
+	VMOVUPS     (CX)(R9*4), Y2
+	VMULPS      Y1, Y2, Y2
+	VMOVUPS     32(CX)(R9*4), Y3
+	VMULPS      Y1, Y3, Y3
+	VMOVUPS     64(CX)(R9*4), Y4
+	VMULPS      Y1, Y4, Y4
+	VMOVUPS     96(CX)(R9*4), Y5
+	VMULPS      Y1, Y5, Y5
+	VMOVUPS     (CX)(R9*4), Y6
+	VMULPS      Y6, Y2, Y2
+	VMOVUPS     32(CX)(R9*4), Y6
+	VMULPS      Y6, Y3, Y3
+	VMOVUPS     64(CX)(R9*4), Y6
+	VMULPS      Y6, Y4, Y4
+	VMOVUPS     96(CX)(R9*4), Y6
+	VMULPS      Y6, Y5, Y5
+	VMOVUPS     (AX)(R9*4), Y6
+	VFMADD213PS Y2, Y0, Y6
+	VMOVUPS     32(AX)(R9*4), Y2
+	VFMADD213PS Y3, Y0, Y2
+	VMOVUPS     64(AX)(R9*4), Y3
+	VFMADD213PS Y4, Y0, Y3
+	VMOVUPS     96(AX)(R9*4), Y4
+	VFMADD213PS Y5, Y0, Y4
+	VMOVUPS     Y6, (DX)(R9*4)
+	VMOVUPS     Y2, 32(DX)(R9*4)
+	VMOVUPS     Y3, 64(DX)(R9*4)
+	VMOVUPS     Y4, 96(DX)(R9*4)
+	ADDQ        $0x20, R9
+	CMPQ        R9, R10
+	JLE         l503
+
+l504:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l362
+	JG   l506
 
-l361:
-	VMOVUPS      (CX)(R9*4), Y0
-	VBROADCASTSS (SI), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*4), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      Y1, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l361
+l505:
+	VMOVUPS     (CX)(R9*4), Y2
+	VMULPS      Y1, Y2, Y2
+	VMOVUPS     (CX)(R9*4), Y3
+	VMULPS      Y3, Y2, Y2
+	VMOVUPS     (AX)(R9*4), Y3
+	VFMADD213PS Y2, Y0, Y3
+	VMOVUPS     Y3, (DX)(R9*4)
+	ADDQ        $0x08, R9
+	CMPQ        R9, R10
+	JLE         l505
 
-l362:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l363
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VBROADCASTSS (SI), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y1, Y3, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+l506:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l507
+	LEAQ        masks<>+32(SB), R11
+	NEGQ        R10
+	VMOVUPS     (R11)(R10*4), Y2
+	NEGQ        R10
+	VMASKMOVPS  (CX)(R9*4), Y2, Y3
+	VMULPS      Y1, Y3, Y1
+	VMASKMOVPS  (CX)(R9*4), Y2, Y3
+	VMULPS      Y3, Y1, Y1
+	VMASKMOVPS  (AX)(R9*4), Y2, Y3
+	VFMADD213PS Y1, Y0, Y3
+	VMASKMOVPS  Y3, Y2, (DX)(R9*4)
+	ADDQ        R10, R9
 
-l363:
+l507:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -9890,7 +10438,7 @@ l363:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l358
+	JG   l502
 	VZEROUPPER
 	RET
 
@@ -9912,14 +10460,14 @@ TEXT ·avx2Float32AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l364:
+l508:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l366
+	JG   l510
 
-l365:
+l509:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -9958,15 +10506,15 @@ l365:
 	VMOVUPS     Y2, 96(DX)(R9*4)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l365
+	JLE         l509
 
-l366:
+l510:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l368
+	JG   l512
 
-l367:
+l511:
 	VMOVUPS     (CX)(R9*4), Y0
 	VMOVUPS     (SI)(R9*4), Y1
 	VMULPS      Y1, Y0, Y0
@@ -9978,13 +10526,13 @@ l367:
 	VMOVUPS     Y1, (DX)(R9*4)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l367
+	JLE         l511
 
-l368:
+l512:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l369
+	JZ          l513
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*4), Y0
@@ -10000,20 +10548,20 @@ l368:
 	VMASKMOVPS  Y2, Y0, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l369:
+l513:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l364
+	JG   l508
 	VZEROUPPER
 	RET
 
 // func avx2Float32AdamStepRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -10033,153 +10581,159 @@ TEXT ·avx2Float32AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l370:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x20, R14
-	CMPQ R13, R14
-	JG   l372
-
-l371:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Y0
-	VSQRTPS      Y0, Y0
-	VMOVUPS      32(DX)(R13*4), Y1
-	VSQRTPS      Y1, Y1
-	VMOVUPS      64(DX)(R13*4), Y2
-	VSQRTPS      Y2, Y2
-	VMOVUPS      96(DX)(R13*4), Y3
-	VSQRTPS      Y3, Y3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Y4
-	VBROADCASTSS (R8), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y1
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      (CX)(R13*4), Y4
-	VDIVPS       Y0, Y4, Y0
-	VMOVUPS      32(CX)(R13*4), Y4
-	VDIVPS       Y1, Y4, Y1
-	VMOVUPS      64(CX)(R13*4), Y4
-	VDIVPS       Y2, Y4, Y2
-	VMOVUPS      96(CX)(R13*4), Y4
-	VDIVPS       Y3, Y4, Y3
-	VMOVUPS      (AX)(R13*4), Y4
-	VBROADCASTSS (SI), Y5
-	VMULPS       Y5, Y4, Y4
-	VMOVUPS      32(AX)(R13*4), Y6
-	VMULPS       Y5, Y6, Y6
-	VMOVUPS      64(AX)(R13*4), Y7
-	VMULPS       Y5, Y7, Y7
-	VMOVUPS      96(AX)(R13*4), Y8
-	VMULPS       Y5, Y8, Y5
-	VBROADCASTSS (DI), Y8
-	VFNMADD213PS Y4, Y8, Y0
-	VFNMADD213PS Y6, Y8, Y1
-	VFNMADD213PS Y7, Y8, Y2
-	VFNMADD213PS Y5, Y8, Y3
-	VMOVUPS      Y0, (BX)(R13*4)
-	VMOVUPS      Y1, 32(BX)(R13*4)
-	VMOVUPS      Y2, 64(BX)(R13*4)
-	VMOVUPS      Y3, 96(BX)(R13*4)
-	ADDQ         $0x20, R13
-	CMPQ         R13, R14
-	JLE          l371
-
-l372:
-	MOVQ R11, R14
-	SUBQ $0x08, R14
-	CMPQ R13, R14
-	JG   l374
-
-l373:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Y0
-	VSQRTPS      Y0, Y0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Y1
+l514:
+	XORQ         R14, R14
+	VBROADCASTSS (SI), Y0
+	VBROADCASTSS (DI), Y1
 	VBROADCASTSS (R8), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (CX)(R13*4), Y1
-	VDIVPS       Y0, Y1, Y0
-	VMOVUPS      (AX)(R13*4), Y1
-	VBROADCASTSS (SI), Y2
-	VMULPS       Y2, Y1, Y1
-	VBROADCASTSS (DI), Y2
-	VFNMADD213PS Y1, Y2, Y0
-	VMOVUPS      Y0, (BX)(R13*4)
-	ADDQ         $0x08, R13
-	CMPQ         R13, R14
-	JLE          l373
-
-l374:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l375
-	LEAQ         masks<>+32(SB), R15
-	NEGQ         R14
-	VMOVUPS      (R15)(R14*4), Y0
-	NEGQ         R14
 	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMASKMOVPS   (DX)(R13*4), Y0, Y1
-	VSQRTPS      Y1, Y1
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Y2
-	VBROADCASTSS (R8), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   (CX)(R13*4), Y0, Y2
-	VDIVPS       Y1, Y2, Y1
-	VMASKMOVPS   (AX)(R13*4), Y0, Y2
-	VBROADCASTSS (SI), Y3
-	VMULPS       Y3, Y2, Y2
-	VBROADCASTSS (DI), Y3
-	VFNMADD213PS Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R13*4)
-	ADDQ         R14, R13
+	VBROADCASTSS 240(R15), Y3
+	MOVQ         R12, R15
+	SUBQ         $0x20, R15
+	CMPQ         R14, R15
+	JG           l516
 
-l375:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*4), AX
-	LEAQ  (CX)(R13*4), CX
-	LEAQ  (DX)(R13*4), DX
-	LEAQ  (BX)(R13*4), BX
+l515:
+	TESTQ      R11, R11
+	JZ         l517
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l517
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+
+l517:
+	VMOVUPS      (DX)(R14*4), Y4
+	VSQRTPS      Y4, Y4
+	VMOVUPS      32(DX)(R14*4), Y5
+	VSQRTPS      Y5, Y5
+	VMOVUPS      64(DX)(R14*4), Y6
+	VSQRTPS      Y6, Y6
+	VMOVUPS      96(DX)(R14*4), Y7
+	VSQRTPS      Y7, Y7
+	VFMADD213PS  Y3, Y2, Y4
+	VFMADD213PS  Y3, Y2, Y5
+	VFMADD213PS  Y3, Y2, Y6
+	VFMADD213PS  Y3, Y2, Y7
+	VMOVUPS      (CX)(R14*4), Y8
+	VDIVPS       Y4, Y8, Y4
+	VMOVUPS      32(CX)(R14*4), Y8
+	VDIVPS       Y5, Y8, Y5
+	VMOVUPS      64(CX)(R14*4), Y8
+	VDIVPS       Y6, Y8, Y6
+	VMOVUPS      96(CX)(R14*4), Y8
+	VDIVPS       Y7, Y8, Y7
+	VMOVUPS      (AX)(R14*4), Y8
+	VMULPS       Y0, Y8, Y8
+	VMOVUPS      32(AX)(R14*4), Y9
+	VMULPS       Y0, Y9, Y9
+	VMOVUPS      64(AX)(R14*4), Y10
+	VMULPS       Y0, Y10, Y10
+	VMOVUPS      96(AX)(R14*4), Y11
+	VMULPS       Y0, Y11, Y11
+	VFNMADD213PS Y8, Y1, Y4
+	VFNMADD213PS Y9, Y1, Y5
+	VFNMADD213PS Y10, Y1, Y6
+	VFNMADD213PS Y11, Y1, Y7
+	VMOVUPS      Y4, (BX)(R14*4)
+	VMOVUPS      Y5, 32(BX)(R14*4)
+	VMOVUPS      Y6, 64(BX)(R14*4)
+	VMOVUPS      Y7, 96(BX)(R14*4)
+	ADDQ         $0x20, R14
+	CMPQ         R14, R15
+	JLE          l515
+
+l516:
+	MOVQ R12, R15
+	SUBQ $0x08, R15
+	CMPQ R14, R15
+	JG   l519
+
+l518:
+	TESTQ      R11, R11
+	JZ         l520
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l520
+	PREFETCHT1 (R10)(BP*1)
+
+l520:
+	VMOVUPS      (DX)(R14*4), Y4
+	VSQRTPS      Y4, Y4
+	VFMADD213PS  Y3, Y2, Y4
+	VMOVUPS      (CX)(R14*4), Y5
+	VDIVPS       Y4, Y5, Y4
+	VMOVUPS      (AX)(R14*4), Y5
+	VMULPS       Y0, Y5, Y5
+	VFNMADD213PS Y5, Y1, Y4
+	VMOVUPS      Y4, (BX)(R14*4)
+	ADDQ         $0x08, R14
+	CMPQ         R14, R15
+	JLE          l518
+
+l519:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l521
+	LEAQ       masks<>+32(SB), BP
+	NEGQ       R15
+	VMOVUPS    (BP)(R15*4), Y4
+	NEGQ       R15
+	TESTQ      R11, R11
+	JZ         l522
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l522
+	PREFETCHT1 (R10)(BP*1)
+
+l522:
+	VMASKMOVPS   (DX)(R14*4), Y4, Y5
+	VSQRTPS      Y5, Y5
+	VFMADD213PS  Y3, Y2, Y5
+	VMASKMOVPS   (CX)(R14*4), Y4, Y2
+	VDIVPS       Y5, Y2, Y2
+	VMASKMOVPS   (AX)(R14*4), Y4, Y3
+	VMULPS       Y0, Y3, Y0
+	VFNMADD213PS Y0, Y1, Y2
+	VMASKMOVPS   Y2, Y4, (BX)(R14*4)
+	ADDQ         R15, R14
+
+l521:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*4), AX
+	LEAQ  (CX)(R14*4), CX
+	LEAQ  (DX)(R14*4), DX
+	LEAQ  (BX)(R14*4), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
 	ADDQ  $0x04, R8
-	DECQ  R12
-	JG    l370
+	DECQ  R13
+	JG    l514
 	VZEROUPPER
 	RET
 
 // func avx2Float32AdamStepColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -10199,153 +10753,169 @@ TEXT ·avx2Float32AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l376:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x20, R14
-	CMPQ R13, R14
-	JG   l378
+l523:
+	XORQ R14, R14
+	MOVQ R12, R15
+	SUBQ $0x20, R15
+	CMPQ R14, R15
+	JG   l525
 
-l377:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Y0
+l524:
+	TESTQ      R11, R11
+	JZ         l526
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l526
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+
+l526:
+	VMOVUPS      (DX)(R14*4), Y0
 	VSQRTPS      Y0, Y0
-	VMOVUPS      32(DX)(R13*4), Y1
+	VMOVUPS      32(DX)(R14*4), Y1
 	VSQRTPS      Y1, Y1
-	VMOVUPS      64(DX)(R13*4), Y2
+	VMOVUPS      64(DX)(R14*4), Y2
 	VSQRTPS      Y2, Y2
-	VMOVUPS      96(DX)(R13*4), Y3
+	VMOVUPS      96(DX)(R14*4), Y3
 	VSQRTPS      Y3, Y3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Y4
-	VMOVUPS      (R8)(R13*4), Y5
+	MOVQ         t+0(FP), BP
+	VBROADCASTSS 240(BP), Y4
+	VMOVUPS      (R8)(R14*4), Y5
 	VFMADD213PS  Y4, Y5, Y0
-	VMOVUPS      32(R8)(R13*4), Y5
+	VMOVUPS      32(R8)(R14*4), Y5
 	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      64(R8)(R13*4), Y5
+	VMOVUPS      64(R8)(R14*4), Y5
 	VFMADD213PS  Y4, Y5, Y2
-	VMOVUPS      96(R8)(R13*4), Y5
+	VMOVUPS      96(R8)(R14*4), Y5
 	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      (CX)(R13*4), Y4
+	VMOVUPS      (CX)(R14*4), Y4
 	VDIVPS       Y0, Y4, Y0
-	VMOVUPS      32(CX)(R13*4), Y4
+	VMOVUPS      32(CX)(R14*4), Y4
 	VDIVPS       Y1, Y4, Y1
-	VMOVUPS      64(CX)(R13*4), Y4
+	VMOVUPS      64(CX)(R14*4), Y4
 	VDIVPS       Y2, Y4, Y2
-	VMOVUPS      96(CX)(R13*4), Y4
+	VMOVUPS      96(CX)(R14*4), Y4
 	VDIVPS       Y3, Y4, Y3
-	VMOVUPS      (AX)(R13*4), Y4
-	VMOVUPS      (SI)(R13*4), Y5
+	VMOVUPS      (AX)(R14*4), Y4
+	VMOVUPS      (SI)(R14*4), Y5
 	VMULPS       Y5, Y4, Y4
-	VMOVUPS      32(AX)(R13*4), Y5
-	VMOVUPS      32(SI)(R13*4), Y6
+	VMOVUPS      32(AX)(R14*4), Y5
+	VMOVUPS      32(SI)(R14*4), Y6
 	VMULPS       Y6, Y5, Y5
-	VMOVUPS      64(AX)(R13*4), Y6
-	VMOVUPS      64(SI)(R13*4), Y7
+	VMOVUPS      64(AX)(R14*4), Y6
+	VMOVUPS      64(SI)(R14*4), Y7
 	VMULPS       Y7, Y6, Y6
-	VMOVUPS      96(AX)(R13*4), Y7
-	VMOVUPS      96(SI)(R13*4), Y8
+	VMOVUPS      96(AX)(R14*4), Y7
+	VMOVUPS      96(SI)(R14*4), Y8
 	VMULPS       Y8, Y7, Y7
-	VMOVUPS      (DI)(R13*4), Y8
+	VMOVUPS      (DI)(R14*4), Y8
 	VFNMADD213PS Y4, Y8, Y0
-	VMOVUPS      32(DI)(R13*4), Y4
+	VMOVUPS      32(DI)(R14*4), Y4
 	VFNMADD213PS Y5, Y4, Y1
-	VMOVUPS      64(DI)(R13*4), Y4
+	VMOVUPS      64(DI)(R14*4), Y4
 	VFNMADD213PS Y6, Y4, Y2
-	VMOVUPS      96(DI)(R13*4), Y4
+	VMOVUPS      96(DI)(R14*4), Y4
 	VFNMADD213PS Y7, Y4, Y3
-	VMOVUPS      Y0, (BX)(R13*4)
-	VMOVUPS      Y1, 32(BX)(R13*4)
-	VMOVUPS      Y2, 64(BX)(R13*4)
-	VMOVUPS      Y3, 96(BX)(R13*4)
-	ADDQ         $0x20, R13
-	CMPQ         R13, R14
-	JLE          l377
+	VMOVUPS      Y0, (BX)(R14*4)
+	VMOVUPS      Y1, 32(BX)(R14*4)
+	VMOVUPS      Y2, 64(BX)(R14*4)
+	VMOVUPS      Y3, 96(BX)(R14*4)
+	ADDQ         $0x20, R14
+	CMPQ         R14, R15
+	JLE          l524
 
-l378:
-	MOVQ R11, R14
-	SUBQ $0x08, R14
-	CMPQ R13, R14
-	JG   l380
+l525:
+	MOVQ R12, R15
+	SUBQ $0x08, R15
+	CMPQ R14, R15
+	JG   l528
 
-l379:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Y0
+l527:
+	TESTQ      R11, R11
+	JZ         l529
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l529
+	PREFETCHT1 (R10)(BP*1)
+
+l529:
+	VMOVUPS      (DX)(R14*4), Y0
 	VSQRTPS      Y0, Y0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Y1
-	VMOVUPS      (R8)(R13*4), Y2
+	MOVQ         t+0(FP), BP
+	VBROADCASTSS 240(BP), Y1
+	VMOVUPS      (R8)(R14*4), Y2
 	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (CX)(R13*4), Y1
+	VMOVUPS      (CX)(R14*4), Y1
 	VDIVPS       Y0, Y1, Y0
-	VMOVUPS      (AX)(R13*4), Y1
-	VMOVUPS      (SI)(R13*4), Y2
+	VMOVUPS      (AX)(R14*4), Y1
+	VMOVUPS      (SI)(R14*4), Y2
 	VMULPS       Y2, Y1, Y1
-	VMOVUPS      (DI)(R13*4), Y2
+	VMOVUPS      (DI)(R14*4), Y2
 	VFNMADD213PS Y1, Y2, Y0
-	VMOVUPS      Y0, (BX)(R13*4)
-	ADDQ         $0x08, R13
-	CMPQ         R13, R14
-	JLE          l379
+	VMOVUPS      Y0, (BX)(R14*4)
+	ADDQ         $0x08, R14
+	CMPQ         R14, R15
+	JLE          l527
 
-l380:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l381
-	LEAQ         masks<>+32(SB), R15
-	NEGQ         R14
-	VMOVUPS      (R15)(R14*4), Y0
-	NEGQ         R14
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMASKMOVPS   (DX)(R13*4), Y0, Y1
+l528:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l530
+	LEAQ       masks<>+32(SB), BP
+	NEGQ       R15
+	VMOVUPS    (BP)(R15*4), Y0
+	NEGQ       R15
+	TESTQ      R11, R11
+	JZ         l531
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l531
+	PREFETCHT1 (R10)(BP*1)
+
+l531:
+	VMASKMOVPS   (DX)(R14*4), Y0, Y1
 	VSQRTPS      Y1, Y1
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Y2
-	VMASKMOVPS   (R8)(R13*4), Y0, Y3
+	MOVQ         t+0(FP), BP
+	VBROADCASTSS 240(BP), Y2
+	VMASKMOVPS   (R8)(R14*4), Y0, Y3
 	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   (CX)(R13*4), Y0, Y2
+	VMASKMOVPS   (CX)(R14*4), Y0, Y2
 	VDIVPS       Y1, Y2, Y1
-	VMASKMOVPS   (AX)(R13*4), Y0, Y2
-	VMASKMOVPS   (SI)(R13*4), Y0, Y3
+	VMASKMOVPS   (AX)(R14*4), Y0, Y2
+	VMASKMOVPS   (SI)(R14*4), Y0, Y3
 	VMULPS       Y3, Y2, Y2
-	VMASKMOVPS   (DI)(R13*4), Y0, Y3
+	VMASKMOVPS   (DI)(R14*4), Y0, Y3
 	VFNMADD213PS Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R13*4)
-	ADDQ         R14, R13
+	VMASKMOVPS   Y1, Y0, (BX)(R14*4)
+	ADDQ         R15, R14
 
-l381:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*4), AX
-	LEAQ  (CX)(R13*4), CX
-	LEAQ  (DX)(R13*4), DX
-	LEAQ  (BX)(R13*4), BX
+l530:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
-	DECQ  R12
-	JG    l376
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*4), AX
+	LEAQ  (CX)(R14*4), CX
+	LEAQ  (DX)(R14*4), DX
+	LEAQ  (BX)(R14*4), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
+	DECQ  R13
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -10361,14 +10931,14 @@ TEXT ·avx2Float32TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l382:
+l532:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l384
+	JG   l534
 
-l383:
+l533:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -10487,15 +11057,15 @@ l383:
 	VMOVUPS      Y1, 96(CX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l383
+	JLE          l533
 
-l384:
+l534:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l386
+	JG   l536
 
-l385:
+l535:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -10539,13 +11109,13 @@ l385:
 	VMOVUPS      Y0, (CX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l385
+	JLE          l535
 
-l386:
+l536:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l387
+	JZ           l537
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -10593,13 +11163,13 @@ l386:
 	VMASKMOVPS   Y1, Y0, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l387:
+l537:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l382
+	JG   l532
 	VZEROUPPER
 	RET
 
@@ -10621,14 +11191,14 @@ TEXT ·avx2Float32TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l388:
+l538:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l390
+	JG   l540
 
-l389:
+l539:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -10747,15 +11317,15 @@ l389:
 	VMOVUPS      Y1, 96(CX)(SI*4)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l389
+	JLE          l539
 
-l390:
+l540:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l392
+	JG   l542
 
-l391:
+l541:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Y0
 	VBROADCASTSS 240(R8), Y1
@@ -10799,13 +11369,13 @@ l391:
 	VMOVUPS      Y0, (CX)(SI*4)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l391
+	JLE          l541
 
-l392:
+l542:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l393
+	JZ           l543
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*4), Y0
@@ -10853,13 +11423,13 @@ l392:
 	VMASKMOVPS   Y1, Y0, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l393:
+l543:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l388
+	JG   l538
 	VZEROUPPER
 	RET
 
@@ -10877,14 +11447,14 @@ TEXT ·avx2Float32TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l394:
+l544:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l396
+	JG   l546
 
-l395:
+l545:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -10912,15 +11482,15 @@ l395:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l395
+	JLE          l545
 
-l396:
+l546:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l398
+	JG   l548
 
-l397:
+l547:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -10930,13 +11500,13 @@ l397:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l397
+	JLE          l547
 
-l398:
+l548:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l399
+	JZ           l549
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -10950,14 +11520,14 @@ l398:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l399:
+l549:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*4), AX
 	LEAQ (CX)(DI*4), CX
 	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l394
+	JG   l544
 	VZEROUPPER
 	RET
 
@@ -10975,14 +11545,14 @@ TEXT ·avx2Float32TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l400:
+l550:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l402
+	JG   l552
 
-l401:
+l551:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -11010,15 +11580,15 @@ l401:
 	VMOVUPS      Y3, 96(DX)(DI*4)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l401
+	JLE          l551
 
-l402:
+l552:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l404
+	JG   l554
 
-l403:
+l553:
 	VMOVUPS      (CX)(DI*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*4), Y2
@@ -11028,13 +11598,13 @@ l403:
 	VMOVUPS      Y0, (DX)(DI*4)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l403
+	JLE          l553
 
-l404:
+l554:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l405
+	JZ           l555
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*4), Y0
@@ -11048,14 +11618,14 @@ l404:
 	VMASKMOVPS   Y1, Y0, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l405:
+l555:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*4), AX
 	LEAQ (CX)(DI*4), CX
 	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l400
+	JG   l550
 	VZEROUPPER
 	RET
 
@@ -11071,88 +11641,97 @@ TEXT ·avx2Float32SquareSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l406:
-	XORQ         R8, R8
+l556:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l408
+	VBROADCASTSS (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l558
 
-l407:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*4), Y3
-	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*4), Y4
-	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*4), Y5
-	VSUBPS       Y2, Y5, Y2
+l557:
+	TESTQ      SI, SI
+	JZ         l559
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l559:
+	VMOVUPS (AX)(R9*4), Y2
+	VSUBPS  Y1, Y2, Y2
+	VMOVUPS 32(AX)(R9*4), Y3
+	VSUBPS  Y1, Y3, Y3
+	VMOVUPS 64(AX)(R9*4), Y4
+	VSUBPS  Y1, Y4, Y4
+	VMOVUPS 96(AX)(R9*4), Y5
+	VSUBPS  Y1, Y5, Y5
+	VMULPS  Y2, Y2, Y2
+	VMULPS  Y3, Y3, Y3
+	VMULPS  Y4, Y4, Y4
+	VMULPS  Y5, Y5, Y5
+	VADDPS  Y4, Y2, Y2
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y3, Y2, Y2
+	VADDPS  Y0, Y2, Y0
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l557
+
+l558:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l561
+
+l560:
+	TESTQ      SI, SI
+	JZ         l562
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l562:
+	VMOVUPS (AX)(R9*4), Y2
+	VSUBPS  Y1, Y2, Y2
+	VMULPS  Y2, Y2, Y2
+	VADDPS  Y0, Y2, Y0
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l560
+
+l561:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l563
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y2
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l564
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l564:
+	VMASKMOVPS   (AX)(R9*4), Y2, Y3
+	VSUBPS       Y1, Y3, Y1
 	VMULPS       Y1, Y1, Y1
-	VMULPS       Y3, Y3, Y3
-	VMULPS       Y4, Y4, Y4
-	VMULPS       Y2, Y2, Y2
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y2, Y3, Y3
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l407
-
-l408:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l410
-
-l409:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMULPS       Y1, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l409
-
-l410:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l411
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y1, Y2
-	VBROADCASTSS (CX), Y3
-	VSUBPS       Y3, Y2, Y2
-	VMULPS       Y2, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPS       Y0, Y3, Y0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l411:
+l563:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -11162,17 +11741,16 @@ l411:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*4), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l406
+	DECQ         R8
+	JG           l556
 	VZEROUPPER
 	RET
 
@@ -11188,109 +11766,119 @@ TEXT ·avx2Float32SquareSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l412:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l414
+l565:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l567
 
-l413:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (CX)(R8*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y1
-	VMOVUPS    32(CX)(R8*4), Y2
+l566:
+	TESTQ      SI, SI
+	JZ         l568
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l568:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (CX)(R9*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y1
+	VMOVUPS 32(CX)(R9*4), Y2
+	VSUBPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y2
+	VMOVUPS 64(CX)(R9*4), Y3
+	VSUBPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y3
+	VMOVUPS 96(CX)(R9*4), Y4
+	VSUBPS  Y4, Y3, Y3
+	VMULPS  Y0, Y0, Y0
+	VMULPS  Y1, Y1, Y1
+	VMULPS  Y2, Y2, Y2
+	VMULPS  Y3, Y3, Y3
+	VMOVUPS (DX)(R9*4), Y4
+	VADDPS  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R9*4), Y4
+	VADDPS  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R9*4), Y4
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R9*4), Y4
+	VADDPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R9*4)
+	VMOVUPS Y1, 32(DX)(R9*4)
+	VMOVUPS Y2, 64(DX)(R9*4)
+	VMOVUPS Y3, 96(DX)(R9*4)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l566
+
+l567:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l570
+
+l569:
+	TESTQ      SI, SI
+	JZ         l571
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l571:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (CX)(R9*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMULPS  Y0, Y0, Y0
+	VMOVUPS (DX)(R9*4), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R9*4)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l569
+
+l570:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l572
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l573
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l573:
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (CX)(R9*4), Y0, Y2
 	VSUBPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y2
-	VMOVUPS    64(CX)(R8*4), Y3
-	VSUBPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y3
-	VMOVUPS    96(CX)(R8*4), Y4
-	VSUBPS     Y4, Y3, Y3
-	VMULPS     Y0, Y0, Y0
 	VMULPS     Y1, Y1, Y1
-	VMULPS     Y2, Y2, Y2
-	VMULPS     Y3, Y3, Y3
-	VMOVUPS    (DX)(R8*4), Y4
-	VADDPS     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R8*4), Y4
-	VADDPS     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R8*4), Y4
-	VADDPS     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R8*4), Y4
-	VADDPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R8*4)
-	VMOVUPS    Y1, 32(DX)(R8*4)
-	VMOVUPS    Y2, 64(DX)(R8*4)
-	VMOVUPS    Y3, 96(DX)(R8*4)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l413
-
-l414:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l416
-
-l415:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (CX)(R8*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMULPS     Y0, Y0, Y0
-	VMOVUPS    (DX)(R8*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R8*4)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l415
-
-l416:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l417
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*4), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPS (AX)(R8*4), Y0, Y1
-	VMASKMOVPS (CX)(R8*4), Y0, Y2
-	VSUBPS     Y2, Y1, Y1
-	VMULPS     Y1, Y1, Y1
-	VMASKMOVPS (DX)(R8*4), Y0, Y2
+	VMASKMOVPS (DX)(R9*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R8*4)
-	ADDQ       R9, R8
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
+	ADDQ       R10, R9
 
-l417:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
+l572:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l412
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l565
 	VZEROUPPER
 	RET
 
@@ -11308,100 +11896,110 @@ TEXT ·avx2Float32MulAddRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l418:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l420
+l574:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l576
 
-l419:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Y0
-	VMOVUPS     (DX)(R9*4), Y1
-	VMOVUPS     (CX)(R9*4), Y2
+l575:
+	TESTQ      DI, DI
+	JZ         l577
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l577:
+	VMOVUPS     (AX)(R10*4), Y0
+	VMOVUPS     (DX)(R10*4), Y1
+	VMOVUPS     (CX)(R10*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     32(AX)(R9*4), Y1
-	VMOVUPS     32(DX)(R9*4), Y2
-	VMOVUPS     32(CX)(R9*4), Y3
+	VMOVUPS     32(AX)(R10*4), Y1
+	VMOVUPS     32(DX)(R10*4), Y2
+	VMOVUPS     32(CX)(R10*4), Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMOVUPS     64(AX)(R9*4), Y2
-	VMOVUPS     64(DX)(R9*4), Y3
-	VMOVUPS     64(CX)(R9*4), Y4
+	VMOVUPS     64(AX)(R10*4), Y2
+	VMOVUPS     64(DX)(R10*4), Y3
+	VMOVUPS     64(CX)(R10*4), Y4
 	VFMADD213PS Y3, Y4, Y2
-	VMOVUPS     96(AX)(R9*4), Y3
-	VMOVUPS     96(DX)(R9*4), Y4
-	VMOVUPS     96(CX)(R9*4), Y5
+	VMOVUPS     96(AX)(R10*4), Y3
+	VMOVUPS     96(DX)(R10*4), Y4
+	VMOVUPS     96(CX)(R10*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     Y0, (BX)(R9*4)
-	VMOVUPS     Y1, 32(BX)(R9*4)
-	VMOVUPS     Y2, 64(BX)(R9*4)
-	VMOVUPS     Y3, 96(BX)(R9*4)
-	ADDQ        $0x20, R9
-	CMPQ        R9, R10
-	JLE         l419
+	VMOVUPS     Y0, (BX)(R10*4)
+	VMOVUPS     Y1, 32(BX)(R10*4)
+	VMOVUPS     Y2, 64(BX)(R10*4)
+	VMOVUPS     Y3, 96(BX)(R10*4)
+	ADDQ        $0x20, R10
+	CMPQ        R10, R11
+	JLE         l575
 
-l420:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l422
+l576:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l579
 
-l421:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Y0
-	VMOVUPS     (DX)(R9*4), Y1
-	VMOVUPS     (CX)(R9*4), Y2
+l578:
+	TESTQ      DI, DI
+	JZ         l580
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l580:
+	VMOVUPS     (AX)(R10*4), Y0
+	VMOVUPS     (DX)(R10*4), Y1
+	VMOVUPS     (CX)(R10*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     Y0, (BX)(R9*4)
-	ADDQ        $0x08, R9
-	CMPQ        R9, R10
-	JLE         l421
+	VMOVUPS     Y0, (BX)(R10*4)
+	ADDQ        $0x08, R10
+	CMPQ        R10, R11
+	JLE         l578
 
-l422:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l423
-	LEAQ        masks<>+32(SB), R11
-	NEGQ        R10
-	VMOVUPS     (R11)(R10*4), Y0
-	NEGQ        R10
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMASKMOVPS  (AX)(R9*4), Y0, Y1
-	VMASKMOVPS  (DX)(R9*4), Y0, Y2
-	VMASKMOVPS  (CX)(R9*4), Y0, Y3
+l579:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l581
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l582
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l582:
+	VMASKMOVPS  (AX)(R10*4), Y0, Y1
+	VMASKMOVPS  (DX)(R10*4), Y0, Y2
+	VMASKMOVPS  (CX)(R10*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  Y1, Y0, (BX)(R9*4)
-	ADDQ        R10, R9
+	VMASKMOVPS  Y1, Y0, (BX)(R10*4)
+	ADDQ        R11, R10
 
-l423:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	LEAQ  (BX)(R9*4), BX
+l581:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l418
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	LEAQ  (BX)(R10*4), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l574
 	VZEROUPPER
 	RET
 
@@ -11419,100 +12017,110 @@ TEXT ·avx2Float32MulAddColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l424:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l426
+l583:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l585
 
-l425:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Y0
-	VMOVUPS     (DX)(R9*4), Y1
-	VMOVUPS     (CX)(R9*4), Y2
+l584:
+	TESTQ      DI, DI
+	JZ         l586
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l586:
+	VMOVUPS     (AX)(R10*4), Y0
+	VMOVUPS     (DX)(R10*4), Y1
+	VMOVUPS     (CX)(R10*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     32(AX)(R9*4), Y1
-	VMOVUPS     32(DX)(R9*4), Y2
-	VMOVUPS     32(CX)(R9*4), Y3
+	VMOVUPS     32(AX)(R10*4), Y1
+	VMOVUPS     32(DX)(R10*4), Y2
+	VMOVUPS     32(CX)(R10*4), Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMOVUPS     64(AX)(R9*4), Y2
-	VMOVUPS     64(DX)(R9*4), Y3
-	VMOVUPS     64(CX)(R9*4), Y4
+	VMOVUPS     64(AX)(R10*4), Y2
+	VMOVUPS     64(DX)(R10*4), Y3
+	VMOVUPS     64(CX)(R10*4), Y4
 	VFMADD213PS Y3, Y4, Y2
-	VMOVUPS     96(AX)(R9*4), Y3
-	VMOVUPS     96(DX)(R9*4), Y4
-	VMOVUPS     96(CX)(R9*4), Y5
+	VMOVUPS     96(AX)(R10*4), Y3
+	VMOVUPS     96(DX)(R10*4), Y4
+	VMOVUPS     96(CX)(R10*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     Y0, (BX)(R9*4)
-	VMOVUPS     Y1, 32(BX)(R9*4)
-	VMOVUPS     Y2, 64(BX)(R9*4)
-	VMOVUPS     Y3, 96(BX)(R9*4)
-	ADDQ        $0x20, R9
-	CMPQ        R9, R10
-	JLE         l425
+	VMOVUPS     Y0, (BX)(R10*4)
+	VMOVUPS     Y1, 32(BX)(R10*4)
+	VMOVUPS     Y2, 64(BX)(R10*4)
+	VMOVUPS     Y3, 96(BX)(R10*4)
+	ADDQ        $0x20, R10
+	CMPQ        R10, R11
+	JLE         l584
 
-l426:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l428
+l585:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l588
 
-l427:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Y0
-	VMOVUPS     (DX)(R9*4), Y1
-	VMOVUPS     (CX)(R9*4), Y2
+l587:
+	TESTQ      DI, DI
+	JZ         l589
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l589:
+	VMOVUPS     (AX)(R10*4), Y0
+	VMOVUPS     (DX)(R10*4), Y1
+	VMOVUPS     (CX)(R10*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     Y0, (BX)(R9*4)
-	ADDQ        $0x08, R9
-	CMPQ        R9, R10
-	JLE         l427
+	VMOVUPS     Y0, (BX)(R10*4)
+	ADDQ        $0x08, R10
+	CMPQ        R10, R11
+	JLE         l587
 
-l428:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l429
-	LEAQ        masks<>+32(SB), R11
-	NEGQ        R10
-	VMOVUPS     (R11)(R10*4), Y0
-	NEGQ        R10
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMASKMOVPS  (AX)(R9*4), Y0, Y1
-	VMASKMOVPS  (DX)(R9*4), Y0, Y2
-	VMASKMOVPS  (CX)(R9*4), Y0, Y3
+l588:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l590
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l591
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l591:
+	VMASKMOVPS  (AX)(R10*4), Y0, Y1
+	VMASKMOVPS  (DX)(R10*4), Y0, Y2
+	VMASKMOVPS  (CX)(R10*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  Y1, Y0, (BX)(R9*4)
-	ADDQ        R10, R9
+	VMASKMOVPS  Y1, Y0, (BX)(R10*4)
+	ADDQ        R11, R10
 
-l429:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	LEAQ  (BX)(R9*4), BX
+l590:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l424
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	LEAQ  (BX)(R10*4), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -11536,116 +12144,126 @@ TEXT ·avx2Float32CombineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l430:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l432
-
-l431:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      32(CX)(R12*4), Y3
-	VFMADD213PS  Y1, Y2, Y3
-	VMOVUPS      64(CX)(R12*4), Y4
-	VFMADD213PS  Y1, Y2, Y4
-	VMOVUPS      96(CX)(R12*4), Y5
-	VFMADD213PS  Y1, Y2, Y5
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      32(AX)(R12*4), Y0
-	VFMADD213PS  Y3, Y2, Y0
-	VMOVUPS      64(AX)(R12*4), Y3
-	VFMADD213PS  Y4, Y2, Y3
-	VMOVUPS      96(AX)(R12*4), Y4
-	VFMADD213PS  Y5, Y2, Y4
-	VMOVUPS      Y1, (DX)(R12*4)
-	VMOVUPS      Y0, 32(DX)(R12*4)
-	VMOVUPS      Y3, 64(DX)(R12*4)
-	VMOVUPS      Y4, 96(DX)(R12*4)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l431
-
-l432:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l434
-
-l433:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      Y1, (DX)(R12*4)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l433
-
-l434:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l435
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*4), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPS   (CX)(R12*4), Y0, Y1
+l592:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (DI), Y2
-	VBROADCASTSS (SI), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   (AX)(R12*4), Y0, Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y1, Y3, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R12*4)
-	ADDQ         R13, R12
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l594
 
-l435:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
+l593:
+	TESTQ      R10, R10
+	JZ         l595
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l595
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l595:
+	VMOVUPS     (CX)(R13*4), Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     32(CX)(R13*4), Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMOVUPS     64(CX)(R13*4), Y5
+	VFMADD213PS Y2, Y1, Y5
+	VMOVUPS     96(CX)(R13*4), Y6
+	VFMADD213PS Y2, Y1, Y6
+	VMOVUPS     (AX)(R13*4), Y7
+	VFMADD213PS Y3, Y0, Y7
+	VMOVUPS     32(AX)(R13*4), Y3
+	VFMADD213PS Y4, Y0, Y3
+	VMOVUPS     64(AX)(R13*4), Y4
+	VFMADD213PS Y5, Y0, Y4
+	VMOVUPS     96(AX)(R13*4), Y5
+	VFMADD213PS Y6, Y0, Y5
+	VMOVUPS     Y7, (DX)(R13*4)
+	VMOVUPS     Y3, 32(DX)(R13*4)
+	VMOVUPS     Y4, 64(DX)(R13*4)
+	VMOVUPS     Y5, 96(DX)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l593
+
+l594:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l597
+
+l596:
+	TESTQ      R10, R10
+	JZ         l598
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l598
+	PREFETCHT1 (R9)(R15*1)
+
+l598:
+	VMOVUPS     (CX)(R13*4), Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     (AX)(R13*4), Y4
+	VFMADD213PS Y3, Y0, Y4
+	VMOVUPS     Y4, (DX)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l596
+
+l597:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l599
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y3
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l600
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l600
+	PREFETCHT1 (R9)(R15*1)
+
+l600:
+	VMASKMOVPS  (CX)(R13*4), Y3, Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMASKMOVPS  (AX)(R13*4), Y3, Y1
+	VFMADD213PS Y4, Y0, Y1
+	VMASKMOVPS  Y1, Y3, (DX)(R13*4)
+	ADDQ        R14, R13
+
+l599:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l430
+	DECQ  R12
+	JG    l592
 	VZEROUPPER
 	RET
 
@@ -11669,122 +12287,138 @@ TEXT ·avx2Float32CombineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l436:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l438
+l601:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l603
 
-l437:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  64(R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	VMOVUPS     (CX)(R12*4), Y0
-	VMOVUPS     (DI)(R12*4), Y1
-	VMOVUPS     (SI)(R12*4), Y2
+l602:
+	TESTQ      R10, R10
+	JZ         l604
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l604
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l604:
+	VMOVUPS     (CX)(R13*4), Y0
+	VMOVUPS     (DI)(R13*4), Y1
+	VMOVUPS     (SI)(R13*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     32(CX)(R12*4), Y1
-	VMOVUPS     32(DI)(R12*4), Y2
-	VMOVUPS     32(SI)(R12*4), Y3
+	VMOVUPS     32(CX)(R13*4), Y1
+	VMOVUPS     32(DI)(R13*4), Y2
+	VMOVUPS     32(SI)(R13*4), Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMOVUPS     64(CX)(R12*4), Y2
-	VMOVUPS     64(DI)(R12*4), Y3
-	VMOVUPS     64(SI)(R12*4), Y4
+	VMOVUPS     64(CX)(R13*4), Y2
+	VMOVUPS     64(DI)(R13*4), Y3
+	VMOVUPS     64(SI)(R13*4), Y4
 	VFMADD213PS Y3, Y4, Y2
-	VMOVUPS     96(CX)(R12*4), Y3
-	VMOVUPS     96(DI)(R12*4), Y4
-	VMOVUPS     96(SI)(R12*4), Y5
+	VMOVUPS     96(CX)(R13*4), Y3
+	VMOVUPS     96(DI)(R13*4), Y4
+	VMOVUPS     96(SI)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     (AX)(R12*4), Y4
-	VMOVUPS     (BX)(R12*4), Y5
+	VMOVUPS     (AX)(R13*4), Y4
+	VMOVUPS     (BX)(R13*4), Y5
 	VFMADD213PS Y0, Y5, Y4
-	VMOVUPS     32(AX)(R12*4), Y0
-	VMOVUPS     32(BX)(R12*4), Y5
+	VMOVUPS     32(AX)(R13*4), Y0
+	VMOVUPS     32(BX)(R13*4), Y5
 	VFMADD213PS Y1, Y5, Y0
-	VMOVUPS     64(AX)(R12*4), Y1
-	VMOVUPS     64(BX)(R12*4), Y5
+	VMOVUPS     64(AX)(R13*4), Y1
+	VMOVUPS     64(BX)(R13*4), Y5
 	VFMADD213PS Y2, Y5, Y1
-	VMOVUPS     96(AX)(R12*4), Y2
-	VMOVUPS     96(BX)(R12*4), Y5
+	VMOVUPS     96(AX)(R13*4), Y2
+	VMOVUPS     96(BX)(R13*4), Y5
 	VFMADD213PS Y3, Y5, Y2
-	VMOVUPS     Y4, (DX)(R12*4)
-	VMOVUPS     Y0, 32(DX)(R12*4)
-	VMOVUPS     Y1, 64(DX)(R12*4)
-	VMOVUPS     Y2, 96(DX)(R12*4)
-	ADDQ        $0x20, R12
-	CMPQ        R12, R13
-	JLE         l437
+	VMOVUPS     Y4, (DX)(R13*4)
+	VMOVUPS     Y0, 32(DX)(R13*4)
+	VMOVUPS     Y1, 64(DX)(R13*4)
+	VMOVUPS     Y2, 96(DX)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l602
 
-l438:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l440
+l603:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l606
 
-l439:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (CX)(R12*4), Y0
-	VMOVUPS     (DI)(R12*4), Y1
-	VMOVUPS     (SI)(R12*4), Y2
+l605:
+	TESTQ      R10, R10
+	JZ         l607
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l607
+	PREFETCHT1 (R9)(R15*1)
+
+l607:
+	VMOVUPS     (CX)(R13*4), Y0
+	VMOVUPS     (DI)(R13*4), Y1
+	VMOVUPS     (SI)(R13*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     (AX)(R12*4), Y1
-	VMOVUPS     (BX)(R12*4), Y2
+	VMOVUPS     (AX)(R13*4), Y1
+	VMOVUPS     (BX)(R13*4), Y2
 	VFMADD213PS Y0, Y2, Y1
-	VMOVUPS     Y1, (DX)(R12*4)
-	ADDQ        $0x08, R12
-	CMPQ        R12, R13
-	JLE         l439
+	VMOVUPS     Y1, (DX)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l605
 
-l440:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l441
-	LEAQ        masks<>+32(SB), R14
-	NEGQ        R13
-	VMOVUPS     (R14)(R13*4), Y0
-	NEGQ        R13
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMASKMOVPS  (CX)(R12*4), Y0, Y1
-	VMASKMOVPS  (DI)(R12*4), Y0, Y2
-	VMASKMOVPS  (SI)(R12*4), Y0, Y3
+l606:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l608
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l609
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l609
+	PREFETCHT1 (R9)(R15*1)
+
+l609:
+	VMASKMOVPS  (CX)(R13*4), Y0, Y1
+	VMASKMOVPS  (DI)(R13*4), Y0, Y2
+	VMASKMOVPS  (SI)(R13*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  (AX)(R12*4), Y0, Y2
-	VMASKMOVPS  (BX)(R12*4), Y0, Y3
+	VMASKMOVPS  (AX)(R13*4), Y0, Y2
+	VMASKMOVPS  (BX)(R13*4), Y0, Y3
 	VFMADD213PS Y1, Y3, Y2
-	VMASKMOVPS  Y2, Y0, (DX)(R12*4)
-	ADDQ        R13, R12
+	VMASKMOVPS  Y2, Y0, (DX)(R13*4)
+	ADDQ        R14, R13
 
-l441:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
+l608:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l436
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l601
 	VZEROUPPER
 	RET
 
@@ -11808,144 +12442,156 @@ TEXT ·avx2Float32CombineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l442:
-	XORQ         R12, R12
-	MOVQ         DX, R13
-	NEGQ         R13
-	ANDQ         $0x1f, R13
-	SHRQ         $0x02, R13
-	CMPQ         R13, R10
-	CMOVQGT      R10, R13
-	TESTQ        R13, R13
-	JZ           l443
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*4), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPS   (CX)(R12*4), Y0, Y1
+l610:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS (SI), Y1
 	VBROADCASTSS (DI), Y2
-	VBROADCASTSS (SI), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   (AX)(R12*4), Y0, Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y1, Y3, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R12*4)
-	ADDQ         R13, R12
+	MOVQ         DX, R14
+	NEGQ         R14
+	ANDQ         $0x1f, R14
+	SHRQ         $0x02, R14
+	CMPQ         R14, R11
+	CMOVQGT      R11, R14
+	TESTQ        R14, R14
+	JZ           l611
+	LEAQ         masks<>+32(SB), R15
+	NEGQ         R14
+	VMOVUPS      (R15)(R14*4), Y3
+	NEGQ         R14
+	TESTQ        R10, R10
+	JZ           l612
+	MOVQ         R10, R15
+	IMULQ        R13, R15
+	PREFETCHT1   (R8)(R15*1)
+	CMPQ         R9, R8
+	JE           l612
+	PREFETCHT1   (R9)(R15*1)
 
-l443:
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l445
+l612:
+	VMASKMOVPS  (CX)(R13*4), Y3, Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMASKMOVPS  (AX)(R13*4), Y3, Y5
+	VFMADD213PS Y4, Y0, Y5
+	VMASKMOVPS  Y5, Y3, (DX)(R13*4)
+	ADDQ        R14, R13
 
-l444:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      32(CX)(R12*4), Y3
-	VFMADD213PS  Y1, Y2, Y3
-	VMOVUPS      64(CX)(R12*4), Y4
-	VFMADD213PS  Y1, Y2, Y4
-	VMOVUPS      96(CX)(R12*4), Y5
-	VFMADD213PS  Y1, Y2, Y5
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      32(AX)(R12*4), Y0
-	VFMADD213PS  Y3, Y2, Y0
-	VMOVUPS      64(AX)(R12*4), Y3
-	VFMADD213PS  Y4, Y2, Y3
-	VMOVUPS      96(AX)(R12*4), Y4
-	VFMADD213PS  Y5, Y2, Y4
-	VMOVNTPS     Y1, (DX)(R12*4)
-	VMOVNTPS     Y0, 32(DX)(R12*4)
-	VMOVNTPS     Y3, 64(DX)(R12*4)
-	VMOVNTPS     Y4, 96(DX)(R12*4)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l444
+l611:
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l614
 
-l445:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l447
+l613:
+	TESTQ      R10, R10
+	JZ         l615
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l615
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
 
-l446:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVNTPS     Y1, (DX)(R12*4)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l446
+l615:
+	VMOVUPS     (CX)(R13*4), Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     32(CX)(R13*4), Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMOVUPS     64(CX)(R13*4), Y5
+	VFMADD213PS Y2, Y1, Y5
+	VMOVUPS     96(CX)(R13*4), Y6
+	VFMADD213PS Y2, Y1, Y6
+	VMOVUPS     (AX)(R13*4), Y7
+	VFMADD213PS Y3, Y0, Y7
+	VMOVUPS     32(AX)(R13*4), Y3
+	VFMADD213PS Y4, Y0, Y3
+	VMOVUPS     64(AX)(R13*4), Y4
+	VFMADD213PS Y5, Y0, Y4
+	VMOVUPS     96(AX)(R13*4), Y5
+	VFMADD213PS Y6, Y0, Y5
+	VMOVNTPS    Y7, (DX)(R13*4)
+	VMOVNTPS    Y3, 32(DX)(R13*4)
+	VMOVNTPS    Y4, 64(DX)(R13*4)
+	VMOVNTPS    Y5, 96(DX)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l613
 
-l447:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l448
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*4), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPS   (CX)(R12*4), Y0, Y1
-	VBROADCASTSS (DI), Y2
-	VBROADCASTSS (SI), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   (AX)(R12*4), Y0, Y2
-	VBROADCASTSS (BX), Y3
-	VFMADD213PS  Y1, Y3, Y2
-	VMASKMOVPS   Y2, Y0, (DX)(R12*4)
-	ADDQ         R13, R12
+l614:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l617
 
-l448:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
+l616:
+	TESTQ      R10, R10
+	JZ         l618
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l618
+	PREFETCHT1 (R9)(R15*1)
+
+l618:
+	VMOVUPS     (CX)(R13*4), Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     (AX)(R13*4), Y4
+	VFMADD213PS Y3, Y0, Y4
+	VMOVNTPS    Y4, (DX)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l616
+
+l617:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l619
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y3
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l620
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l620
+	PREFETCHT1 (R9)(R15*1)
+
+l620:
+	VMASKMOVPS  (CX)(R13*4), Y3, Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMASKMOVPS  (AX)(R13*4), Y3, Y1
+	VFMADD213PS Y4, Y0, Y1
+	VMASKMOVPS  Y1, Y3, (DX)(R13*4)
+	ADDQ        R14, R13
+
+l619:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l442
+	DECQ  R12
+	JG    l610
 	VZEROUPPER
 	RET
 
@@ -11969,90 +12615,98 @@ TEXT ·avx2Float32CombineRowsFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l449:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l451
+l621:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (DI), Y2
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l623
 
-l450:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      32(CX)(R12*4), Y3
-	VFMADD213PS  Y1, Y2, Y3
-	VMOVUPS      64(CX)(R12*4), Y4
-	VFMADD213PS  Y1, Y2, Y4
-	VMOVUPS      96(CX)(R12*4), Y5
-	VFMADD213PS  Y1, Y2, Y5
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      32(AX)(R12*4), Y0
-	VFMADD213PS  Y3, Y2, Y0
-	VMOVUPS      64(AX)(R12*4), Y3
-	VFMADD213PS  Y4, Y2, Y3
-	VMOVUPS      96(AX)(R12*4), Y4
-	VFMADD213PS  Y5, Y2, Y4
-	VCVTPS2PH    $0x00, Y1, (DX)(R12*2)
-	VCVTPS2PH    $0x00, Y0, 16(DX)(R12*2)
-	VCVTPS2PH    $0x00, Y3, 32(DX)(R12*2)
-	VCVTPS2PH    $0x00, Y4, 48(DX)(R12*2)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l450
+l622:
+	TESTQ      R10, R10
+	JZ         l624
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l624
+	PREFETCHT1 (R9)(R15*1)
 
-l451:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l453
+l624:
+	VMOVUPS     (CX)(R13*4), Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     32(CX)(R13*4), Y4
+	VFMADD213PS Y2, Y1, Y4
+	VMOVUPS     64(CX)(R13*4), Y5
+	VFMADD213PS Y2, Y1, Y5
+	VMOVUPS     96(CX)(R13*4), Y6
+	VFMADD213PS Y2, Y1, Y6
+	VMOVUPS     (AX)(R13*4), Y7
+	VFMADD213PS Y3, Y0, Y7
+	VMOVUPS     32(AX)(R13*4), Y3
+	VFMADD213PS Y4, Y0, Y3
+	VMOVUPS     64(AX)(R13*4), Y4
+	VFMADD213PS Y5, Y0, Y4
+	VMOVUPS     96(AX)(R13*4), Y5
+	VFMADD213PS Y6, Y0, Y5
+	VCVTPS2PH   $0x00, Y7, (DX)(R13*2)
+	VCVTPS2PH   $0x00, Y3, 16(DX)(R13*2)
+	VCVTPS2PH   $0x00, Y4, 32(DX)(R13*2)
+	VCVTPS2PH   $0x00, Y5, 48(DX)(R13*2)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l622
 
-l452:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VCVTPS2PH    $0x00, Y1, (DX)(R12*2)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l452
+l623:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l626
 
-l453:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*2), DX
+l625:
+	TESTQ      R10, R10
+	JZ         l627
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l627
+	PREFETCHT1 (R9)(R15*1)
+
+l627:
+	VMOVUPS     (CX)(R13*4), Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     (AX)(R13*4), Y4
+	VFMADD213PS Y3, Y0, Y4
+	VCVTPS2PH   $0x00, Y4, (DX)(R13*2)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l625
+
+l626:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*2), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l449
+	DECQ  R12
+	JG    l621
 	VZEROUPPER
 	RET
 
@@ -12076,155 +12730,163 @@ TEXT ·avx2Float32CombineRowsBFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l454:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l456
+l628:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Y0
+	VBROADCASTSS (SI), Y1
+	VBROADCASTSS (DI), Y2
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l630
 
-l455:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      32(CX)(R12*4), Y3
-	VFMADD213PS  Y1, Y2, Y3
-	VMOVUPS      64(CX)(R12*4), Y4
-	VFMADD213PS  Y1, Y2, Y4
-	VMOVUPS      96(CX)(R12*4), Y5
-	VFMADD213PS  Y1, Y2, Y5
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VMOVUPS      32(AX)(R12*4), Y0
-	VFMADD213PS  Y3, Y2, Y0
-	VMOVUPS      64(AX)(R12*4), Y3
-	VFMADD213PS  Y4, Y2, Y3
-	VMOVUPS      96(AX)(R12*4), Y4
-	VFMADD213PS  Y5, Y2, Y4
-	VPSRLD       $0x10, Y1, Y2
+l629:
+	TESTQ      R10, R10
+	JZ         l631
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l631
+	PREFETCHT1 (R9)(R15*1)
+
+l631:
+	VMOVUPS      (CX)(R13*4), Y3
+	VFMADD213PS  Y2, Y1, Y3
+	VMOVUPS      32(CX)(R13*4), Y4
+	VFMADD213PS  Y2, Y1, Y4
+	VMOVUPS      64(CX)(R13*4), Y5
+	VFMADD213PS  Y2, Y1, Y5
+	VMOVUPS      96(CX)(R13*4), Y6
+	VFMADD213PS  Y2, Y1, Y6
+	VMOVUPS      (AX)(R13*4), Y7
+	VFMADD213PS  Y3, Y0, Y7
+	VMOVUPS      32(AX)(R13*4), Y3
+	VFMADD213PS  Y4, Y0, Y3
+	VMOVUPS      64(AX)(R13*4), Y4
+	VFMADD213PS  Y5, Y0, Y4
+	VMOVUPS      96(AX)(R13*4), Y5
+	VFMADD213PS  Y6, Y0, Y5
+	VPSRLD       $0x10, Y7, Y6
+	VBROADCASTSS c1<>+0(SB), Y8
+	VANDPS       Y8, Y6, Y6
+	VBROADCASTSS c7fff<>+0(SB), Y8
+	VPADDD       Y8, Y6, Y6
+	VPADDD       Y7, Y6, Y6
+	VBROADCASTSS c400000<>+0(SB), Y8
+	VCMPPS       $0x03, Y7, Y7, Y9
+	VORPS        Y8, Y7, Y7
+	VBLENDVPS    Y9, Y7, Y6, Y6
+	VPSRLD       $0x10, Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X7
+	VPACKUSDW    X7, X6, X6
+	VMOVUPS      X6, (DX)(R13*2)
+	VPSRLD       $0x10, Y3, Y6
+	VBROADCASTSS c1<>+0(SB), Y7
+	VANDPS       Y7, Y6, Y6
+	VBROADCASTSS c7fff<>+0(SB), Y7
+	VPADDD       Y7, Y6, Y6
+	VPADDD       Y3, Y6, Y6
+	VBROADCASTSS c400000<>+0(SB), Y7
+	VCMPPS       $0x03, Y3, Y3, Y8
+	VORPS        Y7, Y3, Y3
+	VBLENDVPS    Y8, Y3, Y6, Y6
+	VPSRLD       $0x10, Y6, Y6
+	VEXTRACTI128 $0x01, Y6, X3
+	VPACKUSDW    X3, X6, X6
+	VMOVUPS      X6, 16(DX)(R13*2)
+	VPSRLD       $0x10, Y4, Y3
+	VBROADCASTSS c1<>+0(SB), Y6
+	VANDPS       Y6, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y6
+	VPADDD       Y6, Y3, Y3
+	VPADDD       Y4, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y6
+	VCMPPS       $0x03, Y4, Y4, Y7
+	VORPS        Y6, Y4, Y4
+	VBLENDVPS    Y7, Y4, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VMOVUPS      X3, 32(DX)(R13*2)
+	VPSRLD       $0x10, Y5, Y3
+	VBROADCASTSS c1<>+0(SB), Y4
+	VANDPS       Y4, Y3, Y3
+	VBROADCASTSS c7fff<>+0(SB), Y4
+	VPADDD       Y4, Y3, Y3
+	VPADDD       Y5, Y3, Y3
+	VBROADCASTSS c400000<>+0(SB), Y4
+	VCMPPS       $0x03, Y5, Y5, Y6
+	VORPS        Y4, Y5, Y5
+	VBLENDVPS    Y6, Y5, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X5
+	VPACKUSDW    X5, X3, X3
+	VMOVUPS      X3, 48(DX)(R13*2)
+	ADDQ         $0x20, R13
+	CMPQ         R13, R14
+	JLE          l629
+
+l630:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l633
+
+l632:
+	TESTQ      R10, R10
+	JZ         l634
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l634
+	PREFETCHT1 (R9)(R15*1)
+
+l634:
+	VMOVUPS      (CX)(R13*4), Y3
+	VFMADD213PS  Y2, Y1, Y3
+	VMOVUPS      (AX)(R13*4), Y4
+	VFMADD213PS  Y3, Y0, Y4
+	VPSRLD       $0x10, Y4, Y3
 	VBROADCASTSS c1<>+0(SB), Y5
-	VANDPS       Y5, Y2, Y2
+	VANDPS       Y5, Y3, Y3
 	VBROADCASTSS c7fff<>+0(SB), Y5
-	VPADDD       Y5, Y2, Y2
-	VPADDD       Y1, Y2, Y2
+	VPADDD       Y5, Y3, Y3
+	VPADDD       Y4, Y3, Y3
 	VBROADCASTSS c400000<>+0(SB), Y5
-	VCMPPS       $0x03, Y1, Y1, Y6
-	VORPS        Y5, Y1, Y1
-	VBLENDVPS    Y6, Y1, Y2, Y2
-	VPSRLD       $0x10, Y2, Y2
-	VEXTRACTI128 $0x01, Y2, X1
-	VPACKUSDW    X1, X2, X2
-	VMOVUPS      X2, (DX)(R12*2)
-	VPSRLD       $0x10, Y0, Y1
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y1, Y1
-	VPADDD       Y0, Y1, Y1
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y0, Y0, Y5
-	VORPS        Y2, Y0, Y0
-	VBLENDVPS    Y5, Y0, Y1, Y1
-	VPSRLD       $0x10, Y1, Y1
-	VEXTRACTI128 $0x01, Y1, X0
-	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, 16(DX)(R12*2)
-	VPSRLD       $0x10, Y3, Y0
-	VBROADCASTSS c1<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y1
-	VPADDD       Y1, Y0, Y0
-	VPADDD       Y3, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y1
-	VCMPPS       $0x03, Y3, Y3, Y2
-	VORPS        Y1, Y3, Y3
-	VBLENDVPS    Y2, Y3, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X3
-	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 32(DX)(R12*2)
-	VPSRLD       $0x10, Y4, Y0
-	VBROADCASTSS c1<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y1
-	VPADDD       Y1, Y0, Y0
-	VPADDD       Y4, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y1
-	VCMPPS       $0x03, Y4, Y4, Y2
-	VORPS        Y1, Y4, Y4
-	VBLENDVPS    Y2, Y4, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X4
-	VPACKUSDW    X4, X0, X0
-	VMOVUPS      X0, 48(DX)(R12*2)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l455
+	VCMPPS       $0x03, Y4, Y4, Y6
+	VORPS        Y5, Y4, Y4
+	VBLENDVPS    Y6, Y4, Y3, Y3
+	VPSRLD       $0x10, Y3, Y3
+	VEXTRACTI128 $0x01, Y3, X4
+	VPACKUSDW    X4, X3, X3
+	VMOVUPS      X3, (DX)(R13*2)
+	ADDQ         $0x08, R13
+	CMPQ         R13, R14
+	JLE          l632
 
-l456:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l458
-
-l457:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Y0
-	VBROADCASTSS (DI), Y1
-	VBROADCASTSS (SI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (AX)(R12*4), Y1
-	VBROADCASTSS (BX), Y2
-	VFMADD213PS  Y0, Y2, Y1
-	VPSRLD       $0x10, Y1, Y0
-	VBROADCASTSS c1<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VBROADCASTSS c7fff<>+0(SB), Y2
-	VPADDD       Y2, Y0, Y0
-	VPADDD       Y1, Y0, Y0
-	VBROADCASTSS c400000<>+0(SB), Y2
-	VCMPPS       $0x03, Y1, Y1, Y3
-	VORPS        Y2, Y1, Y1
-	VBLENDVPS    Y3, Y1, Y0, Y0
-	VPSRLD       $0x10, Y0, Y0
-	VEXTRACTI128 $0x01, Y0, X1
-	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, (DX)(R12*2)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l457
-
-l458:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*2), DX
+l633:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*2), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l454
+	DECQ  R12
+	JG    l628
 	VZEROUPPER
 	RET
 
@@ -12248,14 +12910,14 @@ TEXT ·avx2Float32GapRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l459:
+l635:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l461
+	JG   l637
 
-l460:
+l636:
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (SI), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -12283,15 +12945,15 @@ l460:
 	VMOVUPS      Y0, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l460
+	JLE          l636
 
-l461:
+l637:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l463
+	JG   l639
 
-l462:
+l638:
 	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (SI), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -12308,13 +12970,13 @@ l462:
 	VMOVUPS      Y1, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l462
+	JLE          l638
 
-l463:
+l639:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l464
+	JZ           l640
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -12335,7 +12997,7 @@ l463:
 	VMASKMOVPS   Y2, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l464:
+l640:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
@@ -12345,7 +13007,7 @@ l464:
 	ADDQ $0x04, SI
 	ADDQ $0x04, DI
 	DECQ R9
-	JG   l459
+	JG   l635
 	VZEROUPPER
 	RET
 
@@ -12369,14 +13031,14 @@ TEXT ·avx2Float32GapColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l465:
+l641:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l467
+	JG   l643
 
-l466:
+l642:
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (SI)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -12406,15 +13068,15 @@ l466:
 	VMOVUPS      Y0, 32(BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l466
+	JLE          l642
 
-l467:
+l643:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l469
+	JG   l645
 
-l468:
+l644:
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (SI)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -12431,13 +13093,13 @@ l468:
 	VMOVUPS      Y1, (BX)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l468
+	JLE          l644
 
-l469:
+l645:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l470
+	JZ           l646
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -12458,7 +13120,7 @@ l469:
 	VMASKMOVPS   Y2, Y0, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l470:
+l646:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
@@ -12466,7 +13128,7 @@ l470:
 	LEAQ (DX)(R10*4), DX
 	LEAQ (BX)(R10*4), BX
 	DECQ R9
-	JG   l465
+	JG   l641
 	VZEROUPPER
 	RET
 
@@ -12490,15 +13152,15 @@ TEXT ·avx2Float32GapSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l471:
+l647:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x10, R11
 	CMPQ         R10, R11
-	JG           l473
+	JG           l649
 
-l472:
+l648:
 	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (BX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -12526,15 +13188,15 @@ l472:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l472
+	JLE          l648
 
-l473:
+l649:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l475
+	JG   l651
 
-l474:
+l650:
 	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (BX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -12551,13 +13213,13 @@ l474:
 	VADDPS       Y0, Y2, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l474
+	JLE          l650
 
-l475:
+l651:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l476
+	JZ           l652
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y1
@@ -12580,7 +13242,7 @@ l475:
 	VADDPS       Y0, Y2, Y0
 	ADDQ         R11, R10
 
-l476:
+l652:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -12599,7 +13261,7 @@ l476:
 	ADDQ         $0x04, SI
 	ADDQ         $0x04, DI
 	DECQ         R9
-	JG           l471
+	JG           l647
 	VZEROUPPER
 	RET
 
@@ -12623,14 +13285,14 @@ TEXT ·avx2Float32GapSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l477:
+l653:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l479
+	JG   l655
 
-l478:
+l654:
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (BX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -12664,15 +13326,15 @@ l478:
 	VMOVUPS      Y0, 32(DI)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l478
+	JLE          l654
 
-l479:
+l655:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l481
+	JG   l657
 
-l480:
+l656:
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (BX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -12691,13 +13353,13 @@ l480:
 	VMOVUPS      Y0, (DI)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l480
+	JLE          l656
 
-l481:
+l657:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l482
+	JZ           l658
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -12720,14 +13382,14 @@ l481:
 	VMASKMOVPS   Y1, Y0, (DI)(R10*4)
 	ADDQ         R11, R10
 
-l482:
+l658:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
 	LEAQ (CX)(R10*4), CX
 	LEAQ (DX)(R10*4), DX
 	DECQ R9
-	JG   l477
+	JG   l653
 	VZEROUPPER
 	RET
 
@@ -12751,15 +13413,15 @@ TEXT ·avx2Float32MixtureLogRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l483:
+l659:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x10, R11
 	CMPQ         R10, R11
-	JG           l485
+	JG           l661
 
-l484:
+l660:
 	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (BX), Y2
 	VMULPS       Y2, Y1, Y1
@@ -12869,15 +13531,15 @@ l484:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l484
+	JLE          l660
 
-l485:
+l661:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l487
+	JG   l663
 
-l486:
+l662:
 	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (BX), Y2
 	VMULPS       Y2, Y1, Y1
@@ -12946,13 +13608,13 @@ l486:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l486
+	JLE          l662
 
-l487:
+l663:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l488
+	JZ           l664
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y1
@@ -13027,7 +13689,7 @@ l487:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R11, R10
 
-l488:
+l664:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -13046,7 +13708,7 @@ l488:
 	ADDQ         $0x04, SI
 	ADDQ         $0x04, DI
 	DECQ         R9
-	JG           l483
+	JG           l659
 	VZEROUPPER
 	RET
 
@@ -13109,14 +13771,14 @@ TEXT ·avx2Float32MixtureLogColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l489:
+l665:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l491
+	JG   l667
 
-l490:
+l666:
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (BX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
@@ -13234,15 +13896,15 @@ l490:
 	VMOVUPS      Y1, 32(DI)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l490
+	JLE          l666
 
-l491:
+l667:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l493
+	JG   l669
 
-l492:
+l668:
 	VMOVUPS      (AX)(R10*4), Y0
 	VMOVUPS      (BX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
@@ -13313,13 +13975,13 @@ l492:
 	VMOVUPS      Y0, (DI)(R10*4)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l492
+	JLE          l668
 
-l493:
+l669:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l494
+	JZ           l670
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*4), Y0
@@ -13394,14 +14056,14 @@ l493:
 	VMASKMOVPS   Y1, Y0, (DI)(R10*4)
 	ADDQ         R11, R10
 
-l494:
+l670:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
 	LEAQ (CX)(R10*4), CX
 	LEAQ (DX)(R10*4), DX
 	DECQ R9
-	JG   l489
+	JG   l665
 	VZEROUPPER
 	RET
 
@@ -13417,82 +14079,91 @@ TEXT ·avx2Float32ShortSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l495:
-	XORQ         R8, R8
+l671:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l497
+	VBROADCASTSS (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l673
 
-l496:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*4), Y3
-	VSUBPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*4), Y4
-	VSUBPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*4), Y5
-	VSUBPS       Y2, Y5, Y2
-	VADDPS       Y4, Y1, Y1
-	VADDPS       Y2, Y3, Y3
-	VADDPS       Y3, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l496
+l672:
+	TESTQ      SI, SI
+	JZ         l674
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
 
-l497:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l499
+l674:
+	VMOVUPS (AX)(R9*4), Y2
+	VSUBPS  Y1, Y2, Y2
+	VMOVUPS 32(AX)(R9*4), Y3
+	VSUBPS  Y1, Y3, Y3
+	VMOVUPS 64(AX)(R9*4), Y4
+	VSUBPS  Y1, Y4, Y4
+	VMOVUPS 96(AX)(R9*4), Y5
+	VSUBPS  Y1, Y5, Y5
+	VADDPS  Y4, Y2, Y2
+	VADDPS  Y5, Y3, Y3
+	VADDPS  Y3, Y2, Y2
+	VADDPS  Y0, Y2, Y0
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l672
 
-l498:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y1
-	VBROADCASTSS (CX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l498
+l673:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l676
 
-l499:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l500
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y1, Y2
-	VBROADCASTSS (CX), Y3
-	VSUBPS       Y3, Y2, Y2
+l675:
+	TESTQ      SI, SI
+	JZ         l677
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l677:
+	VMOVUPS (AX)(R9*4), Y2
+	VSUBPS  Y1, Y2, Y2
+	VADDPS  Y0, Y2, Y0
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l675
+
+l676:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l678
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y2
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l679
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l679:
+	VMASKMOVPS   (AX)(R9*4), Y2, Y3
+	VSUBPS       Y1, Y3, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPS       Y0, Y3, Y0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l500:
+l678:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -13502,17 +14173,16 @@ l500:
 	VMOVSS       (DX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*4), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*4), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
-	DECQ         DI
-	JG           l495
+	DECQ         R8
+	JG           l671
 	VZEROUPPER
 	RET
 
@@ -13528,348 +14198,113 @@ TEXT ·avx2Float32ShortSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l501:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l503
-
-l502:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (CX)(R8*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y1
-	VMOVUPS    32(CX)(R8*4), Y2
-	VSUBPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y2
-	VMOVUPS    64(CX)(R8*4), Y3
-	VSUBPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y3
-	VMOVUPS    96(CX)(R8*4), Y4
-	VSUBPS     Y4, Y3, Y3
-	VMOVUPS    (DX)(R8*4), Y4
-	VADDPS     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R8*4), Y4
-	VADDPS     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R8*4), Y4
-	VADDPS     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R8*4), Y4
-	VADDPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R8*4)
-	VMOVUPS    Y1, 32(DX)(R8*4)
-	VMOVUPS    Y2, 64(DX)(R8*4)
-	VMOVUPS    Y3, 96(DX)(R8*4)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l502
-
-l503:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l505
-
-l504:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (CX)(R8*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    (DX)(R8*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R8*4)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l504
-
-l505:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l506
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*4), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPS (AX)(R8*4), Y0, Y1
-	VMASKMOVPS (CX)(R8*4), Y0, Y2
-	VSUBPS     Y2, Y1, Y1
-	VMASKMOVPS (DX)(R8*4), Y0, Y2
-	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R8*4)
-	ADDQ       R9, R8
-
-l506:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l501
-	VZEROUPPER
-	RET
-
-// func avx2Float32ProductSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32ProductSumRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l507:
-	XORQ         R9, R9
-	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l509
-
-l508:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y1
-	VMOVUPS    (CX)(R9*4), Y2
-	VMULPS     Y2, Y1, Y1
-	VMOVUPS    32(AX)(R9*4), Y2
-	VMOVUPS    32(CX)(R9*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    64(AX)(R9*4), Y3
-	VMOVUPS    64(CX)(R9*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    96(AX)(R9*4), Y4
-	VMOVUPS    96(CX)(R9*4), Y5
-	VMULPS     Y5, Y4, Y4
-	VMOVUPS    Y1, (DX)(R9*4)
-	VMOVUPS    Y2, 32(DX)(R9*4)
-	VMOVUPS    Y3, 64(DX)(R9*4)
-	VMOVUPS    Y4, 96(DX)(R9*4)
-	VADDPS     Y3, Y1, Y1
-	VADDPS     Y4, Y2, Y2
-	VADDPS     Y2, Y1, Y1
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l508
-
-l509:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l511
-
-l510:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y1
-	VMOVUPS    (CX)(R9*4), Y2
-	VMULPS     Y2, Y1, Y1
-	VMOVUPS    Y1, (DX)(R9*4)
-	VADDPS     Y0, Y1, Y0
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l510
-
-l511:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l512
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y1, Y2
-	VMASKMOVPS   (CX)(R9*4), Y1, Y3
-	VMULPS       Y3, Y2, Y2
-	VMASKMOVPS   Y2, Y1, (DX)(R9*4)
-	VBROADCASTSS c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
-	VADDPS       Y0, Y3, Y0
-	ADDQ         R10, R9
-
-l512:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPS       X1, X0, X0
-	VUNPCKHPD    X0, X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSHDUP    X0, X1
-	VADDPS       X1, X0, X0
-	VMOVSS       (BX), X1
-	VADDPS       X1, X0, X0
-	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*4), AX
-	LEAQ         (CX)(R9*4), CX
-	LEAQ         (DX)(R9*4), DX
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, SI
-	ADDQ         $0x04, BX
-	DECQ         R8
-	JG           l507
-	VZEROUPPER
-	RET
-
-// func avx2Float32ProductSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, MMX+
-TEXT ·avx2Float32ProductSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l513:
+l680:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l515
+	JG   l682
 
-l514:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l681:
+	TESTQ      SI, SI
+	JZ         l683
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
-	VMULPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	VMOVUPS    (BX)(R9*4), Y4
-	VADDPS     Y4, Y0, Y0
-	VMOVUPS    32(BX)(R9*4), Y4
-	VADDPS     Y4, Y1, Y1
-	VMOVUPS    64(BX)(R9*4), Y4
-	VADDPS     Y4, Y2, Y2
-	VMOVUPS    96(BX)(R9*4), Y4
-	VADDPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (BX)(R9*4)
-	VMOVUPS    Y1, 32(BX)(R9*4)
-	VMOVUPS    Y2, 64(BX)(R9*4)
-	VMOVUPS    Y3, 96(BX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l514
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
 
-l515:
+l683:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (CX)(R9*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y1
+	VMOVUPS 32(CX)(R9*4), Y2
+	VSUBPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y2
+	VMOVUPS 64(CX)(R9*4), Y3
+	VSUBPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y3
+	VMOVUPS 96(CX)(R9*4), Y4
+	VSUBPS  Y4, Y3, Y3
+	VMOVUPS (DX)(R9*4), Y4
+	VADDPS  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R9*4), Y4
+	VADDPS  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R9*4), Y4
+	VADDPS  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R9*4), Y4
+	VADDPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R9*4)
+	VMOVUPS Y1, 32(DX)(R9*4)
+	VMOVUPS Y2, 64(DX)(R9*4)
+	VMOVUPS Y3, 96(DX)(R9*4)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l681
+
+l682:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l517
+	JG   l685
 
-l516:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l684:
+	TESTQ      SI, SI
+	JZ         l686
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    (BX)(R9*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (BX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l516
+	PREFETCHT1 (BX)(R11*1)
 
-l517:
+l686:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (CX)(R9*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS (DX)(R9*4), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R9*4)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l684
+
+l685:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l518
+	JZ         l687
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*4), Y0
 	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+	TESTQ      SI, SI
+	JZ         l688
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 (BX)(R11*1)
+
+l688:
 	VMASKMOVPS (AX)(R9*4), Y0, Y1
 	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	VMASKMOVPS (BX)(R9*4), Y0, Y2
+	VSUBPS     Y2, Y1, Y1
+	VMASKMOVPS (DX)(R9*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (BX)(R9*4)
+	VMASKMOVPS Y1, Y0, (DX)(R9*4)
 	ADDQ       R10, R9
 
-l518:
+l687:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l513
+	JG    l680
 	VZEROUPPER
 	RET
 
@@ -13893,124 +14328,128 @@ TEXT ·avx2Float32NormalizeRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l519:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l521
-
-l520:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (AX)(R12*4), Y0
-	VBROADCASTSS (SI), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R12*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R12*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R12*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (R8), Y4
-	VBROADCASTSS (DI), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VFMADD213PS  Y4, Y5, Y2
-	VFMADD213PS  Y4, Y5, Y3
-	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      (DX)(R12*4), Y4
-	VMOVUPS      (CX)(R12*4), Y5
-	VFMADD213PS  Y4, Y5, Y0
-	VMOVUPS      32(DX)(R12*4), Y4
-	VMOVUPS      32(CX)(R12*4), Y5
-	VFMADD213PS  Y4, Y5, Y2
-	VMOVUPS      64(DX)(R12*4), Y4
-	VMOVUPS      64(CX)(R12*4), Y5
-	VFMADD213PS  Y4, Y5, Y3
-	VMOVUPS      96(DX)(R12*4), Y4
-	VMOVUPS      96(CX)(R12*4), Y5
-	VFMADD213PS  Y4, Y5, Y1
-	VMOVUPS      Y0, (BX)(R12*4)
-	VMOVUPS      Y2, 32(BX)(R12*4)
-	VMOVUPS      Y3, 64(BX)(R12*4)
-	VMOVUPS      Y1, 96(BX)(R12*4)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l520
-
-l521:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l523
-
-l522:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (AX)(R12*4), Y0
-	VBROADCASTSS (SI), Y1
-	VSUBPS       Y1, Y0, Y0
-	VBROADCASTSS (R8), Y1
-	VBROADCASTSS (DI), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      (DX)(R12*4), Y1
-	VMOVUPS      (CX)(R12*4), Y2
-	VFMADD213PS  Y1, Y2, Y0
-	VMOVUPS      Y0, (BX)(R12*4)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l522
-
-l523:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l524
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*4), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPS   (AX)(R12*4), Y0, Y1
-	VBROADCASTSS (SI), Y2
-	VSUBPS       Y2, Y1, Y1
+l689:
+	XORQ         R13, R13
+	VBROADCASTSS (SI), Y0
+	VBROADCASTSS (DI), Y1
 	VBROADCASTSS (R8), Y2
-	VBROADCASTSS (DI), Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   (DX)(R12*4), Y0, Y2
-	VMASKMOVPS   (CX)(R12*4), Y0, Y3
-	VFMADD213PS  Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R12*4)
-	ADDQ         R13, R12
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l691
 
-l524:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
-	LEAQ  (BX)(R12*4), BX
+l690:
+	TESTQ      R10, R10
+	JZ         l692
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l692:
+	VMOVUPS     (AX)(R13*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R13*4), Y4
+	VSUBPS      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R13*4), Y5
+	VSUBPS      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R13*4), Y6
+	VSUBPS      Y0, Y6, Y6
+	VFMADD213PS Y2, Y1, Y3
+	VFMADD213PS Y2, Y1, Y4
+	VFMADD213PS Y2, Y1, Y5
+	VFMADD213PS Y2, Y1, Y6
+	VMOVUPS     (DX)(R13*4), Y7
+	VMOVUPS     (CX)(R13*4), Y8
+	VFMADD213PS Y7, Y8, Y3
+	VMOVUPS     32(DX)(R13*4), Y7
+	VMOVUPS     32(CX)(R13*4), Y8
+	VFMADD213PS Y7, Y8, Y4
+	VMOVUPS     64(DX)(R13*4), Y7
+	VMOVUPS     64(CX)(R13*4), Y8
+	VFMADD213PS Y7, Y8, Y5
+	VMOVUPS     96(DX)(R13*4), Y7
+	VMOVUPS     96(CX)(R13*4), Y8
+	VFMADD213PS Y7, Y8, Y6
+	VMOVUPS     Y3, (BX)(R13*4)
+	VMOVUPS     Y4, 32(BX)(R13*4)
+	VMOVUPS     Y5, 64(BX)(R13*4)
+	VMOVUPS     Y6, 96(BX)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l690
+
+l691:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l694
+
+l693:
+	TESTQ      R10, R10
+	JZ         l695
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l695:
+	VMOVUPS     (AX)(R13*4), Y3
+	VSUBPS      Y0, Y3, Y3
+	VFMADD213PS Y2, Y1, Y3
+	VMOVUPS     (DX)(R13*4), Y4
+	VMOVUPS     (CX)(R13*4), Y5
+	VFMADD213PS Y4, Y5, Y3
+	VMOVUPS     Y3, (BX)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l693
+
+l694:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l696
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y3
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l697
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l697:
+	VMASKMOVPS  (AX)(R13*4), Y3, Y4
+	VSUBPS      Y0, Y4, Y0
+	VFMADD213PS Y2, Y1, Y0
+	VMASKMOVPS  (DX)(R13*4), Y3, Y1
+	VMASKMOVPS  (CX)(R13*4), Y3, Y2
+	VFMADD213PS Y1, Y2, Y0
+	VMASKMOVPS  Y0, Y3, (BX)(R13*4)
+	ADDQ        R14, R13
+
+l696:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
 	ADDQ  $0x04, R8
-	DECQ  R11
-	JG    l519
+	DECQ  R12
+	JG    l689
 	VZEROUPPER
 	RET
 
@@ -14034,130 +14473,811 @@ TEXT ·avx2Float32NormalizeColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l525:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l527
+l698:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l700
 
-l526:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	VMOVUPS     (AX)(R12*4), Y0
-	VMOVUPS     (SI)(R12*4), Y1
+l699:
+	TESTQ      R10, R10
+	JZ         l701
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l701:
+	VMOVUPS     (AX)(R13*4), Y0
+	VMOVUPS     (SI)(R13*4), Y1
 	VSUBPS      Y1, Y0, Y0
-	VMOVUPS     32(AX)(R12*4), Y1
-	VMOVUPS     32(SI)(R12*4), Y2
+	VMOVUPS     32(AX)(R13*4), Y1
+	VMOVUPS     32(SI)(R13*4), Y2
 	VSUBPS      Y2, Y1, Y1
-	VMOVUPS     64(AX)(R12*4), Y2
-	VMOVUPS     64(SI)(R12*4), Y3
+	VMOVUPS     64(AX)(R13*4), Y2
+	VMOVUPS     64(SI)(R13*4), Y3
 	VSUBPS      Y3, Y2, Y2
-	VMOVUPS     96(AX)(R12*4), Y3
-	VMOVUPS     96(SI)(R12*4), Y4
+	VMOVUPS     96(AX)(R13*4), Y3
+	VMOVUPS     96(SI)(R13*4), Y4
 	VSUBPS      Y4, Y3, Y3
-	VMOVUPS     (R8)(R12*4), Y4
-	VMOVUPS     (DI)(R12*4), Y5
+	VMOVUPS     (R8)(R13*4), Y4
+	VMOVUPS     (DI)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y0
-	VMOVUPS     32(R8)(R12*4), Y4
-	VMOVUPS     32(DI)(R12*4), Y5
+	VMOVUPS     32(R8)(R13*4), Y4
+	VMOVUPS     32(DI)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y1
-	VMOVUPS     64(R8)(R12*4), Y4
-	VMOVUPS     64(DI)(R12*4), Y5
+	VMOVUPS     64(R8)(R13*4), Y4
+	VMOVUPS     64(DI)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y2
-	VMOVUPS     96(R8)(R12*4), Y4
-	VMOVUPS     96(DI)(R12*4), Y5
+	VMOVUPS     96(R8)(R13*4), Y4
+	VMOVUPS     96(DI)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     (DX)(R12*4), Y4
-	VMOVUPS     (CX)(R12*4), Y5
+	VMOVUPS     (DX)(R13*4), Y4
+	VMOVUPS     (CX)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y0
-	VMOVUPS     32(DX)(R12*4), Y4
-	VMOVUPS     32(CX)(R12*4), Y5
+	VMOVUPS     32(DX)(R13*4), Y4
+	VMOVUPS     32(CX)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y1
-	VMOVUPS     64(DX)(R12*4), Y4
-	VMOVUPS     64(CX)(R12*4), Y5
+	VMOVUPS     64(DX)(R13*4), Y4
+	VMOVUPS     64(CX)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y2
-	VMOVUPS     96(DX)(R12*4), Y4
-	VMOVUPS     96(CX)(R12*4), Y5
+	VMOVUPS     96(DX)(R13*4), Y4
+	VMOVUPS     96(CX)(R13*4), Y5
 	VFMADD213PS Y4, Y5, Y3
-	VMOVUPS     Y0, (BX)(R12*4)
-	VMOVUPS     Y1, 32(BX)(R12*4)
-	VMOVUPS     Y2, 64(BX)(R12*4)
-	VMOVUPS     Y3, 96(BX)(R12*4)
-	ADDQ        $0x20, R12
-	CMPQ        R12, R13
-	JLE         l526
+	VMOVUPS     Y0, (BX)(R13*4)
+	VMOVUPS     Y1, 32(BX)(R13*4)
+	VMOVUPS     Y2, 64(BX)(R13*4)
+	VMOVUPS     Y3, 96(BX)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l699
 
-l527:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l529
+l700:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l703
 
-l528:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (AX)(R12*4), Y0
-	VMOVUPS     (SI)(R12*4), Y1
+l702:
+	TESTQ      R10, R10
+	JZ         l704
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l704:
+	VMOVUPS     (AX)(R13*4), Y0
+	VMOVUPS     (SI)(R13*4), Y1
 	VSUBPS      Y1, Y0, Y0
-	VMOVUPS     (R8)(R12*4), Y1
-	VMOVUPS     (DI)(R12*4), Y2
+	VMOVUPS     (R8)(R13*4), Y1
+	VMOVUPS     (DI)(R13*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     (DX)(R12*4), Y1
-	VMOVUPS     (CX)(R12*4), Y2
+	VMOVUPS     (DX)(R13*4), Y1
+	VMOVUPS     (CX)(R13*4), Y2
 	VFMADD213PS Y1, Y2, Y0
-	VMOVUPS     Y0, (BX)(R12*4)
-	ADDQ        $0x08, R12
-	CMPQ        R12, R13
-	JLE         l528
+	VMOVUPS     Y0, (BX)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l702
 
-l529:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l530
-	LEAQ        masks<>+32(SB), R14
-	NEGQ        R13
-	VMOVUPS     (R14)(R13*4), Y0
-	NEGQ        R13
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMASKMOVPS  (AX)(R12*4), Y0, Y1
-	VMASKMOVPS  (SI)(R12*4), Y0, Y2
+l703:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l705
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l706
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l706:
+	VMASKMOVPS  (AX)(R13*4), Y0, Y1
+	VMASKMOVPS  (SI)(R13*4), Y0, Y2
 	VSUBPS      Y2, Y1, Y1
-	VMASKMOVPS  (R8)(R12*4), Y0, Y2
-	VMASKMOVPS  (DI)(R12*4), Y0, Y3
+	VMASKMOVPS  (R8)(R13*4), Y0, Y2
+	VMASKMOVPS  (DI)(R13*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  (DX)(R12*4), Y0, Y2
-	VMASKMOVPS  (CX)(R12*4), Y0, Y3
+	VMASKMOVPS  (DX)(R13*4), Y0, Y2
+	VMASKMOVPS  (CX)(R13*4), Y0, Y3
 	VFMADD213PS Y2, Y3, Y1
-	VMASKMOVPS  Y1, Y0, (BX)(R12*4)
-	ADDQ        R13, R12
+	VMASKMOVPS  Y1, Y0, (BX)(R13*4)
+	ADDQ        R14, R13
 
-l530:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
-	LEAQ  (BX)(R12*4), BX
+l705:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l525
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l698
+	VZEROUPPER
+	RET
+
+// func avx2Float32NormalizedDotRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32NormalizedDotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l707:
+	XORQ         R13, R13
+	VBROADCASTSS c0<>+0(SB), Y0
+	VBROADCASTSS (BX), Y1
+	VBROADCASTSS (SI), Y2
+	VBROADCASTSS (DI), Y3
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l709
+
+l708:
+	TESTQ      R10, R10
+	JZ         l710
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l710:
+	VMOVUPS     (AX)(R13*4), Y4
+	VSUBPS      Y1, Y4, Y4
+	VMOVUPS     32(AX)(R13*4), Y5
+	VSUBPS      Y1, Y5, Y5
+	VMOVUPS     64(AX)(R13*4), Y6
+	VSUBPS      Y1, Y6, Y6
+	VMOVUPS     96(AX)(R13*4), Y7
+	VSUBPS      Y1, Y7, Y7
+	VFMADD213PS Y3, Y2, Y4
+	VFMADD213PS Y3, Y2, Y5
+	VFMADD213PS Y3, Y2, Y6
+	VFMADD213PS Y3, Y2, Y7
+	VMOVUPS     (CX)(R13*4), Y8
+	VMOVUPS     (DX)(R13*4), Y9
+	VMULPS      Y9, Y8, Y8
+	VMOVUPS     32(CX)(R13*4), Y9
+	VMOVUPS     32(DX)(R13*4), Y10
+	VMULPS      Y10, Y9, Y9
+	VMOVUPS     64(CX)(R13*4), Y10
+	VMOVUPS     64(DX)(R13*4), Y11
+	VMULPS      Y11, Y10, Y10
+	VMOVUPS     96(CX)(R13*4), Y11
+	VMOVUPS     96(DX)(R13*4), Y12
+	VMULPS      Y12, Y11, Y11
+	VMULPS      Y8, Y4, Y4
+	VMULPS      Y9, Y5, Y5
+	VMULPS      Y10, Y6, Y6
+	VMULPS      Y11, Y7, Y7
+	VADDPS      Y6, Y4, Y4
+	VADDPS      Y7, Y5, Y5
+	VADDPS      Y5, Y4, Y4
+	VADDPS      Y0, Y4, Y0
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l708
+
+l709:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l712
+
+l711:
+	TESTQ      R10, R10
+	JZ         l713
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l713:
+	VMOVUPS     (AX)(R13*4), Y4
+	VSUBPS      Y1, Y4, Y4
+	VFMADD213PS Y3, Y2, Y4
+	VMOVUPS     (CX)(R13*4), Y5
+	VMOVUPS     (DX)(R13*4), Y6
+	VMULPS      Y6, Y5, Y5
+	VMULPS      Y5, Y4, Y4
+	VADDPS      Y0, Y4, Y0
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l711
+
+l712:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l714
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y4
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l715
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l715:
+	VMASKMOVPS   (AX)(R13*4), Y4, Y5
+	VSUBPS       Y1, Y5, Y1
+	VFMADD213PS  Y3, Y2, Y1
+	VMASKMOVPS   (CX)(R13*4), Y4, Y2
+	VMASKMOVPS   (DX)(R13*4), Y4, Y3
+	VMULPS       Y3, Y2, Y2
+	VMULPS       Y2, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VBLENDVPS    Y4, Y1, Y2, Y2
+	VADDPS       Y0, Y2, Y0
+	ADDQ         R14, R13
+
+l714:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPS       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSHDUP    X0, X1
+	VADDPS       X1, X0, X0
+	VMOVSS       (R8), X1
+	VADDPS       X1, X0, X0
+	VMOVSS       X0, (R8)
+	MOVQ         t+0(FP), R13
+	MOVQ         208(R13), R13
+	LEAQ         (AX)(R13*4), AX
+	LEAQ         (CX)(R13*4), CX
+	LEAQ         (DX)(R13*4), DX
+	MOVQ         R10, R14
+	IMULQ        R13, R14
+	ADDQ         R14, R9
+	ADDQ         $0x04, BX
+	ADDQ         $0x04, SI
+	ADDQ         $0x04, DI
+	ADDQ         $0x04, R8
+	DECQ         R12
+	JG           l707
+	VZEROUPPER
+	RET
+
+// func avx2Float32NormalizedDotColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32NormalizedDotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l716:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l718
+
+l717:
+	TESTQ      R10, R10
+	JZ         l719
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l719:
+	VMOVUPS     (AX)(R13*4), Y0
+	VMOVUPS     (BX)(R13*4), Y1
+	VSUBPS      Y1, Y0, Y0
+	VMOVUPS     32(AX)(R13*4), Y1
+	VMOVUPS     32(BX)(R13*4), Y2
+	VSUBPS      Y2, Y1, Y1
+	VMOVUPS     64(AX)(R13*4), Y2
+	VMOVUPS     64(BX)(R13*4), Y3
+	VSUBPS      Y3, Y2, Y2
+	VMOVUPS     96(AX)(R13*4), Y3
+	VMOVUPS     96(BX)(R13*4), Y4
+	VSUBPS      Y4, Y3, Y3
+	VMOVUPS     (DI)(R13*4), Y4
+	VMOVUPS     (SI)(R13*4), Y5
+	VFMADD213PS Y4, Y5, Y0
+	VMOVUPS     32(DI)(R13*4), Y4
+	VMOVUPS     32(SI)(R13*4), Y5
+	VFMADD213PS Y4, Y5, Y1
+	VMOVUPS     64(DI)(R13*4), Y4
+	VMOVUPS     64(SI)(R13*4), Y5
+	VFMADD213PS Y4, Y5, Y2
+	VMOVUPS     96(DI)(R13*4), Y4
+	VMOVUPS     96(SI)(R13*4), Y5
+	VFMADD213PS Y4, Y5, Y3
+	VMOVUPS     (CX)(R13*4), Y4
+	VMOVUPS     (DX)(R13*4), Y5
+	VMULPS      Y5, Y4, Y4
+	VMOVUPS     32(CX)(R13*4), Y5
+	VMOVUPS     32(DX)(R13*4), Y6
+	VMULPS      Y6, Y5, Y5
+	VMOVUPS     64(CX)(R13*4), Y6
+	VMOVUPS     64(DX)(R13*4), Y7
+	VMULPS      Y7, Y6, Y6
+	VMOVUPS     96(CX)(R13*4), Y7
+	VMOVUPS     96(DX)(R13*4), Y8
+	VMULPS      Y8, Y7, Y7
+	VMULPS      Y4, Y0, Y0
+	VMULPS      Y5, Y1, Y1
+	VMULPS      Y6, Y2, Y2
+	VMULPS      Y7, Y3, Y3
+	VMOVUPS     (R8)(R13*4), Y4
+	VADDPS      Y4, Y0, Y0
+	VMOVUPS     32(R8)(R13*4), Y4
+	VADDPS      Y4, Y1, Y1
+	VMOVUPS     64(R8)(R13*4), Y4
+	VADDPS      Y4, Y2, Y2
+	VMOVUPS     96(R8)(R13*4), Y4
+	VADDPS      Y4, Y3, Y3
+	VMOVUPS     Y0, (R8)(R13*4)
+	VMOVUPS     Y1, 32(R8)(R13*4)
+	VMOVUPS     Y2, 64(R8)(R13*4)
+	VMOVUPS     Y3, 96(R8)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l717
+
+l718:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l721
+
+l720:
+	TESTQ      R10, R10
+	JZ         l722
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l722:
+	VMOVUPS     (AX)(R13*4), Y0
+	VMOVUPS     (BX)(R13*4), Y1
+	VSUBPS      Y1, Y0, Y0
+	VMOVUPS     (DI)(R13*4), Y1
+	VMOVUPS     (SI)(R13*4), Y2
+	VFMADD213PS Y1, Y2, Y0
+	VMOVUPS     (CX)(R13*4), Y1
+	VMOVUPS     (DX)(R13*4), Y2
+	VMULPS      Y2, Y1, Y1
+	VMULPS      Y1, Y0, Y0
+	VMOVUPS     (R8)(R13*4), Y1
+	VADDPS      Y1, Y0, Y0
+	VMOVUPS     Y0, (R8)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l720
+
+l721:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l723
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l724
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l724:
+	VMASKMOVPS  (AX)(R13*4), Y0, Y1
+	VMASKMOVPS  (BX)(R13*4), Y0, Y2
+	VSUBPS      Y2, Y1, Y1
+	VMASKMOVPS  (DI)(R13*4), Y0, Y2
+	VMASKMOVPS  (SI)(R13*4), Y0, Y3
+	VFMADD213PS Y2, Y3, Y1
+	VMASKMOVPS  (CX)(R13*4), Y0, Y2
+	VMASKMOVPS  (DX)(R13*4), Y0, Y3
+	VMULPS      Y3, Y2, Y2
+	VMULPS      Y2, Y1, Y1
+	VMASKMOVPS  (R8)(R13*4), Y0, Y2
+	VADDPS      Y2, Y1, Y1
+	VMASKMOVPS  Y1, Y0, (R8)(R13*4)
+	ADDQ        R14, R13
+
+l723:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l716
+	VZEROUPPER
+	RET
+
+// func avx2Float32NormalizeGradRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32NormalizeGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l725:
+	XORQ         R13, R13
+	VBROADCASTSS (SI), Y0
+	VBROADCASTSS (DI), Y1
+	VBROADCASTSS (R8), Y2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Y3
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l727
+
+l726:
+	TESTQ      R10, R10
+	JZ         l728
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l728:
+	VMOVUPS     (CX)(R13*4), Y4
+	VMOVUPS     (DX)(R13*4), Y5
+	VMULPS      Y5, Y4, Y4
+	VMOVUPS     32(CX)(R13*4), Y5
+	VMOVUPS     32(DX)(R13*4), Y6
+	VMULPS      Y6, Y5, Y5
+	VMOVUPS     64(CX)(R13*4), Y6
+	VMOVUPS     64(DX)(R13*4), Y7
+	VMULPS      Y7, Y6, Y6
+	VMOVUPS     96(CX)(R13*4), Y7
+	VMOVUPS     96(DX)(R13*4), Y8
+	VMULPS      Y8, Y7, Y7
+	VMOVUPS     (AX)(R13*4), Y8
+	VSUBPS      Y0, Y8, Y8
+	VMOVUPS     32(AX)(R13*4), Y9
+	VSUBPS      Y0, Y9, Y9
+	VMOVUPS     64(AX)(R13*4), Y10
+	VSUBPS      Y0, Y10, Y10
+	VMOVUPS     96(AX)(R13*4), Y11
+	VSUBPS      Y0, Y11, Y11
+	VFMADD213PS Y2, Y1, Y8
+	VFMADD213PS Y2, Y1, Y9
+	VFMADD213PS Y2, Y1, Y10
+	VFMADD213PS Y2, Y1, Y11
+	VSUBPS      Y8, Y4, Y4
+	VSUBPS      Y9, Y5, Y5
+	VSUBPS      Y10, Y6, Y6
+	VSUBPS      Y11, Y7, Y7
+	VMULPS      Y3, Y4, Y4
+	VMULPS      Y3, Y5, Y5
+	VMULPS      Y3, Y6, Y6
+	VMULPS      Y3, Y7, Y7
+	VMOVUPS     Y4, (BX)(R13*4)
+	VMOVUPS     Y5, 32(BX)(R13*4)
+	VMOVUPS     Y6, 64(BX)(R13*4)
+	VMOVUPS     Y7, 96(BX)(R13*4)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l726
+
+l727:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l730
+
+l729:
+	TESTQ      R10, R10
+	JZ         l731
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l731:
+	VMOVUPS     (CX)(R13*4), Y4
+	VMOVUPS     (DX)(R13*4), Y5
+	VMULPS      Y5, Y4, Y4
+	VMOVUPS     (AX)(R13*4), Y5
+	VSUBPS      Y0, Y5, Y5
+	VFMADD213PS Y2, Y1, Y5
+	VSUBPS      Y5, Y4, Y4
+	VMULPS      Y3, Y4, Y4
+	VMOVUPS     Y4, (BX)(R13*4)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l729
+
+l730:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l732
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y4
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l733
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l733:
+	VMASKMOVPS  (CX)(R13*4), Y4, Y5
+	VMASKMOVPS  (DX)(R13*4), Y4, Y6
+	VMULPS      Y6, Y5, Y5
+	VMASKMOVPS  (AX)(R13*4), Y4, Y6
+	VSUBPS      Y0, Y6, Y0
+	VFMADD213PS Y2, Y1, Y0
+	VSUBPS      Y0, Y5, Y0
+	VMULPS      Y3, Y0, Y0
+	VMASKMOVPS  Y0, Y4, (BX)(R13*4)
+	ADDQ        R14, R13
+
+l732:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	ADDQ  $0x04, R8
+	DECQ  R12
+	JG    l725
+	VZEROUPPER
+	RET
+
+// func avx2Float32NormalizeGradColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float32NormalizeGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l734:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l736
+
+l735:
+	TESTQ      R10, R10
+	JZ         l737
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l737:
+	VMOVUPS      (CX)(R13*4), Y0
+	VMOVUPS      (DX)(R13*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R13*4), Y1
+	VMOVUPS      32(DX)(R13*4), Y2
+	VMULPS       Y2, Y1, Y1
+	VMOVUPS      64(CX)(R13*4), Y2
+	VMOVUPS      64(DX)(R13*4), Y3
+	VMULPS       Y3, Y2, Y2
+	VMOVUPS      96(CX)(R13*4), Y3
+	VMOVUPS      96(DX)(R13*4), Y4
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      (AX)(R13*4), Y4
+	VMOVUPS      (SI)(R13*4), Y5
+	VSUBPS       Y5, Y4, Y4
+	VMOVUPS      32(AX)(R13*4), Y5
+	VMOVUPS      32(SI)(R13*4), Y6
+	VSUBPS       Y6, Y5, Y5
+	VMOVUPS      64(AX)(R13*4), Y6
+	VMOVUPS      64(SI)(R13*4), Y7
+	VSUBPS       Y7, Y6, Y6
+	VMOVUPS      96(AX)(R13*4), Y7
+	VMOVUPS      96(SI)(R13*4), Y8
+	VSUBPS       Y8, Y7, Y7
+	VMOVUPS      (R8)(R13*4), Y8
+	VMOVUPS      (DI)(R13*4), Y9
+	VFMADD213PS  Y8, Y9, Y4
+	VMOVUPS      32(R8)(R13*4), Y8
+	VMOVUPS      32(DI)(R13*4), Y9
+	VFMADD213PS  Y8, Y9, Y5
+	VMOVUPS      64(R8)(R13*4), Y8
+	VMOVUPS      64(DI)(R13*4), Y9
+	VFMADD213PS  Y8, Y9, Y6
+	VMOVUPS      96(R8)(R13*4), Y8
+	VMOVUPS      96(DI)(R13*4), Y9
+	VFMADD213PS  Y8, Y9, Y7
+	VSUBPS       Y4, Y0, Y0
+	VSUBPS       Y5, Y1, Y1
+	VSUBPS       Y6, Y2, Y2
+	VSUBPS       Y7, Y3, Y3
+	MOVQ         t+0(FP), R15
+	VBROADCASTSS 240(R15), Y4
+	VMULPS       Y4, Y0, Y0
+	VMULPS       Y4, Y1, Y1
+	VMULPS       Y4, Y2, Y2
+	VMULPS       Y4, Y3, Y3
+	VMOVUPS      Y0, (BX)(R13*4)
+	VMOVUPS      Y1, 32(BX)(R13*4)
+	VMOVUPS      Y2, 64(BX)(R13*4)
+	VMOVUPS      Y3, 96(BX)(R13*4)
+	ADDQ         $0x20, R13
+	CMPQ         R13, R14
+	JLE          l735
+
+l736:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l739
+
+l738:
+	TESTQ      R10, R10
+	JZ         l740
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l740:
+	VMOVUPS      (CX)(R13*4), Y0
+	VMOVUPS      (DX)(R13*4), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      (AX)(R13*4), Y1
+	VMOVUPS      (SI)(R13*4), Y2
+	VSUBPS       Y2, Y1, Y1
+	VMOVUPS      (R8)(R13*4), Y2
+	VMOVUPS      (DI)(R13*4), Y3
+	VFMADD213PS  Y2, Y3, Y1
+	VSUBPS       Y1, Y0, Y0
+	MOVQ         t+0(FP), R15
+	VBROADCASTSS 240(R15), Y1
+	VMULPS       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R13*4)
+	ADDQ         $0x08, R13
+	CMPQ         R13, R14
+	JLE          l738
+
+l739:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l741
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*4), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l742
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l742:
+	VMASKMOVPS   (CX)(R13*4), Y0, Y1
+	VMASKMOVPS   (DX)(R13*4), Y0, Y2
+	VMULPS       Y2, Y1, Y1
+	VMASKMOVPS   (AX)(R13*4), Y0, Y2
+	VMASKMOVPS   (SI)(R13*4), Y0, Y3
+	VSUBPS       Y3, Y2, Y2
+	VMASKMOVPS   (R8)(R13*4), Y0, Y3
+	VMASKMOVPS   (DI)(R13*4), Y0, Y4
+	VFMADD213PS  Y3, Y4, Y2
+	VSUBPS       Y2, Y1, Y1
+	MOVQ         t+0(FP), R15
+	VBROADCASTSS 240(R15), Y2
+	VMULPS       Y2, Y1, Y1
+	VMASKMOVPS   Y1, Y0, (BX)(R13*4)
+	ADDQ         R14, R13
+
+l741:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l734
 	VZEROUPPER
 	RET
 
@@ -14175,27 +15295,32 @@ TEXT ·avx2Float32SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l531:
-	XORQ         R9, R9
+l743:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x10, R10
-	CMPQ         R9, R10
-	JG           l533
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l745
 
-l532:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y1
+l744:
+	TESTQ      DI, DI
+	JZ         l746
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l746:
+	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R9*4), Y3
+	VMOVUPS      32(AX)(R10*4), Y3
 	VSUBPS       Y2, Y3, Y2
 	VBROADCASTSS (DX), Y4
 	VCMPPS       $0x0e, Y1, Y4, Y3
@@ -14205,22 +15330,25 @@ l532:
 	VBLENDVPS    Y3, Y5, Y2, Y2
 	VADDPS       Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l532
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l744
 
-l533:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l535
+l745:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l748
 
-l534:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y1
+l747:
+	TESTQ      DI, DI
+	JZ         l749
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l749:
+	VMOVUPS      (AX)(R10*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
 	VBROADCASTSS (DX), Y2
@@ -14228,24 +15356,27 @@ l534:
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l534
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l747
 
-l535:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l536
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y1, Y2
+l748:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l750
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l751
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l751:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
 	VBROADCASTSS (CX), Y3
 	VSUBPS       Y3, Y2, Y2
 	VBROADCASTSS (DX), Y3
@@ -14255,9 +15386,9 @@ l535:
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPS       Y0, Y3, Y0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l536:
+l750:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -14267,18 +15398,17 @@ l536:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*4), AX
 	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, SI
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*4), AX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
 	ADDQ         $0x04, CX
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
-	DECQ         R8
-	JG           l531
+	DECQ         R9
+	JG           l743
 	VZEROUPPER
 	RET
 
@@ -14296,105 +15426,115 @@ TEXT ·avx2Float32SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l537:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l539
+l752:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l754
 
-l538:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (CX)(R9*4), Y1
+l753:
+	TESTQ      DI, DI
+	JZ         l755
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l755:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (CX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y1
-	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(CX)(R10*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      (DX)(R9*4), Y2
+	VMOVUPS      (DX)(R10*4), Y2
 	VCMPPS       $0x0e, Y0, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	VMOVUPS      32(DX)(R9*4), Y2
+	VMOVUPS      32(DX)(R10*4), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y2
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMOVUPS      (BX)(R9*4), Y2
+	VMOVUPS      (BX)(R10*4), Y2
 	VADDPS       Y2, Y0, Y0
-	VMOVUPS      32(BX)(R9*4), Y2
+	VMOVUPS      32(BX)(R10*4), Y2
 	VADDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (BX)(R9*4)
-	VMOVUPS      Y1, 32(BX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l538
+	VMOVUPS      Y0, (BX)(R10*4)
+	VMOVUPS      Y1, 32(BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l753
 
-l539:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l541
+l754:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l757
 
-l540:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (CX)(R9*4), Y1
+l756:
+	TESTQ      DI, DI
+	JZ         l758
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l758:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (CX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (DX)(R9*4), Y1
+	VMOVUPS      (DX)(R10*4), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      (BX)(R9*4), Y1
+	VMOVUPS      (BX)(R10*4), Y1
 	VADDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l540
+	VMOVUPS      Y0, (BX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l756
 
-l541:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l542
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+l757:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l759
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l760
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l760:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (DX)(R9*4), Y0, Y2
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
 	VCMPPS       $0x0e, Y1, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPS   (BX)(R9*4), Y0, Y2
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
 	VADDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
+	ADDQ         R11, R10
 
-l542:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
+l759:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l537
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l752
 	VZEROUPPER
 	RET
 
@@ -14414,15 +15554,15 @@ TEXT ·avx2Float32CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l543:
+l761:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Y0
 	MOVQ         SI, R9
 	SUBQ         $0x10, R9
 	CMPQ         R8, R9
-	JG           l545
+	JG           l763
 
-l544:
+l762:
 	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -14441,15 +15581,15 @@ l544:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l544
+	JLE          l762
 
-l545:
+l763:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l547
+	JG   l765
 
-l546:
+l764:
 	VMOVUPS      (AX)(R8*4), Y1
 	VBROADCASTSS (CX), Y2
 	VSUBPS       Y2, Y1, Y1
@@ -14462,13 +15602,13 @@ l546:
 	VADDPS       Y0, Y1, Y0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l546
+	JLE          l764
 
-l547:
+l765:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l548
+	JZ           l766
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y1
@@ -14487,7 +15627,7 @@ l547:
 	VADDPS       Y0, Y3, Y0
 	ADDQ         R9, R8
 
-l548:
+l766:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -14504,7 +15644,7 @@ l548:
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
 	DECQ         DI
-	JG           l543
+	JG           l761
 	VZEROUPPER
 	RET
 
@@ -14524,14 +15664,14 @@ TEXT ·avx2Float32CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l549:
+l767:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l551
+	JG   l769
 
-l550:
+l768:
 	VMOVUPS      (AX)(R8*4), Y0
 	VMOVUPS      (CX)(R8*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -14556,15 +15696,15 @@ l550:
 	VMOVUPS      Y1, 32(BX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l550
+	JLE          l768
 
-l551:
+l769:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l553
+	JG   l771
 
-l552:
+l770:
 	VMOVUPS      (AX)(R8*4), Y0
 	VMOVUPS      (CX)(R8*4), Y1
 	VSUBPS       Y1, Y0, Y0
@@ -14579,13 +15719,13 @@ l552:
 	VMOVUPS      Y0, (BX)(R8*4)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l552
+	JLE          l770
 
-l553:
+l771:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l554
+	JZ           l772
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*4), Y0
@@ -14604,12 +15744,12 @@ l553:
 	VMASKMOVPS   Y1, Y0, (BX)(R8*4)
 	ADDQ         R9, R8
 
-l554:
+l772:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*4), AX
 	DECQ DI
-	JG   l549
+	JG   l767
 	VZEROUPPER
 	RET
 
@@ -14627,109 +15767,115 @@ TEXT ·avx2Float32ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l555:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l557
-
-l556:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VBROADCASTSS (BX), Y4
-	VSUBPS       Y4, Y0, Y0
-	VSUBPS       Y4, Y2, Y2
-	VSUBPS       Y4, Y3, Y3
-	VSUBPS       Y4, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y4
-	VMAXPS       Y0, Y4, Y0
-	VMAXPS       Y2, Y4, Y2
-	VMAXPS       Y3, Y4, Y3
-	VMAXPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l556
-
-l557:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l559
-
-l558:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
+l773:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
 	VBROADCASTSS (BX), Y1
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l775
+
+l774:
+	TESTQ      DI, DI
+	JZ         l776
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l776:
+	VMOVUPS      (AX)(R10*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R10*4), Y3
+	VSUBPS       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VSUBPS       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VSUBPS       Y0, Y5, Y5
+	VSUBPS       Y1, Y2, Y2
+	VSUBPS       Y1, Y3, Y3
+	VSUBPS       Y1, Y4, Y4
+	VSUBPS       Y1, Y5, Y5
+	VBROADCASTSS c0<>+0(SB), Y6
+	VMAXPS       Y2, Y6, Y2
+	VMAXPS       Y3, Y6, Y3
+	VMAXPS       Y4, Y6, Y4
+	VMAXPS       Y5, Y6, Y5
+	VMOVUPS      Y2, (CX)(R10*4)
+	VMOVUPS      Y3, 32(CX)(R10*4)
+	VMOVUPS      Y4, 64(CX)(R10*4)
+	VMOVUPS      Y5, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l774
+
+l775:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l778
+
+l777:
+	TESTQ      DI, DI
+	JZ         l779
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l779:
+	VMOVUPS      (AX)(R10*4), Y2
+	VSUBPS       Y0, Y2, Y2
+	VSUBPS       Y1, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMAXPS       Y2, Y3, Y2
+	VMOVUPS      Y2, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l777
+
+l778:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l780
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y2
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l781
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l781:
+	VMASKMOVPS   (AX)(R10*4), Y2, Y3
+	VSUBPS       Y0, Y3, Y0
 	VSUBPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l558
+	VMASKMOVPS   Y0, Y2, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l559:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l560
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS (BX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y2
-	VMAXPS       Y1, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l560:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l780:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
-	DECQ  R8
-	JG    l555
+	DECQ  R9
+	JG    l773
 	VZEROUPPER
 	RET
 
@@ -14747,113 +15893,123 @@ TEXT ·avx2Float32ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l561:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l563
+l782:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l784
 
-l562:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (DX)(R9*4), Y1
+l783:
+	TESTQ      DI, DI
+	JZ         l785
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l785:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y1
-	VMOVUPS      32(DX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(DX)(R10*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R9*4), Y2
-	VMOVUPS      64(DX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y2
+	VMOVUPS      64(DX)(R10*4), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R9*4), Y3
-	VMOVUPS      96(DX)(R9*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y3
+	VMOVUPS      96(DX)(R10*4), Y4
 	VSUBPS       Y4, Y3, Y3
-	VMOVUPS      (BX)(R9*4), Y4
+	VMOVUPS      (BX)(R10*4), Y4
 	VSUBPS       Y4, Y0, Y0
-	VMOVUPS      32(BX)(R9*4), Y4
+	VMOVUPS      32(BX)(R10*4), Y4
 	VSUBPS       Y4, Y1, Y1
-	VMOVUPS      64(BX)(R9*4), Y4
+	VMOVUPS      64(BX)(R10*4), Y4
 	VSUBPS       Y4, Y2, Y2
-	VMOVUPS      96(BX)(R9*4), Y4
+	VMOVUPS      96(BX)(R10*4), Y4
 	VSUBPS       Y4, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y4
 	VMAXPS       Y0, Y4, Y0
 	VMAXPS       Y1, Y4, Y1
 	VMAXPS       Y2, Y4, Y2
 	VMAXPS       Y3, Y4, Y3
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y1, 32(CX)(R9*4)
-	VMOVUPS      Y2, 64(CX)(R9*4)
-	VMOVUPS      Y3, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l562
+	VMOVUPS      Y0, (CX)(R10*4)
+	VMOVUPS      Y1, 32(CX)(R10*4)
+	VMOVUPS      Y2, 64(CX)(R10*4)
+	VMOVUPS      Y3, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l783
 
-l563:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l565
+l784:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l787
 
-l564:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (DX)(R9*4), Y1
+l786:
+	TESTQ      DI, DI
+	JZ         l788
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l788:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (DX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (BX)(R9*4), Y1
+	VMOVUPS      (BX)(R10*4), Y1
 	VSUBPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l564
+	VMOVUPS      Y0, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l786
 
-l565:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l566
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VMASKMOVPS   (DX)(R9*4), Y0, Y2
+l787:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l789
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l790
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l790:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (DX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (BX)(R9*4), Y0, Y2
+	VMASKMOVPS   (BX)(R10*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l566:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l789:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l561
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l782
 	VZEROUPPER
 	RET
 
@@ -14873,114 +16029,130 @@ TEXT ·avx2Float32KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l567:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l569
+l791:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l793
 
-l568:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l792:
+	TESTQ      R8, R8
+	JZ         l794
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l794
+	PREFETCHT1 (DI)(R13*1)
+
+l794:
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS (BX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y2
 	VSUBPS       Y1, Y2, Y1
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y0, Y3, Y2
-	VMOVUPS      32(CX)(R10*4), Y0
+	VMOVUPS      32(CX)(R11*4), Y0
 	VFMADD213PS  Y1, Y3, Y0
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VCMPPS       $0x04, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(CX)(R11*4), Y2
 	VCMPPS       $0x04, Y3, Y2, Y2
 	VANDPS       Y0, Y2, Y2
-	VMOVUPS      Y1, (DX)(R10*4)
-	VMOVUPS      Y2, 32(DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l568
+	VMOVUPS      Y1, (DX)(R11*4)
+	VMOVUPS      Y2, 32(DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l792
 
-l569:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l571
+l793:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l796
 
-l570:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l795:
+	TESTQ      R8, R8
+	JZ         l797
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l797
+	PREFETCHT1 (DI)(R13*1)
+
+l797:
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS (BX), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VBROADCASTSS c0<>+0(SB), Y2
 	VFMADD213PS  Y0, Y2, Y1
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VCMPPS       $0x04, Y0, Y2, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l570
+	VMOVUPS      Y0, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l795
 
-l571:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l572
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+l796:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l798
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l799
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l799
+	PREFETCHT1 (DI)(R13*1)
+
+l799:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
 	VBROADCASTSS (BX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y1, Y3, Y2
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VMASKMOVPS   (CX)(R11*4), Y0, Y3
 	VCMPPS       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l572:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l798:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l567
+	DECQ  R10
+	JG    l791
 	VZEROUPPER
 	RET
 
@@ -15000,114 +16172,130 @@ TEXT ·avx2Float32KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l573:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l575
+l800:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l802
 
-l574:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (BX)(R10*4), Y1
+l801:
+	TESTQ      R8, R8
+	JZ         l803
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l803
+	PREFETCHT1 (DI)(R13*1)
+
+l803:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (BX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y1
-	VMOVUPS      32(BX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y1
+	VMOVUPS      32(BX)(R11*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y0, Y3, Y2
-	VMOVUPS      32(CX)(R10*4), Y0
+	VMOVUPS      32(CX)(R11*4), Y0
 	VFMADD213PS  Y1, Y3, Y0
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VCMPPS       $0x04, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(CX)(R11*4), Y2
 	VCMPPS       $0x04, Y3, Y2, Y2
 	VANDPS       Y0, Y2, Y2
-	VMOVUPS      Y1, (DX)(R10*4)
-	VMOVUPS      Y2, 32(DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l574
+	VMOVUPS      Y1, (DX)(R11*4)
+	VMOVUPS      Y2, 32(DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l801
 
-l575:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l577
+l802:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l805
 
-l576:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (BX)(R10*4), Y1
+l804:
+	TESTQ      R8, R8
+	JZ         l806
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l806
+	PREFETCHT1 (DI)(R13*1)
+
+l806:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (BX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VBROADCASTSS c0<>+0(SB), Y2
 	VFMADD213PS  Y0, Y2, Y1
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VCMPPS       $0x04, Y0, Y2, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l576
+	VMOVUPS      Y0, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l804
 
-l577:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l578
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+l805:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l807
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l808
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l808
+	PREFETCHT1 (DI)(R13*1)
+
+l808:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+	VMASKMOVPS   (BX)(R11*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y1, Y3, Y2
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VMASKMOVPS   (CX)(R11*4), Y0, Y3
 	VCMPPS       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l578:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l807:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l573
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l800
 	VZEROUPPER
 	RET
 
@@ -15127,104 +16315,121 @@ TEXT ·avx2Float32KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l579:
-	XORQ         R10, R10
+l809:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Y0
-	MOVQ         R8, R11
-	SUBQ         $0x10, R11
-	CMPQ         R10, R11
-	JG           l581
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l811
 
-l580:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y1
+l810:
+	TESTQ      R8, R8
+	JZ         l812
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l812
+	PREFETCHT1 (DI)(R13*1)
+
+l812:
+	VMOVUPS      (AX)(R11*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R10*4), Y3
+	VMOVUPS      32(AX)(R11*4), Y3
 	VSUBPS       Y2, Y3, Y2
-	VMOVUPS      (CX)(R10*4), Y3
+	VMOVUPS      (CX)(R11*4), Y3
 	VBROADCASTSS c0<>+0(SB), Y4
 	VFMADD213PS  Y1, Y4, Y3
-	VMOVUPS      32(CX)(R10*4), Y1
+	VMOVUPS      32(CX)(R11*4), Y1
 	VFMADD213PS  Y2, Y4, Y1
 	VBROADCASTSS c0<>+0(SB), Y4
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VCMPPS       $0x04, Y4, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(CX)(R11*4), Y3
 	VCMPPS       $0x04, Y4, Y3, Y3
 	VANDPS       Y1, Y3, Y3
 	VADDPS       Y3, Y2, Y2
 	VADDPS       Y0, Y2, Y0
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l580
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l810
 
-l581:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l583
+l811:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l814
 
-l582:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y1
+l813:
+	TESTQ      R8, R8
+	JZ         l815
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l815
+	PREFETCHT1 (DI)(R13*1)
+
+l815:
+	VMOVUPS      (AX)(R11*4), Y1
 	VBROADCASTSS (DX), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y1, Y3, Y2
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*4), Y3
+	VMOVUPS      (CX)(R11*4), Y3
 	VCMPPS       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l582
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l813
 
-l583:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l584
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y1
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+l814:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l816
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y1
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l817
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l817
+	PREFETCHT1 (DI)(R13*1)
+
+l817:
+	VMASKMOVPS   (AX)(R11*4), Y1, Y2
 	VBROADCASTSS (DX), Y3
 	VSUBPS       Y3, Y2, Y2
-	VMASKMOVPS   (CX)(R10*4), Y1, Y3
+	VMASKMOVPS   (CX)(R11*4), Y1, Y3
 	VBROADCASTSS c0<>+0(SB), Y4
 	VFMADD213PS  Y2, Y4, Y3
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (CX)(R10*4), Y1, Y4
+	VMASKMOVPS   (CX)(R11*4), Y1, Y4
 	VCMPPS       $0x04, Y2, Y4, Y2
 	VANDPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPS       Y0, Y3, Y0
-	ADDQ         R11, R10
+	ADDQ         R12, R11
 
-l584:
+l816:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPS       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -15234,19 +16439,18 @@ l584:
 	VMOVSS       (BX), X1
 	VADDPS       X1, X0, X0
 	VMOVSS       X0, (BX)
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
-	LEAQ         (AX)(R10*4), AX
-	LEAQ         (CX)(R10*4), CX
 	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R10, R11
-	ADDQ         R11, SI
-	ADDQ         R11, DI
+	MOVQ         208(R11), R11
+	LEAQ         (AX)(R11*4), AX
+	LEAQ         (CX)(R11*4), CX
+	MOVQ         R8, R12
+	IMULQ        R11, R12
+	ADDQ         R12, SI
+	ADDQ         R12, DI
 	ADDQ         $0x04, DX
 	ADDQ         $0x04, BX
-	DECQ         R9
-	JG           l579
+	DECQ         R10
+	JG           l809
 	VZEROUPPER
 	RET
 
@@ -15266,121 +16470,137 @@ TEXT ·avx2Float32KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l585:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l587
+l818:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l820
 
-l586:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (DX)(R10*4), Y1
+l819:
+	TESTQ      R8, R8
+	JZ         l821
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l821
+	PREFETCHT1 (DI)(R13*1)
+
+l821:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (DX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y1
-	VMOVUPS      32(DX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y1
+	VMOVUPS      32(DX)(R11*4), Y2
 	VSUBPS       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y0, Y3, Y2
-	VMOVUPS      32(CX)(R10*4), Y0
+	VMOVUPS      32(CX)(R11*4), Y0
 	VFMADD213PS  Y1, Y3, Y0
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VCMPPS       $0x04, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(CX)(R11*4), Y2
 	VCMPPS       $0x04, Y3, Y2, Y2
 	VANDPS       Y0, Y2, Y2
-	VMOVUPS      (BX)(R10*4), Y0
+	VMOVUPS      (BX)(R11*4), Y0
 	VADDPS       Y0, Y1, Y0
-	VMOVUPS      32(BX)(R10*4), Y1
+	VMOVUPS      32(BX)(R11*4), Y1
 	VADDPS       Y1, Y2, Y1
-	VMOVUPS      Y0, (BX)(R10*4)
-	VMOVUPS      Y1, 32(BX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l586
+	VMOVUPS      Y0, (BX)(R11*4)
+	VMOVUPS      Y1, 32(BX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l819
 
-l587:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l589
+l820:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l823
 
-l588:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
-	VMOVUPS      (DX)(R10*4), Y1
+l822:
+	TESTQ      R8, R8
+	JZ         l824
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l824
+	PREFETCHT1 (DI)(R13*1)
+
+l824:
+	VMOVUPS      (AX)(R11*4), Y0
+	VMOVUPS      (DX)(R11*4), Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VBROADCASTSS c0<>+0(SB), Y2
 	VFMADD213PS  Y0, Y2, Y1
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VCMPPS       $0x04, Y0, Y2, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (BX)(R10*4), Y1
+	VMOVUPS      (BX)(R11*4), Y1
 	VADDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l588
+	VMOVUPS      Y0, (BX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l822
 
-l589:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l590
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
-	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+l823:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l825
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l826
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l826
+	PREFETCHT1 (DI)(R13*1)
+
+l826:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
+	VMASKMOVPS   (DX)(R11*4), Y0, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VFMADD213PS  Y1, Y3, Y2
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VMASKMOVPS   (CX)(R11*4), Y0, Y3
 	VCMPPS       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   (BX)(R10*4), Y0, Y2
+	VMASKMOVPS   (BX)(R11*4), Y0, Y2
 	VADDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l590:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l825:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l585
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l818
 	VZEROUPPER
 	RET
 
@@ -15396,31 +16616,38 @@ TEXT ·avx2Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l591:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x18, R9
-	CMPQ R8, R9
-	JG   l593
+l827:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x18, R10
+	CMPQ R9, R10
+	JG   l829
 
-l592:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l828:
+	TESTQ      SI, SI
+	JZ         l830
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l830
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l830:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y0
@@ -15534,35 +16761,40 @@ l592:
 	VMULPS       Y7, Y5, Y5
 	VMULPS       Y8, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R8*4), Y7
+	VMOVUPS      (AX)(R9*4), Y7
 	VMAXPS       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R8*4), Y8
+	VMOVUPS      32(AX)(R9*4), Y8
 	VMAXPS       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R8*4), Y9
+	VMOVUPS      64(AX)(R9*4), Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y0, Y4
 	VFMADD213PS  Y8, Y2, Y5
 	VFMADD213PS  Y6, Y1, Y3
-	VMOVUPS      Y4, (CX)(R8*4)
-	VMOVUPS      Y5, 32(CX)(R8*4)
-	VMOVUPS      Y3, 64(CX)(R8*4)
-	ADDQ         $0x18, R8
-	CMPQ         R8, R9
-	JLE          l592
+	VMOVUPS      Y4, (CX)(R9*4)
+	VMOVUPS      Y5, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	ADDQ         $0x18, R9
+	CMPQ         R9, R10
+	JLE          l828
 
-l593:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l595
+l829:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l832
 
-l594:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l831:
+	TESTQ      SI, SI
+	JZ         l833
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l833
+	PREFETCHT1 (BX)(R11*1)
+
+l833:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -15617,29 +16849,34 @@ l594:
 	VMULPS       Y4, Y3, Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (AX)(R9*4), Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y0, Y1
-	VMOVUPS      Y1, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l594
+	VMOVUPS      Y1, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l831
 
-l595:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l596
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l832:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l834
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l835
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l835
+	PREFETCHT1 (BX)(R11*1)
+
+l835:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -15694,24 +16931,23 @@ l595:
 	VMULPS       Y5, Y4, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R8*4), Y0, Y4
+	VMASKMOVPS   (AX)(R9*4), Y0, Y4
 	VMAXPS       Y4, Y3, Y3
 	VFMADD213PS  Y3, Y1, Y2
-	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y2, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l596:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l834:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l591
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l827
 	VZEROUPPER
 	RET
 
@@ -15766,31 +17002,38 @@ TEXT ·avx2Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l597:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x18, R9
-	CMPQ R8, R9
-	JG   l599
+l836:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x18, R10
+	CMPQ R9, R10
+	JG   l838
 
-l598:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l837:
+	TESTQ      SI, SI
+	JZ         l839
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l839
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l839:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y0
@@ -15904,35 +17147,40 @@ l598:
 	VMULPS       Y7, Y5, Y5
 	VMULPS       Y8, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R8*4), Y7
+	VMOVUPS      (AX)(R9*4), Y7
 	VMAXPS       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R8*4), Y8
+	VMOVUPS      32(AX)(R9*4), Y8
 	VMAXPS       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R8*4), Y9
+	VMOVUPS      64(AX)(R9*4), Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y0, Y4
 	VFMADD213PS  Y8, Y2, Y5
 	VFMADD213PS  Y6, Y1, Y3
-	VMOVUPS      Y4, (CX)(R8*4)
-	VMOVUPS      Y5, 32(CX)(R8*4)
-	VMOVUPS      Y3, 64(CX)(R8*4)
-	ADDQ         $0x18, R8
-	CMPQ         R8, R9
-	JLE          l598
+	VMOVUPS      Y4, (CX)(R9*4)
+	VMOVUPS      Y5, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	ADDQ         $0x18, R9
+	CMPQ         R9, R10
+	JLE          l837
 
-l599:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l601
+l838:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l841
 
-l600:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l840:
+	TESTQ      SI, SI
+	JZ         l842
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l842
+	PREFETCHT1 (BX)(R11*1)
+
+l842:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -15987,29 +17235,34 @@ l600:
 	VMULPS       Y4, Y3, Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (AX)(R9*4), Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y0, Y1
-	VMOVUPS      Y1, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l600
+	VMOVUPS      Y1, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l840
 
-l601:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l602
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l841:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l843
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l844
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l844
+	PREFETCHT1 (BX)(R11*1)
+
+l844:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -16064,24 +17317,23 @@ l601:
 	VMULPS       Y5, Y4, Y3
 	VMULPS       Y3, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R8*4), Y0, Y4
+	VMASKMOVPS   (AX)(R9*4), Y0, Y4
 	VMAXPS       Y4, Y3, Y3
 	VFMADD213PS  Y3, Y1, Y2
-	VMASKMOVPS   Y2, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y2, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l602:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l843:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l597
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l836
 	VZEROUPPER
 	RET
 
@@ -16097,29 +17349,36 @@ TEXT ·avx2Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l603:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x18, R9
-	CMPQ R8, R9
-	JG   l605
+l845:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x18, R10
+	CMPQ R9, R10
+	JG   l847
 
-l604:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Y0
+l846:
+	TESTQ      SI, SI
+	JZ         l848
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l848
+	PREFETCHT1 (BX)(R11*1)
+
+l848:
+	VCVTPH2PS    (AX)(R9*2), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R8*2), Y2
+	VCVTPH2PS    16(AX)(R9*2), Y2
 	VORPS        Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R8*2), Y3
+	VCVTPH2PS    32(AX)(R9*2), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y0
@@ -16233,35 +17492,40 @@ l604:
 	VMULPS       Y7, Y5, Y5
 	VMULPS       Y8, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y6
-	VCVTPH2PS    (AX)(R8*2), Y7
+	VCVTPH2PS    (AX)(R9*2), Y7
 	VMAXPS       Y7, Y6, Y7
-	VCVTPH2PS    16(AX)(R8*2), Y8
+	VCVTPH2PS    16(AX)(R9*2), Y8
 	VMAXPS       Y8, Y6, Y8
-	VCVTPH2PS    32(AX)(R8*2), Y9
+	VCVTPH2PS    32(AX)(R9*2), Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y0, Y4
 	VFMADD213PS  Y8, Y2, Y5
 	VFMADD213PS  Y6, Y1, Y3
-	VCVTPS2PH    $0x00, Y4, (CX)(R8*2)
-	VCVTPS2PH    $0x00, Y5, 16(CX)(R8*2)
-	VCVTPS2PH    $0x00, Y3, 32(CX)(R8*2)
-	ADDQ         $0x18, R8
-	CMPQ         R8, R9
-	JLE          l604
+	VCVTPS2PH    $0x00, Y4, (CX)(R9*2)
+	VCVTPS2PH    $0x00, Y5, 16(CX)(R9*2)
+	VCVTPS2PH    $0x00, Y3, 32(CX)(R9*2)
+	ADDQ         $0x18, R9
+	CMPQ         R9, R10
+	JLE          l846
 
-l605:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l607
+l847:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l850
 
-l606:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Y0
+l849:
+	TESTQ      SI, SI
+	JZ         l851
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l851
+	PREFETCHT1 (BX)(R11*1)
+
+l851:
+	VCVTPH2PS    (AX)(R9*2), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -16316,26 +17580,25 @@ l606:
 	VMULPS       Y4, Y3, Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VCVTPH2PS    (AX)(R8*2), Y3
+	VCVTPH2PS    (AX)(R9*2), Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y0, Y1
-	VCVTPS2PH    $0x00, Y1, (CX)(R8*2)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l606
+	VCVTPS2PH    $0x00, Y1, (CX)(R9*2)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l849
 
-l607:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*2), AX
-	LEAQ  (CX)(R8*2), CX
+l850:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l603
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*2), AX
+	LEAQ  (CX)(R9*2), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l845
 	VZEROUPPER
 	RET
 
@@ -16351,31 +17614,38 @@ TEXT ·avx2Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l608:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x18, R9
-	CMPQ R8, R9
-	JG   l610
+l852:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x18, R10
+	CMPQ R9, R10
+	JG   l854
 
-l609:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Y0
+l853:
+	TESTQ      SI, SI
+	JZ         l855
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l855
+	PREFETCHT1 (BX)(R11*1)
+
+l855:
+	VPMOVZXWD    (AX)(R9*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R8*2), Y2
+	VPMOVZXWD    16(AX)(R9*2), Y2
 	VPSLLD       $0x10, Y2, Y2
 	VORPS        Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R8*2), Y3
+	VPMOVZXWD    32(AX)(R9*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
@@ -16490,13 +17760,13 @@ l609:
 	VMULPS       Y7, Y5, Y5
 	VMULPS       Y8, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y6
-	VPMOVZXWD    (AX)(R8*2), Y7
+	VPMOVZXWD    (AX)(R9*2), Y7
 	VPSLLD       $0x10, Y7, Y7
 	VMAXPS       Y7, Y6, Y7
-	VPMOVZXWD    16(AX)(R8*2), Y8
+	VPMOVZXWD    16(AX)(R9*2), Y8
 	VPSLLD       $0x10, Y8, Y8
 	VMAXPS       Y8, Y6, Y8
-	VPMOVZXWD    32(AX)(R8*2), Y9
+	VPMOVZXWD    32(AX)(R9*2), Y9
 	VPSLLD       $0x10, Y9, Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y0, Y4
@@ -16515,7 +17785,7 @@ l609:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X4
 	VPACKUSDW    X4, X0, X0
-	VMOVUPS      X0, (CX)(R8*2)
+	VMOVUPS      X0, (CX)(R9*2)
 	VPSRLD       $0x10, Y5, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -16529,7 +17799,7 @@ l609:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X5
 	VPACKUSDW    X5, X0, X0
-	VMOVUPS      X0, 16(CX)(R8*2)
+	VMOVUPS      X0, 16(CX)(R9*2)
 	VPSRLD       $0x10, Y3, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -16543,24 +17813,29 @@ l609:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X3
 	VPACKUSDW    X3, X0, X0
-	VMOVUPS      X0, 32(CX)(R8*2)
-	ADDQ         $0x18, R8
-	CMPQ         R8, R9
-	JLE          l609
+	VMOVUPS      X0, 32(CX)(R9*2)
+	ADDQ         $0x18, R9
+	CMPQ         R9, R10
+	JLE          l853
 
-l610:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l612
+l854:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l857
 
-l611:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Y0
+l856:
+	TESTQ      SI, SI
+	JZ         l858
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l858
+	PREFETCHT1 (BX)(R11*1)
+
+l858:
+	VPMOVZXWD    (AX)(R9*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -16616,7 +17891,7 @@ l611:
 	VMULPS       Y4, Y3, Y2
 	VMULPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VPMOVZXWD    (AX)(R8*2), Y3
+	VPMOVZXWD    (AX)(R9*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y0, Y1
@@ -16633,23 +17908,22 @@ l611:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X1
 	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, (CX)(R8*2)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l611
+	VMOVUPS      X0, (CX)(R9*2)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l856
 
-l612:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*2), AX
-	LEAQ  (CX)(R8*2), CX
+l857:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l608
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*2), AX
+	LEAQ  (CX)(R9*2), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l852
 	VZEROUPPER
 	RET
 
@@ -16667,31 +17941,38 @@ TEXT ·avx2Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l613:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l615
+l859:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l861
 
-l614:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l860:
+	TESTQ      DI, DI
+	JZ         l862
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l862
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l862:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y0
@@ -16813,41 +18094,46 @@ l614:
 	VSUBPS       Y2, Y3, Y5
 	VSUBPS       Y1, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R9*4), Y6
+	VMOVUPS      (AX)(R10*4), Y6
 	VCMPPS       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y4
+	VMOVUPS      32(AX)(R10*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(AX)(R10*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      (CX)(R9*4), Y3
+	VMOVUPS      (CX)(R10*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(CX)(R10*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y1, 64(DX)(R9*4)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l614
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y1, 64(DX)(R10*4)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l860
 
-l615:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l617
+l861:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l864
 
-l616:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l863:
+	TESTQ      DI, DI
+	JZ         l865
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l865
+	PREFETCHT1 (SI)(R12*1)
+
+l865:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -16906,31 +18192,36 @@ l616:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VSUBPS       Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*4), Y3
+	VMOVUPS      (AX)(R10*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l616
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l863
 
-l617:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l618
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+l864:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l866
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l867
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l867
+	PREFETCHT1 (SI)(R12*1)
+
+l867:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -16989,27 +18280,26 @@ l617:
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R9*4), Y0, Y4
+	VMASKMOVPS   (AX)(R10*4), Y0, Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l618:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l866:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l613
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l859
 	VZEROUPPER
 	RET
 
@@ -17030,31 +18320,38 @@ TEXT ·avx2Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l619:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l621
+l868:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l870
 
-l620:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l869:
+	TESTQ      DI, DI
+	JZ         l871
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l871
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l871:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y0
@@ -17176,41 +18473,46 @@ l620:
 	VSUBPS       Y2, Y3, Y5
 	VSUBPS       Y1, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R9*4), Y6
+	VMOVUPS      (AX)(R10*4), Y6
 	VCMPPS       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y4
+	VMOVUPS      32(AX)(R10*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(AX)(R10*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      (CX)(R9*4), Y3
+	VMOVUPS      (CX)(R10*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(CX)(R10*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y1, 64(DX)(R9*4)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l620
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y1, 64(DX)(R10*4)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l869
 
-l621:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l623
+l870:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l873
 
-l622:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l872:
+	TESTQ      DI, DI
+	JZ         l874
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l874
+	PREFETCHT1 (SI)(R12*1)
+
+l874:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -17269,31 +18571,36 @@ l622:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VSUBPS       Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*4), Y3
+	VMOVUPS      (AX)(R10*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l622
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l872
 
-l623:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l624
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+l873:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l875
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l876
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l876
+	PREFETCHT1 (SI)(R12*1)
+
+l876:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -17352,27 +18659,26 @@ l623:
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R9*4), Y0, Y4
+	VMASKMOVPS   (AX)(R10*4), Y0, Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l624:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l875:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l619
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l868
 	VZEROUPPER
 	RET
 
@@ -17390,29 +18696,36 @@ TEXT ·avx2Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l625:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l627
+l877:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l879
 
-l626:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Y0
+l878:
+	TESTQ      DI, DI
+	JZ         l880
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l880
+	PREFETCHT1 (SI)(R12*1)
+
+l880:
+	VCVTPH2PS    (AX)(R10*2), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R9*2), Y2
+	VCVTPH2PS    16(AX)(R10*2), Y2
 	VORPS        Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R9*2), Y3
+	VCVTPH2PS    32(AX)(R10*2), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y0
@@ -17534,41 +18847,46 @@ l626:
 	VSUBPS       Y2, Y3, Y5
 	VSUBPS       Y1, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y7
-	VCVTPH2PS    (AX)(R9*2), Y6
+	VCVTPH2PS    (AX)(R10*2), Y6
 	VCMPPS       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VCVTPH2PS    16(AX)(R9*2), Y4
+	VCVTPH2PS    16(AX)(R10*2), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y2, Y2
-	VCVTPH2PS    32(AX)(R9*2), Y4
+	VCVTPH2PS    32(AX)(R10*2), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VCVTPH2PS    (CX)(R9*2), Y3
+	VCVTPH2PS    (CX)(R10*2), Y3
 	VMULPS       Y3, Y0, Y0
-	VCVTPH2PS    16(CX)(R9*2), Y3
+	VCVTPH2PS    16(CX)(R10*2), Y3
 	VMULPS       Y3, Y2, Y2
-	VCVTPH2PS    32(CX)(R9*2), Y3
+	VCVTPH2PS    32(CX)(R10*2), Y3
 	VMULPS       Y3, Y1, Y1
-	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
-	VCVTPS2PH    $0x00, Y2, 16(DX)(R9*2)
-	VCVTPS2PH    $0x00, Y1, 32(DX)(R9*2)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l626
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 16(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y1, 32(DX)(R10*2)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l878
 
-l627:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l629
+l879:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l882
 
-l628:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Y0
+l881:
+	TESTQ      DI, DI
+	JZ         l883
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l883
+	PREFETCHT1 (SI)(R12*1)
+
+l883:
+	VCVTPH2PS    (AX)(R10*2), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -17627,29 +18945,28 @@ l628:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VSUBPS       Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VCVTPH2PS    (AX)(R9*2), Y3
+	VCVTPH2PS    (AX)(R10*2), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VCVTPH2PS    (CX)(R9*2), Y1
+	VCVTPH2PS    (CX)(R10*2), Y1
 	VMULPS       Y1, Y0, Y0
-	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l628
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l881
 
-l629:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l882:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l625
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l877
 	VZEROUPPER
 	RET
 
@@ -17667,31 +18984,38 @@ TEXT ·avx2Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l630:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l632
+l884:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l886
 
-l631:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Y0
+l885:
+	TESTQ      DI, DI
+	JZ         l887
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l887
+	PREFETCHT1 (SI)(R12*1)
+
+l887:
+	VPMOVZXWD    (AX)(R10*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R9*2), Y2
+	VPMOVZXWD    16(AX)(R10*2), Y2
 	VPSLLD       $0x10, Y2, Y2
 	VORPS        Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R9*2), Y3
+	VPMOVZXWD    32(AX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
@@ -17814,25 +19138,25 @@ l631:
 	VSUBPS       Y2, Y3, Y5
 	VSUBPS       Y1, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y7
-	VPMOVZXWD    (AX)(R9*2), Y6
+	VPMOVZXWD    (AX)(R10*2), Y6
 	VPSLLD       $0x10, Y6, Y6
 	VCMPPS       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VPMOVZXWD    16(AX)(R9*2), Y4
+	VPMOVZXWD    16(AX)(R10*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y2, Y2
-	VPMOVZXWD    32(AX)(R9*2), Y4
+	VPMOVZXWD    32(AX)(R10*2), Y4
 	VPSLLD       $0x10, Y4, Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VPMOVZXWD    (CX)(R9*2), Y3
+	VPMOVZXWD    (CX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y3, Y0, Y0
-	VPMOVZXWD    16(CX)(R9*2), Y3
+	VPMOVZXWD    16(CX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y3, Y2, Y2
-	VPMOVZXWD    32(CX)(R9*2), Y3
+	VPMOVZXWD    32(CX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y3, Y1, Y1
 	VPSRLD       $0x10, Y0, Y3
@@ -17848,7 +19172,7 @@ l631:
 	VPSRLD       $0x10, Y3, Y3
 	VEXTRACTI128 $0x01, Y3, X0
 	VPACKUSDW    X0, X3, X3
-	VMOVUPS      X3, (DX)(R9*2)
+	VMOVUPS      X3, (DX)(R10*2)
 	VPSRLD       $0x10, Y2, Y0
 	VBROADCASTSS c1<>+0(SB), Y3
 	VANDPS       Y3, Y0, Y0
@@ -17862,7 +19186,7 @@ l631:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X2
 	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 16(DX)(R9*2)
+	VMOVUPS      X0, 16(DX)(R10*2)
 	VPSRLD       $0x10, Y1, Y0
 	VBROADCASTSS c1<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
@@ -17876,24 +19200,29 @@ l631:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X1
 	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 32(DX)(R9*2)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l631
+	VMOVUPS      X0, 32(DX)(R10*2)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l885
 
-l632:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l634
+l886:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l889
 
-l633:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Y0
+l888:
+	TESTQ      DI, DI
+	JZ         l890
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l890
+	PREFETCHT1 (SI)(R12*1)
+
+l890:
+	VPMOVZXWD    (AX)(R10*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -17953,11 +19282,11 @@ l633:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VSUBPS       Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VPMOVZXWD    (AX)(R9*2), Y3
+	VPMOVZXWD    (AX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VPMOVZXWD    (CX)(R9*2), Y1
+	VPMOVZXWD    (CX)(R10*2), Y1
 	VPSLLD       $0x10, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -17973,24 +19302,23 @@ l633:
 	VPSRLD       $0x10, Y1, Y1
 	VEXTRACTI128 $0x01, Y1, X0
 	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (DX)(R9*2)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l633
+	VMOVUPS      X1, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l888
 
-l634:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l889:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l630
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l884
 	VZEROUPPER
 	RET
 
@@ -18008,31 +19336,38 @@ TEXT ·avx2Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l635:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l637
+l891:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l893
 
-l636:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l892:
+	TESTQ      DI, DI
+	JZ         l894
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l894
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l894:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y4
@@ -18097,41 +19432,46 @@ l636:
 	VMULPS       Y1, Y8, Y1
 	VMULPS       Y2, Y6, Y2
 	VBROADCASTSS c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R9*4), Y7
+	VMOVUPS      (AX)(R10*4), Y7
 	VMAXPS       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R9*4), Y8
+	VMOVUPS      32(AX)(R10*4), Y8
 	VMAXPS       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R9*4), Y9
+	VMOVUPS      64(AX)(R10*4), Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y4, Y0
 	VFMADD213PS  Y8, Y5, Y1
 	VFMADD213PS  Y6, Y3, Y2
-	VMOVUPS      (CX)(R9*4), Y3
+	VMOVUPS      (CX)(R10*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(CX)(R10*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y1, 32(DX)(R9*4)
-	VMOVUPS      Y2, 64(DX)(R9*4)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l636
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y1, 32(DX)(R10*4)
+	VMOVUPS      Y2, 64(DX)(R10*4)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l892
 
-l637:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l639
+l893:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l896
 
-l638:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l895:
+	TESTQ      DI, DI
+	JZ         l897
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l897
+	PREFETCHT1 (SI)(R12*1)
+
+l897:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -18163,31 +19503,36 @@ l638:
 	VDIVPS       Y2, Y3, Y2
 	VMULPS       Y0, Y2, Y0
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*4), Y3
+	VMOVUPS      (AX)(R10*4), Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y1, Y0
-	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l638
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l895
 
-l639:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l640
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+l896:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l898
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l899
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l899
+	PREFETCHT1 (SI)(R12*1)
+
+l899:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -18219,27 +19564,26 @@ l639:
 	VDIVPS       Y3, Y4, Y3
 	VMULPS       Y1, Y3, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R9*4), Y0, Y4
+	VMASKMOVPS   (AX)(R10*4), Y0, Y4
 	VMAXPS       Y4, Y3, Y3
 	VFMADD213PS  Y3, Y2, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l640:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l898:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l635
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l891
 	VZEROUPPER
 	RET
 
@@ -18257,31 +19601,38 @@ TEXT ·avx2Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l641:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l643
+l900:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l902
 
-l642:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l901:
+	TESTQ      DI, DI
+	JZ         l903
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l903
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l903:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y4
@@ -18346,41 +19697,46 @@ l642:
 	VMULPS       Y1, Y8, Y1
 	VMULPS       Y2, Y6, Y2
 	VBROADCASTSS c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R9*4), Y7
+	VMOVUPS      (AX)(R10*4), Y7
 	VMAXPS       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R9*4), Y8
+	VMOVUPS      32(AX)(R10*4), Y8
 	VMAXPS       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R9*4), Y9
+	VMOVUPS      64(AX)(R10*4), Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y4, Y0
 	VFMADD213PS  Y8, Y5, Y1
 	VFMADD213PS  Y6, Y3, Y2
-	VMOVUPS      (CX)(R9*4), Y3
+	VMOVUPS      (CX)(R10*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R9*4), Y3
+	VMOVUPS      64(CX)(R10*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y1, 32(DX)(R9*4)
-	VMOVUPS      Y2, 64(DX)(R9*4)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l642
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y1, 32(DX)(R10*4)
+	VMOVUPS      Y2, 64(DX)(R10*4)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l901
 
-l643:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l645
+l902:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l905
 
-l644:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l904:
+	TESTQ      DI, DI
+	JZ         l906
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l906
+	PREFETCHT1 (SI)(R12*1)
+
+l906:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -18412,31 +19768,36 @@ l644:
 	VDIVPS       Y2, Y3, Y2
 	VMULPS       Y0, Y2, Y0
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*4), Y3
+	VMOVUPS      (AX)(R10*4), Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y1, Y0
-	VMOVUPS      (CX)(R9*4), Y1
+	VMOVUPS      (CX)(R10*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l644
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l904
 
-l645:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l646
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+l905:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l907
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l908
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l908
+	PREFETCHT1 (SI)(R12*1)
+
+l908:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -18468,27 +19829,26 @@ l645:
 	VDIVPS       Y3, Y4, Y3
 	VMULPS       Y1, Y3, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R9*4), Y0, Y4
+	VMASKMOVPS   (AX)(R10*4), Y0, Y4
 	VMAXPS       Y4, Y3, Y3
 	VFMADD213PS  Y3, Y2, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l646:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l907:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l641
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l900
 	VZEROUPPER
 	RET
 
@@ -18506,29 +19866,36 @@ TEXT ·avx2Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l647:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l649
+l909:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l911
 
-l648:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Y0
+l910:
+	TESTQ      DI, DI
+	JZ         l912
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l912
+	PREFETCHT1 (SI)(R12*1)
+
+l912:
+	VCVTPH2PS    (AX)(R10*2), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VCVTPH2PS    16(AX)(R9*2), Y2
+	VCVTPH2PS    16(AX)(R10*2), Y2
 	VORPS        Y1, Y2, Y2
-	VCVTPH2PS    32(AX)(R9*2), Y3
+	VCVTPH2PS    32(AX)(R10*2), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y4
@@ -18593,41 +19960,46 @@ l648:
 	VMULPS       Y1, Y8, Y1
 	VMULPS       Y2, Y6, Y2
 	VBROADCASTSS c0<>+0(SB), Y6
-	VCVTPH2PS    (AX)(R9*2), Y7
+	VCVTPH2PS    (AX)(R10*2), Y7
 	VMAXPS       Y7, Y6, Y7
-	VCVTPH2PS    16(AX)(R9*2), Y8
+	VCVTPH2PS    16(AX)(R10*2), Y8
 	VMAXPS       Y8, Y6, Y8
-	VCVTPH2PS    32(AX)(R9*2), Y9
+	VCVTPH2PS    32(AX)(R10*2), Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y4, Y0
 	VFMADD213PS  Y8, Y5, Y1
 	VFMADD213PS  Y6, Y3, Y2
-	VCVTPH2PS    (CX)(R9*2), Y3
+	VCVTPH2PS    (CX)(R10*2), Y3
 	VMULPS       Y3, Y0, Y0
-	VCVTPH2PS    16(CX)(R9*2), Y3
+	VCVTPH2PS    16(CX)(R10*2), Y3
 	VMULPS       Y3, Y1, Y1
-	VCVTPH2PS    32(CX)(R9*2), Y3
+	VCVTPH2PS    32(CX)(R10*2), Y3
 	VMULPS       Y3, Y2, Y2
-	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
-	VCVTPS2PH    $0x00, Y1, 16(DX)(R9*2)
-	VCVTPS2PH    $0x00, Y2, 32(DX)(R9*2)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l648
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Y1, 16(DX)(R10*2)
+	VCVTPS2PH    $0x00, Y2, 32(DX)(R10*2)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l910
 
-l649:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l651
+l911:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l914
 
-l650:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Y0
+l913:
+	TESTQ      DI, DI
+	JZ         l915
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l915
+	PREFETCHT1 (SI)(R12*1)
+
+l915:
+	VCVTPH2PS    (AX)(R10*2), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -18659,29 +20031,28 @@ l650:
 	VDIVPS       Y2, Y3, Y2
 	VMULPS       Y0, Y2, Y0
 	VBROADCASTSS c0<>+0(SB), Y2
-	VCVTPH2PS    (AX)(R9*2), Y3
+	VCVTPH2PS    (AX)(R10*2), Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y1, Y0
-	VCVTPH2PS    (CX)(R9*2), Y1
+	VCVTPH2PS    (CX)(R10*2), Y1
 	VMULPS       Y1, Y0, Y0
-	VCVTPS2PH    $0x00, Y0, (DX)(R9*2)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l650
+	VCVTPS2PH    $0x00, Y0, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l913
 
-l651:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l914:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l647
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l909
 	VZEROUPPER
 	RET
 
@@ -18699,31 +20070,38 @@ TEXT ·avx2Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l652:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x18, R10
-	CMPQ R9, R10
-	JG   l654
+l916:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x18, R11
+	CMPQ R10, R11
+	JG   l918
 
-l653:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Y0
+l917:
+	TESTQ      DI, DI
+	JZ         l919
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l919
+	PREFETCHT1 (SI)(R12*1)
+
+l919:
+	VPMOVZXWD    (AX)(R10*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VPMOVZXWD    16(AX)(R9*2), Y2
+	VPMOVZXWD    16(AX)(R10*2), Y2
 	VPSLLD       $0x10, Y2, Y2
 	VORPS        Y1, Y2, Y2
-	VPMOVZXWD    32(AX)(R9*2), Y3
+	VPMOVZXWD    32(AX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
@@ -18789,25 +20167,25 @@ l653:
 	VMULPS       Y1, Y8, Y1
 	VMULPS       Y2, Y6, Y2
 	VBROADCASTSS c0<>+0(SB), Y6
-	VPMOVZXWD    (AX)(R9*2), Y7
+	VPMOVZXWD    (AX)(R10*2), Y7
 	VPSLLD       $0x10, Y7, Y7
 	VMAXPS       Y7, Y6, Y7
-	VPMOVZXWD    16(AX)(R9*2), Y8
+	VPMOVZXWD    16(AX)(R10*2), Y8
 	VPSLLD       $0x10, Y8, Y8
 	VMAXPS       Y8, Y6, Y8
-	VPMOVZXWD    32(AX)(R9*2), Y9
+	VPMOVZXWD    32(AX)(R10*2), Y9
 	VPSLLD       $0x10, Y9, Y9
 	VMAXPS       Y9, Y6, Y6
 	VFMADD213PS  Y7, Y4, Y0
 	VFMADD213PS  Y8, Y5, Y1
 	VFMADD213PS  Y6, Y3, Y2
-	VPMOVZXWD    (CX)(R9*2), Y3
+	VPMOVZXWD    (CX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y3, Y0, Y0
-	VPMOVZXWD    16(CX)(R9*2), Y3
+	VPMOVZXWD    16(CX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y3, Y1, Y1
-	VPMOVZXWD    32(CX)(R9*2), Y3
+	VPMOVZXWD    32(CX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMULPS       Y3, Y2, Y2
 	VPSRLD       $0x10, Y0, Y3
@@ -18823,7 +20201,7 @@ l653:
 	VPSRLD       $0x10, Y3, Y3
 	VEXTRACTI128 $0x01, Y3, X0
 	VPACKUSDW    X0, X3, X3
-	VMOVUPS      X3, (DX)(R9*2)
+	VMOVUPS      X3, (DX)(R10*2)
 	VPSRLD       $0x10, Y1, Y0
 	VBROADCASTSS c1<>+0(SB), Y3
 	VANDPS       Y3, Y0, Y0
@@ -18837,7 +20215,7 @@ l653:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X1
 	VPACKUSDW    X1, X0, X0
-	VMOVUPS      X0, 16(DX)(R9*2)
+	VMOVUPS      X0, 16(DX)(R10*2)
 	VPSRLD       $0x10, Y2, Y0
 	VBROADCASTSS c1<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
@@ -18851,24 +20229,29 @@ l653:
 	VPSRLD       $0x10, Y0, Y0
 	VEXTRACTI128 $0x01, Y0, X2
 	VPACKUSDW    X2, X0, X0
-	VMOVUPS      X0, 32(DX)(R9*2)
-	ADDQ         $0x18, R9
-	CMPQ         R9, R10
-	JLE          l653
+	VMOVUPS      X0, 32(DX)(R10*2)
+	ADDQ         $0x18, R10
+	CMPQ         R10, R11
+	JLE          l917
 
-l654:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l656
+l918:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l921
 
-l655:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Y0
+l920:
+	TESTQ      DI, DI
+	JZ         l922
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l922
+	PREFETCHT1 (SI)(R12*1)
+
+l922:
+	VPMOVZXWD    (AX)(R10*2), Y0
 	VPSLLD       $0x10, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
@@ -18901,11 +20284,11 @@ l655:
 	VDIVPS       Y2, Y3, Y2
 	VMULPS       Y0, Y2, Y0
 	VBROADCASTSS c0<>+0(SB), Y2
-	VPMOVZXWD    (AX)(R9*2), Y3
+	VPMOVZXWD    (AX)(R10*2), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VMAXPS       Y3, Y2, Y2
 	VFMADD213PS  Y2, Y1, Y0
-	VPMOVZXWD    (CX)(R9*2), Y1
+	VPMOVZXWD    (CX)(R10*2), Y1
 	VPSLLD       $0x10, Y1, Y1
 	VMULPS       Y1, Y0, Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -18921,24 +20304,23 @@ l655:
 	VPSRLD       $0x10, Y1, Y1
 	VEXTRACTI128 $0x01, Y1, X0
 	VPACKUSDW    X0, X1, X1
-	VMOVUPS      X1, (DX)(R9*2)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l655
+	VMOVUPS      X1, (DX)(R10*2)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l920
 
-l656:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l921:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l652
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l916
 	VZEROUPPER
 	RET
 
@@ -18958,31 +20340,38 @@ TEXT ·avx2Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l657:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x18, R11
-	CMPQ R10, R11
-	JG   l659
+l923:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x18, R12
+	CMPQ R11, R12
+	JG   l925
 
-l658:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l924:
+	TESTQ      R8, R8
+	JZ         l926
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l926
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l926:
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y4
@@ -19058,47 +20447,52 @@ l658:
 	VSUBPS       Y1, Y3, Y5
 	VSUBPS       Y2, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R10*4), Y6
+	VMOVUPS      (AX)(R11*4), Y6
 	VCMPPS       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y4
+	VMOVUPS      32(AX)(R11*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y1, Y1
-	VMOVUPS      64(AX)(R10*4), Y4
+	VMOVUPS      64(AX)(R11*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VMOVUPS      (CX)(R10*4), Y3
+	VMOVUPS      (CX)(R11*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(CX)(R11*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(CX)(R11*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      (DX)(R10*4), Y3
+	VMOVUPS      (DX)(R11*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(DX)(R10*4), Y3
+	VMOVUPS      32(DX)(R11*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      64(DX)(R10*4), Y3
+	VMOVUPS      64(DX)(R11*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      Y0, (BX)(R10*4)
-	VMOVUPS      Y1, 32(BX)(R10*4)
-	VMOVUPS      Y2, 64(BX)(R10*4)
-	ADDQ         $0x18, R10
-	CMPQ         R10, R11
-	JLE          l658
+	VMOVUPS      Y0, (BX)(R11*4)
+	VMOVUPS      Y1, 32(BX)(R11*4)
+	VMOVUPS      Y2, 64(BX)(R11*4)
+	ADDQ         $0x18, R11
+	CMPQ         R11, R12
+	JLE          l924
 
-l659:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l661
+l925:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l928
 
-l660:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l927:
+	TESTQ      R8, R8
+	JZ         l929
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l929
+	PREFETCHT1 (DI)(R13*1)
+
+l929:
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -19135,33 +20529,38 @@ l660:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VSUBPS       Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R10*4), Y3
+	VMOVUPS      (AX)(R11*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      (DX)(R10*4), Y1
+	VMOVUPS      (DX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l660
+	VMOVUPS      Y0, (BX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l927
 
-l661:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l662
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+l928:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l930
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l931
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l931
+	PREFETCHT1 (DI)(R13*1)
+
+l931:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -19198,30 +20597,29 @@ l661:
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R10*4), Y0, Y4
+	VMASKMOVPS   (AX)(R11*4), Y0, Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+	VMASKMOVPS   (DX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l662:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
-	LEAQ  (BX)(R10*4), BX
+l930:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l657
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	LEAQ  (BX)(R11*4), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l923
 	VZEROUPPER
 	RET
 
@@ -19241,31 +20639,38 @@ TEXT ·avx2Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l663:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x18, R11
-	CMPQ R10, R11
-	JG   l665
+l932:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x18, R12
+	CMPQ R11, R12
+	JG   l934
 
-l664:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l933:
+	TESTQ      R8, R8
+	JZ         l935
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l935
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l935:
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y3
 	VMAXPS       Y0, Y3, Y4
@@ -19341,47 +20746,52 @@ l664:
 	VSUBPS       Y1, Y3, Y5
 	VSUBPS       Y2, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R10*4), Y6
+	VMOVUPS      (AX)(R11*4), Y6
 	VCMPPS       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y4
+	VMOVUPS      32(AX)(R11*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y1, Y1
-	VMOVUPS      64(AX)(R10*4), Y4
+	VMOVUPS      64(AX)(R11*4), Y4
 	VCMPPS       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VMOVUPS      (CX)(R10*4), Y3
+	VMOVUPS      (CX)(R11*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(CX)(R11*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(CX)(R11*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      (DX)(R10*4), Y3
+	VMOVUPS      (DX)(R11*4), Y3
 	VMULPS       Y3, Y0, Y0
-	VMOVUPS      32(DX)(R10*4), Y3
+	VMOVUPS      32(DX)(R11*4), Y3
 	VMULPS       Y3, Y1, Y1
-	VMOVUPS      64(DX)(R10*4), Y3
+	VMOVUPS      64(DX)(R11*4), Y3
 	VMULPS       Y3, Y2, Y2
-	VMOVUPS      Y0, (BX)(R10*4)
-	VMOVUPS      Y1, 32(BX)(R10*4)
-	VMOVUPS      Y2, 64(BX)(R10*4)
-	ADDQ         $0x18, R10
-	CMPQ         R10, R11
-	JLE          l664
+	VMOVUPS      Y0, (BX)(R11*4)
+	VMOVUPS      Y1, 32(BX)(R11*4)
+	VMOVUPS      Y2, 64(BX)(R11*4)
+	ADDQ         $0x18, R11
+	CMPQ         R11, R12
+	JLE          l933
 
-l665:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l667
+l934:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l937
 
-l666:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Y0
+l936:
+	TESTQ      R8, R8
+	JZ         l938
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l938
+	PREFETCHT1 (DI)(R13*1)
+
+l938:
+	VMOVUPS      (AX)(R11*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc4800000<>+0(SB), Y1
@@ -19418,33 +20828,38 @@ l666:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VSUBPS       Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R10*4), Y3
+	VMOVUPS      (AX)(R11*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      (DX)(R10*4), Y1
+	VMOVUPS      (DX)(R11*4), Y1
 	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l666
+	VMOVUPS      Y0, (BX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l936
 
-l667:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l668
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+l937:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l939
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l940
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l940
+	PREFETCHT1 (DI)(R13*1)
+
+l940:
+	VMASKMOVPS   (AX)(R11*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc4800000<>+0(SB), Y2
@@ -19481,30 +20896,29 @@ l667:
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VSUBPS       Y1, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R10*4), Y0, Y4
+	VMASKMOVPS   (AX)(R11*4), Y0, Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   (DX)(R10*4), Y0, Y2
+	VMASKMOVPS   (DX)(R11*4), Y0, Y2
 	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l668:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
-	LEAQ  (BX)(R10*4), BX
+l939:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l663
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	LEAQ  (BX)(R11*4), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l932
 	VZEROUPPER
 	RET
 
@@ -19520,103 +20934,119 @@ TEXT ·avx2Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l669:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l671
+l941:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l943
 
-l670:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l942:
+	TESTQ      SI, SI
+	JZ         l944
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l944
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l944:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y3
 	VORPS        Y1, Y3, Y3
-	VMOVUPS      96(AX)(R8*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y4
 	VORPS        Y1, Y4, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y4
 	VXORPS       Y4, Y0, Y0
 	VXORPS       Y4, Y2, Y2
 	VXORPS       Y4, Y3, Y3
 	VXORPS       Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y2, 32(CX)(R8*4)
-	VMOVUPS      Y3, 64(CX)(R8*4)
-	VMOVUPS      Y1, 96(CX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l670
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l942
 
-l671:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l673
+l943:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l946
 
-l672:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l945:
+	TESTQ      SI, SI
+	JZ         l947
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l947
+	PREFETCHT1 (BX)(R11*1)
+
+l947:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l672
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l945
 
-l673:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l674
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l946:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l948
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l949
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l949
+	PREFETCHT1 (BX)(R11*1)
+
+l949:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l674:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l948:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l669
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l941
 	VZEROUPPER
 	RET
 
@@ -19632,103 +21062,119 @@ TEXT ·avx2Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l675:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l677
+l950:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l952
 
-l676:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l951:
+	TESTQ      SI, SI
+	JZ         l953
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l953
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l953:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R8*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y4
 	VANDPS       Y1, Y4, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VORPS        Y4, Y0, Y0
 	VORPS        Y4, Y2, Y2
 	VORPS        Y4, Y3, Y3
 	VORPS        Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y2, 32(CX)(R8*4)
-	VMOVUPS      Y3, 64(CX)(R8*4)
-	VMOVUPS      Y1, 96(CX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l676
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l951
 
-l677:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l679
+l952:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l955
 
-l678:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l954:
+	TESTQ      SI, SI
+	JZ         l956
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l956
+	PREFETCHT1 (BX)(R11*1)
+
+l956:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l678
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l954
 
-l679:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l680
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l955:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l957
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l958
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l958
+	PREFETCHT1 (BX)(R11*1)
+
+l958:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l680:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l957:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l675
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l950
 	VZEROUPPER
 	RET
 
@@ -19744,27 +21190,34 @@ TEXT ·avx2Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l681:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l683
+l959:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l961
 
-l682:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l960:
+	TESTQ      SI, SI
+	JZ         l962
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l962
+	PREFETCHT1 (BX)(R11*1)
+
+l962:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VXORPS       Y1, Y2, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y0, Y3
@@ -19803,25 +21256,30 @@ l682:
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y0, Y0
 	VXORPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l682
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l960
 
-l683:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l685
+l961:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l964
 
-l684:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l963:
+	TESTQ      SI, SI
+	JZ         l965
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l965
+	PREFETCHT1 (BX)(R11*1)
+
+l965:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
@@ -19847,26 +21305,31 @@ l684:
 	VSUBPS       Y0, Y1, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l684
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l963
 
-l685:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l686
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l964:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l966
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l967
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l967
+	PREFETCHT1 (BX)(R11*1)
+
+l967:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
@@ -19892,21 +21355,20 @@ l685:
 	VSUBPS       Y1, Y2, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l686:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l966:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l681
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l959
 	VZEROUPPER
 	RET
 
@@ -19922,27 +21384,34 @@ TEXT ·avx2Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l687:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l689
+l968:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l970
 
-l688:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l969:
+	TESTQ      SI, SI
+	JZ         l971
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l971
+	PREFETCHT1 (BX)(R11*1)
+
+l971:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y1, Y2, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y0, Y0
@@ -19953,10 +21422,10 @@ l688:
 	VANDPS       Y3, Y0, Y0
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VANDPS       Y3, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VORPS        Y3, Y4, Y3
 	VBROADCASTSS c80000000<>+0(SB), Y4
 	VXORPS       Y4, Y2, Y2
@@ -19965,41 +21434,46 @@ l688:
 	VADDPS       Y1, Y3, Y3
 	VSUBPS       Y0, Y2, Y0
 	VSUBPS       Y1, Y3, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VANDPS       Y3, Y4, Y3
 	VORPS        Y2, Y0, Y0
 	VORPS        Y3, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VCMPPS       $0x0e, Y2, Y0, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VCMPPS       $0x0e, Y4, Y1, Y4
 	VANDPS       Y3, Y4, Y4
 	VSUBPS       Y2, Y0, Y0
 	VSUBPS       Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l688
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l969
 
-l689:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l691
+l970:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l973
 
-l690:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l972:
+	TESTQ      SI, SI
+	JZ         l974
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l974
+	PREFETCHT1 (BX)(R11*1)
+
+l974:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
@@ -20008,42 +21482,47 @@ l690:
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c4b000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
 	VADDPS       Y0, Y1, Y1
 	VSUBPS       Y0, Y1, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VCMPPS       $0x0e, Y1, Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l690
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l972
 
-l691:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l692
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l973:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l975
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l976
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l976
+	PREFETCHT1 (BX)(R11*1)
+
+l976:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
@@ -20052,37 +21531,36 @@ l691:
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBROADCASTSS c4b000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VXORPS       Y3, Y2, Y2
 	VADDPS       Y1, Y2, Y2
 	VSUBPS       Y1, Y2, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VCMPPS       $0x0e, Y2, Y1, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l692:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l975:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l687
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l968
 	VZEROUPPER
 	RET
 
@@ -20098,94 +21576,110 @@ TEXT ·avx2Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l693:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l695
+l977:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l979
 
-l694:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l978:
+	TESTQ      SI, SI
+	JZ         l980
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l980
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l980:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VXORPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y3
 	VXORPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R8*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y4
 	VXORPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y2, 32(CX)(R8*4)
-	VMOVUPS      Y3, 64(CX)(R8*4)
-	VMOVUPS      Y1, 96(CX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l694
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y1, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l978
 
-l695:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l697
+l979:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l982
 
-l696:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l981:
+	TESTQ      SI, SI
+	JZ         l983
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l983
+	PREFETCHT1 (BX)(R11*1)
+
+l983:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l696
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l981
 
-l697:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l698
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l982:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l984
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l985
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l985
+	PREFETCHT1 (BX)(R11*1)
+
+l985:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l698:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l984:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l693
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l977
 	VZEROUPPER
 	RET
 
@@ -20201,97 +21695,113 @@ TEXT ·avx2Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l699:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l701
+l986:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l988
 
-l700:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (AX)(R8*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y1
-	VMOVUPS    32(AX)(R8*4), Y2
+l987:
+	TESTQ      SI, SI
+	JZ         l989
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l989
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l989:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (AX)(R9*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y1
+	VMOVUPS 32(AX)(R9*4), Y2
+	VMULPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y2
+	VMOVUPS 64(AX)(R9*4), Y3
+	VMULPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y3
+	VMOVUPS 96(AX)(R9*4), Y4
+	VMULPS  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R9*4)
+	VMOVUPS Y1, 32(CX)(R9*4)
+	VMOVUPS Y2, 64(CX)(R9*4)
+	VMOVUPS Y3, 96(CX)(R9*4)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l987
+
+l988:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l991
+
+l990:
+	TESTQ      SI, SI
+	JZ         l992
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l992
+	PREFETCHT1 (BX)(R11*1)
+
+l992:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (AX)(R9*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R9*4)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l990
+
+l991:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l993
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l994
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l994
+	PREFETCHT1 (BX)(R11*1)
+
+l994:
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (AX)(R9*4), Y0, Y2
 	VMULPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y2
-	VMOVUPS    64(AX)(R8*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y3
-	VMOVUPS    96(AX)(R8*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(R8*4)
-	VMOVUPS    Y1, 32(CX)(R8*4)
-	VMOVUPS    Y2, 64(CX)(R8*4)
-	VMOVUPS    Y3, 96(CX)(R8*4)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l700
+	VMASKMOVPS Y1, Y0, (CX)(R9*4)
+	ADDQ       R10, R9
 
-l701:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l703
-
-l702:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (AX)(R8*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(R8*4)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l702
-
-l703:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l704
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*4), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPS (AX)(R8*4), Y0, Y1
-	VMASKMOVPS (AX)(R8*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(R8*4)
-	ADDQ       R9, R8
-
-l704:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l993:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l699
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l986
 	VZEROUPPER
 	RET
 
@@ -20307,109 +21817,125 @@ TEXT ·avx2Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l705:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l707
+l995:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l997
 
-l706:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (AX)(R8*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y1
-	VMOVUPS    32(AX)(R8*4), Y2
+l996:
+	TESTQ      SI, SI
+	JZ         l998
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l998
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l998:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (AX)(R9*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y1
+	VMOVUPS 32(AX)(R9*4), Y2
+	VMULPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y2
+	VMOVUPS 64(AX)(R9*4), Y3
+	VMULPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y3
+	VMOVUPS 96(AX)(R9*4), Y4
+	VMULPS  Y4, Y3, Y3
+	VMOVUPS (AX)(R9*4), Y4
+	VMULPS  Y4, Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y4
+	VMULPS  Y4, Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y4
+	VMULPS  Y4, Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y4
+	VMULPS  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R9*4)
+	VMOVUPS Y1, 32(CX)(R9*4)
+	VMOVUPS Y2, 64(CX)(R9*4)
+	VMOVUPS Y3, 96(CX)(R9*4)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l996
+
+l997:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1000
+
+l999:
+	TESTQ      SI, SI
+	JZ         l1001
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1001
+	PREFETCHT1 (BX)(R11*1)
+
+l1001:
+	VMOVUPS (AX)(R9*4), Y0
+	VMOVUPS (AX)(R9*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS (AX)(R9*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R9*4)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l999
+
+l1000:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1002
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1003
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1003
+	PREFETCHT1 (BX)(R11*1)
+
+l1003:
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
+	VMASKMOVPS (AX)(R9*4), Y0, Y2
 	VMULPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y2
-	VMOVUPS    64(AX)(R8*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y3
-	VMOVUPS    96(AX)(R8*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    (AX)(R8*4), Y4
-	VMULPS     Y4, Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y4
-	VMULPS     Y4, Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y4
-	VMULPS     Y4, Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(R8*4)
-	VMOVUPS    Y1, 32(CX)(R8*4)
-	VMOVUPS    Y2, 64(CX)(R8*4)
-	VMOVUPS    Y3, 96(CX)(R8*4)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l706
-
-l707:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l709
-
-l708:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VMOVUPS    (AX)(R8*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    (AX)(R8*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(R8*4)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l708
-
-l709:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l710
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*4), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPS (AX)(R8*4), Y0, Y1
-	VMASKMOVPS (AX)(R8*4), Y0, Y2
+	VMASKMOVPS (AX)(R9*4), Y0, Y2
 	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS (AX)(R8*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(R8*4)
-	ADDQ       R9, R8
+	VMASKMOVPS Y1, Y0, (CX)(R9*4)
+	ADDQ       R10, R9
 
-l710:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1002:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l705
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l995
 	VZEROUPPER
 	RET
 
@@ -20425,91 +21951,107 @@ TEXT ·avx2Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l711:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l713
+l1004:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l1006
 
-l712:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VSQRTPS    Y0, Y0
-	VMOVUPS    32(AX)(R8*4), Y1
+l1005:
+	TESTQ      SI, SI
+	JZ         l1007
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1007
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l1007:
+	VMOVUPS (AX)(R9*4), Y0
+	VSQRTPS Y0, Y0
+	VMOVUPS 32(AX)(R9*4), Y1
+	VSQRTPS Y1, Y1
+	VMOVUPS 64(AX)(R9*4), Y2
+	VSQRTPS Y2, Y2
+	VMOVUPS 96(AX)(R9*4), Y3
+	VSQRTPS Y3, Y3
+	VMOVUPS Y0, (CX)(R9*4)
+	VMOVUPS Y1, 32(CX)(R9*4)
+	VMOVUPS Y2, 64(CX)(R9*4)
+	VMOVUPS Y3, 96(CX)(R9*4)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l1005
+
+l1006:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1009
+
+l1008:
+	TESTQ      SI, SI
+	JZ         l1010
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1010
+	PREFETCHT1 (BX)(R11*1)
+
+l1010:
+	VMOVUPS (AX)(R9*4), Y0
+	VSQRTPS Y0, Y0
+	VMOVUPS Y0, (CX)(R9*4)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l1008
+
+l1009:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1011
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1012
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1012
+	PREFETCHT1 (BX)(R11*1)
+
+l1012:
+	VMASKMOVPS (AX)(R9*4), Y0, Y1
 	VSQRTPS    Y1, Y1
-	VMOVUPS    64(AX)(R8*4), Y2
-	VSQRTPS    Y2, Y2
-	VMOVUPS    96(AX)(R8*4), Y3
-	VSQRTPS    Y3, Y3
-	VMOVUPS    Y0, (CX)(R8*4)
-	VMOVUPS    Y1, 32(CX)(R8*4)
-	VMOVUPS    Y2, 64(CX)(R8*4)
-	VMOVUPS    Y3, 96(CX)(R8*4)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l712
+	VMASKMOVPS Y1, Y0, (CX)(R9*4)
+	ADDQ       R10, R9
 
-l713:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l715
-
-l714:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Y0
-	VSQRTPS    Y0, Y0
-	VMOVUPS    Y0, (CX)(R8*4)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l714
-
-l715:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l716
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*4), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPS (AX)(R8*4), Y0, Y1
-	VSQRTPS    Y1, Y1
-	VMASKMOVPS Y1, Y0, (CX)(R8*4)
-	ADDQ       R9, R8
-
-l716:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1011:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l711
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1004
 	VZEROUPPER
 	RET
 
@@ -20525,94 +22067,110 @@ TEXT ·avx2Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l717:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l719
+l1013:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l1015
 
-l718:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
+l1014:
+	TESTQ      SI, SI
+	JZ         l1016
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1016
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l1016:
 	VBROADCASTSS c3f800000<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VDIVPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VDIVPS       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R8*4), Y3
+	VMOVUPS      64(AX)(R9*4), Y3
 	VDIVPS       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R8*4), Y4
+	VMOVUPS      96(AX)(R9*4), Y4
 	VDIVPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R8*4)
-	VMOVUPS      Y2, 32(CX)(R8*4)
-	VMOVUPS      Y3, 64(CX)(R8*4)
-	VMOVUPS      Y0, 96(CX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l718
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y2, 32(CX)(R9*4)
+	VMOVUPS      Y3, 64(CX)(R9*4)
+	VMOVUPS      Y0, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l1014
 
-l719:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l721
+l1015:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1018
 
-l720:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1017:
+	TESTQ      SI, SI
+	JZ         l1019
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1019
+	PREFETCHT1 (BX)(R11*1)
+
+l1019:
 	VBROADCASTSS c3f800000<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l720
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1017
 
-l721:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l722
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1018:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1020
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1021
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1021
+	PREFETCHT1 (BX)(R11*1)
+
+l1021:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VDIVPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l722:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1020:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l717
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1013
 	VZEROUPPER
 	RET
 
@@ -20628,100 +22186,116 @@ TEXT ·avx2Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l723:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l725
+l1022:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l1024
 
-l724:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1023:
+	TESTQ      SI, SI
+	JZ         l1025
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1025
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l1025:
+	VMOVUPS      (AX)(R9*4), Y0
 	VSQRTPS      Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y1
+	VMOVUPS      32(AX)(R9*4), Y1
 	VSQRTPS      Y1, Y1
-	VMOVUPS      64(AX)(R8*4), Y2
+	VMOVUPS      64(AX)(R9*4), Y2
 	VSQRTPS      Y2, Y2
-	VMOVUPS      96(AX)(R8*4), Y3
+	VMOVUPS      96(AX)(R9*4), Y3
 	VSQRTPS      Y3, Y3
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VDIVPS       Y0, Y4, Y0
 	VDIVPS       Y1, Y4, Y1
 	VDIVPS       Y2, Y4, Y2
 	VDIVPS       Y3, Y4, Y3
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	VMOVUPS      Y2, 64(CX)(R8*4)
-	VMOVUPS      Y3, 96(CX)(R8*4)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l724
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	VMOVUPS      Y2, 64(CX)(R9*4)
+	VMOVUPS      Y3, 96(CX)(R9*4)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l1023
 
-l725:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l727
+l1024:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1027
 
-l726:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1026:
+	TESTQ      SI, SI
+	JZ         l1028
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1028
+	PREFETCHT1 (BX)(R11*1)
+
+l1028:
+	VMOVUPS      (AX)(R9*4), Y0
 	VSQRTPS      Y0, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VDIVPS       Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l726
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1026
 
-l727:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l728
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l1027:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1029
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1030
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1030
+	PREFETCHT1 (BX)(R11*1)
+
+l1030:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VSQRTPS      Y1, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VDIVPS       Y1, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l728:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1029:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l723
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1022
 	VZEROUPPER
 	RET
 
@@ -20737,27 +22311,34 @@ TEXT ·avx2Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l729:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l731
+l1031:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1033
 
-l730:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1032:
+	TESTQ      SI, SI
+	JZ         l1034
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1034
+	PREFETCHT1 (BX)(R11*1)
+
+l1034:
 	VBROADCASTSS c42b1cad1<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VMINPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VMINPS       Y2, Y0, Y0
 	VBROADCASTSS cc2d15498<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -20827,26 +22408,31 @@ l730:
 	VPSLLD       $0x17, Y2, Y2
 	VMULPS       Y3, Y4, Y0
 	VMULPS       Y2, Y5, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l730
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1032
 
-l731:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l733
+l1033:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1036
 
-l732:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1035:
+	TESTQ      SI, SI
+	JZ         l1037
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1037
+	PREFETCHT1 (BX)(R11*1)
+
+l1037:
 	VBROADCASTSS c42b1cad1<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VMINPS       Y1, Y0, Y0
 	VBROADCASTSS cc2d15498<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -20889,27 +22475,32 @@ l732:
 	VFMADD213PS  Y0, Y0, Y2
 	VPSLLD       $0x17, Y1, Y1
 	VMULPS       Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l732
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1035
 
-l733:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l734
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1036:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1038
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1039
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1039
+	PREFETCHT1 (BX)(R11*1)
+
+l1039:
 	VBROADCASTSS c42b1cad1<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VMINPS       Y2, Y1, Y1
 	VBROADCASTSS cc2d15498<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -20952,21 +22543,20 @@ l733:
 	VFMADD213PS  Y1, Y1, Y3
 	VPSLLD       $0x17, Y2, Y2
 	VMULPS       Y2, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l734:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1038:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l729
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1031
 	VZEROUPPER
 	RET
 
@@ -20994,27 +22584,34 @@ TEXT ·avx2Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l735:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l737
+l1040:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1042
 
-l736:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1041:
+	TESTQ      SI, SI
+	JZ         l1043
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1043
+	PREFETCHT1 (BX)(R11*1)
+
+l1043:
 	VBROADCASTSS c42b1cad1<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VMINPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VMINPS       Y2, Y0, Y0
 	VBROADCASTSS cc1902cb3<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -21071,41 +22668,46 @@ l736:
 	VFMADD213PS  Y4, Y2, Y0
 	VADDPS       Y1, Y1, Y1
 	VADDPS       Y0, Y0, Y0
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VORPS        Y3, Y4, Y3
 	VBROADCASTSS c80000000<>+0(SB), Y4
 	VXORPS       Y4, Y2, Y2
 	VXORPS       Y4, Y3, Y3
 	VBROADCASTSS c33800000<>+0(SB), Y4
 	VCMPPS       $0x0e, Y2, Y4, Y2
-	VMOVUPS      (AX)(R8*4), Y5
+	VMOVUPS      (AX)(R9*4), Y5
 	VBLENDVPS    Y2, Y5, Y1, Y1
 	VCMPPS       $0x0e, Y3, Y4, Y2
-	VMOVUPS      32(AX)(R8*4), Y3
+	VMOVUPS      32(AX)(R9*4), Y3
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	VMOVUPS      Y1, (CX)(R8*4)
-	VMOVUPS      Y0, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l736
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y0, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1041
 
-l737:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l739
+l1042:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1045
 
-l738:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1044:
+	TESTQ      SI, SI
+	JZ         l1046
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1046
+	PREFETCHT1 (BX)(R11*1)
+
+l1046:
 	VBROADCASTSS c42b1cad1<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VMINPS       Y1, Y0, Y0
 	VBROADCASTSS cc1902cb3<>+0(SB), Y1
 	VMAXPS       Y0, Y1, Y0
@@ -21141,36 +22743,41 @@ l738:
 	VSUBPS       Y2, Y1, Y2
 	VFMADD213PS  Y2, Y1, Y0
 	VADDPS       Y0, Y0, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSS c33800000<>+0(SB), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l738
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1044
 
-l739:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l740
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1045:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1047
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1048
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1048
+	PREFETCHT1 (BX)(R11*1)
+
+l1048:
 	VBROADCASTSS c42b1cad1<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VMINPS       Y2, Y1, Y1
 	VBROADCASTSS cc1902cb3<>+0(SB), Y2
 	VMAXPS       Y1, Y2, Y1
@@ -21206,30 +22813,29 @@ l739:
 	VSUBPS       Y3, Y2, Y3
 	VFMADD213PS  Y3, Y2, Y1
 	VADDPS       Y1, Y1, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VXORPS       Y3, Y2, Y2
 	VBROADCASTSS c33800000<>+0(SB), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l740:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1047:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l735
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1040
 	VZEROUPPER
 	RET
 
@@ -21254,29 +22860,36 @@ TEXT ·avx2Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l741:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l743
+l1049:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1051
 
-l742:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1050:
+	TESTQ      SI, SI
+	JZ         l1052
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1052
+	PREFETCHT1 (BX)(R11*1)
+
+l1052:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c800000<>+0(SB), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c41b80000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y3
+	VMOVUPS      32(AX)(R9*4), Y3
 	VCMPPS       $0x0e, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSS c4b40007f<>+0(SB), Y2
@@ -21284,9 +22897,9 @@ l742:
 	VADDPS       Y2, Y1, Y2
 	VPSLLD       $0x17, Y3, Y3
 	VPSLLD       $0x17, Y2, Y2
-	VMOVUPS      (AX)(R8*4), Y4
+	VMOVUPS      (AX)(R9*4), Y4
 	VMULPS       Y3, Y4, Y3
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VMULPS       Y2, Y4, Y2
 	VPSRLD       $0x17, Y3, Y4
 	VPSRLD       $0x17, Y2, Y5
@@ -21344,56 +22957,61 @@ l742:
 	VBROADCASTSS c3f317218<>+0(SB), Y2
 	VFMADD213PS  Y8, Y2, Y0
 	VFMADD213PS  Y9, Y2, Y1
-	VMOVUPS      (AX)(R8*4), Y2
-	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (AX)(R9*4), Y2
+	VMOVUPS      (AX)(R9*4), Y3
 	VORPS        Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y3
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y3
+	VMOVUPS      32(AX)(R9*4), Y4
 	VORPS        Y4, Y3, Y3
-	VMOVUPS      (AX)(R8*4), Y4
+	VMOVUPS      (AX)(R9*4), Y4
 	VBROADCASTSS c7f800000<>+0(SB), Y5
 	VCMPPS       $0x0e, Y4, Y5, Y4
 	VBLENDVPS    Y4, Y0, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y0
+	VMOVUPS      32(AX)(R9*4), Y0
 	VCMPPS       $0x0e, Y0, Y5, Y0
 	VBLENDVPS    Y0, Y1, Y3, Y3
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R9*4), Y0
 	VCMPPS       $0x00, Y1, Y0, Y0
 	VBROADCASTSS cff800000<>+0(SB), Y4
 	VBLENDVPS    Y0, Y4, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y0
+	VMOVUPS      32(AX)(R9*4), Y0
 	VCMPPS       $0x00, Y1, Y0, Y0
 	VBLENDVPS    Y0, Y4, Y3, Y3
-	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c0<>+0(SB), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c7fc00000<>+0(SB), Y4
 	VANDPS       Y4, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y5
+	VMOVUPS      32(AX)(R9*4), Y5
 	VCMPPS       $0x0e, Y5, Y1, Y1
 	VANDPS       Y4, Y1, Y1
 	VORPS        Y0, Y2, Y0
 	VORPS        Y1, Y3, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l742
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1050
 
-l743:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l745
+l1051:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1054
 
-l744:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1053:
+	TESTQ      SI, SI
+	JZ         l1055
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1055
+	PREFETCHT1 (BX)(R11*1)
+
+l1055:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c800000<>+0(SB), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c41b80000<>+0(SB), Y1
@@ -21401,7 +23019,7 @@ l744:
 	VBROADCASTSS c4b40007f<>+0(SB), Y1
 	VADDPS       Y1, Y0, Y1
 	VPSLLD       $0x17, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VMULPS       Y1, Y2, Y1
 	VPSRLD       $0x17, Y1, Y2
 	VBROADCASTSS c4b000000<>+0(SB), Y3
@@ -21438,44 +23056,49 @@ l744:
 	VFNMADD213PS Y1, Y2, Y4
 	VBROADCASTSS c3f317218<>+0(SB), Y1
 	VFMADD213PS  Y4, Y1, Y0
-	VMOVUPS      (AX)(R8*4), Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y1
+	VMOVUPS      (AX)(R9*4), Y2
 	VORPS        Y2, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c7f800000<>+0(SB), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y0, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VCMPPS       $0x00, Y0, Y2, Y0
 	VBROADCASTSS cff800000<>+0(SB), Y2
 	VBLENDVPS    Y0, Y2, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c0<>+0(SB), Y2
 	VCMPPS       $0x0e, Y0, Y2, Y0
 	VBROADCASTSS c7fc00000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l744
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1053
 
-l745:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l746
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l1054:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1056
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1057
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1057
+	PREFETCHT1 (BX)(R11*1)
+
+l1057:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c800000<>+0(SB), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBROADCASTSS c41b80000<>+0(SB), Y2
@@ -21483,7 +23106,7 @@ l745:
 	VBROADCASTSS c4b40007f<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y2
 	VPSLLD       $0x17, Y2, Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VMULPS       Y2, Y3, Y2
 	VPSRLD       $0x17, Y2, Y3
 	VBROADCASTSS c4b000000<>+0(SB), Y4
@@ -21520,39 +23143,38 @@ l745:
 	VFNMADD213PS Y2, Y3, Y5
 	VBROADCASTSS c3f317218<>+0(SB), Y2
 	VFMADD213PS  Y5, Y2, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VORPS        Y3, Y2, Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VBROADCASTSS c7f800000<>+0(SB), Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y1, Y2, Y2
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VCMPPS       $0x00, Y1, Y3, Y1
 	VBROADCASTSS cff800000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y3, Y2, Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
 	VCMPPS       $0x0e, Y1, Y3, Y1
 	VBROADCASTSS c7fc00000<>+0(SB), Y3
 	VANDPS       Y3, Y1, Y1
 	VORPS        Y1, Y2, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l746:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1056:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l741
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1049
 	VZEROUPPER
 	RET
 
@@ -21571,29 +23193,36 @@ TEXT ·avx2Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l747:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l749
+l1058:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1060
 
-l748:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1059:
+	TESTQ      SI, SI
+	JZ         l1061
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1061
+	PREFETCHT1 (BX)(R11*1)
+
+l1061:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c800000<>+0(SB), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c41b80000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y3
+	VMOVUPS      32(AX)(R9*4), Y3
 	VCMPPS       $0x0e, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSS c4b40007f<>+0(SB), Y2
@@ -21601,9 +23230,9 @@ l748:
 	VADDPS       Y2, Y1, Y2
 	VPSLLD       $0x17, Y3, Y3
 	VPSLLD       $0x17, Y2, Y2
-	VMOVUPS      (AX)(R8*4), Y4
+	VMOVUPS      (AX)(R9*4), Y4
 	VMULPS       Y3, Y4, Y3
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VMULPS       Y2, Y4, Y2
 	VPSRLD       $0x17, Y3, Y4
 	VPSRLD       $0x17, Y2, Y5
@@ -21661,56 +23290,61 @@ l748:
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VFMADD213PS  Y0, Y2, Y8
 	VFMADD213PS  Y1, Y2, Y9
-	VMOVUPS      (AX)(R8*4), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y1
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y1
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y2, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c7f800000<>+0(SB), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y8, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y9, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VCMPPS       $0x00, Y3, Y2, Y2
 	VBROADCASTSS cff800000<>+0(SB), Y4
 	VBLENDVPS    Y2, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VCMPPS       $0x00, Y3, Y2, Y2
 	VBLENDVPS    Y2, Y4, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBROADCASTSS c7fc00000<>+0(SB), Y4
 	VANDPS       Y4, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y5
+	VMOVUPS      32(AX)(R9*4), Y5
 	VCMPPS       $0x0e, Y5, Y3, Y3
 	VANDPS       Y4, Y3, Y3
 	VORPS        Y2, Y0, Y0
 	VORPS        Y3, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l748
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1059
 
-l749:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l751
+l1060:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1063
 
-l750:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1062:
+	TESTQ      SI, SI
+	JZ         l1064
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1064
+	PREFETCHT1 (BX)(R11*1)
+
+l1064:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c800000<>+0(SB), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c41b80000<>+0(SB), Y1
@@ -21718,7 +23352,7 @@ l750:
 	VBROADCASTSS c4b40007f<>+0(SB), Y1
 	VADDPS       Y1, Y0, Y1
 	VPSLLD       $0x17, Y1, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VMULPS       Y1, Y2, Y1
 	VPSRLD       $0x17, Y1, Y2
 	VBROADCASTSS c4b000000<>+0(SB), Y3
@@ -21755,44 +23389,49 @@ l750:
 	VFNMADD213PS Y1, Y2, Y4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y1
 	VFMADD213PS  Y0, Y1, Y4
-	VMOVUPS      (AX)(R8*4), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y0
+	VMOVUPS      (AX)(R9*4), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS c7f800000<>+0(SB), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBLENDVPS    Y1, Y4, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VCMPPS       $0x00, Y1, Y2, Y1
 	VBROADCASTSS cff800000<>+0(SB), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS c0<>+0(SB), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBROADCASTSS c7fc00000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l750
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1062
 
-l751:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l752
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l1063:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1065
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1066
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1066
+	PREFETCHT1 (BX)(R11*1)
+
+l1066:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c800000<>+0(SB), Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBROADCASTSS c41b80000<>+0(SB), Y2
@@ -21800,7 +23439,7 @@ l751:
 	VBROADCASTSS c4b40007f<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y2
 	VPSLLD       $0x17, Y2, Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VMULPS       Y2, Y3, Y2
 	VPSRLD       $0x17, Y2, Y3
 	VBROADCASTSS c4b000000<>+0(SB), Y4
@@ -21837,39 +23476,38 @@ l751:
 	VFNMADD213PS Y2, Y3, Y5
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Y2
 	VFMADD213PS  Y1, Y2, Y5
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VBROADCASTSS c7f800000<>+0(SB), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y5, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (AX)(R8*4), Y0, Y3
+	VMASKMOVPS   (AX)(R9*4), Y0, Y3
 	VCMPPS       $0x00, Y2, Y3, Y2
 	VBROADCASTSS cff800000<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBROADCASTSS c7fc00000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l752:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1065:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l747
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1058
 	VZEROUPPER
 	RET
 
@@ -21885,27 +23523,34 @@ TEXT ·avx2Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l753:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l755
+l1067:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1069
 
-l754:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1068:
+	TESTQ      SI, SI
+	JZ         l1070
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1070
+	PREFETCHT1 (BX)(R11*1)
+
+l1070:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VADDPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VADDPS       Y1, Y2, Y1
 	VBROADCASTSS c800000<>+0(SB), Y3
 	VCMPPS       $0x0e, Y0, Y3, Y2
@@ -21973,17 +23618,17 @@ l754:
 	VFNMADD213PS Y1, Y7, Y9
 	VFNMADD213PS Y0, Y5, Y8
 	VFNMADD213PS Y1, Y4, Y9
-	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VADDPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VADDPS       Y1, Y4, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VSUBPS       Y4, Y0, Y5
 	VSUBPS       Y4, Y1, Y4
-	VMOVUPS      (AX)(R8*4), Y6
+	VMOVUPS      (AX)(R9*4), Y6
 	VSUBPS       Y5, Y6, Y5
-	VMOVUPS      32(AX)(R8*4), Y6
+	VMOVUPS      32(AX)(R9*4), Y6
 	VSUBPS       Y4, Y6, Y4
 	VDIVPS       Y0, Y5, Y5
 	VDIVPS       Y1, Y4, Y4
@@ -22013,32 +23658,37 @@ l754:
 	VANDPS       Y3, Y1, Y1
 	VORPS        Y0, Y4, Y0
 	VORPS        Y1, Y5, Y1
-	VMOVUPS      (AX)(R8*4), Y2
+	VMOVUPS      (AX)(R9*4), Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VANDPS       Y3, Y4, Y3
 	VORPS        Y2, Y0, Y0
 	VORPS        Y3, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l754
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1068
 
-l755:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l757
+l1069:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1072
 
-l756:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1071:
+	TESTQ      SI, SI
+	JZ         l1073
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1073
+	PREFETCHT1 (BX)(R11*1)
+
+l1073:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VADDPS       Y1, Y0, Y0
 	VBROADCASTSS c800000<>+0(SB), Y1
@@ -22082,12 +23732,12 @@ l756:
 	VFMADD213PS  Y5, Y3, Y4
 	VFNMADD213PS Y0, Y3, Y4
 	VFNMADD213PS Y0, Y2, Y4
-	VMOVUPS      (AX)(R8*4), Y0
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VADDPS       Y2, Y0, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VSUBPS       Y2, Y0, Y2
-	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (AX)(R9*4), Y3
 	VSUBPS       Y2, Y3, Y2
 	VDIVPS       Y0, Y2, Y2
 	VADDPS       Y2, Y4, Y2
@@ -22106,30 +23756,35 @@ l756:
 	VBROADCASTSS c7fc00000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VORPS        Y0, Y2, Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l756
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1071
 
-l757:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l758
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l1072:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1074
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1075
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1075
+	PREFETCHT1 (BX)(R11*1)
+
+l1075:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y1
 	VBROADCASTSS c800000<>+0(SB), Y2
@@ -22173,12 +23828,12 @@ l757:
 	VFMADD213PS  Y6, Y4, Y5
 	VFNMADD213PS Y1, Y4, Y5
 	VFNMADD213PS Y1, Y3, Y5
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VADDPS       Y3, Y1, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VSUBPS       Y3, Y1, Y3
-	VMASKMOVPS   (AX)(R8*4), Y0, Y4
+	VMASKMOVPS   (AX)(R9*4), Y0, Y4
 	VSUBPS       Y3, Y4, Y3
 	VDIVPS       Y1, Y3, Y3
 	VADDPS       Y3, Y5, Y3
@@ -22197,25 +23852,24 @@ l757:
 	VBROADCASTSS c7fc00000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y3, Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VBROADCASTSS c80000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l758:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1074:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l753
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1067
 	VZEROUPPER
 	RET
 
@@ -22231,27 +23885,34 @@ TEXT ·avx2Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l759:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l761
+l1076:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1078
 
-l760:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1077:
+	TESTQ      SI, SI
+	JZ         l1079
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1079
+	PREFETCHT1 (BX)(R11*1)
+
+l1079:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y1, Y2, Y1
 	VBROADCASTSS cc2d15498<>+0(SB), Y2
 	VMAXPS       Y0, Y2, Y0
@@ -22325,34 +23986,39 @@ l760:
 	VADDPS       Y2, Y0, Y3
 	VADDPS       Y2, Y1, Y2
 	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R8*4), Y4
+	VMOVUPS      (AX)(R9*4), Y4
 	VCMPPS       $0x0e, Y5, Y4, Y4
 	VBROADCASTSS c3f800000<>+0(SB), Y6
 	VBLENDVPS    Y4, Y6, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y4
+	VMOVUPS      32(AX)(R9*4), Y4
 	VCMPPS       $0x0e, Y5, Y4, Y4
 	VBLENDVPS    Y4, Y6, Y1, Y1
 	VDIVPS       Y3, Y0, Y0
 	VDIVPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*4)
-	VMOVUPS      Y1, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l760
+	VMOVUPS      Y0, (CX)(R9*4)
+	VMOVUPS      Y1, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1077
 
-l761:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l763
+l1078:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1081
 
-l762:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1080:
+	TESTQ      SI, SI
+	JZ         l1082
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1082
+	PREFETCHT1 (BX)(R11*1)
+
+l1082:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc2d15498<>+0(SB), Y1
@@ -22399,31 +24065,36 @@ l762:
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VADDPS       Y1, Y0, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R8*4), Y3
+	VMOVUPS      (AX)(R9*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y0, Y0
 	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l762
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1080
 
-l763:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l764
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l1081:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1083
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1084
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1084
+	PREFETCHT1 (BX)(R11*1)
+
+l1084:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc2d15498<>+0(SB), Y2
@@ -22470,26 +24141,25 @@ l763:
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VADDPS       Y2, Y1, Y2
 	VBROADCASTSS c0<>+0(SB), Y3
-	VMASKMOVPS   (AX)(R8*4), Y0, Y4
+	VMASKMOVPS   (AX)(R9*4), Y0, Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VBROADCASTSS c3f800000<>+0(SB), Y4
 	VBLENDVPS    Y3, Y4, Y1, Y1
 	VDIVPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l764:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1083:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l759
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1076
 	VZEROUPPER
 	RET
 
@@ -22505,27 +24175,34 @@ TEXT ·avx2Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l765:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l767
+l1085:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1087
 
-l766:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1086:
+	TESTQ      SI, SI
+	JZ         l1088
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1088
+	PREFETCHT1 (BX)(R11*1)
+
+l1088:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VORPS        Y1, Y2, Y1
 	VBROADCASTSS cc2d15498<>+0(SB), Y2
 	VMAXPS       Y0, Y2, Y0
@@ -22624,31 +24301,36 @@ l766:
 	VFNMADD213PS Y0, Y3, Y6
 	VFNMADD213PS Y1, Y2, Y7
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VMAXPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*4), Y2
+	VMOVUPS      32(AX)(R9*4), Y2
 	VMAXPS       Y2, Y0, Y0
 	VADDPS       Y1, Y6, Y1
 	VADDPS       Y0, Y7, Y0
-	VMOVUPS      Y1, (CX)(R8*4)
-	VMOVUPS      Y0, 32(CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l766
+	VMOVUPS      Y1, (CX)(R9*4)
+	VMOVUPS      Y0, 32(CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1086
 
-l767:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l769
+l1087:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l1090
 
-l768:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Y0
+l1089:
+	TESTQ      SI, SI
+	JZ         l1091
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1091
+	PREFETCHT1 (BX)(R11*1)
+
+l1091:
+	VMOVUPS      (AX)(R9*4), Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSS cc2d15498<>+0(SB), Y1
@@ -22710,29 +24392,34 @@ l768:
 	VFNMADD213PS Y0, Y2, Y3
 	VFNMADD213PS Y0, Y1, Y3
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*4), Y1
+	VMOVUPS      (AX)(R9*4), Y1
 	VMAXPS       Y1, Y0, Y0
 	VADDPS       Y0, Y3, Y0
-	VMOVUPS      Y0, (CX)(R8*4)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l768
+	VMOVUPS      Y0, (CX)(R9*4)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l1089
 
-l769:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l770
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*4), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPS   (AX)(R8*4), Y0, Y1
+l1090:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1092
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*4), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l1093
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1093
+	PREFETCHT1 (BX)(R11*1)
+
+l1093:
+	VMASKMOVPS   (AX)(R9*4), Y0, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSS cc2d15498<>+0(SB), Y2
@@ -22794,24 +24481,23 @@ l769:
 	VFNMADD213PS Y1, Y3, Y4
 	VFNMADD213PS Y1, Y2, Y4
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R8*4), Y0, Y2
+	VMASKMOVPS   (AX)(R9*4), Y0, Y2
 	VMAXPS       Y2, Y1, Y1
 	VADDPS       Y1, Y4, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l770:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1092:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l765
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1085
 	VZEROUPPER
 	RET
 
@@ -22835,98 +24521,114 @@ TEXT ·avx2Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l771:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l773
+l1094:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1096
 
-l772:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
+l1095:
+	TESTQ      DI, DI
+	JZ         l1097
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1097
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1097:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*4), Y1
+	VMOVUPS 32(CX)(R10*4), Y2
+	VSUBPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*4), Y2
+	VMOVUPS 64(CX)(R10*4), Y3
+	VSUBPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*4), Y3
+	VMOVUPS 96(CX)(R10*4), Y4
+	VSUBPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*4)
+	VMOVUPS Y1, 32(DX)(R10*4)
+	VMOVUPS Y2, 64(DX)(R10*4)
+	VMOVUPS Y3, 96(DX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1095
+
+l1096:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1099
+
+l1098:
+	TESTQ      DI, DI
+	JZ         l1100
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1100
+	PREFETCHT1 (SI)(R12*1)
+
+l1100:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VSUBPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1098
+
+l1099:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1101
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1102
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1102
+	PREFETCHT1 (SI)(R12*1)
+
+l1102:
+	VMASKMOVPS (AX)(R10*4), Y0, Y1
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
 	VSUBPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VSUBPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VSUBPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l772
+	VMASKMOVPS Y1, Y0, (DX)(R10*4)
+	ADDQ       R11, R10
 
-l773:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l775
-
-l774:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VSUBPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l774
-
-l775:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l776
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VSUBPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l776:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1101:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l771
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1094
 	VZEROUPPER
 	RET
 
@@ -22944,95 +24646,109 @@ TEXT ·avx2Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l777:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l779
-
-l778:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l1103:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VSUBPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*4), Y2
-	VSUBPS       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VSUBPS       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VSUBPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y0, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l778
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1105
 
-l779:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l781
+l1104:
+	TESTQ      DI, DI
+	JZ         l1106
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1106
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l780:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l780
+l1106:
+	VMOVUPS (AX)(R10*4), Y1
+	VSUBPS  Y1, Y0, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VSUBPS  Y2, Y0, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VSUBPS  Y3, Y0, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VSUBPS  Y4, Y0, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1104
 
-l781:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l782
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1105:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1108
 
-l782:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1107:
+	TESTQ      DI, DI
+	JZ         l1109
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1109
+	PREFETCHT1 (SI)(R12*1)
+
+l1109:
+	VMOVUPS (AX)(R10*4), Y1
+	VSUBPS  Y1, Y0, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1107
+
+l1108:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1110
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1111
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1111
+	PREFETCHT1 (SI)(R12*1)
+
+l1111:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VSUBPS     Y2, Y0, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1110:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l777
+	DECQ  R9
+	JG    l1103
 	VZEROUPPER
 	RET
 
@@ -23050,95 +24766,109 @@ TEXT ·avx2Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l783:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l785
+l1112:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1114
 
-l784:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VSUBPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VSUBPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VSUBPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l784
+l1113:
+	TESTQ      DI, DI
+	JZ         l1115
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1115
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l785:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l787
+l1115:
+	VMOVUPS (AX)(R10*4), Y1
+	VSUBPS  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VSUBPS  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VSUBPS  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VSUBPS  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1113
 
-l786:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VSUBPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l786
+l1114:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1117
 
-l787:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l788
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VSUBPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1116:
+	TESTQ      DI, DI
+	JZ         l1118
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1118
+	PREFETCHT1 (SI)(R12*1)
 
-l788:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1118:
+	VMOVUPS (AX)(R10*4), Y1
+	VSUBPS  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1116
+
+l1117:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1119
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1120
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1120
+	PREFETCHT1 (SI)(R12*1)
+
+l1120:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VSUBPS     Y0, Y2, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1119:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l783
+	DECQ  R9
+	JG    l1112
 	VZEROUPPER
 	RET
 
@@ -23156,98 +24886,114 @@ TEXT ·avx2Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l789:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l791
+l1121:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1123
 
-l790:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VDIVPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
+l1122:
+	TESTQ      DI, DI
+	JZ         l1124
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1124
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1124:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VDIVPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*4), Y1
+	VMOVUPS 32(CX)(R10*4), Y2
+	VDIVPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*4), Y2
+	VMOVUPS 64(CX)(R10*4), Y3
+	VDIVPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*4), Y3
+	VMOVUPS 96(CX)(R10*4), Y4
+	VDIVPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*4)
+	VMOVUPS Y1, 32(DX)(R10*4)
+	VMOVUPS Y2, 64(DX)(R10*4)
+	VMOVUPS Y3, 96(DX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1122
+
+l1123:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1126
+
+l1125:
+	TESTQ      DI, DI
+	JZ         l1127
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1127
+	PREFETCHT1 (SI)(R12*1)
+
+l1127:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VDIVPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1125
+
+l1126:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1128
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1129
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1129
+	PREFETCHT1 (SI)(R12*1)
+
+l1129:
+	VMASKMOVPS (AX)(R10*4), Y0, Y1
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
 	VDIVPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VDIVPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VDIVPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l790
+	VMASKMOVPS Y1, Y0, (DX)(R10*4)
+	ADDQ       R11, R10
 
-l791:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l793
-
-l792:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VDIVPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l792
-
-l793:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l794
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VDIVPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l794:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1128:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l789
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1121
 	VZEROUPPER
 	RET
 
@@ -23265,95 +25011,109 @@ TEXT ·avx2Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l795:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l797
-
-l796:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l1130:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VDIVPS       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*4), Y2
-	VDIVPS       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VDIVPS       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VDIVPS       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y0, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l796
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1132
 
-l797:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l799
+l1131:
+	TESTQ      DI, DI
+	JZ         l1133
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1133
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l798:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l798
+l1133:
+	VMOVUPS (AX)(R10*4), Y1
+	VDIVPS  Y1, Y0, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VDIVPS  Y2, Y0, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VDIVPS  Y3, Y0, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VDIVPS  Y4, Y0, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1131
 
-l799:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l800
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VDIVPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1132:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1135
 
-l800:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1134:
+	TESTQ      DI, DI
+	JZ         l1136
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1136
+	PREFETCHT1 (SI)(R12*1)
+
+l1136:
+	VMOVUPS (AX)(R10*4), Y1
+	VDIVPS  Y1, Y0, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1134
+
+l1135:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1137
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1138
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1138
+	PREFETCHT1 (SI)(R12*1)
+
+l1138:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VDIVPS     Y2, Y0, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1137:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l795
+	DECQ  R9
+	JG    l1130
 	VZEROUPPER
 	RET
 
@@ -23371,95 +25131,109 @@ TEXT ·avx2Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l801:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l803
+l1139:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1141
 
-l802:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VDIVPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VDIVPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VDIVPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l802
+l1140:
+	TESTQ      DI, DI
+	JZ         l1142
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1142
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l803:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l805
+l1142:
+	VMOVUPS (AX)(R10*4), Y1
+	VDIVPS  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VDIVPS  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VDIVPS  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VDIVPS  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1140
 
-l804:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VDIVPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l804
+l1141:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1144
 
-l805:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l806
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VDIVPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1143:
+	TESTQ      DI, DI
+	JZ         l1145
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1145
+	PREFETCHT1 (SI)(R12*1)
 
-l806:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1145:
+	VMOVUPS (AX)(R10*4), Y1
+	VDIVPS  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1143
+
+l1144:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1146
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1147
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1147
+	PREFETCHT1 (SI)(R12*1)
+
+l1147:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VDIVPS     Y0, Y2, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1146:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l801
+	DECQ  R9
+	JG    l1139
 	VZEROUPPER
 	RET
 
@@ -23477,107 +25251,123 @@ TEXT ·avx2Float32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l807:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l809
+l1148:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1150
 
-l808:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1149:
+	TESTQ      DI, DI
+	JZ         l1151
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1151
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1151:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y5
 	VCMPPS       $0x0e, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y3, 64(DX)(R9*4)
-	VMOVUPS      Y4, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l808
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y3, 64(DX)(R10*4)
+	VMOVUPS      Y4, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1149
 
-l809:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l811
+l1150:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1153
 
-l810:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1152:
+	TESTQ      DI, DI
+	JZ         l1154
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1154
+	PREFETCHT1 (SI)(R12*1)
+
+l1154:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l810
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1152
 
-l811:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l812
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+l1153:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1155
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1156
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1156
+	PREFETCHT1 (SI)(R12*1)
+
+l1156:
+	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l812:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1155:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l807
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1148
 	VZEROUPPER
 	RET
 
@@ -23595,104 +25385,118 @@ TEXT ·avx2Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l813:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l815
+l1157:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1159
 
-l814:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
+l1158:
+	TESTQ      DI, DI
+	JZ         l1160
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1160
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1160:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y1, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x0e, Y3, Y0, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x0e, Y4, Y0, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x0e, Y5, Y0, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y3, 32(CX)(R10*4)
+	VMOVUPS      Y4, 64(CX)(R10*4)
+	VMOVUPS      Y5, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1158
+
+l1159:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1162
+
+l1161:
+	TESTQ      DI, DI
+	JZ         l1163
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1163
+	PREFETCHT1 (SI)(R12*1)
+
+l1163:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y1, Y0, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1161
+
+l1162:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1164
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1165
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1165
+	PREFETCHT1 (SI)(R12*1)
+
+l1165:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VCMPPS       $0x0e, Y2, Y0, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y3, Y1, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y4, Y1, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y5, Y1, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l814
+	VMASKMOVPS   Y0, Y1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l815:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l817
-
-l816:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l816
-
-l817:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l818
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l818:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1164:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l813
+	DECQ  R9
+	JG    l1157
 	VZEROUPPER
 	RET
 
@@ -23710,104 +25514,118 @@ TEXT ·avx2Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l819:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l821
+l1166:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1168
 
-l820:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y0
-	VCMPPS       $0x0e, Y1, Y0, Y0
+l1167:
+	TESTQ      DI, DI
+	JZ         l1169
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1169
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1169:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x0e, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x0e, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x0e, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y3, 32(CX)(R10*4)
+	VMOVUPS      Y4, 64(CX)(R10*4)
+	VMOVUPS      Y5, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1167
+
+l1168:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1171
+
+l1170:
+	TESTQ      DI, DI
+	JZ         l1172
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1172
+	PREFETCHT1 (SI)(R12*1)
+
+l1172:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1170
+
+l1171:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1173
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1174
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1174
+	PREFETCHT1 (SI)(R12*1)
+
+l1174:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VCMPPS       $0x0e, Y0, Y2, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l820
+	VMASKMOVPS   Y0, Y1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l821:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l823
-
-l822:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l822
-
-l823:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l824
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l824:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1173:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l819
+	DECQ  R9
+	JG    l1166
 	VZEROUPPER
 	RET
 
@@ -23825,140 +25643,156 @@ TEXT ·avx2Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l825:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l827
+l1175:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1177
 
-l826:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1176:
+	TESTQ      DI, DI
+	JZ         l1178
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1178
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1178:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y3
 	VCMPPS       $0x0e, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y4
 	VCMPPS       $0x0e, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y5
 	VCMPPS       $0x0e, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      (CX)(R9*4), Y1
-	VMOVUPS      (AX)(R9*4), Y5
+	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (AX)(R10*4), Y5
 	VCMPPS       $0x00, Y1, Y5, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y5
 	VANDPS       Y5, Y1, Y1
-	VMOVUPS      32(CX)(R9*4), Y6
-	VMOVUPS      32(AX)(R9*4), Y7
+	VMOVUPS      32(CX)(R10*4), Y6
+	VMOVUPS      32(AX)(R10*4), Y7
 	VCMPPS       $0x00, Y6, Y7, Y6
 	VANDPS       Y5, Y6, Y6
-	VMOVUPS      64(CX)(R9*4), Y7
-	VMOVUPS      64(AX)(R9*4), Y8
+	VMOVUPS      64(CX)(R10*4), Y7
+	VMOVUPS      64(AX)(R10*4), Y8
 	VCMPPS       $0x00, Y7, Y8, Y7
 	VANDPS       Y5, Y7, Y7
-	VMOVUPS      96(CX)(R9*4), Y8
-	VMOVUPS      96(AX)(R9*4), Y9
+	VMOVUPS      96(CX)(R10*4), Y8
+	VMOVUPS      96(AX)(R10*4), Y9
 	VCMPPS       $0x00, Y8, Y9, Y8
 	VANDPS       Y5, Y8, Y8
 	VORPS        Y1, Y0, Y0
 	VORPS        Y6, Y2, Y1
 	VORPS        Y7, Y3, Y2
 	VORPS        Y8, Y4, Y3
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y1, 32(DX)(R9*4)
-	VMOVUPS      Y2, 64(DX)(R9*4)
-	VMOVUPS      Y3, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l826
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y1, 32(DX)(R10*4)
+	VMOVUPS      Y2, 64(DX)(R10*4)
+	VMOVUPS      Y3, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1176
 
-l827:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l829
+l1177:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1180
 
-l828:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1179:
+	TESTQ      DI, DI
+	JZ         l1181
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1181
+	PREFETCHT1 (SI)(R12*1)
+
+l1181:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x0e, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*4), Y1
-	VMOVUPS      (AX)(R9*4), Y2
+	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (AX)(R10*4), Y2
 	VCMPPS       $0x00, Y1, Y2, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l828
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1179
 
-l829:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l830
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+l1180:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1182
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1183
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1183
+	PREFETCHT1 (SI)(R12*1)
+
+l1183:
+	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VCMPPS       $0x0e, Y1, Y2, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
-	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
 	VCMPPS       $0x00, Y2, Y3, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l830:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1182:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l825
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1175
 	VZEROUPPER
 	RET
 
@@ -23976,134 +25810,145 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l831:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l833
+l1184:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1186
 
-l832:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
+l1185:
+	TESTQ      DI, DI
+	JZ         l1187
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1187
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1187:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y1, Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y3, Y1, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y4, Y1, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      (AX)(R9*4), Y2
-	VBROADCASTSS (DX), Y5
-	VCMPPS       $0x00, Y2, Y5, Y2
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x0e, Y3, Y0, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x0e, Y4, Y0, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x0e, Y5, Y0, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y2, Y0, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y6
 	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R9*4), Y7
-	VCMPPS       $0x00, Y7, Y5, Y7
+	VMOVUPS      32(AX)(R10*4), Y7
+	VCMPPS       $0x00, Y7, Y0, Y7
 	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R9*4), Y8
-	VCMPPS       $0x00, Y8, Y5, Y8
+	VMOVUPS      64(AX)(R10*4), Y8
+	VCMPPS       $0x00, Y8, Y0, Y8
 	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R9*4), Y9
-	VCMPPS       $0x00, Y9, Y5, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y2, Y0, Y0
+	VMOVUPS      96(AX)(R10*4), Y9
+	VCMPPS       $0x00, Y9, Y0, Y9
+	VANDPS       Y6, Y9, Y9
+	VORPS        Y2, Y1, Y1
 	VORPS        Y7, Y3, Y2
 	VORPS        Y8, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l832
+	VORPS        Y9, Y5, Y4
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y4, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1185
 
-l833:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l835
+l1186:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1189
 
-l834:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VBROADCASTSS (DX), Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
+l1188:
+	TESTQ      DI, DI
+	JZ         l1190
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1190
+	PREFETCHT1 (SI)(R12*1)
+
+l1190:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y1, Y0, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l834
-
-l835:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l836
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VBROADCASTSS (DX), Y3
-	VCMPPS       $0x00, Y2, Y3, Y2
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y2, Y0, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Y1, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1188
 
-l836:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1189:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1191
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1192
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1192
+	PREFETCHT1 (SI)(R12*1)
+
+l1192:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VCMPPS       $0x0e, Y2, Y0, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMASKMOVPS   (AX)(R10*4), Y1, Y3
+	VCMPPS       $0x00, Y3, Y0, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMASKMOVPS   Y0, Y1, (CX)(R10*4)
+	ADDQ         R11, R10
+
+l1191:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l831
+	DECQ  R9
+	JG    l1184
 	VZEROUPPER
 	RET
 
@@ -24121,134 +25966,145 @@ TEXT ·avx2Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l837:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l839
+l1193:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1195
 
-l838:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y0
-	VCMPPS       $0x0e, Y1, Y0, Y0
+l1194:
+	TESTQ      DI, DI
+	JZ         l1196
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1196
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1196:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x0e, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x0e, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x0e, Y1, Y5, Y1
 	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS (DX), Y5
-	VMOVUPS      (AX)(R9*4), Y2
-	VCMPPS       $0x00, Y5, Y2, Y2
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x0e, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x0e, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x0e, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y0, Y2, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y6
 	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R9*4), Y7
-	VCMPPS       $0x00, Y5, Y7, Y7
+	VMOVUPS      32(AX)(R10*4), Y7
+	VCMPPS       $0x00, Y0, Y7, Y7
 	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R9*4), Y8
-	VCMPPS       $0x00, Y5, Y8, Y8
+	VMOVUPS      64(AX)(R10*4), Y8
+	VCMPPS       $0x00, Y0, Y8, Y8
 	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R9*4), Y9
-	VCMPPS       $0x00, Y5, Y9, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y2, Y0, Y0
+	VMOVUPS      96(AX)(R10*4), Y9
+	VCMPPS       $0x00, Y0, Y9, Y9
+	VANDPS       Y6, Y9, Y9
+	VORPS        Y2, Y1, Y1
 	VORPS        Y7, Y3, Y2
 	VORPS        Y8, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l838
+	VORPS        Y9, Y5, Y4
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y2, 32(CX)(R10*4)
+	VMOVUPS      Y3, 64(CX)(R10*4)
+	VMOVUPS      Y4, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1194
 
-l839:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l841
+l1195:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1198
 
-l840:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x0e, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
+l1197:
+	TESTQ      DI, DI
+	JZ         l1199
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1199
+	PREFETCHT1 (SI)(R12*1)
+
+l1199:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x0e, Y0, Y1, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l840
-
-l841:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l842
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x0e, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS (DX), Y2
-	VMASKMOVPS   (AX)(R9*4), Y0, Y3
-	VCMPPS       $0x00, Y2, Y3, Y2
+	VMOVUPS      (AX)(R10*4), Y2
+	VCMPPS       $0x00, Y0, Y2, Y2
 	VBROADCASTSS c3f800000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Y1, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1197
 
-l842:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1198:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1200
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1201
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1201
+	PREFETCHT1 (SI)(R12*1)
+
+l1201:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VCMPPS       $0x0e, Y0, Y2, Y2
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMASKMOVPS   (AX)(R10*4), Y1, Y3
+	VCMPPS       $0x00, Y0, Y3, Y0
+	VBROADCASTSS c3f800000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMASKMOVPS   Y0, Y1, (CX)(R10*4)
+	ADDQ         R11, R10
+
+l1200:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l837
+	DECQ  R9
+	JG    l1193
 	VZEROUPPER
 	RET
 
@@ -24266,98 +26122,114 @@ TEXT ·avx2Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l843:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l845
+l1202:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1204
 
-l844:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
+l1203:
+	TESTQ      DI, DI
+	JZ         l1205
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1205
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1205:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*4), Y1
+	VMOVUPS 32(CX)(R10*4), Y2
+	VADDPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*4), Y2
+	VMOVUPS 64(CX)(R10*4), Y3
+	VADDPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*4), Y3
+	VMOVUPS 96(CX)(R10*4), Y4
+	VADDPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*4)
+	VMOVUPS Y1, 32(DX)(R10*4)
+	VMOVUPS Y2, 64(DX)(R10*4)
+	VMOVUPS Y3, 96(DX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1203
+
+l1204:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1207
+
+l1206:
+	TESTQ      DI, DI
+	JZ         l1208
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1208
+	PREFETCHT1 (SI)(R12*1)
+
+l1208:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VADDPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1206
+
+l1207:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1209
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1210
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1210
+	PREFETCHT1 (SI)(R12*1)
+
+l1210:
+	VMASKMOVPS (AX)(R10*4), Y0, Y1
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
 	VADDPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VADDPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VADDPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l844
+	VMASKMOVPS Y1, Y0, (DX)(R10*4)
+	ADDQ       R11, R10
 
-l845:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l847
-
-l846:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VADDPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l846
-
-l847:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l848
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VADDPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l848:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1209:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l843
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1202
 	VZEROUPPER
 	RET
 
@@ -24375,95 +26247,109 @@ TEXT ·avx2Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l849:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l851
+l1211:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1213
 
-l850:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VADDPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VADDPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VADDPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VADDPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l850
+l1212:
+	TESTQ      DI, DI
+	JZ         l1214
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1214
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l851:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l853
+l1214:
+	VMOVUPS (AX)(R10*4), Y1
+	VADDPS  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VADDPS  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VADDPS  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VADDPS  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1212
 
-l852:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VADDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l852
+l1213:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1216
 
-l853:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l854
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VADDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1215:
+	TESTQ      DI, DI
+	JZ         l1217
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1217
+	PREFETCHT1 (SI)(R12*1)
 
-l854:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1217:
+	VMOVUPS (AX)(R10*4), Y1
+	VADDPS  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1215
+
+l1216:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1218
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1219
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1219
+	PREFETCHT1 (SI)(R12*1)
+
+l1219:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VADDPS     Y0, Y2, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1218:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l849
+	DECQ  R9
+	JG    l1211
 	VZEROUPPER
 	RET
 
@@ -24481,98 +26367,114 @@ TEXT ·avx2Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l855:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l857
+l1220:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1222
 
-l856:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
+l1221:
+	TESTQ      DI, DI
+	JZ         l1223
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1223
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1223:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*4), Y1
+	VMOVUPS 32(CX)(R10*4), Y2
+	VMULPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*4), Y2
+	VMOVUPS 64(CX)(R10*4), Y3
+	VMULPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*4), Y3
+	VMOVUPS 96(CX)(R10*4), Y4
+	VMULPS  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*4)
+	VMOVUPS Y1, 32(DX)(R10*4)
+	VMOVUPS Y2, 64(DX)(R10*4)
+	VMOVUPS Y3, 96(DX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1221
+
+l1222:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1225
+
+l1224:
+	TESTQ      DI, DI
+	JZ         l1226
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1226
+	PREFETCHT1 (SI)(R12*1)
+
+l1226:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMULPS  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1224
+
+l1225:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1227
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1228
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1228
+	PREFETCHT1 (SI)(R12*1)
+
+l1228:
+	VMASKMOVPS (AX)(R10*4), Y0, Y1
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
 	VMULPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VMULPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VMULPS     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l856
+	VMASKMOVPS Y1, Y0, (DX)(R10*4)
+	ADDQ       R11, R10
 
-l857:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l859
-
-l858:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMULPS     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l858
-
-l859:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l860
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VMULPS     Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
-
-l860:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1227:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l855
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1220
 	VZEROUPPER
 	RET
 
@@ -24590,95 +26492,109 @@ TEXT ·avx2Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l861:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l863
+l1229:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1231
 
-l862:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VMULPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VMULPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VMULPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l862
+l1230:
+	TESTQ      DI, DI
+	JZ         l1232
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1232
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l863:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l865
+l1232:
+	VMOVUPS (AX)(R10*4), Y1
+	VMULPS  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VMULPS  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VMULPS  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VMULPS  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1230
 
-l864:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VMULPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l864
+l1231:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1234
 
-l865:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l866
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VMULPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1233:
+	TESTQ      DI, DI
+	JZ         l1235
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1235
+	PREFETCHT1 (SI)(R12*1)
 
-l866:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1235:
+	VMOVUPS (AX)(R10*4), Y1
+	VMULPS  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1233
+
+l1234:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1236
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1237
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1237
+	PREFETCHT1 (SI)(R12*1)
+
+l1237:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VMULPS     Y0, Y2, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1236:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l861
+	DECQ  R9
+	JG    l1229
 	VZEROUPPER
 	RET
 
@@ -24696,107 +26612,123 @@ TEXT ·avx2Float32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l867:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l869
+l1238:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1240
 
-l868:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1239:
+	TESTQ      DI, DI
+	JZ         l1241
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1241
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1241:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x00, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y3
 	VCMPPS       $0x00, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y4
 	VCMPPS       $0x00, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y5
 	VCMPPS       $0x00, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y3, 64(DX)(R9*4)
-	VMOVUPS      Y4, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l868
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y3, 64(DX)(R10*4)
+	VMOVUPS      Y4, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1239
 
-l869:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l871
+l1240:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1243
 
-l870:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1242:
+	TESTQ      DI, DI
+	JZ         l1244
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1244
+	PREFETCHT1 (SI)(R12*1)
+
+l1244:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x00, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l870
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1242
 
-l871:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l872
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+l1243:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1245
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1246
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1246
+	PREFETCHT1 (SI)(R12*1)
+
+l1246:
+	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VCMPPS       $0x00, Y1, Y2, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l872:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1245:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l867
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1238
 	VZEROUPPER
 	RET
 
@@ -24814,104 +26746,118 @@ TEXT ·avx2Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l873:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l875
+l1247:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1249
 
-l874:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y0
-	VCMPPS       $0x00, Y1, Y0, Y0
+l1248:
+	TESTQ      DI, DI
+	JZ         l1250
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1250
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1250:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x00, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x00, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x00, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y3, 32(CX)(R10*4)
+	VMOVUPS      Y4, 64(CX)(R10*4)
+	VMOVUPS      Y5, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1248
+
+l1249:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1252
+
+l1251:
+	TESTQ      DI, DI
+	JZ         l1253
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1253
+	PREFETCHT1 (SI)(R12*1)
+
+l1253:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x00, Y0, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1251
+
+l1252:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1254
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1255
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1255
+	PREFETCHT1 (SI)(R12*1)
+
+l1255:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VCMPPS       $0x00, Y0, Y2, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x00, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x00, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x00, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l874
+	VMASKMOVPS   Y0, Y1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l875:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l877
-
-l876:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x00, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l876
-
-l877:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l878
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l878:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1254:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l873
+	DECQ  R9
+	JG    l1247
 	VZEROUPPER
 	RET
 
@@ -24929,107 +26875,123 @@ TEXT ·avx2Float32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l879:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l881
+l1256:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1258
 
-l880:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1257:
+	TESTQ      DI, DI
+	JZ         l1259
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1259
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1259:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x04, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*4), Y2
-	VMOVUPS      32(AX)(R9*4), Y3
+	VMOVUPS      32(CX)(R10*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y3
 	VCMPPS       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*4), Y3
-	VMOVUPS      64(AX)(R9*4), Y4
+	VMOVUPS      64(CX)(R10*4), Y3
+	VMOVUPS      64(AX)(R10*4), Y4
 	VCMPPS       $0x04, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*4), Y4
-	VMOVUPS      96(AX)(R9*4), Y5
+	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(AX)(R10*4), Y5
 	VCMPPS       $0x04, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y2, 32(DX)(R9*4)
-	VMOVUPS      Y3, 64(DX)(R9*4)
-	VMOVUPS      Y4, 96(DX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l880
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y2, 32(DX)(R10*4)
+	VMOVUPS      Y3, 64(DX)(R10*4)
+	VMOVUPS      Y4, 96(DX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1257
 
-l881:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l883
+l1258:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1261
 
-l882:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Y0
-	VMOVUPS      (AX)(R9*4), Y1
+l1260:
+	TESTQ      DI, DI
+	JZ         l1262
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1262
+	PREFETCHT1 (SI)(R12*1)
+
+l1262:
+	VMOVUPS      (CX)(R10*4), Y0
+	VMOVUPS      (AX)(R10*4), Y1
 	VCMPPS       $0x04, Y0, Y1, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l882
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1260
 
-l883:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l884
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (CX)(R9*4), Y0, Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
+l1261:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1263
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1264
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1264
+	PREFETCHT1 (SI)(R12*1)
+
+l1264:
+	VMASKMOVPS   (CX)(R10*4), Y0, Y1
+	VMASKMOVPS   (AX)(R10*4), Y0, Y2
 	VCMPPS       $0x04, Y1, Y2, Y1
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l884:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1263:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l879
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1256
 	VZEROUPPER
 	RET
 
@@ -25047,104 +27009,118 @@ TEXT ·avx2Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l885:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l887
+l1265:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1267
 
-l886:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y0
-	VCMPPS       $0x04, Y1, Y0, Y0
+l1266:
+	TESTQ      DI, DI
+	JZ         l1268
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1268
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1268:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*4), Y3
+	VCMPPS       $0x04, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*4), Y4
+	VCMPPS       $0x04, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*4), Y5
+	VCMPPS       $0x04, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*4)
+	VMOVUPS      Y3, 32(CX)(R10*4)
+	VMOVUPS      Y4, 64(CX)(R10*4)
+	VMOVUPS      Y5, 96(CX)(R10*4)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1266
+
+l1267:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1270
+
+l1269:
+	TESTQ      DI, DI
+	JZ         l1271
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1271
+	PREFETCHT1 (SI)(R12*1)
+
+l1271:
+	VMOVUPS      (AX)(R10*4), Y1
+	VCMPPS       $0x04, Y0, Y1, Y1
+	VBROADCASTSS c3f800000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1269
+
+l1270:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1272
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1273
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1273
+	PREFETCHT1 (SI)(R12*1)
+
+l1273:
+	VMASKMOVPS   (AX)(R10*4), Y1, Y2
+	VCMPPS       $0x04, Y0, Y2, Y0
 	VBROADCASTSS c3f800000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y3
-	VCMPPS       $0x04, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*4), Y4
-	VCMPPS       $0x04, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*4), Y5
-	VCMPPS       $0x04, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y3, 32(CX)(R9*4)
-	VMOVUPS      Y4, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l886
+	VMASKMOVPS   Y0, Y1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l887:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l889
-
-l888:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y0
-	VMOVUPS      (AX)(R9*4), Y1
-	VCMPPS       $0x04, Y0, Y1, Y0
-	VBROADCASTSS c3f800000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l888
-
-l889:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l890
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Y1
-	VMASKMOVPS   (AX)(R9*4), Y0, Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
-	VBROADCASTSS c3f800000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
-
-l890:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1272:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l885
+	DECQ  R9
+	JG    l1265
 	VZEROUPPER
 	RET
 
@@ -25162,34 +27138,41 @@ TEXT ·avx2Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l891:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l893
+l1274:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1276
 
-l892:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (CX)(R9*4), Y1
+l1275:
+	TESTQ      DI, DI
+	JZ         l1277
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1277
+	PREFETCHT1 (SI)(R12*1)
+
+l1277:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (CX)(R10*4), Y1
 	VMAXPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y1
-	VMOVUPS      32(CX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y1
+	VMOVUPS      32(CX)(R10*4), Y2
 	VMAXPS       Y2, Y1, Y1
-	VMOVUPS      (CX)(R9*4), Y2
-	VMOVUPS      (AX)(R9*4), Y3
+	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (AX)(R10*4), Y3
 	VMAXPS       Y3, Y2, Y2
-	VMOVUPS      32(CX)(R9*4), Y3
-	VMOVUPS      32(AX)(R9*4), Y4
+	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(AX)(R10*4), Y4
 	VMAXPS       Y4, Y3, Y3
 	VORPS        Y2, Y0, Y4
 	VORPS        Y3, Y1, Y5
@@ -25200,81 +27183,90 @@ l892:
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y0, Y4, Y0
 	VXORPS       Y1, Y5, Y1
-	VMOVUPS      Y0, (DX)(R9*4)
-	VMOVUPS      Y1, 32(DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l892
+	VMOVUPS      Y0, (DX)(R10*4)
+	VMOVUPS      Y1, 32(DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1275
 
-l893:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l895
+l1276:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1279
 
-l894:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VMOVUPS      (CX)(R9*4), Y1
+l1278:
+	TESTQ      DI, DI
+	JZ         l1280
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1280
+	PREFETCHT1 (SI)(R12*1)
+
+l1280:
+	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (CX)(R10*4), Y1
 	VMAXPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*4), Y1
-	VMOVUPS      (AX)(R9*4), Y2
+	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (AX)(R10*4), Y2
 	VMAXPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y2
 	VXORPS       Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VXORPS       Y0, Y2, Y0
-	VMOVUPS      Y0, (DX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l894
+	VMOVUPS      Y0, (DX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1278
 
-l895:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l896
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
+l1279:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1281
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1282
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1282
+	PREFETCHT1 (SI)(R12*1)
+
+l1282:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
 	VMAXPS       Y2, Y1, Y1
-	VMASKMOVPS   (CX)(R9*4), Y0, Y2
-	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
 	VMAXPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y3
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y1, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l896:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1281:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l891
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1274
 	VZEROUPPER
 	RET
 
@@ -25292,32 +27284,39 @@ TEXT ·avx2Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l897:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l899
+l1283:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1285
 
-l898:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l1284:
+	TESTQ      DI, DI
+	JZ         l1286
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1286
+	PREFETCHT1 (SI)(R12*1)
+
+l1286:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VMAXPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
+	VMOVUPS      32(AX)(R10*4), Y2
 	VMAXPS       Y1, Y2, Y1
 	VBROADCASTSS (DX), Y2
-	VMOVUPS      (AX)(R9*4), Y3
+	VMOVUPS      (AX)(R10*4), Y3
 	VMAXPS       Y3, Y2, Y3
-	VMOVUPS      32(AX)(R9*4), Y4
+	VMOVUPS      32(AX)(R10*4), Y4
 	VMAXPS       Y4, Y2, Y2
 	VORPS        Y3, Y0, Y4
 	VORPS        Y2, Y1, Y5
@@ -25328,81 +27327,90 @@ l898:
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y0, Y4, Y0
 	VXORPS       Y1, Y5, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y1, 32(CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l898
+	VMOVUPS      Y0, (CX)(R10*4)
+	VMOVUPS      Y1, 32(CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1284
 
-l899:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l901
+l1285:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1288
 
-l900:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
+l1287:
+	TESTQ      DI, DI
+	JZ         l1289
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1289
+	PREFETCHT1 (SI)(R12*1)
+
+l1289:
+	VMOVUPS      (AX)(R10*4), Y0
 	VBROADCASTSS (DX), Y1
 	VMAXPS       Y1, Y0, Y0
 	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y2
+	VMOVUPS      (AX)(R10*4), Y2
 	VMAXPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y2
 	VXORPS       Y1, Y0, Y0
 	VBROADCASTSS c80000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VXORPS       Y0, Y2, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l900
+	VMOVUPS      Y0, (CX)(R10*4)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1287
 
-l901:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l902
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
+l1288:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1290
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1291
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1291
+	PREFETCHT1 (SI)(R12*1)
+
+l1291:
+	VMASKMOVPS   (AX)(R10*4), Y0, Y1
 	VBROADCASTSS (DX), Y2
 	VMAXPS       Y2, Y1, Y1
 	VBROADCASTSS (DX), Y2
-	VMASKMOVPS   (AX)(R9*4), Y0, Y3
+	VMASKMOVPS   (AX)(R10*4), Y0, Y3
 	VMAXPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y3
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSS c80000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y1, Y3, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l902:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1290:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l897
+	DECQ  R9
+	JG    l1283
 	VZEROUPPER
 	RET
 
@@ -25420,122 +27428,138 @@ TEXT ·avx2Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l903:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l905
+l1292:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1294
 
-l904:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMINPS     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*4), Y1
-	VMOVUPS    32(CX)(R9*4), Y2
+l1293:
+	TESTQ      DI, DI
+	JZ         l1295
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1295
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1295:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMINPS  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*4), Y1
+	VMOVUPS 32(CX)(R10*4), Y2
+	VMINPS  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*4), Y2
+	VMOVUPS 64(CX)(R10*4), Y3
+	VMINPS  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*4), Y3
+	VMOVUPS 96(CX)(R10*4), Y4
+	VMINPS  Y4, Y3, Y3
+	VMOVUPS (CX)(R10*4), Y4
+	VMOVUPS (AX)(R10*4), Y5
+	VMINPS  Y5, Y4, Y4
+	VMOVUPS 32(CX)(R10*4), Y5
+	VMOVUPS 32(AX)(R10*4), Y6
+	VMINPS  Y6, Y5, Y5
+	VMOVUPS 64(CX)(R10*4), Y6
+	VMOVUPS 64(AX)(R10*4), Y7
+	VMINPS  Y7, Y6, Y6
+	VMOVUPS 96(CX)(R10*4), Y7
+	VMOVUPS 96(AX)(R10*4), Y8
+	VMINPS  Y8, Y7, Y7
+	VORPS   Y4, Y0, Y0
+	VORPS   Y5, Y1, Y1
+	VORPS   Y6, Y2, Y2
+	VORPS   Y7, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*4)
+	VMOVUPS Y1, 32(DX)(R10*4)
+	VMOVUPS Y2, 64(DX)(R10*4)
+	VMOVUPS Y3, 96(DX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1293
+
+l1294:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1297
+
+l1296:
+	TESTQ      DI, DI
+	JZ         l1298
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1298
+	PREFETCHT1 (SI)(R12*1)
+
+l1298:
+	VMOVUPS (AX)(R10*4), Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMINPS  Y1, Y0, Y0
+	VMOVUPS (CX)(R10*4), Y1
+	VMOVUPS (AX)(R10*4), Y2
+	VMINPS  Y2, Y1, Y1
+	VORPS   Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1296
+
+l1297:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1299
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1300
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1300
+	PREFETCHT1 (SI)(R12*1)
+
+l1300:
+	VMASKMOVPS (AX)(R10*4), Y0, Y1
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
 	VMINPS     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*4), Y2
-	VMOVUPS    64(CX)(R9*4), Y3
-	VMINPS     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*4), Y3
-	VMOVUPS    96(CX)(R9*4), Y4
-	VMINPS     Y4, Y3, Y3
-	VMOVUPS    (CX)(R9*4), Y4
-	VMOVUPS    (AX)(R9*4), Y5
-	VMINPS     Y5, Y4, Y4
-	VMOVUPS    32(CX)(R9*4), Y5
-	VMOVUPS    32(AX)(R9*4), Y6
-	VMINPS     Y6, Y5, Y5
-	VMOVUPS    64(CX)(R9*4), Y6
-	VMOVUPS    64(AX)(R9*4), Y7
-	VMINPS     Y7, Y6, Y6
-	VMOVUPS    96(CX)(R9*4), Y7
-	VMOVUPS    96(AX)(R9*4), Y8
-	VMINPS     Y8, Y7, Y7
-	VORPS      Y4, Y0, Y0
-	VORPS      Y5, Y1, Y1
-	VORPS      Y6, Y2, Y2
-	VORPS      Y7, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*4)
-	VMOVUPS    Y1, 32(DX)(R9*4)
-	VMOVUPS    Y2, 64(DX)(R9*4)
-	VMOVUPS    Y3, 96(DX)(R9*4)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l904
-
-l905:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l907
-
-l906:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMINPS     Y1, Y0, Y0
-	VMOVUPS    (CX)(R9*4), Y1
-	VMOVUPS    (AX)(R9*4), Y2
-	VMINPS     Y2, Y1, Y1
-	VORPS      Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*4)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l906
-
-l907:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l908
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*4), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPS (AX)(R9*4), Y0, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VMINPS     Y2, Y1, Y1
-	VMASKMOVPS (CX)(R9*4), Y0, Y2
-	VMASKMOVPS (AX)(R9*4), Y0, Y3
+	VMASKMOVPS (CX)(R10*4), Y0, Y2
+	VMASKMOVPS (AX)(R10*4), Y0, Y3
 	VMINPS     Y3, Y2, Y2
 	VORPS      Y2, Y1, Y1
-	VMASKMOVPS Y1, Y0, (DX)(R9*4)
-	ADDQ       R10, R9
+	VMASKMOVPS Y1, Y0, (DX)(R10*4)
+	ADDQ       R11, R10
 
-l908:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1299:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l903
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1292
 	VZEROUPPER
 	RET
 
@@ -25553,116 +27577,127 @@ TEXT ·avx2Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l909:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l911
+l1301:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1303
 
-l910:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VMINPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*4), Y2
-	VMINPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*4), Y3
-	VMINPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*4), Y4
-	VMINPS       Y1, Y4, Y1
-	VBROADCASTSS (DX), Y4
-	VMOVUPS      (AX)(R9*4), Y5
-	VMINPS       Y5, Y4, Y5
-	VMOVUPS      32(AX)(R9*4), Y6
-	VMINPS       Y6, Y4, Y6
-	VMOVUPS      64(AX)(R9*4), Y7
-	VMINPS       Y7, Y4, Y7
-	VMOVUPS      96(AX)(R9*4), Y8
-	VMINPS       Y8, Y4, Y4
-	VORPS        Y5, Y0, Y0
-	VORPS        Y6, Y2, Y2
-	VORPS        Y7, Y3, Y3
-	VORPS        Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*4)
-	VMOVUPS      Y2, 32(CX)(R9*4)
-	VMOVUPS      Y3, 64(CX)(R9*4)
-	VMOVUPS      Y1, 96(CX)(R9*4)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l910
+l1302:
+	TESTQ      DI, DI
+	JZ         l1304
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1304
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l911:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l913
+l1304:
+	VMOVUPS (AX)(R10*4), Y1
+	VMINPS  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*4), Y2
+	VMINPS  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*4), Y3
+	VMINPS  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*4), Y4
+	VMINPS  Y0, Y4, Y4
+	VMOVUPS (AX)(R10*4), Y5
+	VMINPS  Y5, Y0, Y5
+	VMOVUPS 32(AX)(R10*4), Y6
+	VMINPS  Y6, Y0, Y6
+	VMOVUPS 64(AX)(R10*4), Y7
+	VMINPS  Y7, Y0, Y7
+	VMOVUPS 96(AX)(R10*4), Y8
+	VMINPS  Y8, Y0, Y8
+	VORPS   Y5, Y1, Y1
+	VORPS   Y6, Y2, Y2
+	VORPS   Y7, Y3, Y3
+	VORPS   Y8, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*4)
+	VMOVUPS Y2, 32(CX)(R10*4)
+	VMOVUPS Y3, 64(CX)(R10*4)
+	VMOVUPS Y4, 96(CX)(R10*4)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1302
 
-l912:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Y0
-	VBROADCASTSS (DX), Y1
-	VMINPS       Y1, Y0, Y0
-	VBROADCASTSS (DX), Y1
-	VMOVUPS      (AX)(R9*4), Y2
-	VMINPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*4)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l912
+l1303:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1306
 
-l913:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l914
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*4), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPS   (AX)(R9*4), Y0, Y1
-	VBROADCASTSS (DX), Y2
-	VMINPS       Y2, Y1, Y1
-	VBROADCASTSS (DX), Y2
-	VMASKMOVPS   (AX)(R9*4), Y0, Y3
-	VMINPS       Y3, Y2, Y2
-	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R9*4)
-	ADDQ         R10, R9
+l1305:
+	TESTQ      DI, DI
+	JZ         l1307
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1307
+	PREFETCHT1 (SI)(R12*1)
 
-l914:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1307:
+	VMOVUPS (AX)(R10*4), Y1
+	VMINPS  Y0, Y1, Y1
+	VMOVUPS (AX)(R10*4), Y2
+	VMINPS  Y2, Y0, Y2
+	VORPS   Y2, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*4)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1305
+
+l1306:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1308
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*4), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1309
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1309
+	PREFETCHT1 (SI)(R12*1)
+
+l1309:
+	VMASKMOVPS (AX)(R10*4), Y1, Y2
+	VMINPS     Y0, Y2, Y2
+	VMASKMOVPS (AX)(R10*4), Y1, Y3
+	VMINPS     Y3, Y0, Y0
+	VORPS      Y0, Y2, Y0
+	VMASKMOVPS Y0, Y1, (CX)(R10*4)
+	ADDQ       R11, R10
+
+l1308:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l909
+	DECQ  R9
+	JG    l1301
 	VZEROUPPER
 	RET
 
@@ -25682,141 +27717,157 @@ TEXT ·avx2Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l915:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l917
+l1310:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l1312
 
-l916:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
+l1311:
+	TESTQ      R8, R8
+	JZ         l1313
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1313
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l1313:
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y0
+	VMOVUPS      (AX)(R11*4), Y0
 	VCMPPS       $0x04, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
+	VMOVUPS      32(AX)(R11*4), Y2
 	VCMPPS       $0x04, Y1, Y2, Y2
-	VMOVUPS      32(CX)(R10*4), Y3
+	VMOVUPS      32(CX)(R11*4), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
+	VMOVUPS      64(AX)(R11*4), Y3
 	VCMPPS       $0x04, Y1, Y3, Y3
-	VMOVUPS      64(CX)(R10*4), Y4
+	VMOVUPS      64(CX)(R11*4), Y4
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
+	VMOVUPS      96(AX)(R11*4), Y4
 	VCMPPS       $0x04, Y1, Y4, Y1
-	VMOVUPS      96(CX)(R10*4), Y4
+	VMOVUPS      96(CX)(R11*4), Y4
 	VANDPS       Y4, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*4), Y4
+	VMOVUPS      (AX)(R11*4), Y4
 	VCMPPS       $0x00, Y5, Y4, Y4
-	VMOVUPS      (DX)(R10*4), Y6
+	VMOVUPS      (DX)(R11*4), Y6
 	VANDPS       Y6, Y4, Y4
-	VMOVUPS      32(AX)(R10*4), Y6
+	VMOVUPS      32(AX)(R11*4), Y6
 	VCMPPS       $0x00, Y5, Y6, Y6
-	VMOVUPS      32(DX)(R10*4), Y7
+	VMOVUPS      32(DX)(R11*4), Y7
 	VANDPS       Y7, Y6, Y6
-	VMOVUPS      64(AX)(R10*4), Y7
+	VMOVUPS      64(AX)(R11*4), Y7
 	VCMPPS       $0x00, Y5, Y7, Y7
-	VMOVUPS      64(DX)(R10*4), Y8
+	VMOVUPS      64(DX)(R11*4), Y8
 	VANDPS       Y8, Y7, Y7
-	VMOVUPS      96(AX)(R10*4), Y8
+	VMOVUPS      96(AX)(R11*4), Y8
 	VCMPPS       $0x00, Y5, Y8, Y5
-	VMOVUPS      96(DX)(R10*4), Y8
+	VMOVUPS      96(DX)(R11*4), Y8
 	VANDPS       Y8, Y5, Y5
 	VORPS        Y4, Y0, Y0
 	VORPS        Y6, Y2, Y2
 	VORPS        Y7, Y3, Y3
 	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (BX)(R10*4)
-	VMOVUPS      Y2, 32(BX)(R10*4)
-	VMOVUPS      Y3, 64(BX)(R10*4)
-	VMOVUPS      Y1, 96(BX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l916
+	VMOVUPS      Y0, (BX)(R11*4)
+	VMOVUPS      Y2, 32(BX)(R11*4)
+	VMOVUPS      Y3, 64(BX)(R11*4)
+	VMOVUPS      Y1, 96(BX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1311
 
-l917:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l919
+l1312:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1315
 
-l918:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1314:
+	TESTQ      R8, R8
+	JZ         l1316
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1316
+	PREFETCHT1 (DI)(R13*1)
+
+l1316:
 	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*4), Y1
+	VMOVUPS      (AX)(R11*4), Y1
 	VCMPPS       $0x04, Y0, Y1, Y0
-	VMOVUPS      (CX)(R10*4), Y1
+	VMOVUPS      (CX)(R11*4), Y1
 	VANDPS       Y1, Y0, Y0
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y2
+	VMOVUPS      (AX)(R11*4), Y2
 	VCMPPS       $0x00, Y1, Y2, Y1
-	VMOVUPS      (DX)(R10*4), Y2
+	VMOVUPS      (DX)(R11*4), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l918
+	VMOVUPS      Y0, (BX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1314
 
-l919:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l920
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1315:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1317
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1318
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1318
+	PREFETCHT1 (DI)(R13*1)
+
+l1318:
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VMASKMOVPS   (AX)(R11*4), Y0, Y2
 	VCMPPS       $0x04, Y1, Y2, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMASKMOVPS   (CX)(R11*4), Y0, Y2
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VMASKMOVPS   (AX)(R11*4), Y0, Y3
 	VCMPPS       $0x00, Y2, Y3, Y2
-	VMASKMOVPS   (DX)(R10*4), Y0, Y3
+	VMASKMOVPS   (DX)(R11*4), Y0, Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMASKMOVPS   Y1, Y0, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l920:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
-	LEAQ  (BX)(R10*4), BX
+l1317:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l915
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	LEAQ  (BX)(R11*4), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l1310
 	VZEROUPPER
 	RET
 
@@ -25836,138 +27887,152 @@ TEXT ·avx2Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l921:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l923
+l1319:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l1321
 
-l922:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y0
-	VCMPPS       $0x04, Y1, Y0, Y0
-	VBROADCASTSS (BX), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y3
-	VCMPPS       $0x04, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R10*4), Y4
-	VCMPPS       $0x04, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R10*4), Y5
-	VCMPPS       $0x04, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*4), Y2
-	VCMPPS       $0x00, Y5, Y2, Y2
-	VMOVUPS      (CX)(R10*4), Y6
-	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R10*4), Y6
-	VCMPPS       $0x00, Y5, Y6, Y6
-	VMOVUPS      32(CX)(R10*4), Y7
-	VANDPS       Y7, Y6, Y6
-	VMOVUPS      64(AX)(R10*4), Y7
-	VCMPPS       $0x00, Y5, Y7, Y7
-	VMOVUPS      64(CX)(R10*4), Y8
-	VANDPS       Y8, Y7, Y7
-	VMOVUPS      96(AX)(R10*4), Y8
-	VCMPPS       $0x00, Y5, Y8, Y5
-	VMOVUPS      96(CX)(R10*4), Y8
-	VANDPS       Y8, Y5, Y5
-	VORPS        Y2, Y0, Y0
-	VORPS        Y6, Y3, Y2
-	VORPS        Y7, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (DX)(R10*4)
-	VMOVUPS      Y2, 32(DX)(R10*4)
-	VMOVUPS      Y3, 64(DX)(R10*4)
-	VMOVUPS      Y1, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l922
+l1320:
+	TESTQ      R8, R8
+	JZ         l1322
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1322
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l923:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l925
-
-l924:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*4), Y1
-	VCMPPS       $0x04, Y0, Y1, Y0
-	VBROADCASTSS (BX), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VMOVUPS      (CX)(R10*4), Y2
-	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l924
-
-l925:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l926
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
-	VBROADCASTSS (BX), Y2
-	VANDPS       Y2, Y1, Y1
+l1322:
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VMOVUPS      (AX)(R11*4), Y1
+	VCMPPS       $0x04, Y2, Y1, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      32(AX)(R11*4), Y3
+	VCMPPS       $0x04, Y2, Y3, Y3
+	VANDPS       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R11*4), Y4
+	VCMPPS       $0x04, Y2, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R11*4), Y5
+	VCMPPS       $0x04, Y2, Y5, Y2
+	VANDPS       Y0, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y6
+	VMOVUPS      (AX)(R11*4), Y5
+	VCMPPS       $0x00, Y6, Y5, Y5
+	VMOVUPS      (CX)(R11*4), Y7
+	VANDPS       Y7, Y5, Y5
+	VMOVUPS      32(AX)(R11*4), Y7
+	VCMPPS       $0x00, Y6, Y7, Y7
+	VMOVUPS      32(CX)(R11*4), Y8
+	VANDPS       Y8, Y7, Y7
+	VMOVUPS      64(AX)(R11*4), Y8
+	VCMPPS       $0x00, Y6, Y8, Y8
+	VMOVUPS      64(CX)(R11*4), Y9
+	VANDPS       Y9, Y8, Y8
+	VMOVUPS      96(AX)(R11*4), Y9
+	VCMPPS       $0x00, Y6, Y9, Y6
+	VMOVUPS      96(CX)(R11*4), Y9
+	VANDPS       Y9, Y6, Y6
+	VORPS        Y5, Y1, Y1
+	VORPS        Y7, Y3, Y3
+	VORPS        Y8, Y4, Y4
+	VORPS        Y6, Y2, Y2
+	VMOVUPS      Y1, (DX)(R11*4)
+	VMOVUPS      Y3, 32(DX)(R11*4)
+	VMOVUPS      Y4, 64(DX)(R11*4)
+	VMOVUPS      Y2, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1320
+
+l1321:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1324
+
+l1323:
+	TESTQ      R8, R8
+	JZ         l1325
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1325
+	PREFETCHT1 (DI)(R13*1)
+
+l1325:
+	VBROADCASTSS c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R11*4), Y2
+	VCMPPS       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMOVUPS      (AX)(R11*4), Y3
 	VCMPPS       $0x00, Y2, Y3, Y2
-	VMASKMOVPS   (CX)(R10*4), Y0, Y3
+	VMOVUPS      (CX)(R11*4), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Y1, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1323
 
-l926:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l1324:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1326
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y1
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1327
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1327
+	PREFETCHT1 (DI)(R13*1)
+
+l1327:
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R11*4), Y1, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y0, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMASKMOVPS   (AX)(R11*4), Y1, Y3
+	VCMPPS       $0x00, Y0, Y3, Y0
+	VMASKMOVPS   (CX)(R11*4), Y1, Y3
+	VANDPS       Y3, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMASKMOVPS   Y0, Y1, (DX)(R11*4)
+	ADDQ         R12, R11
+
+l1326:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l921
+	DECQ  R10
+	JG    l1319
 	VZEROUPPER
 	RET
 
@@ -25987,138 +28052,152 @@ TEXT ·avx2Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l927:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l929
+l1328:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Y0
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l1330
 
-l928:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y0
-	VCMPPS       $0x04, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*4), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y2
-	VCMPPS       $0x04, Y1, Y2, Y2
-	VMOVUPS      32(CX)(R10*4), Y3
-	VANDPS       Y3, Y2, Y2
-	VMOVUPS      64(AX)(R10*4), Y3
-	VCMPPS       $0x04, Y1, Y3, Y3
-	VMOVUPS      64(CX)(R10*4), Y4
+l1329:
+	TESTQ      R8, R8
+	JZ         l1331
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1331
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l1331:
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMOVUPS      (AX)(R11*4), Y1
+	VCMPPS       $0x04, Y2, Y1, Y1
+	VMOVUPS      (CX)(R11*4), Y3
+	VANDPS       Y3, Y1, Y1
+	VMOVUPS      32(AX)(R11*4), Y3
+	VCMPPS       $0x04, Y2, Y3, Y3
+	VMOVUPS      32(CX)(R11*4), Y4
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(AX)(R10*4), Y4
-	VCMPPS       $0x04, Y1, Y4, Y1
-	VMOVUPS      96(CX)(R10*4), Y4
-	VANDPS       Y4, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*4), Y4
-	VCMPPS       $0x00, Y5, Y4, Y4
-	VBROADCASTSS (BX), Y6
-	VANDPS       Y6, Y4, Y4
-	VMOVUPS      32(AX)(R10*4), Y7
-	VCMPPS       $0x00, Y5, Y7, Y7
-	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R10*4), Y8
-	VCMPPS       $0x00, Y5, Y8, Y8
-	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R10*4), Y9
-	VCMPPS       $0x00, Y5, Y9, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y4, Y0, Y0
-	VORPS        Y7, Y2, Y2
-	VORPS        Y8, Y3, Y3
+	VMOVUPS      64(AX)(R11*4), Y4
+	VCMPPS       $0x04, Y2, Y4, Y4
+	VMOVUPS      64(CX)(R11*4), Y5
+	VANDPS       Y5, Y4, Y4
+	VMOVUPS      96(AX)(R11*4), Y5
+	VCMPPS       $0x04, Y2, Y5, Y2
+	VMOVUPS      96(CX)(R11*4), Y5
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y6
+	VMOVUPS      (AX)(R11*4), Y5
+	VCMPPS       $0x00, Y6, Y5, Y5
+	VANDPS       Y0, Y5, Y5
+	VMOVUPS      32(AX)(R11*4), Y7
+	VCMPPS       $0x00, Y6, Y7, Y7
+	VANDPS       Y0, Y7, Y7
+	VMOVUPS      64(AX)(R11*4), Y8
+	VCMPPS       $0x00, Y6, Y8, Y8
+	VANDPS       Y0, Y8, Y8
+	VMOVUPS      96(AX)(R11*4), Y9
+	VCMPPS       $0x00, Y6, Y9, Y6
+	VANDPS       Y0, Y6, Y6
 	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (DX)(R10*4)
-	VMOVUPS      Y2, 32(DX)(R10*4)
-	VMOVUPS      Y3, 64(DX)(R10*4)
-	VMOVUPS      Y1, 96(DX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l928
+	VORPS        Y7, Y3, Y3
+	VORPS        Y8, Y4, Y4
+	VORPS        Y6, Y2, Y2
+	VMOVUPS      Y1, (DX)(R11*4)
+	VMOVUPS      Y3, 32(DX)(R11*4)
+	VMOVUPS      Y4, 64(DX)(R11*4)
+	VMOVUPS      Y2, 96(DX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1329
 
-l929:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l931
+l1330:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1333
 
-l930:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*4), Y1
-	VCMPPS       $0x04, Y0, Y1, Y0
-	VMOVUPS      (CX)(R10*4), Y1
-	VANDPS       Y1, Y0, Y0
+l1332:
+	TESTQ      R8, R8
+	JZ         l1334
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1334
+	PREFETCHT1 (DI)(R13*1)
+
+l1334:
 	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VBROADCASTSS (BX), Y2
-	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l930
-
-l931:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l932
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
+	VMOVUPS      (AX)(R11*4), Y2
 	VCMPPS       $0x04, Y1, Y2, Y1
-	VMASKMOVPS   (CX)(R10*4), Y0, Y2
+	VMOVUPS      (CX)(R11*4), Y2
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (AX)(R10*4), Y0, Y3
+	VMOVUPS      (AX)(R11*4), Y3
 	VCMPPS       $0x00, Y2, Y3, Y2
-	VBROADCASTSS (BX), Y3
-	VANDPS       Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Y1, (DX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1332
 
-l932:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l1333:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1335
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y1
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1336
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1336
+	PREFETCHT1 (DI)(R13*1)
+
+l1336:
+	VBROADCASTSS c0<>+0(SB), Y2
+	VMASKMOVPS   (AX)(R11*4), Y1, Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VMASKMOVPS   (CX)(R11*4), Y1, Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMASKMOVPS   (AX)(R11*4), Y1, Y4
+	VCMPPS       $0x00, Y3, Y4, Y3
+	VANDPS       Y0, Y3, Y3
+	VORPS        Y3, Y2, Y0
+	VMASKMOVPS   Y0, Y1, (DX)(R11*4)
+	ADDQ         R12, R11
+
+l1335:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l927
+	DECQ  R10
+	JG    l1328
 	VZEROUPPER
 	RET
 
@@ -26138,135 +28217,147 @@ TEXT ·avx2Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l933:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l935
+l1337:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Y0
+	VBROADCASTSS (BX), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l1339
 
-l934:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y0
-	VCMPPS       $0x04, Y1, Y0, Y0
-	VBROADCASTSS (DX), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*4), Y3
-	VCMPPS       $0x04, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R10*4), Y4
-	VCMPPS       $0x04, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R10*4), Y5
-	VCMPPS       $0x04, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSS c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*4), Y2
-	VCMPPS       $0x00, Y5, Y2, Y2
-	VBROADCASTSS (BX), Y6
-	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R10*4), Y7
-	VCMPPS       $0x00, Y5, Y7, Y7
-	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R10*4), Y8
-	VCMPPS       $0x00, Y5, Y8, Y8
-	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R10*4), Y9
-	VCMPPS       $0x00, Y5, Y9, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y2, Y0, Y0
-	VORPS        Y7, Y3, Y2
-	VORPS        Y8, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (CX)(R10*4)
-	VMOVUPS      Y2, 32(CX)(R10*4)
-	VMOVUPS      Y3, 64(CX)(R10*4)
-	VMOVUPS      Y1, 96(CX)(R10*4)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l934
+l1338:
+	TESTQ      R8, R8
+	JZ         l1340
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1340
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l935:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l937
+l1340:
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (AX)(R11*4), Y2
+	VCMPPS       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R11*4), Y4
+	VCMPPS       $0x04, Y3, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      64(AX)(R11*4), Y5
+	VCMPPS       $0x04, Y3, Y5, Y5
+	VANDPS       Y0, Y5, Y5
+	VMOVUPS      96(AX)(R11*4), Y6
+	VCMPPS       $0x04, Y3, Y6, Y3
+	VANDPS       Y0, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y7
+	VMOVUPS      (AX)(R11*4), Y6
+	VCMPPS       $0x00, Y7, Y6, Y6
+	VANDPS       Y1, Y6, Y6
+	VMOVUPS      32(AX)(R11*4), Y8
+	VCMPPS       $0x00, Y7, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VMOVUPS      64(AX)(R11*4), Y9
+	VCMPPS       $0x00, Y7, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VMOVUPS      96(AX)(R11*4), Y10
+	VCMPPS       $0x00, Y7, Y10, Y7
+	VANDPS       Y1, Y7, Y7
+	VORPS        Y6, Y2, Y2
+	VORPS        Y8, Y4, Y4
+	VORPS        Y9, Y5, Y5
+	VORPS        Y7, Y3, Y3
+	VMOVUPS      Y2, (CX)(R11*4)
+	VMOVUPS      Y4, 32(CX)(R11*4)
+	VMOVUPS      Y5, 64(CX)(R11*4)
+	VMOVUPS      Y3, 96(CX)(R11*4)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1338
 
-l936:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*4), Y1
-	VCMPPS       $0x04, Y0, Y1, Y0
-	VBROADCASTSS (DX), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*4), Y2
-	VCMPPS       $0x00, Y1, Y2, Y1
-	VBROADCASTSS (BX), Y2
-	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R10*4)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l936
+l1339:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1342
 
-l937:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l938
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*4), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Y1
-	VMASKMOVPS   (AX)(R10*4), Y0, Y2
-	VCMPPS       $0x04, Y1, Y2, Y1
-	VBROADCASTSS (DX), Y2
-	VANDPS       Y2, Y1, Y1
+l1341:
+	TESTQ      R8, R8
+	JZ         l1343
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1343
+	PREFETCHT1 (DI)(R13*1)
+
+l1343:
 	VBROADCASTSS c0<>+0(SB), Y2
-	VMASKMOVPS   (AX)(R10*4), Y0, Y3
-	VCMPPS       $0x00, Y2, Y3, Y2
-	VBROADCASTSS (BX), Y3
-	VANDPS       Y3, Y2, Y2
-	VORPS        Y2, Y1, Y1
-	VMASKMOVPS   Y1, Y0, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      (AX)(R11*4), Y3
+	VCMPPS       $0x04, Y2, Y3, Y2
+	VANDPS       Y0, Y2, Y2
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMOVUPS      (AX)(R11*4), Y4
+	VCMPPS       $0x00, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      Y2, (CX)(R11*4)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1341
 
-l938:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l1342:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1344
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*4), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1345
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1345
+	PREFETCHT1 (DI)(R13*1)
+
+l1345:
+	VBROADCASTSS c0<>+0(SB), Y3
+	VMASKMOVPS   (AX)(R11*4), Y2, Y4
+	VCMPPS       $0x04, Y3, Y4, Y3
+	VANDPS       Y0, Y3, Y3
+	VBROADCASTSS c0<>+0(SB), Y0
+	VMASKMOVPS   (AX)(R11*4), Y2, Y4
+	VCMPPS       $0x00, Y0, Y4, Y0
+	VANDPS       Y1, Y0, Y0
+	VORPS        Y0, Y3, Y0
+	VMASKMOVPS   Y0, Y2, (CX)(R11*4)
+	ADDQ         R12, R11
+
+l1344:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l933
+	DECQ  R10
+	JG    l1337
 	VZEROUPPER
 	RET
 
@@ -26282,56 +28373,54 @@ TEXT ·avx2Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l939:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x20, DI
-	CMPQ SI, DI
-	JG   l941
-
-l940:
+l1346:
+	XORQ         SI, SI
 	VBROADCASTSS (CX), Y0
-	VMOVUPS      Y0, (AX)(SI*4)
-	VMOVUPS      Y0, 32(AX)(SI*4)
-	VMOVUPS      Y0, 64(AX)(SI*4)
-	VMOVUPS      Y0, 96(AX)(SI*4)
-	ADDQ         $0x20, SI
+	MOVQ         DX, DI
+	SUBQ         $0x20, DI
 	CMPQ         SI, DI
-	JLE          l940
+	JG           l1348
 
-l941:
+l1347:
+	VMOVUPS Y0, (AX)(SI*4)
+	VMOVUPS Y0, 32(AX)(SI*4)
+	VMOVUPS Y0, 64(AX)(SI*4)
+	VMOVUPS Y0, 96(AX)(SI*4)
+	ADDQ    $0x20, SI
+	CMPQ    SI, DI
+	JLE     l1347
+
+l1348:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l943
+	JG   l1350
 
-l942:
-	VBROADCASTSS (CX), Y0
-	VMOVUPS      Y0, (AX)(SI*4)
-	ADDQ         $0x08, SI
-	CMPQ         SI, DI
-	JLE          l942
+l1349:
+	VMOVUPS Y0, (AX)(SI*4)
+	ADDQ    $0x08, SI
+	CMPQ    SI, DI
+	JLE     l1349
 
-l943:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
-	JZ           l944
-	LEAQ         masks<>+32(SB), R8
-	NEGQ         DI
-	VMOVUPS      (R8)(DI*4), Y0
-	NEGQ         DI
-	VBROADCASTSS (CX), Y1
-	VMASKMOVPS   Y1, Y0, (AX)(SI*4)
-	ADDQ         DI, SI
+l1350:
+	MOVQ       DX, DI
+	SUBQ       SI, DI
+	TESTQ      DI, DI
+	JZ         l1351
+	LEAQ       masks<>+32(SB), R8
+	NEGQ       DI
+	VMOVUPS    (R8)(DI*4), Y1
+	NEGQ       DI
+	VMASKMOVPS Y0, Y1, (AX)(SI*4)
+	ADDQ       DI, SI
 
-l944:
+l1351:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l939
+	JG   l1346
 	VZEROUPPER
 	RET
 
@@ -26346,7 +28435,7 @@ TEXT ·avx2Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l945:
+l1352:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -26354,7 +28443,7 @@ l945:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l945
+	JG        l1352
 	VZEROUPPER
 	RET
 
@@ -26377,13 +28466,13 @@ TEXT ·avx2Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l946:
+l1353:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l947:
+l1354:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -26392,11 +28481,11 @@ l947:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l947
+	JG         l1354
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l946
+	JG         l1353
 	VZEROUPPER
 	RET
 
@@ -26418,9 +28507,9 @@ TEXT ·avx2Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x04
-	JL   l949
+	JL   l1356
 
-l948:
+l1355:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(AX*4), R9
@@ -26453,9 +28542,9 @@ l948:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R8
 	CMPQ           R8, $0x04
-	JGE            l948
+	JGE            l1355
 
-l949:
+l1356:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -26466,9 +28555,9 @@ l949:
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x04
-	JL   l951
+	JL   l1358
 
-l950:
+l1357:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(AX*4), R9
@@ -26501,9 +28590,9 @@ l950:
 	ADDQ           $0x10, SI
 	SUBQ           $0x04, R8
 	CMPQ           R8, $0x04
-	JGE            l950
+	JGE            l1357
 
-l951:
+l1358:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -26527,13 +28616,13 @@ TEXT ·avx2Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l952:
+l1359:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l953:
+l1360:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -26542,11 +28631,11 @@ l953:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l953
+	JG         l1360
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l952
+	JG         l1359
 	VZEROUPPER
 	RET
 
@@ -26563,10 +28652,10 @@ TEXT ·avx2Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l954:
+l1361:
 	MOVQ $0x00000004, SI
 
-l955:
+l1362:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -26575,9 +28664,9 @@ l955:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l956:
+l1363:
 	CMPQ       R10, $0x04
-	JL         l957
+	JL         l1364
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -26600,12 +28689,12 @@ l956:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000100, DI
 	SUBQ       $0x04, R10
-	JMP        l956
+	JMP        l1363
 
-l957:
-l958:
+l1364:
+l1365:
 	CMPQ   R10, $0x01
-	JL     l959
+	JL     l1366
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -26618,16 +28707,16 @@ l958:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l958
+	JMP    l1365
 
-l959:
+l1366:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l955
+	JG   l1362
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l954
+	JG   l1361
 	VZEROUPPER
 	RET
 
@@ -26647,7 +28736,7 @@ TEXT ·avx2Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l960:
+l1367:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26676,15 +28765,15 @@ l960:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l961
+	JZ         l1368
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l963
+	JL         l1370
 
-l962:
+l1369:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26714,7 +28803,7 @@ l962:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l964
+	JB           l1371
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -26723,22 +28812,22 @@ l962:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l964:
+l1371:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l962
+	JGE  l1369
 
-l963:
+l1370:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l961:
+l1368:
 	CMPQ R11, $0x04
-	JL   l966
+	JL   l1373
 
-l965:
+l1372:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26767,13 +28856,13 @@ l965:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l965
+	JGE          l1372
 
-l966:
+l1373:
 	CMPQ R11, $0x01
-	JL   l968
+	JL   l1375
 
-l967:
+l1374:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -26787,9 +28876,9 @@ l967:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l967
+	JGE          l1374
 
-l968:
+l1375:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -26809,7 +28898,7 @@ l968:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l960
+	JG      l1367
 	VZEROUPPER
 	RET
 
@@ -26829,7 +28918,7 @@ TEXT ·avx2Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l969:
+l1376:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -26861,15 +28950,15 @@ l969:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l970
+	JZ         l1377
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l972
+	JL         l1379
 
-l971:
+l1378:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26911,7 +29000,7 @@ l971:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l973
+	JB           l1380
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -26920,22 +29009,22 @@ l971:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l973:
+l1380:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l971
+	JGE  l1378
 
-l972:
+l1379:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l970:
+l1377:
 	CMPQ R11, $0x04
-	JL   l975
+	JL   l1382
 
-l974:
+l1381:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26976,13 +29065,13 @@ l974:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l974
+	JGE          l1381
 
-l975:
+l1382:
 	CMPQ R11, $0x01
-	JL   l977
+	JL   l1384
 
-l976:
+l1383:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -26999,9 +29088,9 @@ l976:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l976
+	JGE          l1383
 
-l977:
+l1384:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27025,7 +29114,7 @@ l977:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l969
+	JG      l1376
 	VZEROUPPER
 	RET
 
@@ -27045,7 +29134,7 @@ TEXT ·avx2Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l978:
+l1385:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27080,15 +29169,15 @@ l978:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l979
+	JZ         l1386
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l981
+	JL         l1388
 
-l980:
+l1387:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27142,7 +29231,7 @@ l980:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l982
+	JB           l1389
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -27151,22 +29240,22 @@ l980:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l982:
+l1389:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l980
+	JGE  l1387
 
-l981:
+l1388:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l979:
+l1386:
 	CMPQ R11, $0x04
-	JL   l984
+	JL   l1391
 
-l983:
+l1390:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27219,13 +29308,13 @@ l983:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l983
+	JGE          l1390
 
-l984:
+l1391:
 	CMPQ R11, $0x01
-	JL   l986
+	JL   l1393
 
-l985:
+l1392:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -27245,9 +29334,9 @@ l985:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l985
+	JGE          l1392
 
-l986:
+l1393:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27275,7 +29364,7 @@ l986:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l978
+	JG      l1385
 	VZEROUPPER
 	RET
 
@@ -27295,7 +29384,7 @@ TEXT ·avx2Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l987:
+l1394:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27333,15 +29422,15 @@ l987:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l988
+	JZ         l1395
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l990
+	JL         l1397
 
-l989:
+l1396:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27407,7 +29496,7 @@ l989:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l991
+	JB           l1398
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -27416,22 +29505,22 @@ l989:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l991:
+l1398:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l989
+	JGE  l1396
 
-l990:
+l1397:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l988:
+l1395:
 	CMPQ R11, $0x04
-	JL   l993
+	JL   l1400
 
-l992:
+l1399:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27496,13 +29585,13 @@ l992:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l992
+	JGE          l1399
 
-l993:
+l1400:
 	CMPQ R11, $0x01
-	JL   l995
+	JL   l1402
 
-l994:
+l1401:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -27525,9 +29614,9 @@ l994:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l994
+	JGE          l1401
 
-l995:
+l1402:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27559,7 +29648,7 @@ l995:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l987
+	JG      l1394
 	VZEROUPPER
 	RET
 
@@ -27579,7 +29668,7 @@ TEXT ·avx2Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l996:
+l1403:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27620,15 +29709,15 @@ l996:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l997
+	JZ         l1404
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l999
+	JL         l1406
 
-l998:
+l1405:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27706,7 +29795,7 @@ l998:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1000
+	JB           l1407
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -27715,22 +29804,22 @@ l998:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1000:
+l1407:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l998
+	JGE  l1405
 
-l999:
+l1406:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l997:
+l1404:
 	CMPQ R11, $0x04
-	JL   l1002
+	JL   l1409
 
-l1001:
+l1408:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27807,13 +29896,13 @@ l1001:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1001
+	JGE          l1408
 
-l1002:
+l1409:
 	CMPQ R11, $0x01
-	JL   l1004
+	JL   l1411
 
-l1003:
+l1410:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -27839,9 +29928,9 @@ l1003:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1003
+	JGE          l1410
 
-l1004:
+l1411:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -27877,7 +29966,7 @@ l1004:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l996
+	JG      l1403
 	VZEROUPPER
 	RET
 
@@ -27897,7 +29986,7 @@ TEXT ·avx2Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1005:
+l1412:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -27941,15 +30030,15 @@ l1005:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1006
+	JZ         l1413
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1008
+	JL         l1415
 
-l1007:
+l1414:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -28039,7 +30128,7 @@ l1007:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1009
+	JB           l1416
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -28048,22 +30137,22 @@ l1007:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1009:
+l1416:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1007
+	JGE  l1414
 
-l1008:
+l1415:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1006:
+l1413:
 	CMPQ R11, $0x04
-	JL   l1011
+	JL   l1418
 
-l1010:
+l1417:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -28152,13 +30241,13 @@ l1010:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1010
+	JGE          l1417
 
-l1011:
+l1418:
 	CMPQ R11, $0x01
-	JL   l1013
+	JL   l1420
 
-l1012:
+l1419:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -28187,9 +30276,9 @@ l1012:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1012
+	JGE          l1419
 
-l1013:
+l1420:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28229,7 +30318,7 @@ l1013:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1005
+	JG      l1412
 	VZEROUPPER
 	RET
 
@@ -28249,7 +30338,7 @@ TEXT ·avx2Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1014:
+l1421:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28278,15 +30367,15 @@ l1014:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1015
+	JZ         l1422
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1017
+	JL         l1424
 
-l1016:
+l1423:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -28312,7 +30401,7 @@ l1016:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1018
+	JB           l1425
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -28321,22 +30410,22 @@ l1016:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1018:
+l1425:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1016
+	JGE  l1423
 
-l1017:
+l1424:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1015:
+l1422:
 	CMPQ R8, $0x04
-	JL   l1020
+	JL   l1427
 
-l1019:
+l1426:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -28361,13 +30450,13 @@ l1019:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1019
+	JGE          l1426
 
-l1020:
+l1427:
 	CMPQ R8, $0x01
-	JL   l1022
+	JL   l1429
 
-l1021:
+l1428:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSS (R9), Y4
@@ -28377,9 +30466,9 @@ l1021:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1021
+	JGE          l1428
 
-l1022:
+l1429:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28399,7 +30488,7 @@ l1022:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1014
+	JG      l1421
 	VZEROUPPER
 	RET
 
@@ -28419,7 +30508,7 @@ TEXT ·avx2Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1023:
+l1430:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28451,15 +30540,15 @@ l1023:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1024
+	JZ         l1431
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1026
+	JL         l1433
 
-l1025:
+l1432:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -28497,7 +30586,7 @@ l1025:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1027
+	JB           l1434
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -28506,22 +30595,22 @@ l1025:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1027:
+l1434:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1025
+	JGE  l1432
 
-l1026:
+l1433:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1024:
+l1431:
 	CMPQ R8, $0x04
-	JL   l1029
+	JL   l1436
 
-l1028:
+l1435:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -28558,13 +30647,13 @@ l1028:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1028
+	JGE          l1435
 
-l1029:
+l1436:
 	CMPQ R8, $0x01
-	JL   l1031
+	JL   l1438
 
-l1030:
+l1437:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSS (R9), Y6
@@ -28577,9 +30666,9 @@ l1030:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1030
+	JGE          l1437
 
-l1031:
+l1438:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28603,7 +30692,7 @@ l1031:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1023
+	JG      l1430
 	VZEROUPPER
 	RET
 
@@ -28623,7 +30712,7 @@ TEXT ·avx2Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1032:
+l1439:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28658,15 +30747,15 @@ l1032:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1033
+	JZ         l1440
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1035
+	JL         l1442
 
-l1034:
+l1441:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -28716,7 +30805,7 @@ l1034:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1036
+	JB           l1443
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -28725,22 +30814,22 @@ l1034:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1036:
+l1443:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1034
+	JGE  l1441
 
-l1035:
+l1442:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1033:
+l1440:
 	CMPQ R8, $0x04
-	JL   l1038
+	JL   l1445
 
-l1037:
+l1444:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -28789,13 +30878,13 @@ l1037:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1037
+	JGE          l1444
 
-l1038:
+l1445:
 	CMPQ R8, $0x01
-	JL   l1040
+	JL   l1447
 
-l1039:
+l1446:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSS (R9), Y8
@@ -28811,9 +30900,9 @@ l1039:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1039
+	JGE          l1446
 
-l1040:
+l1447:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28841,7 +30930,7 @@ l1040:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1032
+	JG      l1439
 	VZEROUPPER
 	RET
 
@@ -28861,7 +30950,7 @@ TEXT ·avx2Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1041:
+l1448:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28899,15 +30988,15 @@ l1041:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1042
+	JZ         l1449
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1044
+	JL         l1451
 
-l1043:
+l1450:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -28969,7 +31058,7 @@ l1043:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1045
+	JB           l1452
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -28978,22 +31067,22 @@ l1043:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1045:
+l1452:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1043
+	JGE  l1450
 
-l1044:
+l1451:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1042:
+l1449:
 	CMPQ R8, $0x04
-	JL   l1047
+	JL   l1454
 
-l1046:
+l1453:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -29054,13 +31143,13 @@ l1046:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1046
+	JGE          l1453
 
-l1047:
+l1454:
 	CMPQ R8, $0x01
-	JL   l1049
+	JL   l1456
 
-l1048:
+l1455:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSS (R9), Y10
@@ -29079,9 +31168,9 @@ l1048:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1048
+	JGE          l1455
 
-l1049:
+l1456:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29113,7 +31202,7 @@ l1049:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1041
+	JG      l1448
 	VZEROUPPER
 	RET
 
@@ -29133,7 +31222,7 @@ TEXT ·avx2Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1050:
+l1457:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29174,15 +31263,15 @@ l1050:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1051
+	JZ         l1458
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1053
+	JL         l1460
 
-l1052:
+l1459:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -29256,7 +31345,7 @@ l1052:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1054
+	JB           l1461
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -29265,22 +31354,22 @@ l1052:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1054:
+l1461:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1052
+	JGE  l1459
 
-l1053:
+l1460:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1051:
+l1458:
 	CMPQ R8, $0x04
-	JL   l1056
+	JL   l1463
 
-l1055:
+l1462:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -29353,13 +31442,13 @@ l1055:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1055
+	JGE          l1462
 
-l1056:
+l1463:
 	CMPQ R8, $0x01
-	JL   l1058
+	JL   l1465
 
-l1057:
+l1464:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSS (R9), Y12
@@ -29381,9 +31470,9 @@ l1057:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1057
+	JGE          l1464
 
-l1058:
+l1465:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29419,7 +31508,7 @@ l1058:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1050
+	JG      l1457
 	VZEROUPPER
 	RET
 
@@ -29439,7 +31528,7 @@ TEXT ·avx2Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1059:
+l1466:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29483,15 +31572,15 @@ l1059:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1060
+	JZ         l1467
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1062
+	JL         l1469
 
-l1061:
+l1468:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -29577,7 +31666,7 @@ l1061:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1063
+	JB           l1470
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -29586,22 +31675,22 @@ l1061:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1063:
+l1470:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1061
+	JGE  l1468
 
-l1062:
+l1469:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1060:
+l1467:
 	CMPQ R8, $0x04
-	JL   l1065
+	JL   l1472
 
-l1064:
+l1471:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -29686,13 +31775,13 @@ l1064:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1064
+	JGE          l1471
 
-l1065:
+l1472:
 	CMPQ R8, $0x01
-	JL   l1067
+	JL   l1474
 
-l1066:
+l1473:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSS (R9), Y14
@@ -29717,9 +31806,9 @@ l1066:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1066
+	JGE          l1473
 
-l1067:
+l1474:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29759,7 +31848,7 @@ l1067:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l1059
+	JG      l1466
 	VZEROUPPER
 	RET
 
@@ -29779,7 +31868,7 @@ TEXT ·avx2Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1068:
+l1475:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29809,9 +31898,9 @@ l1068:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1070
+	JL     l1477
 
-l1069:
+l1476:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -29858,13 +31947,13 @@ l1069:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1069
+	JGE          l1476
 
-l1070:
+l1477:
 	CMPQ R12, $0x01
-	JL   l1072
+	JL   l1479
 
-l1071:
+l1478:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y2
@@ -29883,9 +31972,9 @@ l1071:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1071
+	JGE          l1478
 
-l1072:
+l1479:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -29903,7 +31992,7 @@ l1072:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1068
+	JG      l1475
 	VZEROUPPER
 	RET
 
@@ -29923,7 +32012,7 @@ TEXT ·avx2Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1073:
+l1480:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -29954,9 +32043,9 @@ l1073:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1075
+	JL     l1482
 
-l1074:
+l1481:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -30019,13 +32108,13 @@ l1074:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1074
+	JGE          l1481
 
-l1075:
+l1482:
 	CMPQ R12, $0x01
-	JL   l1077
+	JL   l1484
 
-l1076:
+l1483:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y3
@@ -30046,9 +32135,9 @@ l1076:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1076
+	JGE          l1483
 
-l1077:
+l1484:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30068,7 +32157,7 @@ l1077:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1073
+	JG      l1480
 	VZEROUPPER
 	RET
 
@@ -30088,7 +32177,7 @@ TEXT ·avx2Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1078:
+l1485:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30120,9 +32209,9 @@ l1078:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1080
+	JL     l1487
 
-l1079:
+l1486:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -30201,13 +32290,13 @@ l1079:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1079
+	JGE          l1486
 
-l1080:
+l1487:
 	CMPQ R12, $0x01
-	JL   l1082
+	JL   l1489
 
-l1081:
+l1488:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y4
@@ -30230,9 +32319,9 @@ l1081:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1081
+	JGE          l1488
 
-l1082:
+l1489:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30254,7 +32343,7 @@ l1082:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1078
+	JG      l1485
 	VZEROUPPER
 	RET
 
@@ -30274,7 +32363,7 @@ TEXT ·avx2Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1083:
+l1490:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30307,9 +32396,9 @@ l1083:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1085
+	JL     l1492
 
-l1084:
+l1491:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -30404,13 +32493,13 @@ l1084:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1084
+	JGE          l1491
 
-l1085:
+l1492:
 	CMPQ R12, $0x01
-	JL   l1087
+	JL   l1494
 
-l1086:
+l1493:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y5
@@ -30435,9 +32524,9 @@ l1086:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1086
+	JGE          l1493
 
-l1087:
+l1494:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30461,7 +32550,7 @@ l1087:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1083
+	JG      l1490
 	VZEROUPPER
 	RET
 
@@ -30481,7 +32570,7 @@ TEXT ·avx2Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1088:
+l1495:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30515,9 +32604,9 @@ l1088:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1090
+	JL     l1497
 
-l1089:
+l1496:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -30628,13 +32717,13 @@ l1089:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1089
+	JGE          l1496
 
-l1090:
+l1497:
 	CMPQ R12, $0x01
-	JL   l1092
+	JL   l1499
 
-l1091:
+l1498:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y6
@@ -30661,9 +32750,9 @@ l1091:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1091
+	JGE          l1498
 
-l1092:
+l1499:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30689,7 +32778,7 @@ l1092:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1088
+	JG      l1495
 	VZEROUPPER
 	RET
 
@@ -30709,7 +32798,7 @@ TEXT ·avx2Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1093:
+l1500:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30744,9 +32833,9 @@ l1093:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1095
+	JL     l1502
 
-l1094:
+l1501:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -30873,13 +32962,13 @@ l1094:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1094
+	JGE          l1501
 
-l1095:
+l1502:
 	CMPQ R12, $0x01
-	JL   l1097
+	JL   l1504
 
-l1096:
+l1503:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Y7
@@ -30908,9 +32997,9 @@ l1096:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1096
+	JGE          l1503
 
-l1097:
+l1504:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -30938,7 +33027,7 @@ l1097:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1093
+	JG      l1500
 	VZEROUPPER
 	RET
 
@@ -30958,7 +33047,7 @@ TEXT ·avx2Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1098:
+l1505:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -30988,9 +33077,9 @@ l1098:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1100
+	JL     l1507
 
-l1099:
+l1506:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -31026,13 +33115,13 @@ l1099:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1099
+	JGE          l1506
 
-l1100:
+l1507:
 	CMPQ R10, $0x01
-	JL   l1102
+	JL   l1509
 
-l1101:
+l1508:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y2
@@ -31040,9 +33129,9 @@ l1101:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1101
+	JGE          l1508
 
-l1102:
+l1509:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31060,7 +33149,7 @@ l1102:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1098
+	JG      l1505
 	VZEROUPPER
 	RET
 
@@ -31080,7 +33169,7 @@ TEXT ·avx2Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1103:
+l1510:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31111,9 +33200,9 @@ l1103:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1105
+	JL     l1512
 
-l1104:
+l1511:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -31165,13 +33254,13 @@ l1104:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1104
+	JGE          l1511
 
-l1105:
+l1512:
 	CMPQ R10, $0x01
-	JL   l1107
+	JL   l1514
 
-l1106:
+l1513:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y3
@@ -31181,9 +33270,9 @@ l1106:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1106
+	JGE          l1513
 
-l1107:
+l1514:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31203,7 +33292,7 @@ l1107:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1103
+	JG      l1510
 	VZEROUPPER
 	RET
 
@@ -31223,7 +33312,7 @@ TEXT ·avx2Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1108:
+l1515:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31255,9 +33344,9 @@ l1108:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1110
+	JL     l1517
 
-l1109:
+l1516:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -31325,13 +33414,13 @@ l1109:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1109
+	JGE          l1516
 
-l1110:
+l1517:
 	CMPQ R10, $0x01
-	JL   l1112
+	JL   l1519
 
-l1111:
+l1518:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y4
@@ -31343,9 +33432,9 @@ l1111:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1111
+	JGE          l1518
 
-l1112:
+l1519:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31367,7 +33456,7 @@ l1112:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1108
+	JG      l1515
 	VZEROUPPER
 	RET
 
@@ -31387,7 +33476,7 @@ TEXT ·avx2Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1113:
+l1520:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31420,9 +33509,9 @@ l1113:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1115
+	JL     l1522
 
-l1114:
+l1521:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -31506,13 +33595,13 @@ l1114:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1114
+	JGE          l1521
 
-l1115:
+l1522:
 	CMPQ R10, $0x01
-	JL   l1117
+	JL   l1524
 
-l1116:
+l1523:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y5
@@ -31526,9 +33615,9 @@ l1116:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1116
+	JGE          l1523
 
-l1117:
+l1524:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31552,7 +33641,7 @@ l1117:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1113
+	JG      l1520
 	VZEROUPPER
 	RET
 
@@ -31572,7 +33661,7 @@ TEXT ·avx2Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1118:
+l1525:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31606,9 +33695,9 @@ l1118:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1120
+	JL     l1527
 
-l1119:
+l1526:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -31708,13 +33797,13 @@ l1119:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1119
+	JGE          l1526
 
-l1120:
+l1527:
 	CMPQ R10, $0x01
-	JL   l1122
+	JL   l1529
 
-l1121:
+l1528:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y6
@@ -31730,9 +33819,9 @@ l1121:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1121
+	JGE          l1528
 
-l1122:
+l1529:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31758,7 +33847,7 @@ l1122:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1118
+	JG      l1525
 	VZEROUPPER
 	RET
 
@@ -31778,7 +33867,7 @@ TEXT ·avx2Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1123:
+l1530:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -31813,9 +33902,9 @@ l1123:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1125
+	JL     l1532
 
-l1124:
+l1531:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -31931,13 +34020,13 @@ l1124:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1124
+	JGE          l1531
 
-l1125:
+l1532:
 	CMPQ R10, $0x01
-	JL   l1127
+	JL   l1534
 
-l1126:
+l1533:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Y7
@@ -31955,9 +34044,9 @@ l1126:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1126
+	JGE          l1533
 
-l1127:
+l1534:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -31985,7 +34074,7 @@ l1127:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l1123
+	JG      l1530
 	VZEROUPPER
 	RET
 
@@ -32005,7 +34094,7 @@ TEXT ·avx2Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1128:
+l1535:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32037,9 +34126,9 @@ l1128:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1130
+	JL     l1537
 
-l1129:
+l1536:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -32072,13 +34161,13 @@ l1129:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1129
+	JGE          l1536
 
-l1130:
+l1537:
 	CMPQ R12, $0x01
-	JL   l1132
+	JL   l1539
 
-l1131:
+l1538:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -32090,9 +34179,9 @@ l1131:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1131
+	JGE          l1538
 
-l1132:
+l1539:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32112,7 +34201,7 @@ l1132:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1128
+	JG      l1535
 	VZEROUPPER
 	RET
 
@@ -32132,7 +34221,7 @@ TEXT ·avx2Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1133:
+l1540:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32166,9 +34255,9 @@ l1133:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1135
+	JL     l1542
 
-l1134:
+l1541:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -32213,13 +34302,13 @@ l1134:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1134
+	JGE          l1541
 
-l1135:
+l1542:
 	CMPQ R12, $0x01
-	JL   l1137
+	JL   l1544
 
-l1136:
+l1543:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -32234,9 +34323,9 @@ l1136:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1136
+	JGE          l1543
 
-l1137:
+l1544:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32260,7 +34349,7 @@ l1137:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1133
+	JG      l1540
 	VZEROUPPER
 	RET
 
@@ -32280,7 +34369,7 @@ TEXT ·avx2Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1138:
+l1545:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32316,9 +34405,9 @@ l1138:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1140
+	JL     l1547
 
-l1139:
+l1546:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -32375,13 +34464,13 @@ l1139:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1139
+	JGE          l1546
 
-l1140:
+l1547:
 	CMPQ R12, $0x01
-	JL   l1142
+	JL   l1549
 
-l1141:
+l1548:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -32399,9 +34488,9 @@ l1141:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1141
+	JGE          l1548
 
-l1142:
+l1549:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32429,7 +34518,7 @@ l1142:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1138
+	JG      l1545
 	VZEROUPPER
 	RET
 
@@ -32449,7 +34538,7 @@ TEXT ·avx2Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1143:
+l1550:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32487,9 +34576,9 @@ l1143:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1145
+	JL     l1552
 
-l1144:
+l1551:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -32558,13 +34647,13 @@ l1144:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1144
+	JGE          l1551
 
-l1145:
+l1552:
 	CMPQ R12, $0x01
-	JL   l1147
+	JL   l1554
 
-l1146:
+l1553:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -32585,9 +34674,9 @@ l1146:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1146
+	JGE          l1553
 
-l1147:
+l1554:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32619,7 +34708,7 @@ l1147:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1143
+	JG      l1550
 	VZEROUPPER
 	RET
 
@@ -32639,7 +34728,7 @@ TEXT ·avx2Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1148:
+l1555:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32679,9 +34768,9 @@ l1148:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1150
+	JL     l1557
 
-l1149:
+l1556:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -32762,13 +34851,13 @@ l1149:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1149
+	JGE          l1556
 
-l1150:
+l1557:
 	CMPQ R12, $0x01
-	JL   l1152
+	JL   l1559
 
-l1151:
+l1558:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -32792,9 +34881,9 @@ l1151:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1151
+	JGE          l1558
 
-l1152:
+l1559:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -32830,7 +34919,7 @@ l1152:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1148
+	JG      l1555
 	VZEROUPPER
 	RET
 
@@ -32850,7 +34939,7 @@ TEXT ·avx2Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1153:
+l1560:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -32892,9 +34981,9 @@ l1153:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1155
+	JL     l1562
 
-l1154:
+l1561:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -32987,13 +35076,13 @@ l1154:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1154
+	JGE          l1561
 
-l1155:
+l1562:
 	CMPQ R12, $0x01
-	JL   l1157
+	JL   l1564
 
-l1156:
+l1563:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -33020,9 +35109,9 @@ l1156:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1156
+	JGE          l1563
 
-l1157:
+l1564:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33062,7 +35151,7 @@ l1157:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1153
+	JG      l1560
 	VZEROUPPER
 	RET
 
@@ -33077,7 +35166,7 @@ TEXT ·avx2Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1158:
+l1565:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -33098,9 +35187,9 @@ l1158:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	CMPQ   R8, $0x04
-	JL     l1160
+	JL     l1567
 
-l1159:
+l1566:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -33163,9 +35252,9 @@ l1159:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R8
 	CMPQ           R8, $0x04
-	JGE            l1159
+	JGE            l1566
 
-l1160:
+l1567:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -33190,7 +35279,7 @@ l1160:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1158
+	JL      l1565
 	VZEROUPPER
 	RET
 
@@ -33205,7 +35294,7 @@ TEXT ·avx2Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1161:
+l1568:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33228,9 +35317,9 @@ l1161:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x04
-	JL     l1163
+	JL     l1570
 
-l1162:
+l1569:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -33309,9 +35398,9 @@ l1162:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R9
 	CMPQ           R9, $0x04
-	JGE            l1162
+	JGE            l1569
 
-l1163:
+l1570:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -33340,7 +35429,7 @@ l1163:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1161
+	JL      l1568
 	VZEROUPPER
 	RET
 
@@ -33355,7 +35444,7 @@ TEXT ·avx2Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1164:
+l1571:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33380,9 +35469,9 @@ l1164:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x04
-	JL     l1166
+	JL     l1573
 
-l1165:
+l1572:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -33477,9 +35566,9 @@ l1165:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x04, R9
 	CMPQ           R9, $0x04
-	JGE            l1165
+	JGE            l1572
 
-l1166:
+l1573:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -33512,7 +35601,7 @@ l1166:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1164
+	JL      l1571
 	VZEROUPPER
 	RET
 
@@ -33527,7 +35616,7 @@ TEXT ·avx2Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1167:
+l1574:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33550,9 +35639,9 @@ l1167:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1169
+	JL     l1576
 
-l1168:
+l1575:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33615,9 +35704,9 @@ l1168:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1168
+	JGE            l1575
 
-l1169:
+l1576:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33646,7 +35735,7 @@ l1169:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1167
+	JL      l1574
 	VZEROUPPER
 	RET
 
@@ -33661,7 +35750,7 @@ TEXT ·avx2Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1170:
+l1577:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33685,9 +35774,9 @@ l1170:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1172
+	JL     l1579
 
-l1171:
+l1578:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33758,9 +35847,9 @@ l1171:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1171
+	JGE            l1578
 
-l1172:
+l1579:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33791,7 +35880,7 @@ l1172:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1170
+	JL      l1577
 	VZEROUPPER
 	RET
 
@@ -33806,7 +35895,7 @@ TEXT ·avx2Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1173:
+l1580:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -33831,9 +35920,9 @@ l1173:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1175
+	JL     l1582
 
-l1174:
+l1581:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -33912,9 +36001,9 @@ l1174:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x04, R11
 	CMPQ           R11, $0x04
-	JGE            l1174
+	JGE            l1581
 
-l1175:
+l1582:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33947,7 +36036,7 @@ l1175:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1173
+	JL      l1580
 	VZEROUPPER
 	RET
 
@@ -33967,7 +36056,7 @@ TEXT ·avx2Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1176:
+l1583:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33997,9 +36086,9 @@ l1176:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1178
+	JL      l1585
 
-l1177:
+l1584:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -34038,13 +36127,13 @@ l1177:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1177
+	JGE          l1584
 
-l1178:
+l1585:
 	CMPQ R13, $0x01
-	JL   l1180
+	JL   l1587
 
-l1179:
+l1586:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -34056,9 +36145,9 @@ l1179:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1179
+	JGE          l1586
 
-l1180:
+l1587:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34070,7 +36159,7 @@ l1180:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1176
+	JG      l1583
 	VZEROUPPER
 	RET
 
@@ -34090,7 +36179,7 @@ TEXT ·avx2Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1181:
+l1588:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34122,9 +36211,9 @@ l1181:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1183
+	JL      l1590
 
-l1182:
+l1589:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -34175,13 +36264,13 @@ l1182:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1182
+	JGE          l1589
 
-l1183:
+l1590:
 	CMPQ R13, $0x01
-	JL   l1185
+	JL   l1592
 
-l1184:
+l1591:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -34196,9 +36285,9 @@ l1184:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1184
+	JGE          l1591
 
-l1185:
+l1592:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34212,7 +36301,7 @@ l1185:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1181
+	JG      l1588
 	VZEROUPPER
 	RET
 
@@ -34232,7 +36321,7 @@ TEXT ·avx2Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1186:
+l1593:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34266,9 +36355,9 @@ l1186:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1188
+	JL      l1595
 
-l1187:
+l1594:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -34331,13 +36420,13 @@ l1187:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1187
+	JGE          l1594
 
-l1188:
+l1595:
 	CMPQ R13, $0x01
-	JL   l1190
+	JL   l1597
 
-l1189:
+l1596:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -34355,9 +36444,9 @@ l1189:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1189
+	JGE          l1596
 
-l1190:
+l1597:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34373,7 +36462,7 @@ l1190:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1186
+	JG      l1593
 	VZEROUPPER
 	RET
 
@@ -34393,7 +36482,7 @@ TEXT ·avx2Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1191:
+l1598:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34429,9 +36518,9 @@ l1191:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1193
+	JL      l1600
 
-l1192:
+l1599:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -34506,13 +36595,13 @@ l1192:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1192
+	JGE          l1599
 
-l1193:
+l1600:
 	CMPQ R13, $0x01
-	JL   l1195
+	JL   l1602
 
-l1194:
+l1601:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -34533,9 +36622,9 @@ l1194:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1194
+	JGE          l1601
 
-l1195:
+l1602:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34553,7 +36642,7 @@ l1195:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1191
+	JG      l1598
 	VZEROUPPER
 	RET
 
@@ -34573,7 +36662,7 @@ TEXT ·avx2Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1196:
+l1603:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34611,9 +36700,9 @@ l1196:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1198
+	JL      l1605
 
-l1197:
+l1604:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -34700,13 +36789,13 @@ l1197:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1197
+	JGE          l1604
 
-l1198:
+l1605:
 	CMPQ R13, $0x01
-	JL   l1200
+	JL   l1607
 
-l1199:
+l1606:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -34730,9 +36819,9 @@ l1199:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1199
+	JGE          l1606
 
-l1200:
+l1607:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34752,7 +36841,7 @@ l1200:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1196
+	JG      l1603
 	VZEROUPPER
 	RET
 
@@ -34772,7 +36861,7 @@ TEXT ·avx2Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1201:
+l1608:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34812,9 +36901,9 @@ l1201:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1203
+	JL      l1610
 
-l1202:
+l1609:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -34913,13 +37002,13 @@ l1202:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1202
+	JGE          l1609
 
-l1203:
+l1610:
 	CMPQ R13, $0x01
-	JL   l1205
+	JL   l1612
 
-l1204:
+l1611:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -34946,9 +37035,9 @@ l1204:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1204
+	JGE          l1611
 
-l1205:
+l1612:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -34970,7 +37059,7 @@ l1205:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1201
+	JG      l1608
 	VZEROUPPER
 	RET
 
@@ -35001,9 +37090,9 @@ TEXT ·avx2Float32SlabDots1Plain(SB), NOSPLIT, $0-8
 	MOVQ   208(DI), DI
 	SUBQ   DI, SI
 	CMPQ   SI, $0x10
-	JL     l1207
+	JL     l1614
 
-l1206:
+l1613:
 	MOVQ           BX, DI
 	PREFETCHT0     (DI)
 	PREFETCHT0     64(DI)
@@ -35300,13 +37389,13 @@ l1206:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x10, SI
 	CMPQ           SI, $0x10
-	JGE            l1206
+	JGE            l1613
 
-l1207:
+l1614:
 	CMPQ SI, $0x04
-	JL   l1209
+	JL   l1616
 
-l1208:
+l1615:
 	MOVQ           DX, BX
 	MOVQ           BX, DI
 	LEAQ           (DI)(AX*4), BX
@@ -35376,9 +37465,9 @@ l1208:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x04, SI
 	CMPQ           SI, $0x04
-	JGE            l1208
+	JGE            l1615
 
-l1209:
+l1616:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -35386,9 +37475,9 @@ l1209:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x04
-	JL   l1211
+	JL   l1618
 
-l1210:
+l1617:
 	MOVQ           DX, SI
 	MOVQ           SI, DI
 	LEAQ           (DI)(AX*4), SI
@@ -35422,9 +37511,9 @@ l1210:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x04, BX
 	CMPQ           BX, $0x04
-	JGE            l1210
+	JGE            l1617
 
-l1211:
+l1618:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -35448,7 +37537,7 @@ l1211:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1212
+	JE      l1619
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -35464,7 +37553,7 @@ l1211:
 	VADDPS  (DX), Y1, Y1
 	VMOVUPS Y1, (BX)
 
-l1212:
+l1619:
 	VZEROUPPER
 	RET
 
@@ -35497,9 +37586,9 @@ TEXT ·avx2Float32SlabDots2Plain(SB), NOSPLIT, $0-8
 	MOVQ   208(R9), R9
 	SUBQ   R9, SI
 	CMPQ   SI, $0x10
-	JL     l1214
+	JL     l1621
 
-l1213:
+l1620:
 	MOVQ           BX, R9
 	PREFETCHT0     (R9)
 	PREFETCHT0     64(R9)
@@ -35860,13 +37949,13 @@ l1213:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x10, SI
 	CMPQ           SI, $0x10
-	JGE            l1213
+	JGE            l1620
 
-l1214:
+l1621:
 	CMPQ SI, $0x04
-	JL   l1216
+	JL   l1623
 
-l1215:
+l1622:
 	MOVQ           DX, BX
 	MOVQ           BX, R9
 	LEAQ           (R9)(AX*4), BX
@@ -35952,9 +38041,9 @@ l1215:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x04, SI
 	CMPQ           SI, $0x04
-	JGE            l1215
+	JGE            l1622
 
-l1216:
+l1623:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -35962,9 +38051,9 @@ l1216:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x04
-	JL   l1218
+	JL   l1625
 
-l1217:
+l1624:
 	MOVQ           DX, SI
 	MOVQ           SI, R9
 	LEAQ           (R9)(AX*4), SI
@@ -36006,9 +38095,9 @@ l1217:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x04, BX
 	CMPQ           BX, $0x04
-	JGE            l1217
+	JGE            l1624
 
-l1218:
+l1625:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -36034,7 +38123,7 @@ l1218:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1219
+	JE      l1626
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -36052,7 +38141,7 @@ l1218:
 	VADDPS  (DX)(CX*1), Y3, Y3
 	VMOVUPS Y3, (SI)(BX*1)
 
-l1219:
+l1626:
 	VZEROUPPER
 	RET
 
@@ -36087,9 +38176,9 @@ TEXT ·avx2Float32SlabDots3Plain(SB), NOSPLIT, $0-8
 	MOVQ   208(R9), R9
 	SUBQ   R9, SI
 	CMPQ   SI, $0x10
-	JL     l1221
+	JL     l1628
 
-l1220:
+l1627:
 	MOVQ           BX, R9
 	PREFETCHT0     (R9)
 	PREFETCHT0     64(R9)
@@ -36514,13 +38603,13 @@ l1220:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x10, SI
 	CMPQ           SI, $0x10
-	JGE            l1220
+	JGE            l1627
 
-l1221:
+l1628:
 	CMPQ SI, $0x04
-	JL   l1223
+	JL   l1630
 
-l1222:
+l1629:
 	MOVQ           DX, BX
 	MOVQ           BX, R9
 	LEAQ           (R9)(AX*4), BX
@@ -36622,9 +38711,9 @@ l1222:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x04, SI
 	CMPQ           SI, $0x04
-	JGE            l1222
+	JGE            l1629
 
-l1223:
+l1630:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -36632,9 +38721,9 @@ l1223:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x04
-	JL   l1225
+	JL   l1632
 
-l1224:
+l1631:
 	MOVQ           DX, SI
 	MOVQ           SI, R9
 	LEAQ           (R9)(AX*4), SI
@@ -36684,9 +38773,9 @@ l1224:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x04, BX
 	CMPQ           BX, $0x04
-	JGE            l1224
+	JGE            l1631
 
-l1225:
+l1632:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -36714,7 +38803,7 @@ l1225:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1226
+	JE      l1633
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -36734,7 +38823,7 @@ l1225:
 	VADDPS  (DX)(CX*2), Y5, Y5
 	VMOVUPS Y5, (SI)(BX*2)
 
-l1226:
+l1633:
 	VZEROUPPER
 	RET
 
@@ -36757,13 +38846,13 @@ TEXT ·avx2Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1227:
+l1634:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1228:
+l1635:
 	PREFETCHT1 (DI)(DX*8)
 	VCVTPH2PS  (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -36772,11 +38861,11 @@ l1228:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1228
+	JG         l1635
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1227
+	JG         l1634
 	VZEROUPPER
 	RET
 
@@ -36798,9 +38887,9 @@ TEXT ·avx2Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x04
-	JL   l1230
+	JL   l1637
 
-l1229:
+l1636:
 	MOVQ      SI, R9
 	MOVQ      R9, R10
 	LEAQ      (R10)(AX*4), R9
@@ -36837,9 +38926,9 @@ l1229:
 	ADDQ      $0x08, SI
 	SUBQ      $0x04, R8
 	CMPQ      R8, $0x04
-	JGE       l1229
+	JGE       l1636
 
-l1230:
+l1637:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -36850,9 +38939,9 @@ l1230:
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x04
-	JL   l1232
+	JL   l1639
 
-l1231:
+l1638:
 	MOVQ      SI, R9
 	MOVQ      R9, R10
 	LEAQ      (R10)(AX*4), R9
@@ -36889,9 +38978,9 @@ l1231:
 	ADDQ      $0x08, SI
 	SUBQ      $0x04, R8
 	CMPQ      R8, $0x04
-	JGE       l1231
+	JGE       l1638
 
-l1232:
+l1639:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -36910,7 +38999,7 @@ TEXT ·avx2Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1233:
+l1640:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -36931,9 +39020,9 @@ l1233:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	CMPQ   R8, $0x04
-	JL     l1235
+	JL     l1642
 
-l1234:
+l1641:
 	MOVQ         SI, R9
 	MOVQ         R9, R10
 	LEAQ         (R10)(CX*4), R9
@@ -37004,9 +39093,9 @@ l1234:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1234
+	JGE          l1641
 
-l1235:
+l1642:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -37031,7 +39120,7 @@ l1235:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1233
+	JL      l1640
 	VZEROUPPER
 	RET
 
@@ -37046,7 +39135,7 @@ TEXT ·avx2Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1236:
+l1643:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37069,9 +39158,9 @@ l1236:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x04
-	JL     l1238
+	JL     l1645
 
-l1237:
+l1644:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -37158,9 +39247,9 @@ l1237:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
-	JGE          l1237
+	JGE          l1644
 
-l1238:
+l1645:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -37189,7 +39278,7 @@ l1238:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1236
+	JL      l1643
 	VZEROUPPER
 	RET
 
@@ -37204,7 +39293,7 @@ TEXT ·avx2Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l1239:
+l1646:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37229,9 +39318,9 @@ l1239:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x04
-	JL     l1241
+	JL     l1648
 
-l1240:
+l1647:
 	MOVQ         R8, R10
 	MOVQ         R10, R11
 	LEAQ         (R11)(CX*4), R10
@@ -37334,9 +39423,9 @@ l1240:
 	ADDQ         $0x00000010, BX
 	SUBQ         $0x04, R9
 	CMPQ         R9, $0x04
-	JGE          l1240
+	JGE          l1647
 
-l1241:
+l1648:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -37369,7 +39458,7 @@ l1241:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1239
+	JL      l1646
 	VZEROUPPER
 	RET
 
@@ -37384,7 +39473,7 @@ TEXT ·avx2Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1242:
+l1649:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37407,9 +39496,9 @@ l1242:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1244
+	JL     l1651
 
-l1243:
+l1650:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -37474,9 +39563,9 @@ l1243:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1243
+	JGE          l1650
 
-l1244:
+l1651:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37505,7 +39594,7 @@ l1244:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1242
+	JL      l1649
 	VZEROUPPER
 	RET
 
@@ -37520,7 +39609,7 @@ TEXT ·avx2Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1245:
+l1652:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37544,9 +39633,9 @@ l1245:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1247
+	JL     l1654
 
-l1246:
+l1653:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -37619,9 +39708,9 @@ l1246:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1246
+	JGE          l1653
 
-l1247:
+l1654:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37652,7 +39741,7 @@ l1247:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1245
+	JL      l1652
 	VZEROUPPER
 	RET
 
@@ -37667,7 +39756,7 @@ TEXT ·avx2Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1248:
+l1655:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -37692,9 +39781,9 @@ l1248:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1250
+	JL     l1657
 
-l1249:
+l1656:
 	MOVQ         R9, R12
 	PREFETCHT1   (AX)
 	ADDQ         R10, AX
@@ -37775,9 +39864,9 @@ l1249:
 	ADDQ         $0x00000010, SI
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1249
+	JGE          l1656
 
-l1250:
+l1657:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37810,7 +39899,7 @@ l1250:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1248
+	JL      l1655
 	VZEROUPPER
 	RET
 
@@ -37830,7 +39919,7 @@ TEXT ·avx2Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1251:
+l1658:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37860,9 +39949,9 @@ l1251:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1253
+	JL      l1660
 
-l1252:
+l1659:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -37901,13 +39990,13 @@ l1252:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1252
+	JGE          l1659
 
-l1253:
+l1660:
 	CMPQ R13, $0x01
-	JL   l1255
+	JL   l1662
 
-l1254:
+l1661:
 	VCVTPH2PS    (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y3
@@ -37919,9 +40008,9 @@ l1254:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1254
+	JGE          l1661
 
-l1255:
+l1662:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -37933,7 +40022,7 @@ l1255:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1251
+	JG      l1658
 	VZEROUPPER
 	RET
 
@@ -37953,7 +40042,7 @@ TEXT ·avx2Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1256:
+l1663:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -37985,9 +40074,9 @@ l1256:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1258
+	JL      l1665
 
-l1257:
+l1664:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -38038,13 +40127,13 @@ l1257:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1257
+	JGE          l1664
 
-l1258:
+l1665:
 	CMPQ R13, $0x01
-	JL   l1260
+	JL   l1667
 
-l1259:
+l1666:
 	VCVTPH2PS    (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y5
@@ -38059,9 +40148,9 @@ l1259:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1259
+	JGE          l1666
 
-l1260:
+l1667:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38075,7 +40164,7 @@ l1260:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1256
+	JG      l1663
 	VZEROUPPER
 	RET
 
@@ -38095,7 +40184,7 @@ TEXT ·avx2Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1261:
+l1668:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38129,9 +40218,9 @@ l1261:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1263
+	JL      l1670
 
-l1262:
+l1669:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -38194,13 +40283,13 @@ l1262:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1262
+	JGE          l1669
 
-l1263:
+l1670:
 	CMPQ R13, $0x01
-	JL   l1265
+	JL   l1672
 
-l1264:
+l1671:
 	VCVTPH2PS    (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y7
@@ -38218,9 +40307,9 @@ l1264:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1264
+	JGE          l1671
 
-l1265:
+l1672:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38236,7 +40325,7 @@ l1265:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1261
+	JG      l1668
 	VZEROUPPER
 	RET
 
@@ -38256,7 +40345,7 @@ TEXT ·avx2Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1266:
+l1673:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38292,9 +40381,9 @@ l1266:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1268
+	JL      l1675
 
-l1267:
+l1674:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -38369,13 +40458,13 @@ l1267:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1267
+	JGE          l1674
 
-l1268:
+l1675:
 	CMPQ R13, $0x01
-	JL   l1270
+	JL   l1677
 
-l1269:
+l1676:
 	VCVTPH2PS    (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y9
@@ -38396,9 +40485,9 @@ l1269:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1269
+	JGE          l1676
 
-l1270:
+l1677:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38416,7 +40505,7 @@ l1270:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1266
+	JG      l1673
 	VZEROUPPER
 	RET
 
@@ -38436,7 +40525,7 @@ TEXT ·avx2Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1271:
+l1678:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38474,9 +40563,9 @@ l1271:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1273
+	JL      l1680
 
-l1272:
+l1679:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -38563,13 +40652,13 @@ l1272:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1272
+	JGE          l1679
 
-l1273:
+l1680:
 	CMPQ R13, $0x01
-	JL   l1275
+	JL   l1682
 
-l1274:
+l1681:
 	VCVTPH2PS    (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y11
@@ -38593,9 +40682,9 @@ l1274:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1274
+	JGE          l1681
 
-l1275:
+l1682:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38615,7 +40704,7 @@ l1275:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1271
+	JG      l1678
 	VZEROUPPER
 	RET
 
@@ -38635,7 +40724,7 @@ TEXT ·avx2Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1276:
+l1683:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -38675,9 +40764,9 @@ l1276:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1278
+	JL      l1685
 
-l1277:
+l1684:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -38776,13 +40865,13 @@ l1277:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1277
+	JGE          l1684
 
-l1278:
+l1685:
 	CMPQ R13, $0x01
-	JL   l1280
+	JL   l1687
 
-l1279:
+l1686:
 	VCVTPH2PS    (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    16(R11), Y13
@@ -38809,9 +40898,9 @@ l1279:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1279
+	JGE          l1686
 
-l1280:
+l1687:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -38833,7 +40922,7 @@ l1280:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1276
+	JG      l1683
 	VZEROUPPER
 	RET
 
@@ -38864,9 +40953,9 @@ TEXT ·avx2Float32SlabDots1Float16(SB), NOSPLIT, $0-8
 	MOVQ   208(DI), DI
 	SUBQ   DI, SI
 	CMPQ   SI, $0x20
-	JL     l1282
+	JL     l1689
 
-l1281:
+l1688:
 	MOVQ         BX, DI
 	PREFETCHT0   (DI)
 	PREFETCHT0   64(DI)
@@ -39495,13 +41584,13 @@ l1281:
 	ADDQ         $0x00000080, BX
 	SUBQ         $0x20, SI
 	CMPQ         SI, $0x20
-	JGE          l1281
+	JGE          l1688
 
-l1282:
+l1689:
 	CMPQ SI, $0x04
-	JL   l1284
+	JL   l1691
 
-l1283:
+l1690:
 	MOVQ         DX, BX
 	MOVQ         BX, DI
 	LEAQ         (DI)(AX*4), BX
@@ -39579,9 +41668,9 @@ l1283:
 	ADDQ         $0x00000010, R8
 	SUBQ         $0x04, SI
 	CMPQ         SI, $0x04
-	JGE          l1283
+	JGE          l1690
 
-l1284:
+l1691:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -39589,9 +41678,9 @@ l1284:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x04
-	JL   l1286
+	JL   l1693
 
-l1285:
+l1692:
 	MOVQ         DX, SI
 	MOVQ         SI, DI
 	LEAQ         (DI)(AX*4), SI
@@ -39629,9 +41718,9 @@ l1285:
 	ADDQ         $0x00000010, R8
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JGE          l1285
+	JGE          l1692
 
-l1286:
+l1693:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -39655,7 +41744,7 @@ l1286:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1287
+	JE      l1694
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -39671,7 +41760,7 @@ l1286:
 	VADDPS  (DX), Y1, Y1
 	VMOVUPS Y1, (BX)
 
-l1287:
+l1694:
 	VZEROUPPER
 	RET
 
@@ -39704,9 +41793,9 @@ TEXT ·avx2Float32SlabDots2Float16(SB), NOSPLIT, $0-8
 	MOVQ   208(R9), R9
 	SUBQ   R9, SI
 	CMPQ   SI, $0x20
-	JL     l1289
+	JL     l1696
 
-l1288:
+l1695:
 	MOVQ         BX, R9
 	PREFETCHT0   (R9)
 	PREFETCHT0   64(R9)
@@ -40463,13 +42552,13 @@ l1288:
 	ADDQ         $0x00000080, BX
 	SUBQ         $0x20, SI
 	CMPQ         SI, $0x20
-	JGE          l1288
+	JGE          l1695
 
-l1289:
+l1696:
 	CMPQ SI, $0x04
-	JL   l1291
+	JL   l1698
 
-l1290:
+l1697:
 	MOVQ         DX, BX
 	MOVQ         BX, R9
 	LEAQ         (R9)(AX*4), BX
@@ -40563,9 +42652,9 @@ l1290:
 	ADDQ         $0x00000010, R8
 	SUBQ         $0x04, SI
 	CMPQ         SI, $0x04
-	JGE          l1290
+	JGE          l1697
 
-l1291:
+l1698:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -40573,9 +42662,9 @@ l1291:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x04
-	JL   l1293
+	JL   l1700
 
-l1292:
+l1699:
 	MOVQ         DX, SI
 	MOVQ         SI, R9
 	LEAQ         (R9)(AX*4), SI
@@ -40621,9 +42710,9 @@ l1292:
 	ADDQ         $0x00000010, R8
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JGE          l1292
+	JGE          l1699
 
-l1293:
+l1700:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -40649,7 +42738,7 @@ l1293:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1294
+	JE      l1701
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -40667,7 +42756,7 @@ l1293:
 	VADDPS  (DX)(CX*1), Y3, Y3
 	VMOVUPS Y3, (SI)(BX*1)
 
-l1294:
+l1701:
 	VZEROUPPER
 	RET
 
@@ -40702,9 +42791,9 @@ TEXT ·avx2Float32SlabDots3Float16(SB), NOSPLIT, $0-8
 	MOVQ   208(R9), R9
 	SUBQ   R9, SI
 	CMPQ   SI, $0x20
-	JL     l1296
+	JL     l1703
 
-l1295:
+l1702:
 	MOVQ         BX, R9
 	PREFETCHT0   (R9)
 	PREFETCHT0   64(R9)
@@ -41589,13 +43678,13 @@ l1295:
 	ADDQ         $0x00000080, BX
 	SUBQ         $0x20, SI
 	CMPQ         SI, $0x20
-	JGE          l1295
+	JGE          l1702
 
-l1296:
+l1703:
 	CMPQ SI, $0x04
-	JL   l1298
+	JL   l1705
 
-l1297:
+l1704:
 	MOVQ         DX, BX
 	MOVQ         BX, R9
 	LEAQ         (R9)(AX*4), BX
@@ -41705,9 +43794,9 @@ l1297:
 	ADDQ         $0x00000010, R8
 	SUBQ         $0x04, SI
 	CMPQ         SI, $0x04
-	JGE          l1297
+	JGE          l1704
 
-l1298:
+l1705:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -41715,9 +43804,9 @@ l1298:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x04
-	JL   l1300
+	JL   l1707
 
-l1299:
+l1706:
 	MOVQ         DX, SI
 	MOVQ         SI, R9
 	LEAQ         (R9)(AX*4), SI
@@ -41771,9 +43860,9 @@ l1299:
 	ADDQ         $0x00000010, R8
 	SUBQ         $0x04, BX
 	CMPQ         BX, $0x04
-	JGE          l1299
+	JGE          l1706
 
-l1300:
+l1707:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -41801,7 +43890,7 @@ l1300:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1301
+	JE      l1708
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -41821,7 +43910,7 @@ l1300:
 	VADDPS  (DX)(CX*2), Y5, Y5
 	VMOVUPS Y5, (SI)(BX*2)
 
-l1301:
+l1708:
 	VZEROUPPER
 	RET
 
@@ -41844,13 +43933,13 @@ TEXT ·avx2Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1302:
+l1709:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1303:
+l1710:
 	PREFETCHT1 (DI)(DX*8)
 	VPMOVZXWD  (DI), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -41861,11 +43950,11 @@ l1303:
 	ADDQ       $0x00000020, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1303
+	JG         l1710
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l1302
+	JG         l1709
 	VZEROUPPER
 	RET
 
@@ -41889,9 +43978,9 @@ TEXT ·avx2Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), R8
 	MOVQ         48(R8), R8
 	CMPQ         R8, $0x08
-	JL           l1305
+	JL           l1712
 
-l1304:
+l1711:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(AX*4), R9
@@ -41940,9 +44029,9 @@ l1304:
 	ADDQ           $0x10, SI
 	SUBQ           $0x08, R8
 	CMPQ           R8, $0x08
-	JGE            l1304
+	JGE            l1711
 
-l1305:
+l1712:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -41953,9 +44042,9 @@ l1305:
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x08
-	JL   l1307
+	JL   l1714
 
-l1306:
+l1713:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(AX*4), R9
@@ -42004,9 +44093,9 @@ l1306:
 	ADDQ           $0x10, SI
 	SUBQ           $0x08, R8
 	CMPQ           R8, $0x08
-	JGE            l1306
+	JGE            l1713
 
-l1307:
+l1714:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -42030,7 +44119,7 @@ TEXT ·avx2Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1308:
+l1715:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	MOVQ   t+0(FP), BX
@@ -42051,9 +44140,9 @@ l1308:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	CMPQ   R8, $0x08
-	JL     l1310
+	JL     l1717
 
-l1309:
+l1716:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -42148,9 +44237,9 @@ l1309:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R8
 	CMPQ           R8, $0x08
-	JGE            l1309
+	JGE            l1716
 
-l1310:
+l1717:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -42175,7 +44264,7 @@ l1310:
 	VMOVUPS Y2, 32(DI)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1308
+	JL      l1715
 	VZEROUPPER
 	RET
 
@@ -42192,7 +44281,7 @@ TEXT ·avx2Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1311:
+l1718:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42215,9 +44304,9 @@ l1311:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x08
-	JL     l1313
+	JL     l1720
 
-l1312:
+l1719:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -42344,9 +44433,9 @@ l1312:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l1312
+	JGE            l1719
 
-l1313:
+l1720:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -42375,7 +44464,7 @@ l1313:
 	VMOVUPS Y4, 32(R9)(SI*1)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1311
+	JL      l1718
 	VZEROUPPER
 	RET
 
@@ -42392,7 +44481,7 @@ TEXT ·avx2Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         AX, AX
 
-l1314:
+l1721:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42417,9 +44506,9 @@ l1314:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x08
-	JL     l1316
+	JL     l1723
 
-l1315:
+l1722:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -42578,9 +44667,9 @@ l1315:
 	ADDQ           $0x00000020, BX
 	SUBQ           $0x08, R9
 	CMPQ           R9, $0x08
-	JGE            l1315
+	JGE            l1722
 
-l1316:
+l1723:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -42613,7 +44702,7 @@ l1316:
 	VMOVUPS Y6, 32(R9)(SI*2)
 	ADDQ    $0x10, AX
 	CMPQ    AX, $0x10
-	JL      l1314
+	JL      l1721
 	VZEROUPPER
 	RET
 
@@ -42630,7 +44719,7 @@ TEXT ·avx2Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1317:
+l1724:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42653,9 +44742,9 @@ l1317:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1319
+	JL     l1726
 
-l1318:
+l1725:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -42758,9 +44847,9 @@ l1318:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1318
+	JGE            l1725
 
-l1319:
+l1726:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42789,7 +44878,7 @@ l1319:
 	VMOVUPS Y4, (SI)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1317
+	JL      l1724
 	VZEROUPPER
 	RET
 
@@ -42806,7 +44895,7 @@ TEXT ·avx2Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1320:
+l1727:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -42830,9 +44919,9 @@ l1320:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1322
+	JL     l1729
 
-l1321:
+l1728:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -42951,9 +45040,9 @@ l1321:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1321
+	JGE            l1728
 
-l1322:
+l1729:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42984,7 +45073,7 @@ l1322:
 	VMOVUPS Y5, (SI)(R10*1)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1320
+	JL      l1727
 	VZEROUPPER
 	RET
 
@@ -43001,7 +45090,7 @@ TEXT ·avx2Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Y0, Y0
 	XORQ         CX, CX
 
-l1323:
+l1730:
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
 	VXORPS Y3, Y3, Y3
@@ -43026,9 +45115,9 @@ l1323:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1325
+	JL     l1732
 
-l1324:
+l1731:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -43163,9 +45252,9 @@ l1324:
 	ADDQ           $0x00000020, SI
 	SUBQ           $0x08, R11
 	CMPQ           R11, $0x08
-	JGE            l1324
+	JGE            l1731
 
-l1325:
+l1732:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -43198,7 +45287,7 @@ l1325:
 	VMOVUPS Y6, (SI)(R10*2)
 	ADDQ    $0x08, CX
 	CMPQ    CX, $0x10
-	JL      l1323
+	JL      l1730
 	VZEROUPPER
 	RET
 
@@ -43218,7 +45307,7 @@ TEXT ·avx2Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1326:
+l1733:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43248,9 +45337,9 @@ l1326:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1328
+	JL      l1735
 
-l1327:
+l1734:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -43297,13 +45386,13 @@ l1327:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1327
+	JGE          l1734
 
-l1328:
+l1735:
 	CMPQ R13, $0x01
-	JL   l1330
+	JL   l1737
 
-l1329:
+l1736:
 	VPMOVZXWD    (R11), Y2
 	VPSLLD       $0x10, Y2, Y2
 	PREFETCHT1   (R11)(R9*1)
@@ -43317,9 +45406,9 @@ l1329:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1329
+	JGE          l1736
 
-l1330:
+l1737:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43331,7 +45420,7 @@ l1330:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1326
+	JG      l1733
 	VZEROUPPER
 	RET
 
@@ -43351,7 +45440,7 @@ TEXT ·avx2Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1331:
+l1738:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43383,9 +45472,9 @@ l1331:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1333
+	JL      l1740
 
-l1332:
+l1739:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -43444,13 +45533,13 @@ l1332:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1332
+	JGE          l1739
 
-l1333:
+l1740:
 	CMPQ R13, $0x01
-	JL   l1335
+	JL   l1742
 
-l1334:
+l1741:
 	VPMOVZXWD    (R11), Y4
 	VPSLLD       $0x10, Y4, Y4
 	PREFETCHT1   (R11)(R9*1)
@@ -43467,9 +45556,9 @@ l1334:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1334
+	JGE          l1741
 
-l1335:
+l1742:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43483,7 +45572,7 @@ l1335:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1331
+	JG      l1738
 	VZEROUPPER
 	RET
 
@@ -43503,7 +45592,7 @@ TEXT ·avx2Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1336:
+l1743:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43537,9 +45626,9 @@ l1336:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1338
+	JL      l1745
 
-l1337:
+l1744:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -43610,13 +45699,13 @@ l1337:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1337
+	JGE          l1744
 
-l1338:
+l1745:
 	CMPQ R13, $0x01
-	JL   l1340
+	JL   l1747
 
-l1339:
+l1746:
 	VPMOVZXWD    (R11), Y6
 	VPSLLD       $0x10, Y6, Y6
 	PREFETCHT1   (R11)(R9*1)
@@ -43636,9 +45725,9 @@ l1339:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1339
+	JGE          l1746
 
-l1340:
+l1747:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43654,7 +45743,7 @@ l1340:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1336
+	JG      l1743
 	VZEROUPPER
 	RET
 
@@ -43674,7 +45763,7 @@ TEXT ·avx2Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1341:
+l1748:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43710,9 +45799,9 @@ l1341:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1343
+	JL      l1750
 
-l1342:
+l1749:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -43795,13 +45884,13 @@ l1342:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1342
+	JGE          l1749
 
-l1343:
+l1750:
 	CMPQ R13, $0x01
-	JL   l1345
+	JL   l1752
 
-l1344:
+l1751:
 	VPMOVZXWD    (R11), Y8
 	VPSLLD       $0x10, Y8, Y8
 	PREFETCHT1   (R11)(R9*1)
@@ -43824,9 +45913,9 @@ l1344:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1344
+	JGE          l1751
 
-l1345:
+l1752:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43844,7 +45933,7 @@ l1345:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1341
+	JG      l1748
 	VZEROUPPER
 	RET
 
@@ -43864,7 +45953,7 @@ TEXT ·avx2Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1346:
+l1753:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43902,9 +45991,9 @@ l1346:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1348
+	JL      l1755
 
-l1347:
+l1754:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -43999,13 +46088,13 @@ l1347:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1347
+	JGE          l1754
 
-l1348:
+l1755:
 	CMPQ R13, $0x01
-	JL   l1350
+	JL   l1757
 
-l1349:
+l1756:
 	VPMOVZXWD    (R11), Y10
 	VPSLLD       $0x10, Y10, Y10
 	PREFETCHT1   (R11)(R9*1)
@@ -44031,9 +46120,9 @@ l1349:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1349
+	JGE          l1756
 
-l1350:
+l1757:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -44053,7 +46142,7 @@ l1350:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1346
+	JG      l1753
 	VZEROUPPER
 	RET
 
@@ -44073,7 +46162,7 @@ TEXT ·avx2Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1351:
+l1758:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -44113,9 +46202,9 @@ l1351:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1353
+	JL      l1760
 
-l1352:
+l1759:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -44222,13 +46311,13 @@ l1352:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1352
+	JGE          l1759
 
-l1353:
+l1760:
 	CMPQ R13, $0x01
-	JL   l1355
+	JL   l1762
 
-l1354:
+l1761:
 	VPMOVZXWD    (R11), Y12
 	VPSLLD       $0x10, Y12, Y12
 	PREFETCHT1   (R11)(R9*1)
@@ -44257,9 +46346,9 @@ l1354:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1354
+	JGE          l1761
 
-l1355:
+l1762:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -44281,7 +46370,7 @@ l1355:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1351
+	JG      l1758
 	VZEROUPPER
 	RET
 
@@ -44314,9 +46403,9 @@ TEXT ·avx2Float32SlabDots1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         208(DI), DI
 	SUBQ         DI, SI
 	CMPQ         SI, $0x20
-	JL           l1357
+	JL           l1764
 
-l1356:
+l1763:
 	MOVQ           BX, DI
 	PREFETCHT0     (DI)
 	PREFETCHT0     64(DI)
@@ -44741,13 +46830,13 @@ l1356:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x20, SI
 	CMPQ           SI, $0x20
-	JGE            l1356
+	JGE            l1763
 
-l1357:
+l1764:
 	CMPQ SI, $0x08
-	JL   l1359
+	JL   l1766
 
-l1358:
+l1765:
 	MOVQ           DX, BX
 	MOVQ           BX, DI
 	LEAQ           (DI)(AX*4), BX
@@ -44849,9 +46938,9 @@ l1358:
 	ADDQ           $0x00000020, R8
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1358
+	JGE            l1765
 
-l1359:
+l1766:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -44859,9 +46948,9 @@ l1359:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x08
-	JL   l1361
+	JL   l1768
 
-l1360:
+l1767:
 	MOVQ           DX, SI
 	MOVQ           SI, DI
 	LEAQ           (DI)(AX*4), SI
@@ -44911,9 +47000,9 @@ l1360:
 	ADDQ           $0x00000020, R8
 	SUBQ           $0x08, BX
 	CMPQ           BX, $0x08
-	JGE            l1360
+	JGE            l1767
 
-l1361:
+l1768:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -44937,7 +47026,7 @@ l1361:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1362
+	JE      l1769
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -44953,7 +47042,7 @@ l1361:
 	VADDPS  (DX), Y2, Y2
 	VMOVUPS Y2, (BX)
 
-l1362:
+l1769:
 	VZEROUPPER
 	RET
 
@@ -44988,9 +47077,9 @@ TEXT ·avx2Float32SlabDots2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         208(R9), R9
 	SUBQ         R9, SI
 	CMPQ         SI, $0x20
-	JL           l1364
+	JL           l1771
 
-l1363:
+l1770:
 	MOVQ           BX, R9
 	PREFETCHT0     (R9)
 	PREFETCHT0     64(R9)
@@ -45543,13 +47632,13 @@ l1363:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x20, SI
 	CMPQ           SI, $0x20
-	JGE            l1363
+	JGE            l1770
 
-l1364:
+l1771:
 	CMPQ SI, $0x08
-	JL   l1366
+	JL   l1773
 
-l1365:
+l1772:
 	MOVQ           DX, BX
 	MOVQ           BX, R9
 	LEAQ           (R9)(AX*4), BX
@@ -45683,9 +47772,9 @@ l1365:
 	ADDQ           $0x00000020, R8
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1365
+	JGE            l1772
 
-l1366:
+l1773:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -45693,9 +47782,9 @@ l1366:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x08
-	JL   l1368
+	JL   l1775
 
-l1367:
+l1774:
 	MOVQ           DX, SI
 	MOVQ           SI, R9
 	LEAQ           (R9)(AX*4), SI
@@ -45761,9 +47850,9 @@ l1367:
 	ADDQ           $0x00000020, R8
 	SUBQ           $0x08, BX
 	CMPQ           BX, $0x08
-	JGE            l1367
+	JGE            l1774
 
-l1368:
+l1775:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -45789,7 +47878,7 @@ l1368:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1369
+	JE      l1776
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -45807,7 +47896,7 @@ l1368:
 	VADDPS  (DX)(CX*1), Y4, Y4
 	VMOVUPS Y4, (SI)(BX*1)
 
-l1369:
+l1776:
 	VZEROUPPER
 	RET
 
@@ -45844,9 +47933,9 @@ TEXT ·avx2Float32SlabDots3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ         208(R9), R9
 	SUBQ         R9, SI
 	CMPQ         SI, $0x20
-	JL           l1371
+	JL           l1778
 
-l1370:
+l1777:
 	MOVQ           BX, R9
 	PREFETCHT0     (R9)
 	PREFETCHT0     64(R9)
@@ -46527,13 +48616,13 @@ l1370:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x20, SI
 	CMPQ           SI, $0x20
-	JGE            l1370
+	JGE            l1777
 
-l1371:
+l1778:
 	CMPQ SI, $0x08
-	JL   l1373
+	JL   l1780
 
-l1372:
+l1779:
 	MOVQ           DX, BX
 	MOVQ           BX, R9
 	LEAQ           (R9)(AX*4), BX
@@ -46699,9 +48788,9 @@ l1372:
 	ADDQ           $0x00000020, R8
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1372
+	JGE            l1779
 
-l1373:
+l1780:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -46709,9 +48798,9 @@ l1373:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x08
-	JL   l1375
+	JL   l1782
 
-l1374:
+l1781:
 	MOVQ           DX, SI
 	MOVQ           SI, R9
 	LEAQ           (R9)(AX*4), SI
@@ -46793,9 +48882,9 @@ l1374:
 	ADDQ           $0x00000020, R8
 	SUBQ           $0x08, BX
 	CMPQ           BX, $0x08
-	JGE            l1374
+	JGE            l1781
 
-l1375:
+l1782:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -46823,7 +48912,7 @@ l1375:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1376
+	JE      l1783
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x02, CX
@@ -46843,7 +48932,7 @@ l1375:
 	VADDPS  (DX)(CX*2), Y6, Y6
 	VMOVUPS Y6, (SI)(BX*2)
 
-l1376:
+l1783:
 	VZEROUPPER
 	RET
 
@@ -46862,14 +48951,14 @@ TEXT ·avx2Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1377:
+l1784:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1379
+	JG   l1786
 
-l1378:
+l1785:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
@@ -46881,31 +48970,31 @@ l1378:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1378
+	JLE        l1785
 
-l1379:
+l1786:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1381
+	JG   l1788
 
-l1380:
+l1787:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1380
+	JLE        l1787
 
-l1381:
+l1788:
 	CMPQ       DI, DX
-	JE         l1382
+	JE         l1789
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1382:
+l1789:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -46916,7 +49005,7 @@ l1382:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1377
+	JG     l1784
 	VZEROUPPER
 	RET
 
@@ -46935,14 +49024,14 @@ TEXT ·avx2Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1383:
+l1790:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1385
+	JG   l1792
 
-l1384:
+l1791:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
@@ -46954,31 +49043,31 @@ l1384:
 	VCVTPS2PH  $0x00, Y0, 48(CX)(DI*2)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1384
+	JLE        l1791
 
-l1385:
+l1792:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1387
+	JG   l1794
 
-l1386:
+l1793:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1386
+	JLE        l1793
 
-l1387:
+l1794:
 	CMPQ       DI, DX
-	JE         l1388
+	JE         l1795
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Y0
 	VCVTPS2PH  $0x00, Y0, (CX)(DI*2)
 
-l1388:
+l1795:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -46989,7 +49078,7 @@ l1388:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1383
+	JG     l1790
 	VZEROUPPER
 	RET
 
@@ -47008,14 +49097,14 @@ TEXT ·avx2Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1389:
+l1796:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1391
+	JG   l1798
 
-l1390:
+l1797:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
@@ -47031,33 +49120,33 @@ l1390:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1390
+	JLE        l1797
 
-l1391:
+l1798:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1393
+	JG   l1800
 
-l1392:
+l1799:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1392
+	JLE        l1799
 
-l1393:
+l1800:
 	CMPQ       DI, DX
-	JE         l1394
+	JE         l1801
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Y0
 	VPSLLD     $0x10, Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1394:
+l1801:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47068,7 +49157,7 @@ l1394:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1389
+	JG     l1796
 	VZEROUPPER
 	RET
 
@@ -47087,14 +49176,14 @@ TEXT ·avx2Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1395:
+l1802:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1397
+	JG   l1804
 
-l1396:
+l1803:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -47158,15 +49247,15 @@ l1396:
 	VMOVUPS      X1, 48(CX)(DI*2)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1396
+	JLE          l1803
 
-l1397:
+l1804:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1399
+	JG   l1806
 
-l1398:
+l1805:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
 	VPSRLD       $0x10, Y0, Y1
@@ -47185,11 +49274,11 @@ l1398:
 	VMOVUPS      X1, (CX)(DI*2)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1398
+	JLE          l1805
 
-l1399:
+l1806:
 	CMPQ         DI, DX
-	JE           l1400
+	JE           l1807
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -47208,7 +49297,7 @@ l1399:
 	VPACKUSDW    X0, X1, X1
 	VMOVUPS      X1, (CX)(DI*2)
 
-l1400:
+l1807:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47219,7 +49308,7 @@ l1400:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1395
+	JG     l1802
 	VZEROUPPER
 	RET
 
@@ -47238,14 +49327,14 @@ TEXT ·avx2Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1401:
+l1808:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1403
+	JG   l1810
 
-l1402:
+l1809:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
@@ -47258,31 +49347,31 @@ l1402:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1402
+	JLE        l1809
 
-l1403:
+l1810:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1405
+	JG   l1812
 
-l1404:
+l1811:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1404
+	JLE        l1811
 
-l1405:
+l1812:
 	CMPQ       DI, DX
-	JE         l1406
+	JE         l1813
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1406:
+l1813:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47293,7 +49382,7 @@ l1406:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1401
+	JG     l1808
 	VZEROUPPER
 	RET
 
@@ -47312,14 +49401,14 @@ TEXT ·avx2Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1407:
+l1814:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1409
+	JG   l1816
 
-l1408:
+l1815:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
@@ -47332,31 +49421,31 @@ l1408:
 	VMOVUPS    Y0, 96(CX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1408
+	JLE        l1815
 
-l1409:
+l1816:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1411
+	JG   l1818
 
-l1410:
+l1817:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1410
+	JLE        l1817
 
-l1411:
+l1818:
 	CMPQ       DI, DX
-	JE         l1412
+	JE         l1819
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Y0
 	VMOVUPS    Y0, (CX)(DI*4)
 
-l1412:
+l1819:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47367,7 +49456,7 @@ l1412:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1407
+	JG     l1814
 	VZEROUPPER
 	RET
 
@@ -47386,14 +49475,14 @@ TEXT ·avx2Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1413:
+l1820:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1415
+	JG   l1822
 
-l1414:
+l1821:
 	PREFETCHT1  (BX)(DI*8)
 	PREFETCHT1  64(BX)(DI*8)
 	PREFETCHT1  128(BX)(DI*8)
@@ -47416,15 +49505,15 @@ l1414:
 	VMOVUPS     Y3, 96(AX)(DI*4)
 	ADDQ        $0x20, DI
 	CMPQ        DI, R8
-	JLE         l1414
+	JLE         l1821
 
-l1415:
+l1822:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1417
+	JG   l1824
 
-l1416:
+l1823:
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X4
 	VCVTPD2PSY  32(CX)(DI*8), X0
@@ -47432,11 +49521,11 @@ l1416:
 	VMOVUPS     Y4, (AX)(DI*4)
 	ADDQ        $0x08, DI
 	CMPQ        DI, R8
-	JLE         l1416
+	JLE         l1823
 
-l1417:
+l1824:
 	CMPQ        DI, DX
-	JE          l1418
+	JE          l1825
 	LEAQ        -8(DX), DI
 	PREFETCHT1  (BX)(DI*8)
 	VCVTPD2PSY  (CX)(DI*8), X5
@@ -47444,7 +49533,7 @@ l1417:
 	VINSERTF128 $0x01, X0, Y5, Y5
 	VMOVUPS     Y5, (AX)(DI*4)
 
-l1418:
+l1825:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47455,7 +49544,7 @@ l1418:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1413
+	JG     l1820
 	VZEROUPPER
 	RET
 
@@ -47474,14 +49563,14 @@ TEXT ·avx2Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1419:
+l1826:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1421
+	JG   l1828
 
-l1420:
+l1827:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -47512,15 +49601,15 @@ l1420:
 	VMOVUPS      Y1, 224(CX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l1420
+	JLE          l1827
 
-l1421:
+l1828:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1423
+	JG   l1830
 
-l1422:
+l1829:
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
 	VEXTRACTF128 $0x01, Y0, X1
@@ -47530,11 +49619,11 @@ l1422:
 	VMOVUPS      Y1, 32(CX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l1422
+	JLE          l1829
 
-l1423:
+l1830:
 	CMPQ         DI, DX
-	JE           l1424
+	JE           l1831
 	LEAQ         -8(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	VMOVUPS      (AX)(DI*4), Y0
@@ -47544,7 +49633,7 @@ l1423:
 	VMOVUPS      Y0, (CX)(DI*8)
 	VMOVUPS      Y1, 32(CX)(DI*8)
 
-l1424:
+l1831:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47555,7 +49644,7 @@ l1424:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1419
+	JG     l1826
 	VZEROUPPER
 	RET
 
@@ -47574,14 +49663,14 @@ TEXT ·avx2Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1425:
+l1832:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l1427
+	JG   l1834
 
-l1426:
+l1833:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
@@ -47597,33 +49686,33 @@ l1426:
 	VMOVUPS    Y0, 96(AX)(DI*4)
 	ADDQ       $0x20, DI
 	CMPQ       DI, R8
-	JLE        l1426
+	JLE        l1833
 
-l1427:
+l1834:
 	MOVQ DX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l1429
+	JG   l1836
 
-l1428:
+l1835:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 	ADDQ       $0x08, DI
 	CMPQ       DI, R8
-	JLE        l1428
+	JLE        l1835
 
-l1429:
+l1836:
 	CMPQ       DI, DX
-	JE         l1430
+	JE         l1837
 	LEAQ       -8(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Y0
 	VCVTDQ2PS  Y0, Y0
 	VMOVUPS    Y0, (AX)(DI*4)
 
-l1430:
+l1837:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -47634,6 +49723,6 @@ l1430:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1425
+	JG     l1832
 	VZEROUPPER
 	RET

@@ -14,73 +14,84 @@ TEXT ·avx2Float64MaxRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l1:
-	XORQ         DI, DI
+	XORQ         R8, R8
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x10, R8
-	CMPQ         DI, R8
+	MOVQ         SI, R9
+	SUBQ         $0x10, R9
+	CMPQ         R8, R9
 	JG           l3
 
 l2:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y1
-	VMOVUPS    32(AX)(DI*8), Y2
-	VMOVUPS    64(AX)(DI*8), Y3
-	VMOVUPS    96(AX)(DI*8), Y4
-	VMAXPD     Y3, Y1, Y1
-	VMAXPD     Y4, Y2, Y2
-	VMAXPD     Y2, Y1, Y1
-	VMAXPD     Y0, Y1, Y0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l2
-
-l3:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
-	JG   l5
+	TESTQ      BX, BX
+	JZ         l4
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
 l4:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y1
-	VMAXPD     Y0, Y1, Y0
-	ADDQ       $0x04, DI
-	CMPQ       DI, R8
-	JLE        l4
+	VMOVUPS (AX)(R8*8), Y1
+	VMOVUPS 32(AX)(R8*8), Y2
+	VMOVUPS 64(AX)(R8*8), Y3
+	VMOVUPS 96(AX)(R8*8), Y4
+	VMAXPD  Y3, Y1, Y1
+	VMAXPD  Y4, Y2, Y2
+	VMAXPD  Y2, Y1, Y1
+	VMAXPD  Y0, Y1, Y0
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l2
+
+l3:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l6
 
 l5:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l6
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*8), Y1
-	NEGQ         R8
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMASKMOVPD   (AX)(DI*8), Y1, Y2
+	TESTQ      BX, BX
+	JZ         l7
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l7:
+	VMOVUPS (AX)(R8*8), Y1
+	VMAXPD  Y0, Y1, Y0
+	ADDQ    $0x04, R8
+	CMPQ    R8, R9
+	JLE     l5
+
+l6:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l8
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y1
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l9
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l9:
+	VMASKMOVPD   (AX)(R8*8), Y1, Y2
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMAXPD       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l6:
+l8:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMAXPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -88,15 +99,14 @@ l6:
 	VMOVSD       (CX), X1
 	VMAXPD       X1, X0, X0
 	VMOVSD       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*8), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*8), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x08, CX
-	DECQ         SI
+	DECQ         DI
 	JG           l1
 	VZEROUPPER
 	RET
@@ -124,91 +134,101 @@ TEXT ·avx2Float64MaxColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
-
-l7:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l9
-
-l8:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y0
-	VMOVUPS    32(AX)(DI*8), Y1
-	VMOVUPS    64(AX)(DI*8), Y2
-	VMOVUPS    96(AX)(DI*8), Y3
-	VMOVUPS    (CX)(DI*8), Y4
-	VMAXPD     Y4, Y0, Y0
-	VMOVUPS    32(CX)(DI*8), Y4
-	VMAXPD     Y4, Y1, Y1
-	VMOVUPS    64(CX)(DI*8), Y4
-	VMAXPD     Y4, Y2, Y2
-	VMOVUPS    96(CX)(DI*8), Y4
-	VMAXPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(DI*8)
-	VMOVUPS    Y1, 32(CX)(DI*8)
-	VMOVUPS    Y2, 64(CX)(DI*8)
-	VMOVUPS    Y3, 96(CX)(DI*8)
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l8
-
-l9:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
-	JG   l11
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l10:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y0
-	VMOVUPS    (CX)(DI*8), Y1
-	VMAXPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(DI*8)
-	ADDQ       $0x04, DI
-	CMPQ       DI, R8
-	JLE        l10
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l12
 
 l11:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l12
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*8), Y0
-	NEGQ       R8
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMASKMOVPD (AX)(DI*8), Y0, Y1
-	VMASKMOVPD (CX)(DI*8), Y0, Y2
-	VMAXPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(DI*8)
-	ADDQ       R8, DI
+	TESTQ      BX, BX
+	JZ         l13
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+
+l13:
+	VMOVUPS (AX)(R8*8), Y0
+	VMOVUPS 32(AX)(R8*8), Y1
+	VMOVUPS 64(AX)(R8*8), Y2
+	VMOVUPS 96(AX)(R8*8), Y3
+	VMOVUPS (CX)(R8*8), Y4
+	VMAXPD  Y4, Y0, Y0
+	VMOVUPS 32(CX)(R8*8), Y4
+	VMAXPD  Y4, Y1, Y1
+	VMOVUPS 64(CX)(R8*8), Y4
+	VMAXPD  Y4, Y2, Y2
+	VMOVUPS 96(CX)(R8*8), Y4
+	VMAXPD  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R8*8)
+	VMOVUPS Y1, 32(CX)(R8*8)
+	VMOVUPS Y2, 64(CX)(R8*8)
+	VMOVUPS Y3, 96(CX)(R8*8)
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l11
 
 l12:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*8), AX
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l15
+
+l14:
+	TESTQ      BX, BX
+	JZ         l16
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l16:
+	VMOVUPS (AX)(R8*8), Y0
+	VMOVUPS (CX)(R8*8), Y1
+	VMAXPD  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R8*8)
+	ADDQ    $0x04, R8
+	CMPQ    R8, R9
+	JLE     l14
+
+l15:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l17
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l18
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l18:
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VMASKMOVPD (CX)(R8*8), Y0, Y2
+	VMAXPD     Y2, Y1, Y1
+	VMASKMOVPD Y1, Y0, (CX)(R8*8)
+	ADDQ       R9, R8
+
+l17:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l7
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l10
 	VZEROUPPER
 	RET
 
@@ -222,73 +242,84 @@ TEXT ·avx2Float64MinRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l13:
-	XORQ         DI, DI
+l19:
+	XORQ         R8, R8
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y0
-	MOVQ         BX, R8
-	SUBQ         $0x10, R8
-	CMPQ         DI, R8
-	JG           l15
+	MOVQ         SI, R9
+	SUBQ         $0x10, R9
+	CMPQ         R8, R9
+	JG           l21
 
-l14:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y1
-	VMOVUPS    32(AX)(DI*8), Y2
-	VMOVUPS    64(AX)(DI*8), Y3
-	VMOVUPS    96(AX)(DI*8), Y4
-	VMINPD     Y3, Y1, Y1
-	VMINPD     Y4, Y2, Y2
-	VMINPD     Y2, Y1, Y1
-	VMINPD     Y0, Y1, Y0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l14
+l20:
+	TESTQ      BX, BX
+	JZ         l22
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l15:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
-	JG   l17
+l22:
+	VMOVUPS (AX)(R8*8), Y1
+	VMOVUPS 32(AX)(R8*8), Y2
+	VMOVUPS 64(AX)(R8*8), Y3
+	VMOVUPS 96(AX)(R8*8), Y4
+	VMINPD  Y3, Y1, Y1
+	VMINPD  Y4, Y2, Y2
+	VMINPD  Y2, Y1, Y1
+	VMINPD  Y0, Y1, Y0
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l20
 
-l16:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y1
-	VMINPD     Y0, Y1, Y0
-	ADDQ       $0x04, DI
-	CMPQ       DI, R8
-	JLE        l16
+l21:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l24
 
-l17:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l18
-	LEAQ         masks<>+32(SB), R9
-	NEGQ         R8
-	VMOVUPS      (R9)(R8*8), Y1
-	NEGQ         R8
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMASKMOVPD   (AX)(DI*8), Y1, Y2
+l23:
+	TESTQ      BX, BX
+	JZ         l25
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l25:
+	VMOVUPS (AX)(R8*8), Y1
+	VMINPD  Y0, Y1, Y0
+	ADDQ    $0x04, R8
+	CMPQ    R8, R9
+	JLE     l23
+
+l24:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l26
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y1
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l27
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l27:
+	VMASKMOVPD   (AX)(R8*8), Y1, Y2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VMINPD       Y0, Y3, Y0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l18:
+l26:
 	VEXTRACTF128 $0x01, Y0, X1
 	VMINPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -296,16 +327,15 @@ l18:
 	VMOVSD       (CX), X1
 	VMINPD       X1, X0, X0
 	VMOVSD       X0, (CX)
-	MOVQ         t+0(FP), DI
-	MOVQ         208(DI), DI
-	LEAQ         (AX)(DI*8), AX
 	MOVQ         t+0(FP), R8
-	MOVQ         232(R8), R8
-	IMULQ        DI, R8
-	ADDQ         R8, DX
+	MOVQ         208(R8), R8
+	LEAQ         (AX)(R8*8), AX
+	MOVQ         BX, R9
+	IMULQ        R8, R9
+	ADDQ         R9, DX
 	ADDQ         $0x08, CX
-	DECQ         SI
-	JG           l13
+	DECQ         DI
+	JG           l19
 	VZEROUPPER
 	RET
 
@@ -322,91 +352,101 @@ TEXT ·avx2Float64MinColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l19:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l21
+l28:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l30
 
-l20:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y0
-	VMOVUPS    32(AX)(DI*8), Y1
-	VMOVUPS    64(AX)(DI*8), Y2
-	VMOVUPS    96(AX)(DI*8), Y3
-	VMOVUPS    (CX)(DI*8), Y4
-	VMINPD     Y4, Y0, Y0
-	VMOVUPS    32(CX)(DI*8), Y4
-	VMINPD     Y4, Y1, Y1
-	VMOVUPS    64(CX)(DI*8), Y4
-	VMINPD     Y4, Y2, Y2
-	VMOVUPS    96(CX)(DI*8), Y4
-	VMINPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(DI*8)
-	VMOVUPS    Y1, 32(CX)(DI*8)
-	VMOVUPS    Y2, 64(CX)(DI*8)
-	VMOVUPS    Y3, 96(CX)(DI*8)
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l20
+l29:
+	TESTQ      BX, BX
+	JZ         l31
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l21:
-	MOVQ BX, R8
-	SUBQ $0x04, R8
-	CMPQ DI, R8
-	JG   l23
+l31:
+	VMOVUPS (AX)(R8*8), Y0
+	VMOVUPS 32(AX)(R8*8), Y1
+	VMOVUPS 64(AX)(R8*8), Y2
+	VMOVUPS 96(AX)(R8*8), Y3
+	VMOVUPS (CX)(R8*8), Y4
+	VMINPD  Y4, Y0, Y0
+	VMOVUPS 32(CX)(R8*8), Y4
+	VMINPD  Y4, Y1, Y1
+	VMOVUPS 64(CX)(R8*8), Y4
+	VMINPD  Y4, Y2, Y2
+	VMOVUPS 96(CX)(R8*8), Y4
+	VMINPD  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R8*8)
+	VMOVUPS Y1, 32(CX)(R8*8)
+	VMOVUPS Y2, 64(CX)(R8*8)
+	VMOVUPS Y3, 96(CX)(R8*8)
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l29
 
-l22:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Y0
-	VMOVUPS    (CX)(DI*8), Y1
-	VMINPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(DI*8)
-	ADDQ       $0x04, DI
-	CMPQ       DI, R8
-	JLE        l22
+l30:
+	MOVQ SI, R9
+	SUBQ $0x04, R9
+	CMPQ R8, R9
+	JG   l33
 
-l23:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l24
-	LEAQ       masks<>+32(SB), R9
-	NEGQ       R8
-	VMOVUPS    (R9)(R8*8), Y0
-	NEGQ       R8
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMASKMOVPD (AX)(DI*8), Y0, Y1
-	VMASKMOVPD (CX)(DI*8), Y0, Y2
+l32:
+	TESTQ      BX, BX
+	JZ         l34
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l34:
+	VMOVUPS (AX)(R8*8), Y0
+	VMOVUPS (CX)(R8*8), Y1
+	VMINPD  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R8*8)
+	ADDQ    $0x04, R8
+	CMPQ    R8, R9
+	JLE     l32
+
+l33:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l35
+	LEAQ       masks<>+32(SB), R10
+	NEGQ       R9
+	VMOVUPS    (R10)(R9*8), Y0
+	NEGQ       R9
+	TESTQ      BX, BX
+	JZ         l36
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l36:
+	VMASKMOVPD (AX)(R8*8), Y0, Y1
+	VMASKMOVPD (CX)(R8*8), Y0, Y2
 	VMINPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(DI*8)
-	ADDQ       R8, DI
+	VMASKMOVPD Y1, Y0, (CX)(R8*8)
+	ADDQ       R9, R8
 
-l24:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*8), AX
+l35:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l19
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l28
 	VZEROUPPER
 	RET
 
@@ -422,82 +462,91 @@ TEXT ·avx2Float64SumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l25:
-	XORQ         R8, R8
+l37:
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x10, R9
-	CMPQ         R8, R9
-	JG           l27
+	VBROADCASTSD (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
+	CMPQ         R9, R10
+	JG           l39
 
-l26:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*8), Y3
-	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*8), Y4
-	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*8), Y5
-	VSUBPD       Y2, Y5, Y2
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y2, Y3, Y3
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l26
+l38:
+	TESTQ      SI, SI
+	JZ         l40
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
 
-l27:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l29
+l40:
+	VMOVUPS (AX)(R9*8), Y2
+	VSUBPD  Y1, Y2, Y2
+	VMOVUPS 32(AX)(R9*8), Y3
+	VSUBPD  Y1, Y3, Y3
+	VMOVUPS 64(AX)(R9*8), Y4
+	VSUBPD  Y1, Y4, Y4
+	VMOVUPS 96(AX)(R9*8), Y5
+	VSUBPD  Y1, Y5, Y5
+	VADDPD  Y4, Y2, Y2
+	VADDPD  Y5, Y3, Y3
+	VADDPD  Y3, Y2, Y2
+	VADDPD  Y0, Y2, Y0
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l38
 
-l28:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l28
+l39:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l42
 
-l29:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l30
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y1, Y2
-	VBROADCASTSD (CX), Y3
-	VSUBPD       Y3, Y2, Y2
+l41:
+	TESTQ      SI, SI
+	JZ         l43
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l43:
+	VMOVUPS (AX)(R9*8), Y2
+	VSUBPD  Y1, Y2, Y2
+	VADDPD  Y0, Y2, Y0
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l41
+
+l42:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l44
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y2
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l45
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l45:
+	VMASKMOVPD   (AX)(R9*8), Y2, Y3
+	VSUBPD       Y1, Y3, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l30:
+l44:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -505,17 +554,16 @@ l30:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*8), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
-	DECQ         DI
-	JG           l25
+	DECQ         R8
+	JG           l37
 	VZEROUPPER
 	RET
 
@@ -534,103 +582,113 @@ TEXT ·avx2Float64SumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l31:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l33
+l46:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l48
 
-l32:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (CX)(R8*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y1
-	VMOVUPS    32(CX)(R8*8), Y2
+l47:
+	TESTQ      SI, SI
+	JZ         l49
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l49:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (CX)(R9*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y1
+	VMOVUPS 32(CX)(R9*8), Y2
+	VSUBPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y2
+	VMOVUPS 64(CX)(R9*8), Y3
+	VSUBPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y3
+	VMOVUPS 96(CX)(R9*8), Y4
+	VSUBPD  Y4, Y3, Y3
+	VMOVUPS (DX)(R9*8), Y4
+	VADDPD  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R9*8), Y4
+	VADDPD  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R9*8), Y4
+	VADDPD  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R9*8), Y4
+	VADDPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R9*8)
+	VMOVUPS Y1, 32(DX)(R9*8)
+	VMOVUPS Y2, 64(DX)(R9*8)
+	VMOVUPS Y3, 96(DX)(R9*8)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l47
+
+l48:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l51
+
+l50:
+	TESTQ      SI, SI
+	JZ         l52
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l52:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (CX)(R9*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS (DX)(R9*8), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R9*8)
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l50
+
+l51:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l53
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l54
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l54:
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
 	VSUBPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y2
-	VMOVUPS    64(CX)(R8*8), Y3
-	VSUBPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y3
-	VMOVUPS    96(CX)(R8*8), Y4
-	VSUBPD     Y4, Y3, Y3
-	VMOVUPS    (DX)(R8*8), Y4
-	VADDPD     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R8*8), Y4
-	VADDPD     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R8*8), Y4
-	VADDPD     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R8*8), Y4
-	VADDPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R8*8)
-	VMOVUPS    Y1, 32(DX)(R8*8)
-	VMOVUPS    Y2, 64(DX)(R8*8)
-	VMOVUPS    Y3, 96(DX)(R8*8)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l32
-
-l33:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l35
-
-l34:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (CX)(R8*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    (DX)(R8*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R8*8)
-	ADDQ       $0x04, R8
-	CMPQ       R8, R9
-	JLE        l34
-
-l35:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l36
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*8), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPD (AX)(R8*8), Y0, Y1
-	VMASKMOVPD (CX)(R8*8), Y0, Y2
-	VSUBPD     Y2, Y1, Y1
-	VMASKMOVPD (DX)(R8*8), Y0, Y2
+	VMASKMOVPD (DX)(R9*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R8*8)
-	ADDQ       R9, R8
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
 
-l36:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
+l53:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l31
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l46
 	VZEROUPPER
 	RET
 
@@ -648,89 +706,106 @@ TEXT ·avx2Float64DotRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l37:
-	XORQ         R9, R9
+l55:
+	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x10, R10
-	CMPQ         R9, R10
-	JG           l39
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l57
 
-l38:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y1
-	VMOVUPS    (CX)(R9*8), Y2
-	VMULPD     Y2, Y1, Y1
-	VMOVUPS    32(AX)(R9*8), Y2
-	VMOVUPS    32(CX)(R9*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    64(AX)(R9*8), Y3
-	VMOVUPS    64(CX)(R9*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    96(AX)(R9*8), Y4
-	VMOVUPS    96(CX)(R9*8), Y5
-	VMULPD     Y5, Y4, Y4
-	VADDPD     Y3, Y1, Y1
-	VADDPD     Y4, Y2, Y2
-	VADDPD     Y2, Y1, Y1
-	VADDPD     Y0, Y1, Y0
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l38
+l56:
+	TESTQ      DI, DI
+	JZ         l58
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l58
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l39:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l41
+l58:
+	VMOVUPS (AX)(R10*8), Y1
+	VMOVUPS (CX)(R10*8), Y2
+	VMULPD  Y2, Y1, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VMOVUPS 32(CX)(R10*8), Y3
+	VMULPD  Y3, Y2, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VMOVUPS 64(CX)(R10*8), Y4
+	VMULPD  Y4, Y3, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VMOVUPS 96(CX)(R10*8), Y5
+	VMULPD  Y5, Y4, Y4
+	VADDPD  Y3, Y1, Y1
+	VADDPD  Y4, Y2, Y2
+	VADDPD  Y2, Y1, Y1
+	VADDPD  Y0, Y1, Y0
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l56
 
-l40:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y1
-	VMOVUPS    (CX)(R9*8), Y2
-	VMULPD     Y2, Y1, Y1
-	VADDPD     Y0, Y1, Y0
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l40
+l57:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l60
 
-l41:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l42
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y1, Y2
-	VMASKMOVPD   (CX)(R9*8), Y1, Y3
+l59:
+	TESTQ      DI, DI
+	JZ         l61
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l61
+	PREFETCHT1 (SI)(R12*1)
+
+l61:
+	VMOVUPS (AX)(R10*8), Y1
+	VMOVUPS (CX)(R10*8), Y2
+	VMULPD  Y2, Y1, Y1
+	VADDPD  Y0, Y1, Y0
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l59
+
+l60:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l62
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l63
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l63
+	PREFETCHT1 (SI)(R12*1)
+
+l63:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VMASKMOVPD   (CX)(R10*8), Y1, Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l42:
+l62:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -738,18 +813,17 @@ l42:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*8), AX
-	LEAQ         (CX)(R9*8), CX
 	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, BX
-	ADDQ         R10, SI
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*8), AX
+	LEAQ         (CX)(R10*8), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, BX
+	ADDQ         R11, SI
 	ADDQ         $0x08, DX
-	DECQ         R8
-	JG           l37
+	DECQ         R9
+	JG           l55
 	VZEROUPPER
 	RET
 
@@ -767,109 +841,125 @@ TEXT ·avx2Float64DotColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l43:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l45
+l64:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l66
 
-l44:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
+l65:
+	TESTQ      DI, DI
+	JZ         l67
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l67
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l67:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*8), Y1
+	VMOVUPS 32(CX)(R10*8), Y2
+	VMULPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*8), Y2
+	VMOVUPS 64(CX)(R10*8), Y3
+	VMULPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*8), Y3
+	VMOVUPS 96(CX)(R10*8), Y4
+	VMULPD  Y4, Y3, Y3
+	VMOVUPS (DX)(R10*8), Y4
+	VADDPD  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R10*8), Y4
+	VADDPD  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R10*8), Y4
+	VADDPD  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R10*8), Y4
+	VADDPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*8)
+	VMOVUPS Y1, 32(DX)(R10*8)
+	VMOVUPS Y2, 64(DX)(R10*8)
+	VMOVUPS Y3, 96(DX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l65
+
+l66:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l69
+
+l68:
+	TESTQ      DI, DI
+	JZ         l70
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l70
+	PREFETCHT1 (SI)(R12*1)
+
+l70:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS (DX)(R10*8), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l68
+
+l69:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l71
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l72
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l72
+	PREFETCHT1 (SI)(R12*1)
+
+l72:
+	VMASKMOVPD (AX)(R10*8), Y0, Y1
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
 	VMULPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    (DX)(R9*8), Y4
-	VADDPD     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R9*8), Y4
-	VADDPD     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R9*8), Y4
-	VADDPD     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R9*8), Y4
-	VADDPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l44
-
-l45:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l47
-
-l46:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    (DX)(R9*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l46
-
-l47:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l48
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD (DX)(R9*8), Y0, Y2
+	VMASKMOVPD (DX)(R10*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
+	VMASKMOVPD Y1, Y0, (DX)(R10*8)
+	ADDQ       R11, R10
 
-l48:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l71:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l43
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l64
 	VZEROUPPER
 	RET
 
@@ -889,119 +979,134 @@ TEXT ·avx2Float64WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l49:
-	XORQ         R10, R10
+l73:
+	XORQ         R11, R11
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         R8, R11
-	SUBQ         $0x10, R11
-	CMPQ         R10, R11
-	JG           l51
+	VBROADCASTSD (DX), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l75
 
-l50:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R10*8), Y3
-	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R10*8), Y4
-	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R10*8), Y5
-	VSUBPD       Y2, Y5, Y2
-	VMOVUPS      (CX)(R10*8), Y5
-	VMULPD       Y5, Y1, Y1
-	VMOVUPS      32(CX)(R10*8), Y5
-	VMULPD       Y5, Y3, Y3
-	VMOVUPS      64(CX)(R10*8), Y5
-	VMULPD       Y5, Y4, Y4
-	VMOVUPS      96(CX)(R10*8), Y5
-	VMULPD       Y5, Y2, Y2
-	VBROADCASTSD c0<>+0(SB), Y6
-	VMOVUPS      (CX)(R10*8), Y5
-	VCMPPD       $0x04, Y6, Y5, Y5
-	VANDPS       Y1, Y5, Y5
-	VMOVUPS      32(CX)(R10*8), Y1
-	VCMPPD       $0x04, Y6, Y1, Y1
-	VANDPS       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R10*8), Y3
-	VCMPPD       $0x04, Y6, Y3, Y3
+l74:
+	TESTQ      R8, R8
+	JZ         l76
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l76
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l76:
+	VMOVUPS      (AX)(R11*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      32(AX)(R11*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      64(AX)(R11*8), Y4
+	VSUBPD       Y1, Y4, Y4
+	VMOVUPS      96(AX)(R11*8), Y5
+	VSUBPD       Y1, Y5, Y5
+	VMOVUPS      (CX)(R11*8), Y6
+	VMULPD       Y6, Y2, Y2
+	VMOVUPS      32(CX)(R11*8), Y6
+	VMULPD       Y6, Y3, Y3
+	VMOVUPS      64(CX)(R11*8), Y6
+	VMULPD       Y6, Y4, Y4
+	VMOVUPS      96(CX)(R11*8), Y6
+	VMULPD       Y6, Y5, Y5
+	VBROADCASTSD c0<>+0(SB), Y7
+	VMOVUPS      (CX)(R11*8), Y6
+	VCMPPD       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VMOVUPS      32(CX)(R11*8), Y2
+	VCMPPD       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(CX)(R11*8), Y3
+	VCMPPD       $0x04, Y7, Y3, Y3
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
-	VCMPPD       $0x04, Y6, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VADDPD       Y3, Y5, Y5
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y1, Y5, Y5
-	VADDPD       Y0, Y5, Y0
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l50
+	VMOVUPS      96(CX)(R11*8), Y4
+	VCMPPD       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VADDPD       Y3, Y6, Y6
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y2, Y6, Y6
+	VADDPD       Y0, Y6, Y0
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l74
 
-l51:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l53
+l75:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l78
 
-l52:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*8), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (CX)(R10*8), Y3
-	VCMPPD       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VADDPD       Y0, Y2, Y0
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l52
+l77:
+	TESTQ      R8, R8
+	JZ         l79
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l79
+	PREFETCHT1 (DI)(R13*1)
 
-l53:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l54
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y1
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y1, Y2
-	VBROADCASTSD (DX), Y3
-	VSUBPD       Y3, Y2, Y2
-	VMASKMOVPD   (CX)(R10*8), Y1, Y3
+l79:
+	VMOVUPS      (AX)(R11*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      (CX)(R11*8), Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (CX)(R10*8), Y1, Y4
+	VMOVUPS      (CX)(R11*8), Y4
 	VCMPPD       $0x04, Y3, Y4, Y3
 	VANDPS       Y2, Y3, Y3
-	VBROADCASTSD c0<>+0(SB), Y2
-	VBLENDVPS    Y1, Y3, Y2, Y2
-	VADDPD       Y0, Y2, Y0
-	ADDQ         R11, R10
+	VADDPD       Y0, Y3, Y0
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l77
 
-l54:
+l78:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l80
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l81
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l81
+	PREFETCHT1 (DI)(R13*1)
+
+l81:
+	VMASKMOVPD   (AX)(R11*8), Y2, Y3
+	VSUBPD       Y1, Y3, Y1
+	VMASKMOVPD   (CX)(R11*8), Y2, Y3
+	VMULPD       Y3, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMASKMOVPD   (CX)(R11*8), Y2, Y4
+	VCMPPD       $0x04, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y1
+	VBLENDVPS    Y2, Y3, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         R12, R11
+
+l80:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1009,19 +1114,18 @@ l54:
 	VMOVSD       (BX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (BX)
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
-	LEAQ         (AX)(R10*8), AX
-	LEAQ         (CX)(R10*8), CX
 	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R10, R11
-	ADDQ         R11, SI
-	ADDQ         R11, DI
+	MOVQ         208(R11), R11
+	LEAQ         (AX)(R11*8), AX
+	LEAQ         (CX)(R11*8), CX
+	MOVQ         R8, R12
+	IMULQ        R11, R12
+	ADDQ         R12, SI
+	ADDQ         R12, DI
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
-	DECQ         R9
-	JG           l49
+	DECQ         R10
+	JG           l73
 	VZEROUPPER
 	RET
 
@@ -1041,142 +1145,158 @@ TEXT ·avx2Float64WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l55:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l57
+l82:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l84
 
-l56:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (DX)(R10*8), Y1
+l83:
+	TESTQ      R8, R8
+	JZ         l85
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l85
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l85:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (DX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y1
-	VMOVUPS      32(DX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y1
+	VMOVUPS      32(DX)(R11*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*8), Y2
-	VMOVUPS      64(DX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y2
+	VMOVUPS      64(DX)(R11*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*8), Y3
-	VMOVUPS      96(DX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y3
+	VMOVUPS      96(DX)(R11*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VMOVUPS      (CX)(R10*8), Y4
+	VMOVUPS      (CX)(R11*8), Y4
 	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
+	VMOVUPS      32(CX)(R11*8), Y4
 	VMULPD       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R10*8), Y4
+	VMOVUPS      64(CX)(R11*8), Y4
 	VMULPD       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VMULPD       Y4, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*8), Y4
+	VMOVUPS      (CX)(R11*8), Y4
 	VCMPPD       $0x04, Y5, Y4, Y4
 	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*8), Y0
+	VMOVUPS      32(CX)(R11*8), Y0
 	VCMPPD       $0x04, Y5, Y0, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      64(CX)(R10*8), Y1
+	VMOVUPS      64(CX)(R11*8), Y1
 	VCMPPD       $0x04, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      96(CX)(R10*8), Y2
+	VMOVUPS      96(CX)(R11*8), Y2
 	VCMPPD       $0x04, Y5, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      (BX)(R10*8), Y3
+	VMOVUPS      (BX)(R11*8), Y3
 	VADDPD       Y3, Y4, Y3
-	VMOVUPS      32(BX)(R10*8), Y4
+	VMOVUPS      32(BX)(R11*8), Y4
 	VADDPD       Y4, Y0, Y0
-	VMOVUPS      64(BX)(R10*8), Y4
+	VMOVUPS      64(BX)(R11*8), Y4
 	VADDPD       Y4, Y1, Y1
-	VMOVUPS      96(BX)(R10*8), Y4
+	VMOVUPS      96(BX)(R11*8), Y4
 	VADDPD       Y4, Y2, Y2
-	VMOVUPS      Y3, (BX)(R10*8)
-	VMOVUPS      Y0, 32(BX)(R10*8)
-	VMOVUPS      Y1, 64(BX)(R10*8)
-	VMOVUPS      Y2, 96(BX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l56
+	VMOVUPS      Y3, (BX)(R11*8)
+	VMOVUPS      Y0, 32(BX)(R11*8)
+	VMOVUPS      Y1, 64(BX)(R11*8)
+	VMOVUPS      Y2, 96(BX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l83
 
-l57:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l59
+l84:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l87
 
-l58:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (DX)(R10*8), Y1
+l86:
+	TESTQ      R8, R8
+	JZ         l88
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l88
+	PREFETCHT1 (DI)(R13*1)
+
+l88:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (DX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VCMPPD       $0x04, Y1, Y2, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      (BX)(R10*8), Y0
+	VMOVUPS      (BX)(R11*8), Y0
 	VADDPD       Y0, Y1, Y0
-	VMOVUPS      Y0, (BX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l58
+	VMOVUPS      Y0, (BX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l86
 
-l59:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l60
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VMASKMOVPD   (DX)(R10*8), Y0, Y2
+l87:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l89
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l90
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l90
+	PREFETCHT1 (DI)(R13*1)
+
+l90:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+	VMASKMOVPD   (DX)(R11*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VMASKMOVPD   (CX)(R11*8), Y0, Y3
 	VCMPPD       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMASKMOVPD   (BX)(R10*8), Y0, Y1
+	VMASKMOVPD   (BX)(R11*8), Y0, Y1
 	VADDPD       Y1, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l60:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l89:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l55
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l82
 	VZEROUPPER
 	RET
 
@@ -1194,74 +1314,72 @@ TEXT ·avx2Float64CountEqualRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l61:
+l91:
 	XORQ         DI, DI
 	VBROADCASTSD c0<>+0(SB), Y0
+	VBROADCASTSD (CX), Y1
 	MOVQ         BX, R8
 	SUBQ         $0x10, R8
 	CMPQ         DI, R8
-	JG           l63
+	JG           l93
 
-l62:
-	VBROADCASTSD (CX), Y2
-	VMOVUPS      (AX)(DI*8), Y1
-	VCMPPD       $0x00, Y2, Y1, Y1
+l92:
+	VMOVUPS      (AX)(DI*8), Y2
+	VCMPPD       $0x00, Y1, Y2, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
-	VANDPS       Y3, Y1, Y1
+	VANDPS       Y3, Y2, Y2
 	VMOVUPS      32(AX)(DI*8), Y4
-	VCMPPD       $0x00, Y2, Y4, Y4
+	VCMPPD       $0x00, Y1, Y4, Y4
 	VANDPS       Y3, Y4, Y4
 	VMOVUPS      64(AX)(DI*8), Y5
-	VCMPPD       $0x00, Y2, Y5, Y5
+	VCMPPD       $0x00, Y1, Y5, Y5
 	VANDPS       Y3, Y5, Y5
 	VMOVUPS      96(AX)(DI*8), Y6
-	VCMPPD       $0x00, Y2, Y6, Y2
-	VANDPS       Y3, Y2, Y2
-	VADDPD       Y5, Y1, Y1
-	VADDPD       Y2, Y4, Y4
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y0, Y1, Y0
+	VCMPPD       $0x00, Y1, Y6, Y6
+	VANDPS       Y3, Y6, Y6
+	VADDPD       Y5, Y2, Y2
+	VADDPD       Y6, Y4, Y4
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y0, Y2, Y0
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l62
+	JLE          l92
 
-l63:
+l93:
 	MOVQ BX, R8
 	SUBQ $0x04, R8
 	CMPQ DI, R8
-	JG   l65
+	JG   l95
 
-l64:
-	VBROADCASTSD (CX), Y1
+l94:
 	VMOVUPS      (AX)(DI*8), Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
+	VCMPPD       $0x00, Y1, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VADDPD       Y0, Y2, Y0
 	ADDQ         $0x04, DI
 	CMPQ         DI, R8
-	JLE          l64
+	JLE          l94
 
-l65:
+l95:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l66
+	JZ           l96
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
-	VMOVUPS      (R9)(R8*8), Y1
+	VMOVUPS      (R9)(R8*8), Y2
 	NEGQ         R8
-	VBROADCASTSD (CX), Y2
-	VMASKMOVPD   (AX)(DI*8), Y1, Y3
-	VCMPPD       $0x00, Y2, Y3, Y2
+	VMASKMOVPD   (AX)(DI*8), Y2, Y3
+	VCMPPD       $0x00, Y1, Y3, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
-	VANDPS       Y3, Y2, Y2
+	VANDPS       Y3, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R8, DI
 
-l66:
+l96:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -1275,7 +1393,7 @@ l66:
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
 	DECQ         SI
-	JG           l61
+	JG           l91
 	VZEROUPPER
 	RET
 
@@ -1296,14 +1414,14 @@ TEXT ·avx2Float64CountEqualColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l67:
+l97:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l69
+	JG   l99
 
-l68:
+l98:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      (AX)(DI*8), Y1
 	VCMPPD       $0x00, Y0, Y1, Y0
@@ -1335,15 +1453,15 @@ l68:
 	VMOVUPS      Y3, 96(DX)(DI*8)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l68
+	JLE          l98
 
-l69:
+l99:
 	MOVQ BX, R8
 	SUBQ $0x04, R8
 	CMPQ DI, R8
-	JG   l71
+	JG   l101
 
-l70:
+l100:
 	VMOVUPS      (CX)(DI*8), Y0
 	VMOVUPS      (AX)(DI*8), Y1
 	VCMPPD       $0x00, Y0, Y1, Y0
@@ -1354,13 +1472,13 @@ l70:
 	VMOVUPS      Y0, (DX)(DI*8)
 	ADDQ         $0x04, DI
 	CMPQ         DI, R8
-	JLE          l70
+	JLE          l100
 
-l71:
+l101:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l72
+	JZ           l102
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*8), Y0
@@ -1375,12 +1493,12 @@ l71:
 	VMASKMOVPD   Y1, Y0, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l72:
+l102:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*8), AX
 	DECQ SI
-	JG   l67
+	JG   l97
 	VZEROUPPER
 	RET
 
@@ -1396,648 +1514,31 @@ TEXT ·avx2Float64ExpSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l73:
-	XORQ         R8, R8
-	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x10, R9
-	CMPQ         R8, R9
-	JG           l75
-
-l74:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*8), Y3
-	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*8), Y4
-	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*8), Y5
-	VSUBPD       Y2, Y5, Y2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD 240(R10), Y5
-	VMULPD       Y5, Y1, Y1
-	VMULPD       Y5, Y3, Y3
-	VMULPD       Y5, Y4, Y4
-	VMULPD       Y5, Y2, Y2
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y5
-	VMAXPD       Y1, Y5, Y1
-	VMAXPD       Y3, Y5, Y3
-	VMAXPD       Y4, Y5, Y4
-	VMAXPD       Y2, Y5, Y2
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y5
-	VADDPD       Y5, Y1, Y6
-	VADDPD       Y5, Y3, Y7
-	VADDPD       Y5, Y4, Y8
-	VADDPD       Y5, Y2, Y9
-	VSUBPD       Y5, Y6, Y10
-	VSUBPD       Y5, Y7, Y11
-	VSUBPD       Y5, Y8, Y12
-	VSUBPD       Y5, Y9, Y5
-	VSUBPD       Y10, Y1, Y1
-	VSUBPD       Y11, Y3, Y3
-	VSUBPD       Y12, Y4, Y4
-	VSUBPD       Y5, Y2, Y2
-	VPSLLQ       $0x34, Y6, Y6
-	VPSLLQ       $0x34, Y7, Y7
-	VPSLLQ       $0x34, Y8, Y8
-	VPSLLQ       $0x34, Y9, Y9
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y5
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y10
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y11
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y12
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y13
-	VFMADD213PD  Y13, Y1, Y5
-	VFMADD213PD  Y13, Y3, Y10
-	VFMADD213PD  Y13, Y4, Y11
-	VFMADD213PD  Y13, Y2, Y12
-	VMULPD       Y6, Y5, Y1
-	VMULPD       Y7, Y10, Y2
-	VMULPD       Y8, Y11, Y3
-	VMULPD       Y9, Y12, Y4
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y4, Y2, Y2
-	VADDPD       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l74
-
-l75:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l77
-
-l76:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD 240(R10), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
-	VMAXPD       Y1, Y2, Y1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
-	VADDPD       Y2, Y1, Y3
-	VSUBPD       Y2, Y3, Y2
-	VSUBPD       Y2, Y1, Y1
-	VPSLLQ       $0x34, Y3, Y3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VMULPD       Y3, Y2, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l76
-
-l77:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l78
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y1, Y2
-	VBROADCASTSD (CX), Y3
-	VSUBPD       Y3, Y2, Y2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD 240(R10), Y3
-	VMULPD       Y3, Y2, Y2
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y3
-	VMAXPD       Y2, Y3, Y2
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y3
-	VADDPD       Y3, Y2, Y4
-	VSUBPD       Y3, Y4, Y3
-	VSUBPD       Y3, Y2, Y2
-	VPSLLQ       $0x34, Y4, Y4
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y3
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y5
-	VFMADD213PD  Y5, Y2, Y3
-	VMULPD       Y4, Y3, Y2
-	VBROADCASTSD c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
-	VADDPD       Y0, Y3, Y0
-	ADDQ         R9, R8
-
-l78:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPD       X1, X0, X0
-	VUNPCKHPD    X0, X0, X1
-	VADDPD       X1, X0, X0
-	VMOVSD       (DX), X1
-	VADDPD       X1, X0, X0
-	VMOVSD       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*8), AX
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
-	ADDQ         $0x08, CX
-	ADDQ         $0x08, DX
-	DECQ         DI
-	JG           l73
-	VZEROUPPER
-	RET
-
-DATA c43380000000003ff<>+0(SB)/8, $0x43380000000003ff
-GLOBL c43380000000003ff<>(SB), RODATA|NOPTR, $8
-
-DATA cc08ff80000000000<>+0(SB)/8, $0xc08ff80000000000
-GLOBL cc08ff80000000000<>(SB), RODATA|NOPTR, $8
-
-DATA c3d7816193166d0f7<>+0(SB)/8, $0x3d7816193166d0f7
-GLOBL c3d7816193166d0f7<>(SB), RODATA|NOPTR, $8
-
-DATA c3dbc3bd650fc2984<>+0(SB)/8, $0x3dbc3bd650fc2984
-GLOBL c3dbc3bd650fc2984<>(SB), RODATA|NOPTR, $8
-
-DATA c3dfe8cac7351bb23<>+0(SB)/8, $0x3dfe8cac7351bb23
-GLOBL c3dfe8cac7351bb23<>(SB), RODATA|NOPTR, $8
-
-DATA c3e3e4cf5158b8ec8<>+0(SB)/8, $0x3e3e4cf5158b8ec8
-GLOBL c3e3e4cf5158b8ec8<>(SB), RODATA|NOPTR, $8
-
-DATA c3e7b5253d395e7c3<>+0(SB)/8, $0x3e7b5253d395e7c3
-GLOBL c3e7b5253d395e7c3<>(SB), RODATA|NOPTR, $8
-
-DATA c3eb62c0223a5c823<>+0(SB)/8, $0x3eb62c0223a5c823
-GLOBL c3eb62c0223a5c823<>(SB), RODATA|NOPTR, $8
-
-DATA c3eeffcbfc588b0c6<>+0(SB)/8, $0x3eeffcbfc588b0c6
-GLOBL c3eeffcbfc588b0c6<>(SB), RODATA|NOPTR, $8
-
-DATA c3f2430912f86c787<>+0(SB)/8, $0x3f2430912f86c787
-GLOBL c3f2430912f86c787<>(SB), RODATA|NOPTR, $8
-
-DATA c3f55d87fe78a6731<>+0(SB)/8, $0x3f55d87fe78a6731
-GLOBL c3f55d87fe78a6731<>(SB), RODATA|NOPTR, $8
-
-DATA c3f83b2ab6fba4e77<>+0(SB)/8, $0x3f83b2ab6fba4e77
-GLOBL c3f83b2ab6fba4e77<>(SB), RODATA|NOPTR, $8
-
-DATA c3fac6b08d704a0bf<>+0(SB)/8, $0x3fac6b08d704a0bf
-GLOBL c3fac6b08d704a0bf<>(SB), RODATA|NOPTR, $8
-
-DATA c3fcebfbdff82c58e<>+0(SB)/8, $0x3fcebfbdff82c58e
-GLOBL c3fcebfbdff82c58e<>(SB), RODATA|NOPTR, $8
-
-DATA c3fe62e42fefa39ef<>+0(SB)/8, $0x3fe62e42fefa39ef
-GLOBL c3fe62e42fefa39ef<>(SB), RODATA|NOPTR, $8
-
-// func avx2Float64ExpSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l79:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l81
-
-l80:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
-	VMOVUPS      (CX)(R8*8), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y1
-	VMOVUPS      32(CX)(R8*8), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R8*8), Y2
-	VMOVUPS      64(CX)(R8*8), Y3
-	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R8*8), Y3
-	VMOVUPS      96(CX)(R8*8), Y4
-	VSUBPD       Y4, Y3, Y3
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD 240(R10), Y4
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y4, Y1, Y1
-	VMULPD       Y4, Y2, Y2
-	VMULPD       Y4, Y3, Y3
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
-	VMAXPD       Y0, Y4, Y0
-	VMAXPD       Y1, Y4, Y1
-	VMAXPD       Y2, Y4, Y2
-	VMAXPD       Y3, Y4, Y3
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
-	VADDPD       Y4, Y0, Y5
-	VADDPD       Y4, Y1, Y6
-	VADDPD       Y4, Y2, Y7
-	VADDPD       Y4, Y3, Y8
-	VSUBPD       Y4, Y5, Y9
-	VSUBPD       Y4, Y6, Y10
-	VSUBPD       Y4, Y7, Y11
-	VSUBPD       Y4, Y8, Y4
-	VSUBPD       Y9, Y0, Y0
-	VSUBPD       Y10, Y1, Y1
-	VSUBPD       Y11, Y2, Y2
-	VSUBPD       Y4, Y3, Y3
-	VPSLLQ       $0x34, Y5, Y5
-	VPSLLQ       $0x34, Y6, Y6
-	VPSLLQ       $0x34, Y7, Y7
-	VPSLLQ       $0x34, Y8, Y8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y9
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y10
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y11
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y1, Y9
-	VFMADD213PD  Y12, Y2, Y10
-	VFMADD213PD  Y12, Y3, Y11
-	VMULPD       Y5, Y4, Y0
-	VMULPD       Y6, Y9, Y1
-	VMULPD       Y7, Y10, Y2
-	VMULPD       Y8, Y11, Y3
-	VMOVUPS      (DX)(R8*8), Y4
-	VADDPD       Y4, Y0, Y0
-	VMOVUPS      32(DX)(R8*8), Y4
-	VADDPD       Y4, Y1, Y1
-	VMOVUPS      64(DX)(R8*8), Y4
-	VADDPD       Y4, Y2, Y2
-	VMOVUPS      96(DX)(R8*8), Y4
-	VADDPD       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R8*8)
-	VMOVUPS      Y1, 32(DX)(R8*8)
-	VMOVUPS      Y2, 64(DX)(R8*8)
-	VMOVUPS      Y3, 96(DX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l80
-
-l81:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l83
-
-l82:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
-	VMOVUPS      (CX)(R8*8), Y1
-	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD 240(R10), Y1
-	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
-	VMAXPD       Y0, Y1, Y0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
-	VADDPD       Y1, Y0, Y2
-	VSUBPD       Y1, Y2, Y1
-	VSUBPD       Y1, Y0, Y0
-	VPSLLQ       $0x34, Y2, Y2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y1
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VMULPD       Y2, Y1, Y0
-	VMOVUPS      (DX)(R8*8), Y1
-	VADDPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l82
-
-l83:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l84
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
-	VMASKMOVPD   (CX)(R8*8), Y0, Y2
-	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD 240(R10), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
-	VMAXPD       Y1, Y2, Y1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
-	VADDPD       Y2, Y1, Y3
-	VSUBPD       Y2, Y3, Y2
-	VSUBPD       Y2, Y1, Y1
-	VPSLLQ       $0x34, Y3, Y3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (DX)(R8*8), Y0, Y2
-	VADDPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R8*8)
-	ADDQ         R9, R8
-
-l84:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l79
-	VZEROUPPER
-	RET
-
-// func avx2Float64ExpStoreRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpStoreRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l85:
+l103:
 	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         DI, R10
 	SUBQ         $0x10, R10
 	CMPQ         R9, R10
-	JG           l87
+	JG           l105
 
-l86:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l104:
+	TESTQ      SI, SI
+	JZ         l106
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l106:
 	VMOVUPS      (AX)(R9*8), Y1
-	VBROADCASTSD (DX), Y2
+	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VMOVUPS      32(AX)(R9*8), Y3
 	VSUBPD       Y2, Y3, Y3
@@ -2146,31 +1647,30 @@ l86:
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
 	VMULPD       Y9, Y12, Y4
-	VMOVUPS      Y1, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y4, 96(CX)(R9*8)
 	VADDPD       Y3, Y1, Y1
 	VADDPD       Y4, Y2, Y2
 	VADDPD       Y2, Y1, Y1
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l86
+	JLE          l104
 
-l87:
+l105:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l89
+	JG   l108
 
-l88:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l107:
+	TESTQ      SI, SI
+	JZ         l109
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l109:
 	VMOVUPS      (AX)(R9*8), Y1
-	VBROADCASTSD (DX), Y2
+	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD 240(R11), Y2
@@ -2210,27 +1710,29 @@ l88:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMOVUPS      Y1, (CX)(R9*8)
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l88
+	JLE          l107
 
-l89:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l90
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l108:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l110
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y1
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l111
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l111:
 	VMASKMOVPD   (AX)(R9*8), Y1, Y2
-	VBROADCASTSD (DX), Y3
+	VBROADCASTSD (CX), Y3
 	VSUBPD       Y3, Y2, Y2
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD 240(R11), Y3
@@ -2270,77 +1772,122 @@ l89:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y5
 	VFMADD213PD  Y5, Y2, Y3
 	VMULPD       Y4, Y3, Y2
-	VMASKMOVPD   Y2, Y1, (CX)(R9*8)
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R10, R9
 
-l90:
+l110:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
 	VADDPD       X1, X0, X0
-	VMOVSD       (BX), X1
+	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
-	VMOVSD       X0, (BX)
+	VMOVSD       X0, (DX)
 	MOVQ         t+0(FP), R9
 	MOVQ         208(R9), R9
 	LEAQ         (AX)(R9*8), AX
-	LEAQ         (CX)(R9*8), CX
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
+	MOVQ         SI, R10
 	IMULQ        R9, R10
-	ADDQ         R10, SI
+	ADDQ         R10, BX
+	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
-	ADDQ         $0x08, BX
 	DECQ         R8
-	JG           l85
+	JG           l103
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpStoreColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+DATA c43380000000003ff<>+0(SB)/8, $0x43380000000003ff
+GLOBL c43380000000003ff<>(SB), RODATA|NOPTR, $8
+
+DATA cc08ff80000000000<>+0(SB)/8, $0xc08ff80000000000
+GLOBL cc08ff80000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c3d7816193166d0f7<>+0(SB)/8, $0x3d7816193166d0f7
+GLOBL c3d7816193166d0f7<>(SB), RODATA|NOPTR, $8
+
+DATA c3dbc3bd650fc2984<>+0(SB)/8, $0x3dbc3bd650fc2984
+GLOBL c3dbc3bd650fc2984<>(SB), RODATA|NOPTR, $8
+
+DATA c3dfe8cac7351bb23<>+0(SB)/8, $0x3dfe8cac7351bb23
+GLOBL c3dfe8cac7351bb23<>(SB), RODATA|NOPTR, $8
+
+DATA c3e3e4cf5158b8ec8<>+0(SB)/8, $0x3e3e4cf5158b8ec8
+GLOBL c3e3e4cf5158b8ec8<>(SB), RODATA|NOPTR, $8
+
+DATA c3e7b5253d395e7c3<>+0(SB)/8, $0x3e7b5253d395e7c3
+GLOBL c3e7b5253d395e7c3<>(SB), RODATA|NOPTR, $8
+
+DATA c3eb62c0223a5c823<>+0(SB)/8, $0x3eb62c0223a5c823
+GLOBL c3eb62c0223a5c823<>(SB), RODATA|NOPTR, $8
+
+DATA c3eeffcbfc588b0c6<>+0(SB)/8, $0x3eeffcbfc588b0c6
+GLOBL c3eeffcbfc588b0c6<>(SB), RODATA|NOPTR, $8
+
+DATA c3f2430912f86c787<>+0(SB)/8, $0x3f2430912f86c787
+GLOBL c3f2430912f86c787<>(SB), RODATA|NOPTR, $8
+
+DATA c3f55d87fe78a6731<>+0(SB)/8, $0x3f55d87fe78a6731
+GLOBL c3f55d87fe78a6731<>(SB), RODATA|NOPTR, $8
+
+DATA c3f83b2ab6fba4e77<>+0(SB)/8, $0x3f83b2ab6fba4e77
+GLOBL c3f83b2ab6fba4e77<>(SB), RODATA|NOPTR, $8
+
+DATA c3fac6b08d704a0bf<>+0(SB)/8, $0x3fac6b08d704a0bf
+GLOBL c3fac6b08d704a0bf<>(SB), RODATA|NOPTR, $8
+
+DATA c3fcebfbdff82c58e<>+0(SB)/8, $0x3fcebfbdff82c58e
+GLOBL c3fcebfbdff82c58e<>(SB), RODATA|NOPTR, $8
+
+DATA c3fe62e42fefa39ef<>+0(SB)/8, $0x3fe62e42fefa39ef
+GLOBL c3fe62e42fefa39ef<>(SB), RODATA|NOPTR, $8
+
+// func avx2Float64ExpSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpStoreColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64ExpSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l91:
+l112:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l93
+	JG   l114
 
-l92:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l113:
+	TESTQ      SI, SI
+	JZ         l115
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l115:
 	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (DX)(R9*8), Y1
+	VMOVUPS      (CX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
 	VMOVUPS      32(AX)(R9*8), Y1
-	VMOVUPS      32(DX)(R9*8), Y2
+	VMOVUPS      32(CX)(R9*8), Y2
 	VSUBPD       Y2, Y1, Y1
 	VMOVUPS      64(AX)(R9*8), Y2
-	VMOVUPS      64(DX)(R9*8), Y3
+	VMOVUPS      64(CX)(R9*8), Y3
 	VSUBPD       Y3, Y2, Y2
 	VMOVUPS      96(AX)(R9*8), Y3
-	VMOVUPS      96(DX)(R9*8), Y4
+	VMOVUPS      96(CX)(R9*8), Y4
 	VSUBPD       Y4, Y3, Y3
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD 240(R11), Y4
@@ -2443,39 +1990,38 @@ l92:
 	VMULPD       Y6, Y9, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y1, 32(CX)(R9*8)
-	VMOVUPS      Y2, 64(CX)(R9*8)
-	VMOVUPS      Y3, 96(CX)(R9*8)
-	VMOVUPS      (BX)(R9*8), Y4
+	VMOVUPS      (DX)(R9*8), Y4
 	VADDPD       Y4, Y0, Y0
-	VMOVUPS      32(BX)(R9*8), Y4
+	VMOVUPS      32(DX)(R9*8), Y4
 	VADDPD       Y4, Y1, Y1
-	VMOVUPS      64(BX)(R9*8), Y4
+	VMOVUPS      64(DX)(R9*8), Y4
 	VADDPD       Y4, Y2, Y2
-	VMOVUPS      96(BX)(R9*8), Y4
+	VMOVUPS      96(DX)(R9*8), Y4
 	VADDPD       Y4, Y3, Y3
-	VMOVUPS      Y0, (BX)(R9*8)
-	VMOVUPS      Y1, 32(BX)(R9*8)
-	VMOVUPS      Y2, 64(BX)(R9*8)
-	VMOVUPS      Y3, 96(BX)(R9*8)
+	VMOVUPS      Y0, (DX)(R9*8)
+	VMOVUPS      Y1, 32(DX)(R9*8)
+	VMOVUPS      Y2, 64(DX)(R9*8)
+	VMOVUPS      Y3, 96(DX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l92
+	JLE          l113
 
-l93:
+l114:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l95
+	JG   l117
 
-l94:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l116:
+	TESTQ      SI, SI
+	JZ         l118
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l118:
 	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (DX)(R9*8), Y1
+	VMOVUPS      (CX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD 240(R11), Y1
@@ -2515,29 +2061,31 @@ l94:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VFMADD213PD  Y3, Y0, Y1
 	VMULPD       Y2, Y1, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      (BX)(R9*8), Y1
+	VMOVUPS      (DX)(R9*8), Y1
 	VADDPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R9*8)
+	VMOVUPS      Y0, (DX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l94
+	JLE          l116
 
-l95:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l96
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l117:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l119
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l120
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l120:
 	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VMASKMOVPD   (DX)(R9*8), Y0, Y2
+	VMASKMOVPD   (CX)(R9*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD 240(R11), Y2
@@ -2577,29 +2125,26 @@ l95:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	VMASKMOVPD   (BX)(R9*8), Y0, Y2
+	VMASKMOVPD   (DX)(R9*8), Y0, Y2
 	VADDPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R9*8)
+	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l96:
+l119:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l91
+	JG    l112
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64ExpStoreRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpAffineRows(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64ExpStoreRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -2607,237 +2152,174 @@ TEXT ·avx2Float64ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l97:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l99
+l121:
+	XORQ         R10, R10
+	VBROADCASTSD c0<>+0(SB), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l123
 
-l98:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R11*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R11*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R11*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y4
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y4, Y2, Y2
-	VMULPD       Y4, Y3, Y3
-	VMULPD       Y4, Y1, Y1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
-	VMAXPD       Y0, Y4, Y0
-	VMAXPD       Y2, Y4, Y2
-	VMAXPD       Y3, Y4, Y3
-	VMAXPD       Y1, Y4, Y1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
-	VADDPD       Y4, Y0, Y5
-	VADDPD       Y4, Y2, Y6
-	VADDPD       Y4, Y3, Y7
-	VADDPD       Y4, Y1, Y8
-	VSUBPD       Y4, Y5, Y9
-	VSUBPD       Y4, Y6, Y10
-	VSUBPD       Y4, Y7, Y11
-	VSUBPD       Y4, Y8, Y4
-	VSUBPD       Y9, Y0, Y0
-	VSUBPD       Y10, Y2, Y2
+l122:
+	TESTQ      DI, DI
+	JZ         l124
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l124:
+	VMOVUPS      (AX)(R10*8), Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*8), Y3
+	VSUBPD       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VSUBPD       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VSUBPD       Y2, Y5, Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y5
+	VMULPD       Y5, Y1, Y1
+	VMULPD       Y5, Y3, Y3
+	VMULPD       Y5, Y4, Y4
+	VMULPD       Y5, Y2, Y2
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y5
+	VMAXPD       Y1, Y5, Y1
+	VMAXPD       Y3, Y5, Y3
+	VMAXPD       Y4, Y5, Y4
+	VMAXPD       Y2, Y5, Y2
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y5
+	VADDPD       Y5, Y1, Y6
+	VADDPD       Y5, Y3, Y7
+	VADDPD       Y5, Y4, Y8
+	VADDPD       Y5, Y2, Y9
+	VSUBPD       Y5, Y6, Y10
+	VSUBPD       Y5, Y7, Y11
+	VSUBPD       Y5, Y8, Y12
+	VSUBPD       Y5, Y9, Y5
+	VSUBPD       Y10, Y1, Y1
 	VSUBPD       Y11, Y3, Y3
-	VSUBPD       Y4, Y1, Y1
-	VPSLLQ       $0x34, Y5, Y5
+	VSUBPD       Y12, Y4, Y4
+	VSUBPD       Y5, Y2, Y2
 	VPSLLQ       $0x34, Y6, Y6
 	VPSLLQ       $0x34, Y7, Y7
 	VPSLLQ       $0x34, Y8, Y8
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y9
+	VPSLLQ       $0x34, Y9, Y9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y5
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y11
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y12
-	VFMADD213PD  Y12, Y0, Y4
-	VFMADD213PD  Y12, Y2, Y9
-	VFMADD213PD  Y12, Y3, Y10
-	VFMADD213PD  Y12, Y1, Y11
-	VMULPD       Y5, Y4, Y0
-	VMULPD       Y6, Y9, Y1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y12
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y13
+	VFMADD213PD  Y13, Y1, Y5
+	VFMADD213PD  Y13, Y3, Y10
+	VFMADD213PD  Y13, Y4, Y11
+	VFMADD213PD  Y13, Y2, Y12
+	VMULPD       Y6, Y5, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VBROADCASTSD (SI), Y4
-	VBROADCASTSD (BX), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VFMADD213PD  Y4, Y5, Y1
-	VFMADD213PD  Y4, Y5, Y2
-	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R11*8)
-	VMOVUPS      Y1, 32(CX)(R11*8)
-	VMOVUPS      Y2, 64(CX)(R11*8)
-	VMOVUPS      Y3, 96(CX)(R11*8)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l98
+	VMULPD       Y9, Y12, Y4
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y2, 32(CX)(R10*8)
+	VMOVUPS      Y3, 64(CX)(R10*8)
+	VMOVUPS      Y4, 96(CX)(R10*8)
+	VADDPD       Y3, Y1, Y1
+	VADDPD       Y4, Y2, Y2
+	VADDPD       Y2, Y1, Y1
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l122
 
-l99:
-	MOVQ R9, R12
-	SUBQ $0x04, R12
-	CMPQ R11, R12
-	JG   l101
+l123:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l126
 
-l100:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y1
-	VMULPD       Y1, Y0, Y0
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
-	VMAXPD       Y0, Y1, Y0
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
-	VADDPD       Y1, Y0, Y2
-	VSUBPD       Y1, Y2, Y1
-	VSUBPD       Y1, Y0, Y0
-	VPSLLQ       $0x34, Y2, Y2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y1
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
-	VFMADD213PD  Y3, Y0, Y1
-	VMULPD       Y2, Y1, Y0
-	VBROADCASTSD (SI), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R11*8)
-	ADDQ         $0x04, R11
-	CMPQ         R11, R12
-	JLE          l100
+l125:
+	TESTQ      DI, DI
+	JZ         l127
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l101:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l102
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*8), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+l127:
+	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -2874,33 +2356,100 @@ l101:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VBROADCASTSD (SI), Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
-	ADDQ         R12, R11
+	VMOVUPS      Y1, (CX)(R10*8)
+	VADDPD       Y0, Y1, Y0
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l125
 
-l102:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*8), AX
-	LEAQ  (CX)(R11*8), CX
-	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	ADDQ  $0x08, DX
-	ADDQ  $0x08, BX
-	ADDQ  $0x08, SI
-	DECQ  R10
-	JG    l97
+l126:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l128
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l129
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l129:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VBROADCASTSD (DX), Y3
+	VSUBPD       Y3, Y2, Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y3
+	VMULPD       Y3, Y2, Y2
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y3
+	VADDPD       Y3, Y2, Y4
+	VSUBPD       Y3, Y4, Y3
+	VSUBPD       Y3, Y2, Y2
+	VPSLLQ       $0x34, Y4, Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y5
+	VFMADD213PD  Y5, Y2, Y3
+	VMULPD       Y4, Y3, Y2
+	VMASKMOVPD   Y2, Y1, (CX)(R10*8)
+	VBROADCASTSD c0<>+0(SB), Y3
+	VBLENDVPS    Y1, Y2, Y3, Y3
+	VADDPD       Y0, Y3, Y0
+	ADDQ         R11, R10
+
+l128:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (BX), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (BX)
+	MOVQ         t+0(FP), R10
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*8), AX
+	LEAQ         (CX)(R10*8), CX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
+	ADDQ         $0x08, DX
+	ADDQ         $0x08, BX
+	DECQ         R9
+	JG           l121
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx2Float64ExpStoreColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX2, FMA3, MMX+
-TEXT ·avx2Float64ExpAffineColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64ExpStoreColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -2908,47 +2457,46 @@ TEXT ·avx2Float64ExpAffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l103:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l105
+l130:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l132
 
-l104:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Y0
-	VMOVUPS      (DX)(R11*8), Y1
+l131:
+	TESTQ      DI, DI
+	JZ         l133
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l133:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R11*8), Y1
-	VMOVUPS      32(DX)(R11*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(DX)(R10*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R11*8), Y2
-	VMOVUPS      64(DX)(R11*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y2
+	VMOVUPS      64(DX)(R10*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R11*8), Y3
-	VMOVUPS      96(DX)(R11*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y3
+	VMOVUPS      96(DX)(R10*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y4
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
@@ -3048,43 +2596,45 @@ l104:
 	VMULPD       Y6, Y9, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VMOVUPS      (SI)(R11*8), Y4
-	VMOVUPS      (BX)(R11*8), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VMOVUPS      32(SI)(R11*8), Y4
-	VMOVUPS      32(BX)(R11*8), Y5
-	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      64(SI)(R11*8), Y4
-	VMOVUPS      64(BX)(R11*8), Y5
-	VFMADD213PD  Y4, Y5, Y2
-	VMOVUPS      96(SI)(R11*8), Y4
-	VMOVUPS      96(BX)(R11*8), Y5
-	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      Y0, (CX)(R11*8)
-	VMOVUPS      Y1, 32(CX)(R11*8)
-	VMOVUPS      Y2, 64(CX)(R11*8)
-	VMOVUPS      Y3, 96(CX)(R11*8)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l104
+	VMOVUPS      Y0, (CX)(R10*8)
+	VMOVUPS      Y1, 32(CX)(R10*8)
+	VMOVUPS      Y2, 64(CX)(R10*8)
+	VMOVUPS      Y3, 96(CX)(R10*8)
+	VMOVUPS      (BX)(R10*8), Y4
+	VADDPD       Y4, Y0, Y0
+	VMOVUPS      32(BX)(R10*8), Y4
+	VADDPD       Y4, Y1, Y1
+	VMOVUPS      64(BX)(R10*8), Y4
+	VADDPD       Y4, Y2, Y2
+	VMOVUPS      96(BX)(R10*8), Y4
+	VADDPD       Y4, Y3, Y3
+	VMOVUPS      Y0, (BX)(R10*8)
+	VMOVUPS      Y1, 32(BX)(R10*8)
+	VMOVUPS      Y2, 64(BX)(R10*8)
+	VMOVUPS      Y3, 96(BX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l131
 
-l105:
-	MOVQ R9, R12
-	SUBQ $0x04, R12
-	CMPQ R11, R12
-	JG   l107
+l132:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l135
 
-l106:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Y0
-	VMOVUPS      (DX)(R11*8), Y1
+l134:
+	TESTQ      DI, DI
+	JZ         l136
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l136:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3121,33 +2671,35 @@ l106:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VFMADD213PD  Y3, Y0, Y1
 	VMULPD       Y2, Y1, Y0
-	VMOVUPS      (SI)(R11*8), Y1
-	VMOVUPS      (BX)(R11*8), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R11*8)
-	ADDQ         $0x04, R11
-	CMPQ         R11, R12
-	JLE          l106
+	VMOVUPS      Y0, (CX)(R10*8)
+	VMOVUPS      (BX)(R10*8), Y1
+	VADDPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l134
 
-l107:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l108
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*8), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPD   (AX)(R11*8), Y0, Y1
-	VMASKMOVPD   (DX)(R11*8), Y0, Y2
+l135:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l137
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l138
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l138:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (DX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3184,30 +2736,28 @@ l107:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (SI)(R11*8), Y0, Y2
-	VMASKMOVPD   (BX)(R11*8), Y0, Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
-	ADDQ         R12, R11
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+	VADDPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
+	ADDQ         R11, R10
 
-l108:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*8), AX
-	LEAQ  (CX)(R11*8), CX
-	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	DECQ  R10
-	JG    l103
+l137:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l130
 	VZEROUPPER
 	RET
 
-// func avx2Float64ExpAffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX2, CMOV, FMA3, MMX+
-TEXT ·avx2Float64ExpAffineStream(SB), NOSPLIT, $0-8
+// func avx2Float64ExpAffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -3223,101 +2773,43 @@ TEXT ·avx2Float64ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l109:
-	XORQ         R11, R11
-	MOVQ         CX, R12
-	NEGQ         R12
-	ANDQ         $0x1f, R12
-	SHRQ         $0x03, R12
-	CMPQ         R12, R9
-	CMOVQGT      R9, R12
-	TESTQ        R12, R12
-	JZ           l110
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*8), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPD   (AX)(R11*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
-	VMAXPD       Y1, Y2, Y1
-	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
-	VADDPD       Y2, Y1, Y3
-	VSUBPD       Y2, Y3, Y2
-	VSUBPD       Y2, Y1, Y1
-	VPSLLQ       $0x34, Y3, Y3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
-	VFMADD213PD  Y4, Y1, Y2
-	VMULPD       Y3, Y2, Y1
-	VBROADCASTSD (SI), Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
-	ADDQ         R12, R11
+l139:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l141
 
-l110:
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l112
+l140:
+	TESTQ      R9, R9
+	JZ         l142
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l142
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
 
-l111:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Y0
+l142:
+	VMOVUPS      (AX)(R12*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R11*8), Y2
+	VMOVUPS      32(AX)(R12*8), Y2
 	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R11*8), Y3
+	VMOVUPS      64(AX)(R12*8), Y3
 	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R11*8), Y4
+	VMOVUPS      96(AX)(R12*8), Y4
 	VSUBPD       Y1, Y4, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y4
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
@@ -3423,31 +2915,36 @@ l111:
 	VFMADD213PD  Y4, Y5, Y1
 	VFMADD213PD  Y4, Y5, Y2
 	VFMADD213PD  Y4, Y5, Y3
-	VMOVNTPS     Y0, (CX)(R11*8)
-	VMOVNTPS     Y1, 32(CX)(R11*8)
-	VMOVNTPS     Y2, 64(CX)(R11*8)
-	VMOVNTPS     Y3, 96(CX)(R11*8)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l111
+	VMOVUPS      Y0, (CX)(R12*8)
+	VMOVUPS      Y1, 32(CX)(R12*8)
+	VMOVUPS      Y2, 64(CX)(R12*8)
+	VMOVUPS      Y3, 96(CX)(R12*8)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l140
 
-l112:
-	MOVQ R9, R12
-	SUBQ $0x04, R12
-	CMPQ R11, R12
-	JG   l114
+l141:
+	MOVQ R10, R13
+	SUBQ $0x04, R13
+	CMPQ R12, R13
+	JG   l144
 
-l113:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Y0
+l143:
+	TESTQ      R9, R9
+	JZ         l145
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l145
+	PREFETCHT1 (R8)(R14*1)
+
+l145:
+	VMOVUPS      (AX)(R12*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -3487,30 +2984,35 @@ l113:
 	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (BX), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R11*8)
-	ADDQ         $0x04, R11
-	CMPQ         R11, R12
-	JLE          l113
+	VMOVUPS      Y0, (CX)(R12*8)
+	ADDQ         $0x04, R12
+	CMPQ         R12, R13
+	JLE          l143
 
-l114:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l115
-	LEAQ         masks<>+32(SB), R13
-	NEGQ         R12
-	VMOVUPS      (R13)(R12*8), Y0
-	NEGQ         R12
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+l144:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l146
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*8), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l147
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l147
+	PREFETCHT1 (R8)(R14*1)
+
+l147:
+	VMASKMOVPD   (AX)(R12*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD 240(R13), Y2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -3550,24 +3052,733 @@ l114:
 	VBROADCASTSD (SI), Y2
 	VBROADCASTSD (BX), Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R11*8)
-	ADDQ         R12, R11
+	VMASKMOVPD   Y1, Y0, (CX)(R12*8)
+	ADDQ         R13, R12
 
-l115:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*8), AX
-	LEAQ  (CX)(R11*8), CX
+l146:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R10
-	JG    l109
+	DECQ  R11
+	JG    l139
+	VZEROUPPER
+	RET
+
+// func avx2Float64ExpAffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, FMA3, MMX+
+TEXT ·avx2Float64ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l148:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l150
+
+l149:
+	TESTQ      R9, R9
+	JZ         l151
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l151
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l151:
+	VMOVUPS      (AX)(R12*8), Y0
+	VMOVUPS      (DX)(R12*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R12*8), Y1
+	VMOVUPS      32(DX)(R12*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      64(AX)(R12*8), Y2
+	VMOVUPS      64(DX)(R12*8), Y3
+	VSUBPD       Y3, Y2, Y2
+	VMOVUPS      96(AX)(R12*8), Y3
+	VMOVUPS      96(DX)(R12*8), Y4
+	VSUBPD       Y4, Y3, Y3
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y1, Y1
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
+	VMAXPD       Y0, Y4, Y0
+	VMAXPD       Y1, Y4, Y1
+	VMAXPD       Y2, Y4, Y2
+	VMAXPD       Y3, Y4, Y3
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
+	VADDPD       Y4, Y0, Y5
+	VADDPD       Y4, Y1, Y6
+	VADDPD       Y4, Y2, Y7
+	VADDPD       Y4, Y3, Y8
+	VSUBPD       Y4, Y5, Y9
+	VSUBPD       Y4, Y6, Y10
+	VSUBPD       Y4, Y7, Y11
+	VSUBPD       Y4, Y8, Y4
+	VSUBPD       Y9, Y0, Y0
+	VSUBPD       Y10, Y1, Y1
+	VSUBPD       Y11, Y2, Y2
+	VSUBPD       Y4, Y3, Y3
+	VPSLLQ       $0x34, Y5, Y5
+	VPSLLQ       $0x34, Y6, Y6
+	VPSLLQ       $0x34, Y7, Y7
+	VPSLLQ       $0x34, Y8, Y8
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y1, Y9
+	VFMADD213PD  Y12, Y2, Y10
+	VFMADD213PD  Y12, Y3, Y11
+	VMULPD       Y5, Y4, Y0
+	VMULPD       Y6, Y9, Y1
+	VMULPD       Y7, Y10, Y2
+	VMULPD       Y8, Y11, Y3
+	VMOVUPS      (SI)(R12*8), Y4
+	VMOVUPS      (BX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y0
+	VMOVUPS      32(SI)(R12*8), Y4
+	VMOVUPS      32(BX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y1
+	VMOVUPS      64(SI)(R12*8), Y4
+	VMOVUPS      64(BX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y2
+	VMOVUPS      96(SI)(R12*8), Y4
+	VMOVUPS      96(BX)(R12*8), Y5
+	VFMADD213PD  Y4, Y5, Y3
+	VMOVUPS      Y0, (CX)(R12*8)
+	VMOVUPS      Y1, 32(CX)(R12*8)
+	VMOVUPS      Y2, 64(CX)(R12*8)
+	VMOVUPS      Y3, 96(CX)(R12*8)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l149
+
+l150:
+	MOVQ R10, R13
+	SUBQ $0x04, R13
+	CMPQ R12, R13
+	JG   l153
+
+l152:
+	TESTQ      R9, R9
+	JZ         l154
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l154
+	PREFETCHT1 (R8)(R14*1)
+
+l154:
+	VMOVUPS      (AX)(R12*8), Y0
+	VMOVUPS      (DX)(R12*8), Y1
+	VSUBPD       Y1, Y0, Y0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y1
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y2
+	VSUBPD       Y1, Y2, Y1
+	VSUBPD       Y1, Y0, Y0
+	VPSLLQ       $0x34, Y2, Y2
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y1
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VMULPD       Y2, Y1, Y0
+	VMOVUPS      (SI)(R12*8), Y1
+	VMOVUPS      (BX)(R12*8), Y2
+	VFMADD213PD  Y1, Y2, Y0
+	VMOVUPS      Y0, (CX)(R12*8)
+	ADDQ         $0x04, R12
+	CMPQ         R12, R13
+	JLE          l152
+
+l153:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l155
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*8), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l156
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l156
+	PREFETCHT1 (R8)(R14*1)
+
+l156:
+	VMASKMOVPD   (AX)(R12*8), Y0, Y1
+	VMASKMOVPD   (DX)(R12*8), Y0, Y2
+	VSUBPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y2
+	VSUBPD       Y2, Y1, Y1
+	VPSLLQ       $0x34, Y3, Y3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VMULPD       Y3, Y2, Y1
+	VMASKMOVPD   (SI)(R12*8), Y0, Y2
+	VMASKMOVPD   (BX)(R12*8), Y0, Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R12*8)
+	ADDQ         R13, R12
+
+l155:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	DECQ  R11
+	JG    l148
+	VZEROUPPER
+	RET
+
+// func avx2Float64ExpAffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX2, CMOV, FMA3, MMX+
+TEXT ·avx2Float64ExpAffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l157:
+	XORQ       R12, R12
+	MOVQ       CX, R13
+	NEGQ       R13
+	ANDQ       $0x1f, R13
+	SHRQ       $0x03, R13
+	CMPQ       R13, R10
+	CMOVQGT    R10, R13
+	TESTQ      R13, R13
+	JZ         l158
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*8), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l159
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l159
+	PREFETCHT1 (R8)(R14*1)
+
+l159:
+	VMASKMOVPD   (AX)(R12*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y2
+	VSUBPD       Y2, Y1, Y1
+	VPSLLQ       $0x34, Y3, Y3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VMULPD       Y3, Y2, Y1
+	VBROADCASTSD (SI), Y2
+	VBROADCASTSD (BX), Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R12*8)
+	ADDQ         R13, R12
+
+l158:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l161
+
+l160:
+	TESTQ      R9, R9
+	JZ         l162
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l162
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l162:
+	VMOVUPS      (AX)(R12*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	VMOVUPS      32(AX)(R12*8), Y2
+	VSUBPD       Y1, Y2, Y2
+	VMOVUPS      64(AX)(R12*8), Y3
+	VSUBPD       Y1, Y3, Y3
+	VMOVUPS      96(AX)(R12*8), Y4
+	VSUBPD       Y1, Y4, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VMULPD       Y4, Y1, Y1
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
+	VMAXPD       Y0, Y4, Y0
+	VMAXPD       Y2, Y4, Y2
+	VMAXPD       Y3, Y4, Y3
+	VMAXPD       Y1, Y4, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y4
+	VADDPD       Y4, Y0, Y5
+	VADDPD       Y4, Y2, Y6
+	VADDPD       Y4, Y3, Y7
+	VADDPD       Y4, Y1, Y8
+	VSUBPD       Y4, Y5, Y9
+	VSUBPD       Y4, Y6, Y10
+	VSUBPD       Y4, Y7, Y11
+	VSUBPD       Y4, Y8, Y4
+	VSUBPD       Y9, Y0, Y0
+	VSUBPD       Y10, Y2, Y2
+	VSUBPD       Y11, Y3, Y3
+	VSUBPD       Y4, Y1, Y1
+	VPSLLQ       $0x34, Y5, Y5
+	VPSLLQ       $0x34, Y6, Y6
+	VPSLLQ       $0x34, Y7, Y7
+	VPSLLQ       $0x34, Y8, Y8
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y4
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y12
+	VFMADD213PD  Y12, Y0, Y4
+	VFMADD213PD  Y12, Y2, Y9
+	VFMADD213PD  Y12, Y3, Y10
+	VFMADD213PD  Y12, Y1, Y11
+	VMULPD       Y5, Y4, Y0
+	VMULPD       Y6, Y9, Y1
+	VMULPD       Y7, Y10, Y2
+	VMULPD       Y8, Y11, Y3
+	VBROADCASTSD (SI), Y4
+	VBROADCASTSD (BX), Y5
+	VFMADD213PD  Y4, Y5, Y0
+	VFMADD213PD  Y4, Y5, Y1
+	VFMADD213PD  Y4, Y5, Y2
+	VFMADD213PD  Y4, Y5, Y3
+	VMOVNTPS     Y0, (CX)(R12*8)
+	VMOVNTPS     Y1, 32(CX)(R12*8)
+	VMOVNTPS     Y2, 64(CX)(R12*8)
+	VMOVNTPS     Y3, 96(CX)(R12*8)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l160
+
+l161:
+	MOVQ R10, R13
+	SUBQ $0x04, R13
+	CMPQ R12, R13
+	JG   l164
+
+l163:
+	TESTQ      R9, R9
+	JZ         l165
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l165
+	PREFETCHT1 (R8)(R14*1)
+
+l165:
+	VMOVUPS      (AX)(R12*8), Y0
+	VBROADCASTSD (DX), Y1
+	VSUBPD       Y1, Y0, Y0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y1
+	VMULPD       Y1, Y0, Y0
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
+	VMAXPD       Y0, Y1, Y0
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
+	VADDPD       Y1, Y0, Y2
+	VSUBPD       Y1, Y2, Y1
+	VSUBPD       Y1, Y0, Y0
+	VPSLLQ       $0x34, Y2, Y2
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y1
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VFMADD213PD  Y3, Y0, Y1
+	VMULPD       Y2, Y1, Y0
+	VBROADCASTSD (SI), Y1
+	VBROADCASTSD (BX), Y2
+	VFMADD213PD  Y1, Y2, Y0
+	VMOVNTPS     Y0, (CX)(R12*8)
+	ADDQ         $0x04, R12
+	CMPQ         R12, R13
+	JLE          l163
+
+l164:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l166
+	LEAQ       masks<>+32(SB), R14
+	NEGQ       R13
+	VMOVUPS    (R14)(R13*8), Y0
+	NEGQ       R13
+	TESTQ      R9, R9
+	JZ         l167
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l167
+	PREFETCHT1 (R8)(R14*1)
+
+l167:
+	VMASKMOVPD   (AX)(R12*8), Y0, Y1
+	VBROADCASTSD (DX), Y2
+	VSUBPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
+	VMAXPD       Y1, Y2, Y1
+	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
+	VADDPD       Y2, Y1, Y3
+	VSUBPD       Y2, Y3, Y2
+	VSUBPD       Y2, Y1, Y1
+	VPSLLQ       $0x34, Y3, Y3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Y2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
+	VFMADD213PD  Y4, Y1, Y2
+	VMULPD       Y3, Y2, Y1
+	VBROADCASTSD (SI), Y2
+	VBROADCASTSD (BX), Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VMASKMOVPD   Y1, Y0, (CX)(R12*8)
+	ADDQ         R13, R12
+
+l166:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R11
+	JG    l157
 	VZEROUPPER
 	RET
 
@@ -3589,14 +3800,14 @@ TEXT ·avx2Float64ExpAndTiesRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l116:
+l168:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l118
+	JG   l170
 
-l117:
+l169:
 	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -3732,15 +3943,15 @@ l117:
 	VMOVUPS      Y3, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l117
+	JLE          l169
 
-l118:
+l170:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l120
+	JG   l172
 
-l119:
+l171:
 	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD (DX), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -3792,13 +4003,13 @@ l119:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l119
+	JLE          l171
 
-l120:
+l172:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l121
+	JZ           l173
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -3854,7 +4065,7 @@ l120:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l121:
+l173:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -3863,7 +4074,7 @@ l121:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l116
+	JG   l168
 	VZEROUPPER
 	RET
 
@@ -3885,14 +4096,14 @@ TEXT ·avx2Float64ExpAndTiesColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l122:
+l174:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l124
+	JG   l176
 
-l123:
+l175:
 	VMOVUPS      (AX)(R9*8), Y0
 	VMOVUPS      (DX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -4040,15 +4251,15 @@ l123:
 	VMOVUPS      Y3, 96(CX)(R9*8)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l123
+	JLE          l175
 
-l124:
+l176:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l126
+	JG   l178
 
-l125:
+l177:
 	VMOVUPS      (AX)(R9*8), Y0
 	VMOVUPS      (DX)(R9*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -4100,13 +4311,13 @@ l125:
 	VMOVUPS      Y0, (CX)(R9*8)
 	ADDQ         $0x04, R9
 	CMPQ         R9, R10
-	JLE          l125
+	JLE          l177
 
-l126:
+l178:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l127
+	JZ           l179
 	LEAQ         masks<>+32(SB), R11
 	NEGQ         R10
 	VMOVUPS      (R11)(R10*8), Y0
@@ -4162,13 +4373,13 @@ l126:
 	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l127:
+l179:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	DECQ R8
-	JG   l122
+	JG   l174
 	VZEROUPPER
 	RET
 
@@ -4188,104 +4399,108 @@ TEXT ·avx2Float64AffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l128:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l130
-
-l129:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD (SI), Y4
-	VBROADCASTSD (BX), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VFMADD213PD  Y4, Y5, Y2
-	VFMADD213PD  Y4, Y5, Y3
-	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      Y0, (CX)(R10*8)
-	VMOVUPS      Y2, 32(CX)(R10*8)
-	VMOVUPS      Y3, 64(CX)(R10*8)
-	VMOVUPS      Y1, 96(CX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l129
-
-l130:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l132
-
-l131:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD (SI), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l131
-
-l132:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l133
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
+l180:
+	XORQ         R11, R11
+	VBROADCASTSD (DX), Y0
+	VBROADCASTSD (BX), Y1
 	VBROADCASTSD (SI), Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l182
 
-l133:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l181:
+	TESTQ      R8, R8
+	JZ         l183
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l183:
+	VMOVUPS     (AX)(R11*8), Y3
+	VSUBPD      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R11*8), Y4
+	VSUBPD      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R11*8), Y5
+	VSUBPD      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R11*8), Y6
+	VSUBPD      Y0, Y6, Y6
+	VFMADD213PD Y2, Y1, Y3
+	VFMADD213PD Y2, Y1, Y4
+	VFMADD213PD Y2, Y1, Y5
+	VFMADD213PD Y2, Y1, Y6
+	VMOVUPS     Y3, (CX)(R11*8)
+	VMOVUPS     Y4, 32(CX)(R11*8)
+	VMOVUPS     Y5, 64(CX)(R11*8)
+	VMOVUPS     Y6, 96(CX)(R11*8)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l181
+
+l182:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l185
+
+l184:
+	TESTQ      R8, R8
+	JZ         l186
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l186:
+	VMOVUPS     (AX)(R11*8), Y3
+	VSUBPD      Y0, Y3, Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVUPS     Y3, (CX)(R11*8)
+	ADDQ        $0x04, R11
+	CMPQ        R11, R12
+	JLE         l184
+
+l185:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l187
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y3
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l188
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l188:
+	VMASKMOVPD  (AX)(R11*8), Y3, Y4
+	VSUBPD      Y0, Y4, Y0
+	VFMADD213PD Y2, Y1, Y0
+	VMASKMOVPD  Y0, Y3, (CX)(R11*8)
+	ADDQ        R12, R11
+
+l187:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R9
-	JG    l128
+	DECQ  R10
+	JG    l180
 	VZEROUPPER
 	RET
 
@@ -4305,110 +4520,120 @@ TEXT ·avx2Float64AffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l134:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l136
+l189:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l191
 
-l135:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	PREFETCHT1  64(DI)(R12*1)
-	VMOVUPS     (AX)(R10*8), Y0
-	VMOVUPS     (DX)(R10*8), Y1
+l190:
+	TESTQ      R8, R8
+	JZ         l192
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l192:
+	VMOVUPS     (AX)(R11*8), Y0
+	VMOVUPS     (DX)(R11*8), Y1
 	VSUBPD      Y1, Y0, Y0
-	VMOVUPS     32(AX)(R10*8), Y1
-	VMOVUPS     32(DX)(R10*8), Y2
+	VMOVUPS     32(AX)(R11*8), Y1
+	VMOVUPS     32(DX)(R11*8), Y2
 	VSUBPD      Y2, Y1, Y1
-	VMOVUPS     64(AX)(R10*8), Y2
-	VMOVUPS     64(DX)(R10*8), Y3
+	VMOVUPS     64(AX)(R11*8), Y2
+	VMOVUPS     64(DX)(R11*8), Y3
 	VSUBPD      Y3, Y2, Y2
-	VMOVUPS     96(AX)(R10*8), Y3
-	VMOVUPS     96(DX)(R10*8), Y4
+	VMOVUPS     96(AX)(R11*8), Y3
+	VMOVUPS     96(DX)(R11*8), Y4
 	VSUBPD      Y4, Y3, Y3
-	VMOVUPS     (SI)(R10*8), Y4
-	VMOVUPS     (BX)(R10*8), Y5
+	VMOVUPS     (SI)(R11*8), Y4
+	VMOVUPS     (BX)(R11*8), Y5
 	VFMADD213PD Y4, Y5, Y0
-	VMOVUPS     32(SI)(R10*8), Y4
-	VMOVUPS     32(BX)(R10*8), Y5
+	VMOVUPS     32(SI)(R11*8), Y4
+	VMOVUPS     32(BX)(R11*8), Y5
 	VFMADD213PD Y4, Y5, Y1
-	VMOVUPS     64(SI)(R10*8), Y4
-	VMOVUPS     64(BX)(R10*8), Y5
+	VMOVUPS     64(SI)(R11*8), Y4
+	VMOVUPS     64(BX)(R11*8), Y5
 	VFMADD213PD Y4, Y5, Y2
-	VMOVUPS     96(SI)(R10*8), Y4
-	VMOVUPS     96(BX)(R10*8), Y5
+	VMOVUPS     96(SI)(R11*8), Y4
+	VMOVUPS     96(BX)(R11*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     Y0, (CX)(R10*8)
-	VMOVUPS     Y1, 32(CX)(R10*8)
-	VMOVUPS     Y2, 64(CX)(R10*8)
-	VMOVUPS     Y3, 96(CX)(R10*8)
-	ADDQ        $0x10, R10
-	CMPQ        R10, R11
-	JLE         l135
+	VMOVUPS     Y0, (CX)(R11*8)
+	VMOVUPS     Y1, 32(CX)(R11*8)
+	VMOVUPS     Y2, 64(CX)(R11*8)
+	VMOVUPS     Y3, 96(CX)(R11*8)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l190
 
-l136:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l138
+l191:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l194
 
-l137:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMOVUPS     (AX)(R10*8), Y0
-	VMOVUPS     (DX)(R10*8), Y1
+l193:
+	TESTQ      R8, R8
+	JZ         l195
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l195:
+	VMOVUPS     (AX)(R11*8), Y0
+	VMOVUPS     (DX)(R11*8), Y1
 	VSUBPD      Y1, Y0, Y0
-	VMOVUPS     (SI)(R10*8), Y1
-	VMOVUPS     (BX)(R10*8), Y2
+	VMOVUPS     (SI)(R11*8), Y1
+	VMOVUPS     (BX)(R11*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     Y0, (CX)(R10*8)
-	ADDQ        $0x04, R10
-	CMPQ        R10, R11
-	JLE         l137
+	VMOVUPS     Y0, (CX)(R11*8)
+	ADDQ        $0x04, R11
+	CMPQ        R11, R12
+	JLE         l193
 
-l138:
-	MOVQ        R8, R11
-	SUBQ        R10, R11
-	TESTQ       R11, R11
-	JZ          l139
-	LEAQ        masks<>+32(SB), R12
-	NEGQ        R11
-	VMOVUPS     (R12)(R11*8), Y0
-	NEGQ        R11
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMASKMOVPD  (AX)(R10*8), Y0, Y1
-	VMASKMOVPD  (DX)(R10*8), Y0, Y2
+l194:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l196
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l197
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l197:
+	VMASKMOVPD  (AX)(R11*8), Y0, Y1
+	VMASKMOVPD  (DX)(R11*8), Y0, Y2
 	VSUBPD      Y2, Y1, Y1
-	VMASKMOVPD  (SI)(R10*8), Y0, Y2
-	VMASKMOVPD  (BX)(R10*8), Y0, Y3
+	VMASKMOVPD  (SI)(R11*8), Y0, Y2
+	VMASKMOVPD  (BX)(R11*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  Y1, Y0, (CX)(R10*8)
-	ADDQ        R11, R10
+	VMASKMOVPD  Y1, Y0, (CX)(R11*8)
+	ADDQ        R12, R11
 
-l139:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l196:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l134
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l189
 	VZEROUPPER
 	RET
 
@@ -4428,130 +4653,134 @@ TEXT ·avx2Float64AffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l140:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l141
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
+l198:
+	XORQ         R11, R11
+	VBROADCASTSD (DX), Y0
+	VBROADCASTSD (BX), Y1
 	VBROADCASTSD (SI), Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l199
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y3
+	NEGQ         R12
+	TESTQ        R8, R8
+	JZ           l200
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
 
-l141:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l143
+l200:
+	VMASKMOVPD  (AX)(R11*8), Y3, Y4
+	VSUBPD      Y0, Y4, Y4
+	VFMADD213PD Y2, Y1, Y4
+	VMASKMOVPD  Y4, Y3, (CX)(R11*8)
+	ADDQ        R12, R11
 
-l142:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD (SI), Y4
-	VBROADCASTSD (BX), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VFMADD213PD  Y4, Y5, Y2
-	VFMADD213PD  Y4, Y5, Y3
-	VFMADD213PD  Y4, Y5, Y1
-	VMOVNTPS     Y0, (CX)(R10*8)
-	VMOVNTPS     Y2, 32(CX)(R10*8)
-	VMOVNTPS     Y3, 64(CX)(R10*8)
-	VMOVNTPS     Y1, 96(CX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l142
+l199:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l202
 
-l143:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l145
+l201:
+	TESTQ      R8, R8
+	JZ         l203
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l144:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD (SI), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVNTPS     Y0, (CX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l144
+l203:
+	VMOVUPS     (AX)(R11*8), Y3
+	VSUBPD      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R11*8), Y4
+	VSUBPD      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R11*8), Y5
+	VSUBPD      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R11*8), Y6
+	VSUBPD      Y0, Y6, Y6
+	VFMADD213PD Y2, Y1, Y3
+	VFMADD213PD Y2, Y1, Y4
+	VFMADD213PD Y2, Y1, Y5
+	VFMADD213PD Y2, Y1, Y6
+	VMOVNTPS    Y3, (CX)(R11*8)
+	VMOVNTPS    Y4, 32(CX)(R11*8)
+	VMOVNTPS    Y5, 64(CX)(R11*8)
+	VMOVNTPS    Y6, 96(CX)(R11*8)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l201
 
-l145:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l146
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD (SI), Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+l202:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l205
 
-l146:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l204:
+	TESTQ      R8, R8
+	JZ         l206
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l206:
+	VMOVUPS     (AX)(R11*8), Y3
+	VSUBPD      Y0, Y3, Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVNTPS    Y3, (CX)(R11*8)
+	ADDQ        $0x04, R11
+	CMPQ        R11, R12
+	JLE         l204
+
+l205:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l207
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y3
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l208
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l208:
+	VMASKMOVPD  (AX)(R11*8), Y3, Y4
+	VSUBPD      Y0, Y4, Y0
+	VFMADD213PD Y2, Y1, Y0
+	VMASKMOVPD  Y0, Y3, (CX)(R11*8)
+	ADDQ        R12, R11
+
+l207:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R9
-	JG    l140
+	DECQ  R10
+	JG    l198
 	VZEROUPPER
 	RET
 
@@ -4571,120 +4800,130 @@ TEXT ·avx2Float64ProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l147:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l149
-
-l148:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*8), Y4
-	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
-	VMULPD       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y4
-	VMULPD       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
-	VMULPD       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y4, Y2, Y2
-	VMULPD       Y4, Y3, Y3
-	VMULPD       Y4, Y1, Y1
-	VMOVUPS      Y0, (DX)(R10*8)
-	VMOVUPS      Y2, 32(DX)(R10*8)
-	VMOVUPS      Y3, 64(DX)(R10*8)
-	VMOVUPS      Y1, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l148
-
-l149:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l151
-
-l150:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
-	VMULPD       Y1, Y0, Y0
+l209:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l150
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l211
 
-l151:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l152
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+l210:
+	TESTQ      R8, R8
+	JZ         l212
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l212
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l152:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l212:
+	VMOVUPS (AX)(R11*8), Y2
+	VSUBPD  Y0, Y2, Y2
+	VMOVUPS 32(AX)(R11*8), Y3
+	VSUBPD  Y0, Y3, Y3
+	VMOVUPS 64(AX)(R11*8), Y4
+	VSUBPD  Y0, Y4, Y4
+	VMOVUPS 96(AX)(R11*8), Y5
+	VSUBPD  Y0, Y5, Y5
+	VMOVUPS (CX)(R11*8), Y6
+	VMULPD  Y6, Y2, Y2
+	VMOVUPS 32(CX)(R11*8), Y6
+	VMULPD  Y6, Y3, Y3
+	VMOVUPS 64(CX)(R11*8), Y6
+	VMULPD  Y6, Y4, Y4
+	VMOVUPS 96(CX)(R11*8), Y6
+	VMULPD  Y6, Y5, Y5
+	VMULPD  Y1, Y2, Y2
+	VMULPD  Y1, Y3, Y3
+	VMULPD  Y1, Y4, Y4
+	VMULPD  Y1, Y5, Y5
+	VMOVUPS Y2, (DX)(R11*8)
+	VMOVUPS Y3, 32(DX)(R11*8)
+	VMOVUPS Y4, 64(DX)(R11*8)
+	VMOVUPS Y5, 96(DX)(R11*8)
+	ADDQ    $0x10, R11
+	CMPQ    R11, R12
+	JLE     l210
+
+l211:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l214
+
+l213:
+	TESTQ      R8, R8
+	JZ         l215
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l215
+	PREFETCHT1 (DI)(R13*1)
+
+l215:
+	VMOVUPS (AX)(R11*8), Y2
+	VSUBPD  Y0, Y2, Y2
+	VMOVUPS (CX)(R11*8), Y3
+	VMULPD  Y3, Y2, Y2
+	VMULPD  Y1, Y2, Y2
+	VMOVUPS Y2, (DX)(R11*8)
+	ADDQ    $0x04, R11
+	CMPQ    R11, R12
+	JLE     l213
+
+l214:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l216
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l217
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l217
+	PREFETCHT1 (DI)(R13*1)
+
+l217:
+	VMASKMOVPD (AX)(R11*8), Y2, Y3
+	VSUBPD     Y0, Y3, Y0
+	VMASKMOVPD (CX)(R11*8), Y2, Y3
+	VMULPD     Y3, Y0, Y0
+	VMULPD     Y1, Y0, Y0
+	VMASKMOVPD Y0, Y2, (DX)(R11*8)
+	ADDQ       R12, R11
+
+l216:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l147
+	DECQ  R10
+	JG    l209
 	VZEROUPPER
 	RET
 
@@ -4704,122 +4943,138 @@ TEXT ·avx2Float64ProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l153:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l155
+l218:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l220
 
-l154:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (BX)(R10*8), Y1
+l219:
+	TESTQ      R8, R8
+	JZ         l221
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l221
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l221:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (BX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y1
-	VMOVUPS      32(BX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y1
+	VMOVUPS      32(BX)(R11*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*8), Y2
-	VMOVUPS      64(BX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y2
+	VMOVUPS      64(BX)(R11*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*8), Y3
-	VMOVUPS      96(BX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y3
+	VMOVUPS      96(BX)(R11*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VMOVUPS      (CX)(R10*8), Y4
+	VMOVUPS      (CX)(R11*8), Y4
 	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
+	VMOVUPS      32(CX)(R11*8), Y4
 	VMULPD       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R10*8), Y4
+	VMOVUPS      64(CX)(R11*8), Y4
 	VMULPD       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VMULPD       Y4, Y3, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R10*8)
-	VMOVUPS      Y1, 32(DX)(R10*8)
-	VMOVUPS      Y2, 64(DX)(R10*8)
-	VMOVUPS      Y3, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l154
+	VMOVUPS      Y0, (DX)(R11*8)
+	VMOVUPS      Y1, 32(DX)(R11*8)
+	VMOVUPS      Y2, 64(DX)(R11*8)
+	VMOVUPS      Y3, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l219
 
-l155:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l157
+l220:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l223
 
-l156:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (BX)(R10*8), Y1
+l222:
+	TESTQ      R8, R8
+	JZ         l224
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l224
+	PREFETCHT1 (DI)(R13*1)
+
+l224:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (BX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l156
+	VMOVUPS      Y0, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l222
 
-l157:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l158
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+l223:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l225
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l226
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l226
+	PREFETCHT1 (DI)(R13*1)
+
+l226:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+	VMASKMOVPD   (BX)(R11*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l158:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l225:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l153
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l218
 	VZEROUPPER
 	RET
 
@@ -4839,149 +5094,161 @@ TEXT ·avx2Float64ProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l159:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l160
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
-
-l160:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l162
-
-l161:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*8), Y4
-	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
-	VMULPD       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y4
-	VMULPD       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
-	VMULPD       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y4, Y2, Y2
-	VMULPD       Y4, Y3, Y3
-	VMULPD       Y4, Y1, Y1
-	VMOVNTPS     Y0, (DX)(R10*8)
-	VMOVNTPS     Y2, 32(DX)(R10*8)
-	VMOVNTPS     Y3, 64(DX)(R10*8)
-	VMOVNTPS     Y1, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l161
-
-l162:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l164
-
-l163:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
-	VMULPD       Y1, Y0, Y0
+l227:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVNTPS     Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l163
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l228
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y2
+	NEGQ         R12
+	TESTQ        R8, R8
+	JZ           l229
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l229
+	PREFETCHT1   (DI)(R13*1)
 
-l164:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l165
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+l229:
+	VMASKMOVPD (AX)(R11*8), Y2, Y3
+	VSUBPD     Y0, Y3, Y3
+	VMASKMOVPD (CX)(R11*8), Y2, Y4
+	VMULPD     Y4, Y3, Y3
+	VMULPD     Y1, Y3, Y3
+	VMASKMOVPD Y3, Y2, (DX)(R11*8)
+	ADDQ       R12, R11
 
-l165:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l228:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l231
+
+l230:
+	TESTQ      R8, R8
+	JZ         l232
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l232
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l232:
+	VMOVUPS  (AX)(R11*8), Y2
+	VSUBPD   Y0, Y2, Y2
+	VMOVUPS  32(AX)(R11*8), Y3
+	VSUBPD   Y0, Y3, Y3
+	VMOVUPS  64(AX)(R11*8), Y4
+	VSUBPD   Y0, Y4, Y4
+	VMOVUPS  96(AX)(R11*8), Y5
+	VSUBPD   Y0, Y5, Y5
+	VMOVUPS  (CX)(R11*8), Y6
+	VMULPD   Y6, Y2, Y2
+	VMOVUPS  32(CX)(R11*8), Y6
+	VMULPD   Y6, Y3, Y3
+	VMOVUPS  64(CX)(R11*8), Y6
+	VMULPD   Y6, Y4, Y4
+	VMOVUPS  96(CX)(R11*8), Y6
+	VMULPD   Y6, Y5, Y5
+	VMULPD   Y1, Y2, Y2
+	VMULPD   Y1, Y3, Y3
+	VMULPD   Y1, Y4, Y4
+	VMULPD   Y1, Y5, Y5
+	VMOVNTPS Y2, (DX)(R11*8)
+	VMOVNTPS Y3, 32(DX)(R11*8)
+	VMOVNTPS Y4, 64(DX)(R11*8)
+	VMOVNTPS Y5, 96(DX)(R11*8)
+	ADDQ     $0x10, R11
+	CMPQ     R11, R12
+	JLE      l230
+
+l231:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l234
+
+l233:
+	TESTQ      R8, R8
+	JZ         l235
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l235
+	PREFETCHT1 (DI)(R13*1)
+
+l235:
+	VMOVUPS  (AX)(R11*8), Y2
+	VSUBPD   Y0, Y2, Y2
+	VMOVUPS  (CX)(R11*8), Y3
+	VMULPD   Y3, Y2, Y2
+	VMULPD   Y1, Y2, Y2
+	VMOVNTPS Y2, (DX)(R11*8)
+	ADDQ     $0x04, R11
+	CMPQ     R11, R12
+	JLE      l233
+
+l234:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l236
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l237
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l237
+	PREFETCHT1 (DI)(R13*1)
+
+l237:
+	VMASKMOVPD (AX)(R11*8), Y2, Y3
+	VSUBPD     Y0, Y3, Y0
+	VMASKMOVPD (CX)(R11*8), Y2, Y3
+	VMULPD     Y3, Y0, Y0
+	VMULPD     Y1, Y0, Y0
+	VMASKMOVPD Y0, Y2, (DX)(R11*8)
+	ADDQ       R12, R11
+
+l236:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l159
+	DECQ  R10
+	JG    l227
 	VZEROUPPER
 	RET
 
@@ -5001,141 +5268,151 @@ TEXT ·avx2Float64KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l166:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l168
-
-l167:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*8), Y4
-	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
-	VMULPD       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y4
-	VMULPD       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
-	VMULPD       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y4, Y2, Y2
-	VMULPD       Y4, Y3, Y3
-	VMULPD       Y4, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*8), Y4
-	VCMPPD       $0x04, Y5, Y4, Y4
-	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*8), Y0
-	VCMPPD       $0x04, Y5, Y0, Y0
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      64(CX)(R10*8), Y2
-	VCMPPD       $0x04, Y5, Y2, Y2
-	VANDPS       Y3, Y2, Y2
-	VMOVUPS      96(CX)(R10*8), Y3
-	VCMPPD       $0x04, Y5, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVUPS      Y4, (DX)(R10*8)
-	VMOVUPS      Y0, 32(DX)(R10*8)
-	VMOVUPS      Y2, 64(DX)(R10*8)
-	VMOVUPS      Y3, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l167
-
-l168:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l170
-
-l169:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
-	VMULPD       Y1, Y0, Y0
+l238:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l240
+
+l239:
+	TESTQ      R8, R8
+	JZ         l241
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l241
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l241:
+	VMOVUPS      (AX)(R11*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R11*8), Y3
+	VSUBPD       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R11*8), Y4
+	VSUBPD       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R11*8), Y5
+	VSUBPD       Y0, Y5, Y5
+	VMOVUPS      (CX)(R11*8), Y6
+	VMULPD       Y6, Y2, Y2
+	VMOVUPS      32(CX)(R11*8), Y6
+	VMULPD       Y6, Y3, Y3
+	VMOVUPS      64(CX)(R11*8), Y6
+	VMULPD       Y6, Y4, Y4
+	VMOVUPS      96(CX)(R11*8), Y6
+	VMULPD       Y6, Y5, Y5
+	VMULPD       Y1, Y2, Y2
+	VMULPD       Y1, Y3, Y3
+	VMULPD       Y1, Y4, Y4
+	VMULPD       Y1, Y5, Y5
+	VBROADCASTSD c0<>+0(SB), Y7
+	VMOVUPS      (CX)(R11*8), Y6
+	VCMPPD       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VMOVUPS      32(CX)(R11*8), Y2
+	VCMPPD       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(CX)(R11*8), Y3
+	VCMPPD       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R11*8), Y4
+	VCMPPD       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VMOVUPS      Y6, (DX)(R11*8)
+	VMOVUPS      Y2, 32(DX)(R11*8)
+	VMOVUPS      Y3, 64(DX)(R11*8)
+	VMOVUPS      Y4, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l239
+
+l240:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l243
+
+l242:
+	TESTQ      R8, R8
+	JZ         l244
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l244
+	PREFETCHT1 (DI)(R13*1)
+
+l244:
+	VMOVUPS      (AX)(R11*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	VMOVUPS      (CX)(R11*8), Y3
+	VMULPD       Y3, Y2, Y2
+	VMULPD       Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R11*8), Y4
+	VCMPPD       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      Y3, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l242
+
+l243:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l245
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l246
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l246
+	PREFETCHT1 (DI)(R13*1)
+
+l246:
+	VMASKMOVPD   (AX)(R11*8), Y2, Y3
+	VSUBPD       Y0, Y3, Y0
+	VMASKMOVPD   (CX)(R11*8), Y2, Y3
+	VMULPD       Y3, Y0, Y0
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*8), Y2
-	VCMPPD       $0x04, Y1, Y2, Y1
+	VMASKMOVPD   (CX)(R11*8), Y2, Y3
+	VCMPPD       $0x04, Y1, Y3, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l169
+	VMASKMOVPD   Y1, Y2, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l170:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l171
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
-	VCMPPD       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
-
-l171:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l245:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l166
+	DECQ  R10
+	JG    l238
 	VZEROUPPER
 	RET
 
@@ -5155,143 +5432,159 @@ TEXT ·avx2Float64KeptProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l172:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l174
+l247:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l249
 
-l173:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (BX)(R10*8), Y1
+l248:
+	TESTQ      R8, R8
+	JZ         l250
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l250
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l250:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (BX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y1
-	VMOVUPS      32(BX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y1
+	VMOVUPS      32(BX)(R11*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R10*8), Y2
-	VMOVUPS      64(BX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y2
+	VMOVUPS      64(BX)(R11*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R10*8), Y3
-	VMOVUPS      96(BX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y3
+	VMOVUPS      96(BX)(R11*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VMOVUPS      (CX)(R10*8), Y4
+	VMOVUPS      (CX)(R11*8), Y4
 	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
+	VMOVUPS      32(CX)(R11*8), Y4
 	VMULPD       Y4, Y1, Y1
-	VMOVUPS      64(CX)(R10*8), Y4
+	VMOVUPS      64(CX)(R11*8), Y4
 	VMULPD       Y4, Y2, Y2
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VMULPD       Y4, Y3, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*8), Y4
+	VMOVUPS      (CX)(R11*8), Y4
 	VCMPPD       $0x04, Y5, Y4, Y4
 	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*8), Y0
+	VMOVUPS      32(CX)(R11*8), Y0
 	VCMPPD       $0x04, Y5, Y0, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      64(CX)(R10*8), Y1
+	VMOVUPS      64(CX)(R11*8), Y1
 	VCMPPD       $0x04, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      96(CX)(R10*8), Y2
+	VMOVUPS      96(CX)(R11*8), Y2
 	VCMPPD       $0x04, Y5, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      Y4, (DX)(R10*8)
-	VMOVUPS      Y0, 32(DX)(R10*8)
-	VMOVUPS      Y1, 64(DX)(R10*8)
-	VMOVUPS      Y2, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l173
+	VMOVUPS      Y4, (DX)(R11*8)
+	VMOVUPS      Y0, 32(DX)(R11*8)
+	VMOVUPS      Y1, 64(DX)(R11*8)
+	VMOVUPS      Y2, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l248
 
-l174:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l176
+l249:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l252
 
-l175:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (BX)(R10*8), Y1
+l251:
+	TESTQ      R8, R8
+	JZ         l253
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l253
+	PREFETCHT1 (DI)(R13*1)
+
+l253:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (BX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VCMPPD       $0x04, Y1, Y2, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVUPS      Y1, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l175
+	VMOVUPS      Y1, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l251
 
-l176:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l177
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+l252:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l254
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l255
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l255
+	PREFETCHT1 (DI)(R13*1)
+
+l255:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+	VMASKMOVPD   (BX)(R11*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VMASKMOVPD   (CX)(R11*8), Y0, Y3
 	VCMPPD       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y2, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l177:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l254:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l172
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l247
 	VZEROUPPER
 	RET
 
@@ -5311,174 +5604,186 @@ TEXT ·avx2Float64KeptProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l178:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l179
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
-	VCMPPD       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
-
-l179:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l181
-
-l180:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VMOVUPS      (CX)(R10*8), Y4
-	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y4
-	VMULPD       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y4
-	VMULPD       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
-	VMULPD       Y4, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
-	VMULPD       Y4, Y0, Y0
-	VMULPD       Y4, Y2, Y2
-	VMULPD       Y4, Y3, Y3
-	VMULPD       Y4, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (CX)(R10*8), Y4
-	VCMPPD       $0x04, Y5, Y4, Y4
-	VANDPS       Y0, Y4, Y4
-	VMOVUPS      32(CX)(R10*8), Y0
-	VCMPPD       $0x04, Y5, Y0, Y0
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      64(CX)(R10*8), Y2
-	VCMPPD       $0x04, Y5, Y2, Y2
-	VANDPS       Y3, Y2, Y2
-	VMOVUPS      96(CX)(R10*8), Y3
-	VCMPPD       $0x04, Y5, Y3, Y3
-	VANDPS       Y1, Y3, Y3
-	VMOVNTPS     Y4, (DX)(R10*8)
-	VMOVNTPS     Y0, 32(DX)(R10*8)
-	VMOVNTPS     Y2, 64(DX)(R10*8)
-	VMOVNTPS     Y3, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l180
-
-l181:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l183
-
-l182:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VBROADCASTSD (BX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
-	VMULPD       Y1, Y0, Y0
+l256:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Y0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Y1
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x1f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l257
+	LEAQ         masks<>+32(SB), R13
+	NEGQ         R12
+	VMOVUPS      (R13)(R12*8), Y2
+	NEGQ         R12
+	TESTQ        R8, R8
+	JZ           l258
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l258
+	PREFETCHT1   (DI)(R13*1)
+
+l258:
+	VMASKMOVPD   (AX)(R11*8), Y2, Y3
+	VSUBPD       Y0, Y3, Y3
+	VMASKMOVPD   (CX)(R11*8), Y2, Y4
+	VMULPD       Y4, Y3, Y3
+	VMULPD       Y1, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y4
+	VMASKMOVPD   (CX)(R11*8), Y2, Y5
+	VCMPPD       $0x04, Y4, Y5, Y4
+	VANDPS       Y3, Y4, Y4
+	VMASKMOVPD   Y4, Y2, (DX)(R11*8)
+	ADDQ         R12, R11
+
+l257:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l260
+
+l259:
+	TESTQ      R8, R8
+	JZ         l261
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l261
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l261:
+	VMOVUPS      (AX)(R11*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R11*8), Y3
+	VSUBPD       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R11*8), Y4
+	VSUBPD       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R11*8), Y5
+	VSUBPD       Y0, Y5, Y5
+	VMOVUPS      (CX)(R11*8), Y6
+	VMULPD       Y6, Y2, Y2
+	VMOVUPS      32(CX)(R11*8), Y6
+	VMULPD       Y6, Y3, Y3
+	VMOVUPS      64(CX)(R11*8), Y6
+	VMULPD       Y6, Y4, Y4
+	VMOVUPS      96(CX)(R11*8), Y6
+	VMULPD       Y6, Y5, Y5
+	VMULPD       Y1, Y2, Y2
+	VMULPD       Y1, Y3, Y3
+	VMULPD       Y1, Y4, Y4
+	VMULPD       Y1, Y5, Y5
+	VBROADCASTSD c0<>+0(SB), Y7
+	VMOVUPS      (CX)(R11*8), Y6
+	VCMPPD       $0x04, Y7, Y6, Y6
+	VANDPS       Y2, Y6, Y6
+	VMOVUPS      32(CX)(R11*8), Y2
+	VCMPPD       $0x04, Y7, Y2, Y2
+	VANDPS       Y3, Y2, Y2
+	VMOVUPS      64(CX)(R11*8), Y3
+	VCMPPD       $0x04, Y7, Y3, Y3
+	VANDPS       Y4, Y3, Y3
+	VMOVUPS      96(CX)(R11*8), Y4
+	VCMPPD       $0x04, Y7, Y4, Y4
+	VANDPS       Y5, Y4, Y4
+	VMOVNTPS     Y6, (DX)(R11*8)
+	VMOVNTPS     Y2, 32(DX)(R11*8)
+	VMOVNTPS     Y3, 64(DX)(R11*8)
+	VMOVNTPS     Y4, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l259
+
+l260:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l263
+
+l262:
+	TESTQ      R8, R8
+	JZ         l264
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l264
+	PREFETCHT1 (DI)(R13*1)
+
+l264:
+	VMOVUPS      (AX)(R11*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	VMOVUPS      (CX)(R11*8), Y3
+	VMULPD       Y3, Y2, Y2
+	VMULPD       Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (CX)(R11*8), Y4
+	VCMPPD       $0x04, Y3, Y4, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVNTPS     Y3, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l262
+
+l263:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l265
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l266
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l266
+	PREFETCHT1 (DI)(R13*1)
+
+l266:
+	VMASKMOVPD   (AX)(R11*8), Y2, Y3
+	VSUBPD       Y0, Y3, Y0
+	VMASKMOVPD   (CX)(R11*8), Y2, Y3
+	VMULPD       Y3, Y0, Y0
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*8), Y2
-	VCMPPD       $0x04, Y1, Y2, Y1
+	VMASKMOVPD   (CX)(R11*8), Y2, Y3
+	VCMPPD       $0x04, Y1, Y3, Y1
 	VANDPS       Y0, Y1, Y1
-	VMOVNTPS     Y1, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l182
+	VMASKMOVPD   Y1, Y2, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l183:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l184
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
-	VCMPPD       $0x04, Y2, Y3, Y2
-	VANDPS       Y1, Y2, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
-
-l184:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l265:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l178
+	DECQ  R10
+	JG    l256
 	VZEROUPPER
 	RET
 
@@ -5500,77 +5805,73 @@ TEXT ·avx2Float64HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l185:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l187
-
-l186:
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (BX), Y2
-	VMOVUPS      (CX)(R9*8), Y1
-	VCMPPD       $0x0e, Y2, Y1, Y1
-	VBROADCASTSD (SI), Y3
-	VBLENDVPS    Y1, Y3, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y1
-	VMOVUPS      32(CX)(R9*8), Y4
-	VCMPPD       $0x0e, Y2, Y4, Y4
-	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      64(AX)(R9*8), Y4
-	VMOVUPS      64(CX)(R9*8), Y5
-	VCMPPD       $0x0e, Y2, Y5, Y5
-	VBLENDVPS    Y5, Y3, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VMOVUPS      96(CX)(R9*8), Y6
-	VCMPPD       $0x0e, Y2, Y6, Y2
-	VBLENDVPS    Y2, Y3, Y5, Y5
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y1, 32(DX)(R9*8)
-	VMOVUPS      Y4, 64(DX)(R9*8)
-	VMOVUPS      Y5, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
+l267:
+	XORQ         R9, R9
+	VBROADCASTSD (BX), Y0
+	VBROADCASTSD (SI), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
 	CMPQ         R9, R10
-	JLE          l186
+	JG           l269
 
-l187:
+l268:
+	VMOVUPS   (AX)(R9*8), Y2
+	VMOVUPS   (CX)(R9*8), Y3
+	VCMPPD    $0x0e, Y0, Y3, Y3
+	VBLENDVPS Y3, Y1, Y2, Y2
+	VMOVUPS   32(AX)(R9*8), Y3
+	VMOVUPS   32(CX)(R9*8), Y4
+	VCMPPD    $0x0e, Y0, Y4, Y4
+	VBLENDVPS Y4, Y1, Y3, Y3
+	VMOVUPS   64(AX)(R9*8), Y4
+	VMOVUPS   64(CX)(R9*8), Y5
+	VCMPPD    $0x0e, Y0, Y5, Y5
+	VBLENDVPS Y5, Y1, Y4, Y4
+	VMOVUPS   96(AX)(R9*8), Y5
+	VMOVUPS   96(CX)(R9*8), Y6
+	VCMPPD    $0x0e, Y0, Y6, Y6
+	VBLENDVPS Y6, Y1, Y5, Y5
+	VMOVUPS   Y2, (DX)(R9*8)
+	VMOVUPS   Y3, 32(DX)(R9*8)
+	VMOVUPS   Y4, 64(DX)(R9*8)
+	VMOVUPS   Y5, 96(DX)(R9*8)
+	ADDQ      $0x10, R9
+	CMPQ      R9, R10
+	JLE       l268
+
+l269:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l189
+	JG   l271
 
-l188:
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (BX), Y1
-	VMOVUPS      (CX)(R9*8), Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD (SI), Y2
-	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l188
+l270:
+	VMOVUPS   (AX)(R9*8), Y2
+	VMOVUPS   (CX)(R9*8), Y3
+	VCMPPD    $0x0e, Y0, Y3, Y3
+	VBLENDVPS Y3, Y1, Y2, Y2
+	VMOVUPS   Y2, (DX)(R9*8)
+	ADDQ      $0x04, R9
+	CMPQ      R9, R10
+	JLE       l270
 
-l189:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l190
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (BX), Y2
-	VMASKMOVPD   (CX)(R9*8), Y0, Y3
-	VCMPPD       $0x0e, Y2, Y3, Y2
-	VBROADCASTSD (SI), Y3
-	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+l271:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l272
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y2
+	NEGQ       R10
+	VMASKMOVPD (AX)(R9*8), Y2, Y3
+	VMASKMOVPD (CX)(R9*8), Y2, Y4
+	VCMPPD     $0x0e, Y0, Y4, Y0
+	VBLENDVPS  Y0, Y1, Y3, Y3
+	VMASKMOVPD Y3, Y2, (DX)(R9*8)
+	ADDQ       R10, R9
 
-l190:
+l272:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -5579,7 +5880,7 @@ l190:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l185
+	JG   l267
 	VZEROUPPER
 	RET
 
@@ -5601,14 +5902,14 @@ TEXT ·avx2Float64HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l191:
+l273:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l193
+	JG   l275
 
-l192:
+l274:
 	VMOVUPS   (AX)(R9*8), Y0
 	VMOVUPS   (BX)(R9*8), Y1
 	VMOVUPS   (CX)(R9*8), Y2
@@ -5639,15 +5940,15 @@ l192:
 	VMOVUPS   Y3, 96(DX)(R9*8)
 	ADDQ      $0x10, R9
 	CMPQ      R9, R10
-	JLE       l192
+	JLE       l274
 
-l193:
+l275:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l195
+	JG   l277
 
-l194:
+l276:
 	VMOVUPS   (AX)(R9*8), Y0
 	VMOVUPS   (BX)(R9*8), Y1
 	VMOVUPS   (CX)(R9*8), Y2
@@ -5657,13 +5958,13 @@ l194:
 	VMOVUPS   Y0, (DX)(R9*8)
 	ADDQ      $0x04, R9
 	CMPQ      R9, R10
-	JLE       l194
+	JLE       l276
 
-l195:
+l277:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l196
+	JZ         l278
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
@@ -5677,14 +5978,14 @@ l195:
 	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l196:
+l278:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	LEAQ (DX)(R9*8), DX
 	DECQ R8
-	JG   l191
+	JG   l273
 	VZEROUPPER
 	RET
 
@@ -5704,33 +6005,40 @@ TEXT ·avx2Float64MinusExpRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l197:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l199
+l279:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l281
 
-l198:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Y0
+l280:
+	TESTQ      R8, R8
+	JZ         l282
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l282
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l282:
+	VMOVUPS      (CX)(R11*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(CX)(R11*8), Y2
 	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(CX)(R11*8), Y3
 	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VMULPD       Y1, Y4, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
 	VMAXPD       Y0, Y4, Y0
@@ -5827,42 +6135,47 @@ l198:
 	VMULPD       Y6, Y9, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VMOVUPS      (AX)(R10*8), Y4
+	VMOVUPS      (AX)(R11*8), Y4
 	VBROADCASTSD (BX), Y5
 	VFNMADD213PD Y4, Y5, Y0
-	VMOVUPS      32(AX)(R10*8), Y4
+	VMOVUPS      32(AX)(R11*8), Y4
 	VFNMADD213PD Y4, Y5, Y1
-	VMOVUPS      64(AX)(R10*8), Y4
+	VMOVUPS      64(AX)(R11*8), Y4
 	VFNMADD213PD Y4, Y5, Y2
-	VMOVUPS      96(AX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y4
 	VFNMADD213PD Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R10*8)
-	VMOVUPS      Y1, 32(DX)(R10*8)
-	VMOVUPS      Y2, 64(DX)(R10*8)
-	VMOVUPS      Y3, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l198
+	VMOVUPS      Y0, (DX)(R11*8)
+	VMOVUPS      Y1, 32(DX)(R11*8)
+	VMOVUPS      Y2, 64(DX)(R11*8)
+	VMOVUPS      Y3, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l280
 
-l199:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l201
+l281:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l284
 
-l200:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Y0
+l283:
+	TESTQ      R8, R8
+	JZ         l285
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l285
+	PREFETCHT1 (DI)(R13*1)
+
+l285:
+	VMOVUPS      (CX)(R11*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
@@ -5900,32 +6213,37 @@ l200:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VFMADD213PD  Y3, Y0, Y1
 	VMULPD       Y2, Y1, Y0
-	VMOVUPS      (AX)(R10*8), Y1
+	VMOVUPS      (AX)(R11*8), Y1
 	VBROADCASTSD (BX), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l200
+	VMOVUPS      Y0, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l283
 
-l201:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l202
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+l284:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l286
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l287
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l287
+	PREFETCHT1 (DI)(R13*1)
+
+l287:
+	VMASKMOVPD   (CX)(R11*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
@@ -5963,29 +6281,28 @@ l201:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VMASKMOVPD   (AX)(R11*8), Y0, Y2
 	VBROADCASTSD (BX), Y3
 	VFNMADD213PD Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l202:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l286:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l197
+	DECQ  R10
+	JG    l279
 	VZEROUPPER
 	RET
 
@@ -6008,33 +6325,40 @@ TEXT ·avx2Float64MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l203:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l205
+l288:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l290
 
-l204:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Y0
+l289:
+	TESTQ      R8, R8
+	JZ         l291
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l291
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l291:
+	VMOVUPS      (CX)(R11*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(CX)(R11*8), Y2
 	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(CX)(R11*8), Y3
 	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VMULPD       Y1, Y4, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
 	VMAXPD       Y0, Y4, Y0
@@ -6131,45 +6455,50 @@ l204:
 	VMULPD       Y6, Y9, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VMOVUPS      (AX)(R10*8), Y4
-	VMOVUPS      (BX)(R10*8), Y5
+	VMOVUPS      (AX)(R11*8), Y4
+	VMOVUPS      (BX)(R11*8), Y5
 	VFNMADD213PD Y4, Y5, Y0
-	VMOVUPS      32(AX)(R10*8), Y4
-	VMOVUPS      32(BX)(R10*8), Y5
+	VMOVUPS      32(AX)(R11*8), Y4
+	VMOVUPS      32(BX)(R11*8), Y5
 	VFNMADD213PD Y4, Y5, Y1
-	VMOVUPS      64(AX)(R10*8), Y4
-	VMOVUPS      64(BX)(R10*8), Y5
+	VMOVUPS      64(AX)(R11*8), Y4
+	VMOVUPS      64(BX)(R11*8), Y5
 	VFNMADD213PD Y4, Y5, Y2
-	VMOVUPS      96(AX)(R10*8), Y4
-	VMOVUPS      96(BX)(R10*8), Y5
+	VMOVUPS      96(AX)(R11*8), Y4
+	VMOVUPS      96(BX)(R11*8), Y5
 	VFNMADD213PD Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
-	VMOVUPS      Y0, (DX)(R10*8)
-	VMOVUPS      Y1, 32(DX)(R10*8)
-	VMOVUPS      Y2, 64(DX)(R10*8)
-	VMOVUPS      Y3, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l204
+	VMOVUPS      Y0, (DX)(R11*8)
+	VMOVUPS      Y1, 32(DX)(R11*8)
+	VMOVUPS      Y2, 64(DX)(R11*8)
+	VMOVUPS      Y3, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l289
 
-l205:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l207
+l290:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l293
 
-l206:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Y0
+l292:
+	TESTQ      R8, R8
+	JZ         l294
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l294
+	PREFETCHT1 (DI)(R13*1)
+
+l294:
+	VMOVUPS      (CX)(R11*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
@@ -6207,32 +6536,37 @@ l206:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VFMADD213PD  Y3, Y0, Y1
 	VMULPD       Y2, Y1, Y0
-	VMOVUPS      (AX)(R10*8), Y1
-	VMOVUPS      (BX)(R10*8), Y2
+	VMOVUPS      (AX)(R11*8), Y1
+	VMOVUPS      (BX)(R11*8), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l206
+	VMOVUPS      Y0, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l292
 
-l207:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l208
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+l293:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l295
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l296
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l296
+	PREFETCHT1 (DI)(R13*1)
+
+l296:
+	VMASKMOVPD   (CX)(R11*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
@@ -6270,28 +6604,27 @@ l207:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
-	VMASKMOVPD   (BX)(R10*8), Y0, Y3
+	VMASKMOVPD   (AX)(R11*8), Y0, Y2
+	VMASKMOVPD   (BX)(R11*8), Y0, Y3
 	VFNMADD213PD Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l208:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l295:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l203
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l288
 	VZEROUPPER
 	RET
 
@@ -6311,30 +6644,37 @@ TEXT ·avx2Float64MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l209:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x1f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l210
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+l297:
+	XORQ       R11, R11
+	MOVQ       DX, R12
+	NEGQ       R12
+	ANDQ       $0x1f, R12
+	SHRQ       $0x03, R12
+	CMPQ       R12, R9
+	CMOVQGT    R9, R12
+	TESTQ      R12, R12
+	JZ         l298
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l299
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l299
+	PREFETCHT1 (DI)(R13*1)
+
+l299:
+	VMASKMOVPD   (CX)(R11*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
@@ -6372,37 +6712,42 @@ l209:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VMASKMOVPD   (AX)(R11*8), Y0, Y2
 	VBROADCASTSD (BX), Y3
 	VFNMADD213PD Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l210:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l212
+l298:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l301
 
-l211:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Y0
+l300:
+	TESTQ      R8, R8
+	JZ         l302
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l302
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l302:
+	VMOVUPS      (CX)(R11*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(CX)(R11*8), Y2
 	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(CX)(R11*8), Y3
 	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VMULPD       Y1, Y4, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y4
 	VMAXPD       Y0, Y4, Y0
@@ -6499,42 +6844,47 @@ l211:
 	VMULPD       Y6, Y9, Y1
 	VMULPD       Y7, Y10, Y2
 	VMULPD       Y8, Y11, Y3
-	VMOVUPS      (AX)(R10*8), Y4
+	VMOVUPS      (AX)(R11*8), Y4
 	VBROADCASTSD (BX), Y5
 	VFNMADD213PD Y4, Y5, Y0
-	VMOVUPS      32(AX)(R10*8), Y4
+	VMOVUPS      32(AX)(R11*8), Y4
 	VFNMADD213PD Y4, Y5, Y1
-	VMOVUPS      64(AX)(R10*8), Y4
+	VMOVUPS      64(AX)(R11*8), Y4
 	VFNMADD213PD Y4, Y5, Y2
-	VMOVUPS      96(AX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y4
 	VFNMADD213PD Y4, Y5, Y3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y4
 	VMULPD       Y4, Y0, Y0
 	VMULPD       Y4, Y1, Y1
 	VMULPD       Y4, Y2, Y2
 	VMULPD       Y4, Y3, Y3
-	VMOVNTPS     Y0, (DX)(R10*8)
-	VMOVNTPS     Y1, 32(DX)(R10*8)
-	VMOVNTPS     Y2, 64(DX)(R10*8)
-	VMOVNTPS     Y3, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l211
+	VMOVNTPS     Y0, (DX)(R11*8)
+	VMOVNTPS     Y1, 32(DX)(R11*8)
+	VMOVNTPS     Y2, 64(DX)(R11*8)
+	VMOVNTPS     Y3, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l300
 
-l212:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l214
+l301:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l304
 
-l213:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Y0
+l303:
+	TESTQ      R8, R8
+	JZ         l305
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l305
+	PREFETCHT1 (DI)(R13*1)
+
+l305:
+	VMOVUPS      (CX)(R11*8), Y0
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VMULPD       Y1, Y0, Y0
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y1
@@ -6572,32 +6922,37 @@ l213:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VFMADD213PD  Y3, Y0, Y1
 	VMULPD       Y2, Y1, Y0
-	VMOVUPS      (AX)(R10*8), Y1
+	VMOVUPS      (AX)(R11*8), Y1
 	VBROADCASTSD (BX), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVNTPS     Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l213
+	VMOVNTPS     Y0, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l303
 
-l214:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l215
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+l304:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l306
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l307
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l307
+	PREFETCHT1 (DI)(R13*1)
+
+l307:
+	VMASKMOVPD   (CX)(R11*8), Y0, Y1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD cc08ff80000000000<>+0(SB), Y2
@@ -6635,29 +6990,28 @@ l214:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VFMADD213PD  Y4, Y1, Y2
 	VMULPD       Y3, Y2, Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VMASKMOVPD   (AX)(R11*8), Y0, Y2
 	VBROADCASTSD (BX), Y3
 	VFNMADD213PD Y2, Y3, Y1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Y2
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l215:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l306:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l209
+	DECQ  R10
+	JG    l297
 	VZEROUPPER
 	RET
 
@@ -6679,77 +7033,73 @@ TEXT ·avx2Float64AxpbyRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l216:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l218
-
-l217:
-	VMOVUPS      (CX)(R9*8), Y0
+l308:
+	XORQ         R9, R9
+	VBROADCASTSD (BX), Y0
 	VBROADCASTSD (SI), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMULPD       Y1, Y4, Y1
-	VMOVUPS      (AX)(R9*8), Y4
-	VBROADCASTSD (BX), Y5
-	VFMADD213PD  Y0, Y5, Y4
-	VMOVUPS      32(AX)(R9*8), Y0
-	VFMADD213PD  Y2, Y5, Y0
-	VMOVUPS      64(AX)(R9*8), Y2
-	VFMADD213PD  Y3, Y5, Y2
-	VMOVUPS      96(AX)(R9*8), Y3
-	VFMADD213PD  Y1, Y5, Y3
-	VMOVUPS      Y4, (DX)(R9*8)
-	VMOVUPS      Y0, 32(DX)(R9*8)
-	VMOVUPS      Y2, 64(DX)(R9*8)
-	VMOVUPS      Y3, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
 	CMPQ         R9, R10
-	JLE          l217
+	JG           l310
 
-l218:
+l309:
+	VMOVUPS     (CX)(R9*8), Y2
+	VMULPD      Y1, Y2, Y2
+	VMOVUPS     32(CX)(R9*8), Y3
+	VMULPD      Y1, Y3, Y3
+	VMOVUPS     64(CX)(R9*8), Y4
+	VMULPD      Y1, Y4, Y4
+	VMOVUPS     96(CX)(R9*8), Y5
+	VMULPD      Y1, Y5, Y5
+	VMOVUPS     (AX)(R9*8), Y6
+	VFMADD213PD Y2, Y0, Y6
+	VMOVUPS     32(AX)(R9*8), Y2
+	VFMADD213PD Y3, Y0, Y2
+	VMOVUPS     64(AX)(R9*8), Y3
+	VFMADD213PD Y4, Y0, Y3
+	VMOVUPS     96(AX)(R9*8), Y4
+	VFMADD213PD Y5, Y0, Y4
+	VMOVUPS     Y6, (DX)(R9*8)
+	VMOVUPS     Y2, 32(DX)(R9*8)
+	VMOVUPS     Y3, 64(DX)(R9*8)
+	VMOVUPS     Y4, 96(DX)(R9*8)
+	ADDQ        $0x10, R9
+	CMPQ        R9, R10
+	JLE         l309
+
+l310:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l220
+	JG   l312
 
-l219:
-	VMOVUPS      (CX)(R9*8), Y0
-	VBROADCASTSD (SI), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y0, Y2, Y1
-	VMOVUPS      Y1, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l219
+l311:
+	VMOVUPS     (CX)(R9*8), Y2
+	VMULPD      Y1, Y2, Y2
+	VMOVUPS     (AX)(R9*8), Y3
+	VFMADD213PD Y2, Y0, Y3
+	VMOVUPS     Y3, (DX)(R9*8)
+	ADDQ        $0x04, R9
+	CMPQ        R9, R10
+	JLE         l311
 
-l220:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l221
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VBROADCASTSD (SI), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y1, Y3, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+l312:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l313
+	LEAQ        masks<>+32(SB), R11
+	NEGQ        R10
+	VMOVUPS     (R11)(R10*8), Y2
+	NEGQ        R10
+	VMASKMOVPD  (CX)(R9*8), Y2, Y3
+	VMULPD      Y1, Y3, Y1
+	VMASKMOVPD  (AX)(R9*8), Y2, Y3
+	VFMADD213PD Y1, Y0, Y3
+	VMASKMOVPD  Y3, Y2, (DX)(R9*8)
+	ADDQ        R10, R9
 
-l221:
+l313:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -6758,7 +7108,7 @@ l221:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l216
+	JG   l308
 	VZEROUPPER
 	RET
 
@@ -6780,14 +7130,14 @@ TEXT ·avx2Float64AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l222:
+l314:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l224
+	JG   l316
 
-l223:
+l315:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -6818,15 +7168,15 @@ l223:
 	VMOVUPS     Y2, 96(DX)(R9*8)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l223
+	JLE         l315
 
-l224:
+l316:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l226
+	JG   l318
 
-l225:
+l317:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -6836,13 +7186,13 @@ l225:
 	VMOVUPS     Y1, (DX)(R9*8)
 	ADDQ        $0x04, R9
 	CMPQ        R9, R10
-	JLE         l225
+	JLE         l317
 
-l226:
+l318:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l227
+	JZ          l319
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*8), Y0
@@ -6856,14 +7206,14 @@ l226:
 	VMASKMOVPD  Y2, Y0, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l227:
+l319:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	LEAQ (DX)(R9*8), DX
 	DECQ R8
-	JG   l222
+	JG   l314
 	VZEROUPPER
 	RET
 
@@ -6885,89 +7235,85 @@ TEXT ·avx2Float64AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l228:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l230
-
-l229:
-	VMOVUPS      (CX)(R9*8), Y0
+l320:
+	XORQ         R9, R9
+	VBROADCASTSD (BX), Y0
 	VBROADCASTSD (SI), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMULPD       Y1, Y4, Y1
-	VMOVUPS      (CX)(R9*8), Y4
-	VMULPD       Y4, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y4
-	VMULPD       Y4, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y4
-	VMULPD       Y4, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMULPD       Y4, Y1, Y1
-	VMOVUPS      (AX)(R9*8), Y4
-	VBROADCASTSD (BX), Y5
-	VFMADD213PD  Y0, Y5, Y4
-	VMOVUPS      32(AX)(R9*8), Y0
-	VFMADD213PD  Y2, Y5, Y0
-	VMOVUPS      64(AX)(R9*8), Y2
-	VFMADD213PD  Y3, Y5, Y2
-	VMOVUPS      96(AX)(R9*8), Y3
-	VFMADD213PD  Y1, Y5, Y3
-	VMOVUPS      Y4, (DX)(R9*8)
-	VMOVUPS      Y0, 32(DX)(R9*8)
-	VMOVUPS      Y2, 64(DX)(R9*8)
-	VMOVUPS      Y3, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
 	CMPQ         R9, R10
-	JLE          l229
+	JG           l322
 
-l230:
+l321:
+	VMOVUPS     (CX)(R9*8), Y2
+	VMULPD      Y1, Y2, Y2
+	VMOVUPS     32(CX)(R9*8), Y3
+	VMULPD      Y1, Y3, Y3
+	VMOVUPS     64(CX)(R9*8), Y4
+	VMULPD      Y1, Y4, Y4
+	VMOVUPS     96(CX)(R9*8), Y5
+	VMULPD      Y1, Y5, Y5
+	VMOVUPS     (CX)(R9*8), Y6
+	VMULPD      Y6, Y2, Y2
+	VMOVUPS     32(CX)(R9*8), Y6
+	VMULPD      Y6, Y3, Y3
+	VMOVUPS     64(CX)(R9*8), Y6
+	VMULPD      Y6, Y4, Y4
+	VMOVUPS     96(CX)(R9*8), Y6
+	VMULPD      Y6, Y5, Y5
+	VMOVUPS     (AX)(R9*8), Y6
+	VFMADD213PD Y2, Y0, Y6
+	VMOVUPS     32(AX)(R9*8), Y2
+	VFMADD213PD Y3, Y0, Y2
+	VMOVUPS     64(AX)(R9*8), Y3
+	VFMADD213PD Y4, Y0, Y3
+	VMOVUPS     96(AX)(R9*8), Y4
+	VFMADD213PD Y5, Y0, Y4
+	VMOVUPS     Y6, (DX)(R9*8)
+	VMOVUPS     Y2, 32(DX)(R9*8)
+	VMOVUPS     Y3, 64(DX)(R9*8)
+	VMOVUPS     Y4, 96(DX)(R9*8)
+	ADDQ        $0x10, R9
+	CMPQ        R9, R10
+	JLE         l321
+
+l322:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l232
+	JG   l324
 
-l231:
-	VMOVUPS      (CX)(R9*8), Y0
-	VBROADCASTSD (SI), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*8), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y0, Y2, Y1
-	VMOVUPS      Y1, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l231
+l323:
+	VMOVUPS     (CX)(R9*8), Y2
+	VMULPD      Y1, Y2, Y2
+	VMOVUPS     (CX)(R9*8), Y3
+	VMULPD      Y3, Y2, Y2
+	VMOVUPS     (AX)(R9*8), Y3
+	VFMADD213PD Y2, Y0, Y3
+	VMOVUPS     Y3, (DX)(R9*8)
+	ADDQ        $0x04, R9
+	CMPQ        R9, R10
+	JLE         l323
 
-l232:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l233
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VBROADCASTSD (SI), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y1, Y3, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+l324:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l325
+	LEAQ        masks<>+32(SB), R11
+	NEGQ        R10
+	VMOVUPS     (R11)(R10*8), Y2
+	NEGQ        R10
+	VMASKMOVPD  (CX)(R9*8), Y2, Y3
+	VMULPD      Y1, Y3, Y1
+	VMASKMOVPD  (CX)(R9*8), Y2, Y3
+	VMULPD      Y3, Y1, Y1
+	VMASKMOVPD  (AX)(R9*8), Y2, Y3
+	VFMADD213PD Y1, Y0, Y3
+	VMASKMOVPD  Y3, Y2, (DX)(R9*8)
+	ADDQ        R10, R9
 
-l233:
+l325:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -6976,7 +7322,7 @@ l233:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l228
+	JG   l320
 	VZEROUPPER
 	RET
 
@@ -6998,14 +7344,14 @@ TEXT ·avx2Float64AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l234:
+l326:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l236
+	JG   l328
 
-l235:
+l327:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -7044,15 +7390,15 @@ l235:
 	VMOVUPS     Y2, 96(DX)(R9*8)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l235
+	JLE         l327
 
-l236:
+l328:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l238
+	JG   l330
 
-l237:
+l329:
 	VMOVUPS     (CX)(R9*8), Y0
 	VMOVUPS     (SI)(R9*8), Y1
 	VMULPD      Y1, Y0, Y0
@@ -7064,13 +7410,13 @@ l237:
 	VMOVUPS     Y1, (DX)(R9*8)
 	ADDQ        $0x04, R9
 	CMPQ        R9, R10
-	JLE         l237
+	JLE         l329
 
-l238:
+l330:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l239
+	JZ          l331
 	LEAQ        masks<>+32(SB), R11
 	NEGQ        R10
 	VMOVUPS     (R11)(R10*8), Y0
@@ -7086,20 +7432,20 @@ l238:
 	VMASKMOVPD  Y2, Y0, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l239:
+l331:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	LEAQ (DX)(R9*8), DX
 	DECQ R8
-	JG   l234
+	JG   l326
 	VZEROUPPER
 	RET
 
 // func avx2Float64AdamStepRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64AdamStepRows(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64AdamStepRows(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -7119,153 +7465,159 @@ TEXT ·avx2Float64AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l240:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x10, R14
-	CMPQ R13, R14
-	JG   l242
-
-l241:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Y0
-	VSQRTPD      Y0, Y0
-	VMOVUPS      32(DX)(R13*8), Y1
-	VSQRTPD      Y1, Y1
-	VMOVUPS      64(DX)(R13*8), Y2
-	VSQRTPD      Y2, Y2
-	VMOVUPS      96(DX)(R13*8), Y3
-	VSQRTPD      Y3, Y3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Y4
-	VBROADCASTSD (R8), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VFMADD213PD  Y4, Y5, Y1
-	VFMADD213PD  Y4, Y5, Y2
-	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      (CX)(R13*8), Y4
-	VDIVPD       Y0, Y4, Y0
-	VMOVUPS      32(CX)(R13*8), Y4
-	VDIVPD       Y1, Y4, Y1
-	VMOVUPS      64(CX)(R13*8), Y4
-	VDIVPD       Y2, Y4, Y2
-	VMOVUPS      96(CX)(R13*8), Y4
-	VDIVPD       Y3, Y4, Y3
-	VMOVUPS      (AX)(R13*8), Y4
-	VBROADCASTSD (SI), Y5
-	VMULPD       Y5, Y4, Y4
-	VMOVUPS      32(AX)(R13*8), Y6
-	VMULPD       Y5, Y6, Y6
-	VMOVUPS      64(AX)(R13*8), Y7
-	VMULPD       Y5, Y7, Y7
-	VMOVUPS      96(AX)(R13*8), Y8
-	VMULPD       Y5, Y8, Y5
-	VBROADCASTSD (DI), Y8
-	VFNMADD213PD Y4, Y8, Y0
-	VFNMADD213PD Y6, Y8, Y1
-	VFNMADD213PD Y7, Y8, Y2
-	VFNMADD213PD Y5, Y8, Y3
-	VMOVUPS      Y0, (BX)(R13*8)
-	VMOVUPS      Y1, 32(BX)(R13*8)
-	VMOVUPS      Y2, 64(BX)(R13*8)
-	VMOVUPS      Y3, 96(BX)(R13*8)
-	ADDQ         $0x10, R13
-	CMPQ         R13, R14
-	JLE          l241
-
-l242:
-	MOVQ R11, R14
-	SUBQ $0x04, R14
-	CMPQ R13, R14
-	JG   l244
-
-l243:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Y0
-	VSQRTPD      Y0, Y0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Y1
+l332:
+	XORQ         R14, R14
+	VBROADCASTSD (SI), Y0
+	VBROADCASTSD (DI), Y1
 	VBROADCASTSD (R8), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      (CX)(R13*8), Y1
-	VDIVPD       Y0, Y1, Y0
-	VMOVUPS      (AX)(R13*8), Y1
-	VBROADCASTSD (SI), Y2
-	VMULPD       Y2, Y1, Y1
-	VBROADCASTSD (DI), Y2
-	VFNMADD213PD Y1, Y2, Y0
-	VMOVUPS      Y0, (BX)(R13*8)
-	ADDQ         $0x04, R13
-	CMPQ         R13, R14
-	JLE          l243
-
-l244:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l245
-	LEAQ         masks<>+32(SB), R15
-	NEGQ         R14
-	VMOVUPS      (R15)(R14*8), Y0
-	NEGQ         R14
 	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMASKMOVPD   (DX)(R13*8), Y0, Y1
-	VSQRTPD      Y1, Y1
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Y2
-	VBROADCASTSD (R8), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   (CX)(R13*8), Y0, Y2
-	VDIVPD       Y1, Y2, Y1
-	VMASKMOVPD   (AX)(R13*8), Y0, Y2
-	VBROADCASTSD (SI), Y3
-	VMULPD       Y3, Y2, Y2
-	VBROADCASTSD (DI), Y3
-	VFNMADD213PD Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R13*8)
-	ADDQ         R14, R13
+	VBROADCASTSD 240(R15), Y3
+	MOVQ         R12, R15
+	SUBQ         $0x10, R15
+	CMPQ         R14, R15
+	JG           l334
 
-l245:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*8), AX
-	LEAQ  (CX)(R13*8), CX
-	LEAQ  (DX)(R13*8), DX
-	LEAQ  (BX)(R13*8), BX
+l333:
+	TESTQ      R11, R11
+	JZ         l335
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l335
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+
+l335:
+	VMOVUPS      (DX)(R14*8), Y4
+	VSQRTPD      Y4, Y4
+	VMOVUPS      32(DX)(R14*8), Y5
+	VSQRTPD      Y5, Y5
+	VMOVUPS      64(DX)(R14*8), Y6
+	VSQRTPD      Y6, Y6
+	VMOVUPS      96(DX)(R14*8), Y7
+	VSQRTPD      Y7, Y7
+	VFMADD213PD  Y3, Y2, Y4
+	VFMADD213PD  Y3, Y2, Y5
+	VFMADD213PD  Y3, Y2, Y6
+	VFMADD213PD  Y3, Y2, Y7
+	VMOVUPS      (CX)(R14*8), Y8
+	VDIVPD       Y4, Y8, Y4
+	VMOVUPS      32(CX)(R14*8), Y8
+	VDIVPD       Y5, Y8, Y5
+	VMOVUPS      64(CX)(R14*8), Y8
+	VDIVPD       Y6, Y8, Y6
+	VMOVUPS      96(CX)(R14*8), Y8
+	VDIVPD       Y7, Y8, Y7
+	VMOVUPS      (AX)(R14*8), Y8
+	VMULPD       Y0, Y8, Y8
+	VMOVUPS      32(AX)(R14*8), Y9
+	VMULPD       Y0, Y9, Y9
+	VMOVUPS      64(AX)(R14*8), Y10
+	VMULPD       Y0, Y10, Y10
+	VMOVUPS      96(AX)(R14*8), Y11
+	VMULPD       Y0, Y11, Y11
+	VFNMADD213PD Y8, Y1, Y4
+	VFNMADD213PD Y9, Y1, Y5
+	VFNMADD213PD Y10, Y1, Y6
+	VFNMADD213PD Y11, Y1, Y7
+	VMOVUPS      Y4, (BX)(R14*8)
+	VMOVUPS      Y5, 32(BX)(R14*8)
+	VMOVUPS      Y6, 64(BX)(R14*8)
+	VMOVUPS      Y7, 96(BX)(R14*8)
+	ADDQ         $0x10, R14
+	CMPQ         R14, R15
+	JLE          l333
+
+l334:
+	MOVQ R12, R15
+	SUBQ $0x04, R15
+	CMPQ R14, R15
+	JG   l337
+
+l336:
+	TESTQ      R11, R11
+	JZ         l338
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l338
+	PREFETCHT1 (R10)(BP*1)
+
+l338:
+	VMOVUPS      (DX)(R14*8), Y4
+	VSQRTPD      Y4, Y4
+	VFMADD213PD  Y3, Y2, Y4
+	VMOVUPS      (CX)(R14*8), Y5
+	VDIVPD       Y4, Y5, Y4
+	VMOVUPS      (AX)(R14*8), Y5
+	VMULPD       Y0, Y5, Y5
+	VFNMADD213PD Y5, Y1, Y4
+	VMOVUPS      Y4, (BX)(R14*8)
+	ADDQ         $0x04, R14
+	CMPQ         R14, R15
+	JLE          l336
+
+l337:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l339
+	LEAQ       masks<>+32(SB), BP
+	NEGQ       R15
+	VMOVUPS    (BP)(R15*8), Y4
+	NEGQ       R15
+	TESTQ      R11, R11
+	JZ         l340
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l340
+	PREFETCHT1 (R10)(BP*1)
+
+l340:
+	VMASKMOVPD   (DX)(R14*8), Y4, Y5
+	VSQRTPD      Y5, Y5
+	VFMADD213PD  Y3, Y2, Y5
+	VMASKMOVPD   (CX)(R14*8), Y4, Y2
+	VDIVPD       Y5, Y2, Y2
+	VMASKMOVPD   (AX)(R14*8), Y4, Y3
+	VMULPD       Y0, Y3, Y0
+	VFNMADD213PD Y0, Y1, Y2
+	VMASKMOVPD   Y2, Y4, (BX)(R14*8)
+	ADDQ         R15, R14
+
+l339:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*8), AX
+	LEAQ  (CX)(R14*8), CX
+	LEAQ  (DX)(R14*8), DX
+	LEAQ  (BX)(R14*8), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
 	ADDQ  $0x08, R8
-	DECQ  R12
-	JG    l240
+	DECQ  R13
+	JG    l332
 	VZEROUPPER
 	RET
 
 // func avx2Float64AdamStepColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, FMA3, MMX+
-TEXT ·avx2Float64AdamStepColumns(SB), NOSPLIT, $0-8
+TEXT ·avx2Float64AdamStepColumns(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -7285,153 +7637,169 @@ TEXT ·avx2Float64AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l246:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x10, R14
-	CMPQ R13, R14
-	JG   l248
+l341:
+	XORQ R14, R14
+	MOVQ R12, R15
+	SUBQ $0x10, R15
+	CMPQ R14, R15
+	JG   l343
 
-l247:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Y0
+l342:
+	TESTQ      R11, R11
+	JZ         l344
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l344
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+
+l344:
+	VMOVUPS      (DX)(R14*8), Y0
 	VSQRTPD      Y0, Y0
-	VMOVUPS      32(DX)(R13*8), Y1
+	VMOVUPS      32(DX)(R14*8), Y1
 	VSQRTPD      Y1, Y1
-	VMOVUPS      64(DX)(R13*8), Y2
+	VMOVUPS      64(DX)(R14*8), Y2
 	VSQRTPD      Y2, Y2
-	VMOVUPS      96(DX)(R13*8), Y3
+	VMOVUPS      96(DX)(R14*8), Y3
 	VSQRTPD      Y3, Y3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Y4
-	VMOVUPS      (R8)(R13*8), Y5
+	MOVQ         t+0(FP), BP
+	VBROADCASTSD 240(BP), Y4
+	VMOVUPS      (R8)(R14*8), Y5
 	VFMADD213PD  Y4, Y5, Y0
-	VMOVUPS      32(R8)(R13*8), Y5
+	VMOVUPS      32(R8)(R14*8), Y5
 	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      64(R8)(R13*8), Y5
+	VMOVUPS      64(R8)(R14*8), Y5
 	VFMADD213PD  Y4, Y5, Y2
-	VMOVUPS      96(R8)(R13*8), Y5
+	VMOVUPS      96(R8)(R14*8), Y5
 	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      (CX)(R13*8), Y4
+	VMOVUPS      (CX)(R14*8), Y4
 	VDIVPD       Y0, Y4, Y0
-	VMOVUPS      32(CX)(R13*8), Y4
+	VMOVUPS      32(CX)(R14*8), Y4
 	VDIVPD       Y1, Y4, Y1
-	VMOVUPS      64(CX)(R13*8), Y4
+	VMOVUPS      64(CX)(R14*8), Y4
 	VDIVPD       Y2, Y4, Y2
-	VMOVUPS      96(CX)(R13*8), Y4
+	VMOVUPS      96(CX)(R14*8), Y4
 	VDIVPD       Y3, Y4, Y3
-	VMOVUPS      (AX)(R13*8), Y4
-	VMOVUPS      (SI)(R13*8), Y5
+	VMOVUPS      (AX)(R14*8), Y4
+	VMOVUPS      (SI)(R14*8), Y5
 	VMULPD       Y5, Y4, Y4
-	VMOVUPS      32(AX)(R13*8), Y5
-	VMOVUPS      32(SI)(R13*8), Y6
+	VMOVUPS      32(AX)(R14*8), Y5
+	VMOVUPS      32(SI)(R14*8), Y6
 	VMULPD       Y6, Y5, Y5
-	VMOVUPS      64(AX)(R13*8), Y6
-	VMOVUPS      64(SI)(R13*8), Y7
+	VMOVUPS      64(AX)(R14*8), Y6
+	VMOVUPS      64(SI)(R14*8), Y7
 	VMULPD       Y7, Y6, Y6
-	VMOVUPS      96(AX)(R13*8), Y7
-	VMOVUPS      96(SI)(R13*8), Y8
+	VMOVUPS      96(AX)(R14*8), Y7
+	VMOVUPS      96(SI)(R14*8), Y8
 	VMULPD       Y8, Y7, Y7
-	VMOVUPS      (DI)(R13*8), Y8
+	VMOVUPS      (DI)(R14*8), Y8
 	VFNMADD213PD Y4, Y8, Y0
-	VMOVUPS      32(DI)(R13*8), Y4
+	VMOVUPS      32(DI)(R14*8), Y4
 	VFNMADD213PD Y5, Y4, Y1
-	VMOVUPS      64(DI)(R13*8), Y4
+	VMOVUPS      64(DI)(R14*8), Y4
 	VFNMADD213PD Y6, Y4, Y2
-	VMOVUPS      96(DI)(R13*8), Y4
+	VMOVUPS      96(DI)(R14*8), Y4
 	VFNMADD213PD Y7, Y4, Y3
-	VMOVUPS      Y0, (BX)(R13*8)
-	VMOVUPS      Y1, 32(BX)(R13*8)
-	VMOVUPS      Y2, 64(BX)(R13*8)
-	VMOVUPS      Y3, 96(BX)(R13*8)
-	ADDQ         $0x10, R13
-	CMPQ         R13, R14
-	JLE          l247
+	VMOVUPS      Y0, (BX)(R14*8)
+	VMOVUPS      Y1, 32(BX)(R14*8)
+	VMOVUPS      Y2, 64(BX)(R14*8)
+	VMOVUPS      Y3, 96(BX)(R14*8)
+	ADDQ         $0x10, R14
+	CMPQ         R14, R15
+	JLE          l342
 
-l248:
-	MOVQ R11, R14
-	SUBQ $0x04, R14
-	CMPQ R13, R14
-	JG   l250
+l343:
+	MOVQ R12, R15
+	SUBQ $0x04, R15
+	CMPQ R14, R15
+	JG   l346
 
-l249:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Y0
+l345:
+	TESTQ      R11, R11
+	JZ         l347
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l347
+	PREFETCHT1 (R10)(BP*1)
+
+l347:
+	VMOVUPS      (DX)(R14*8), Y0
 	VSQRTPD      Y0, Y0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Y1
-	VMOVUPS      (R8)(R13*8), Y2
+	MOVQ         t+0(FP), BP
+	VBROADCASTSD 240(BP), Y1
+	VMOVUPS      (R8)(R14*8), Y2
 	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      (CX)(R13*8), Y1
+	VMOVUPS      (CX)(R14*8), Y1
 	VDIVPD       Y0, Y1, Y0
-	VMOVUPS      (AX)(R13*8), Y1
-	VMOVUPS      (SI)(R13*8), Y2
+	VMOVUPS      (AX)(R14*8), Y1
+	VMOVUPS      (SI)(R14*8), Y2
 	VMULPD       Y2, Y1, Y1
-	VMOVUPS      (DI)(R13*8), Y2
+	VMOVUPS      (DI)(R14*8), Y2
 	VFNMADD213PD Y1, Y2, Y0
-	VMOVUPS      Y0, (BX)(R13*8)
-	ADDQ         $0x04, R13
-	CMPQ         R13, R14
-	JLE          l249
+	VMOVUPS      Y0, (BX)(R14*8)
+	ADDQ         $0x04, R14
+	CMPQ         R14, R15
+	JLE          l345
 
-l250:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l251
-	LEAQ         masks<>+32(SB), R15
-	NEGQ         R14
-	VMOVUPS      (R15)(R14*8), Y0
-	NEGQ         R14
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMASKMOVPD   (DX)(R13*8), Y0, Y1
+l346:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l348
+	LEAQ       masks<>+32(SB), BP
+	NEGQ       R15
+	VMOVUPS    (BP)(R15*8), Y0
+	NEGQ       R15
+	TESTQ      R11, R11
+	JZ         l349
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l349
+	PREFETCHT1 (R10)(BP*1)
+
+l349:
+	VMASKMOVPD   (DX)(R14*8), Y0, Y1
 	VSQRTPD      Y1, Y1
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Y2
-	VMASKMOVPD   (R8)(R13*8), Y0, Y3
+	MOVQ         t+0(FP), BP
+	VBROADCASTSD 240(BP), Y2
+	VMASKMOVPD   (R8)(R14*8), Y0, Y3
 	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   (CX)(R13*8), Y0, Y2
+	VMASKMOVPD   (CX)(R14*8), Y0, Y2
 	VDIVPD       Y1, Y2, Y1
-	VMASKMOVPD   (AX)(R13*8), Y0, Y2
-	VMASKMOVPD   (SI)(R13*8), Y0, Y3
+	VMASKMOVPD   (AX)(R14*8), Y0, Y2
+	VMASKMOVPD   (SI)(R14*8), Y0, Y3
 	VMULPD       Y3, Y2, Y2
-	VMASKMOVPD   (DI)(R13*8), Y0, Y3
+	VMASKMOVPD   (DI)(R14*8), Y0, Y3
 	VFNMADD213PD Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R13*8)
-	ADDQ         R14, R13
+	VMASKMOVPD   Y1, Y0, (BX)(R14*8)
+	ADDQ         R15, R14
 
-l251:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*8), AX
-	LEAQ  (CX)(R13*8), CX
-	LEAQ  (DX)(R13*8), DX
-	LEAQ  (BX)(R13*8), BX
+l348:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
-	DECQ  R12
-	JG    l246
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*8), AX
+	LEAQ  (CX)(R14*8), CX
+	LEAQ  (DX)(R14*8), DX
+	LEAQ  (BX)(R14*8), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
+	DECQ  R13
+	JG    l341
 	VZEROUPPER
 	RET
 
@@ -7447,14 +7815,14 @@ TEXT ·avx2Float64TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l252:
+l350:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l254
+	JG   l352
 
-l253:
+l351:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -7608,15 +7976,15 @@ l253:
 	VMOVUPS      Y1, 96(CX)(SI*8)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l253
+	JLE          l351
 
-l254:
+l352:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l256
+	JG   l354
 
-l255:
+l353:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -7674,13 +8042,13 @@ l255:
 	VMOVUPS      Y0, (CX)(SI*8)
 	ADDQ         $0x04, SI
 	CMPQ         SI, DI
-	JLE          l255
+	JLE          l353
 
-l256:
+l354:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l257
+	JZ           l355
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
@@ -7742,13 +8110,13 @@ l256:
 	VMASKMOVPD   Y1, Y0, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l257:
+l355:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	LEAQ (CX)(SI*8), CX
 	DECQ BX
-	JG   l252
+	JG   l350
 	VZEROUPPER
 	RET
 
@@ -7770,14 +8138,14 @@ TEXT ·avx2Float64TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l258:
+l356:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l260
+	JG   l358
 
-l259:
+l357:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -7931,15 +8299,15 @@ l259:
 	VMOVUPS      Y1, 96(CX)(SI*8)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l259
+	JLE          l357
 
-l260:
+l358:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l262
+	JG   l360
 
-l261:
+l359:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Y0
 	VBROADCASTSD 240(R8), Y1
@@ -7997,13 +8365,13 @@ l261:
 	VMOVUPS      Y0, (CX)(SI*8)
 	ADDQ         $0x04, SI
 	CMPQ         SI, DI
-	JLE          l261
+	JLE          l359
 
-l262:
+l360:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l263
+	JZ           l361
 	LEAQ         masks<>+32(SB), R8
 	NEGQ         DI
 	VMOVUPS      (R8)(DI*8), Y0
@@ -8065,13 +8433,13 @@ l262:
 	VMASKMOVPD   Y1, Y0, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l263:
+l361:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	LEAQ (CX)(SI*8), CX
 	DECQ BX
-	JG   l258
+	JG   l356
 	VZEROUPPER
 	RET
 
@@ -8089,14 +8457,14 @@ TEXT ·avx2Float64TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l264:
+l362:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l266
+	JG   l364
 
-l265:
+l363:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -8124,15 +8492,15 @@ l265:
 	VMOVUPS      Y3, 96(DX)(DI*8)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l265
+	JLE          l363
 
-l266:
+l364:
 	MOVQ BX, R8
 	SUBQ $0x04, R8
 	CMPQ DI, R8
-	JG   l268
+	JG   l366
 
-l267:
+l365:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -8142,13 +8510,13 @@ l267:
 	VMOVUPS      Y0, (DX)(DI*8)
 	ADDQ         $0x04, DI
 	CMPQ         DI, R8
-	JLE          l267
+	JLE          l365
 
-l268:
+l366:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l269
+	JZ           l367
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*8), Y0
@@ -8162,14 +8530,14 @@ l268:
 	VMASKMOVPD   Y1, Y0, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l269:
+l367:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*8), AX
 	LEAQ (CX)(DI*8), CX
 	LEAQ (DX)(DI*8), DX
 	DECQ SI
-	JG   l264
+	JG   l362
 	VZEROUPPER
 	RET
 
@@ -8187,14 +8555,14 @@ TEXT ·avx2Float64TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l270:
+l368:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l272
+	JG   l370
 
-l271:
+l369:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -8222,15 +8590,15 @@ l271:
 	VMOVUPS      Y3, 96(DX)(DI*8)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l271
+	JLE          l369
 
-l272:
+l370:
 	MOVQ BX, R8
 	SUBQ $0x04, R8
 	CMPQ DI, R8
-	JG   l274
+	JG   l372
 
-l273:
+l371:
 	VMOVUPS      (CX)(DI*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VMOVUPS      (CX)(DI*8), Y2
@@ -8240,13 +8608,13 @@ l273:
 	VMOVUPS      Y0, (DX)(DI*8)
 	ADDQ         $0x04, DI
 	CMPQ         DI, R8
-	JLE          l273
+	JLE          l371
 
-l274:
+l372:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l275
+	JZ           l373
 	LEAQ         masks<>+32(SB), R9
 	NEGQ         R8
 	VMOVUPS      (R9)(R8*8), Y0
@@ -8260,14 +8628,14 @@ l274:
 	VMASKMOVPD   Y1, Y0, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l275:
+l373:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*8), AX
 	LEAQ (CX)(DI*8), CX
 	LEAQ (DX)(DI*8), DX
 	DECQ SI
-	JG   l270
+	JG   l368
 	VZEROUPPER
 	RET
 
@@ -8283,88 +8651,97 @@ TEXT ·avx2Float64SquareSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l276:
-	XORQ         R8, R8
+l374:
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x10, R9
-	CMPQ         R8, R9
-	JG           l278
+	VBROADCASTSD (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
+	CMPQ         R9, R10
+	JG           l376
 
-l277:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*8), Y3
-	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*8), Y4
-	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*8), Y5
-	VSUBPD       Y2, Y5, Y2
+l375:
+	TESTQ      SI, SI
+	JZ         l377
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l377:
+	VMOVUPS (AX)(R9*8), Y2
+	VSUBPD  Y1, Y2, Y2
+	VMOVUPS 32(AX)(R9*8), Y3
+	VSUBPD  Y1, Y3, Y3
+	VMOVUPS 64(AX)(R9*8), Y4
+	VSUBPD  Y1, Y4, Y4
+	VMOVUPS 96(AX)(R9*8), Y5
+	VSUBPD  Y1, Y5, Y5
+	VMULPD  Y2, Y2, Y2
+	VMULPD  Y3, Y3, Y3
+	VMULPD  Y4, Y4, Y4
+	VMULPD  Y5, Y5, Y5
+	VADDPD  Y4, Y2, Y2
+	VADDPD  Y5, Y3, Y3
+	VADDPD  Y3, Y2, Y2
+	VADDPD  Y0, Y2, Y0
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l375
+
+l376:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l379
+
+l378:
+	TESTQ      SI, SI
+	JZ         l380
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l380:
+	VMOVUPS (AX)(R9*8), Y2
+	VSUBPD  Y1, Y2, Y2
+	VMULPD  Y2, Y2, Y2
+	VADDPD  Y0, Y2, Y0
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l378
+
+l379:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l381
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y2
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l382
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l382:
+	VMASKMOVPD   (AX)(R9*8), Y2, Y3
+	VSUBPD       Y1, Y3, Y1
 	VMULPD       Y1, Y1, Y1
-	VMULPD       Y3, Y3, Y3
-	VMULPD       Y4, Y4, Y4
-	VMULPD       Y2, Y2, Y2
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y2, Y3, Y3
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l277
-
-l278:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l280
-
-l279:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMULPD       Y1, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l279
-
-l280:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l281
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y1, Y2
-	VBROADCASTSD (CX), Y3
-	VSUBPD       Y3, Y2, Y2
-	VMULPD       Y2, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l281:
+l381:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -8372,17 +8749,16 @@ l281:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*8), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
-	DECQ         DI
-	JG           l276
+	DECQ         R8
+	JG           l374
 	VZEROUPPER
 	RET
 
@@ -8398,109 +8774,119 @@ TEXT ·avx2Float64SquareSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l282:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l284
+l383:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l385
 
-l283:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (CX)(R8*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y1
-	VMOVUPS    32(CX)(R8*8), Y2
+l384:
+	TESTQ      SI, SI
+	JZ         l386
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l386:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (CX)(R9*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y1
+	VMOVUPS 32(CX)(R9*8), Y2
+	VSUBPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y2
+	VMOVUPS 64(CX)(R9*8), Y3
+	VSUBPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y3
+	VMOVUPS 96(CX)(R9*8), Y4
+	VSUBPD  Y4, Y3, Y3
+	VMULPD  Y0, Y0, Y0
+	VMULPD  Y1, Y1, Y1
+	VMULPD  Y2, Y2, Y2
+	VMULPD  Y3, Y3, Y3
+	VMOVUPS (DX)(R9*8), Y4
+	VADDPD  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R9*8), Y4
+	VADDPD  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R9*8), Y4
+	VADDPD  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R9*8), Y4
+	VADDPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R9*8)
+	VMOVUPS Y1, 32(DX)(R9*8)
+	VMOVUPS Y2, 64(DX)(R9*8)
+	VMOVUPS Y3, 96(DX)(R9*8)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l384
+
+l385:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l388
+
+l387:
+	TESTQ      SI, SI
+	JZ         l389
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l389:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (CX)(R9*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMULPD  Y0, Y0, Y0
+	VMOVUPS (DX)(R9*8), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R9*8)
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l387
+
+l388:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l390
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l391
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l391:
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (CX)(R9*8), Y0, Y2
 	VSUBPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y2
-	VMOVUPS    64(CX)(R8*8), Y3
-	VSUBPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y3
-	VMOVUPS    96(CX)(R8*8), Y4
-	VSUBPD     Y4, Y3, Y3
-	VMULPD     Y0, Y0, Y0
 	VMULPD     Y1, Y1, Y1
-	VMULPD     Y2, Y2, Y2
-	VMULPD     Y3, Y3, Y3
-	VMOVUPS    (DX)(R8*8), Y4
-	VADDPD     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R8*8), Y4
-	VADDPD     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R8*8), Y4
-	VADDPD     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R8*8), Y4
-	VADDPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R8*8)
-	VMOVUPS    Y1, 32(DX)(R8*8)
-	VMOVUPS    Y2, 64(DX)(R8*8)
-	VMOVUPS    Y3, 96(DX)(R8*8)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l283
-
-l284:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l286
-
-l285:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (CX)(R8*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMULPD     Y0, Y0, Y0
-	VMOVUPS    (DX)(R8*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R8*8)
-	ADDQ       $0x04, R8
-	CMPQ       R8, R9
-	JLE        l285
-
-l286:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l287
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*8), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPD (AX)(R8*8), Y0, Y1
-	VMASKMOVPD (CX)(R8*8), Y0, Y2
-	VSUBPD     Y2, Y1, Y1
-	VMULPD     Y1, Y1, Y1
-	VMASKMOVPD (DX)(R8*8), Y0, Y2
+	VMASKMOVPD (DX)(R9*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R8*8)
-	ADDQ       R9, R8
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
+	ADDQ       R10, R9
 
-l287:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
+l390:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l282
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l383
 	VZEROUPPER
 	RET
 
@@ -8518,100 +8904,110 @@ TEXT ·avx2Float64MulAddRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l288:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l290
+l392:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l394
 
-l289:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Y0
-	VMOVUPS     (DX)(R9*8), Y1
-	VMOVUPS     (CX)(R9*8), Y2
+l393:
+	TESTQ      DI, DI
+	JZ         l395
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l395:
+	VMOVUPS     (AX)(R10*8), Y0
+	VMOVUPS     (DX)(R10*8), Y1
+	VMOVUPS     (CX)(R10*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     32(AX)(R9*8), Y1
-	VMOVUPS     32(DX)(R9*8), Y2
-	VMOVUPS     32(CX)(R9*8), Y3
+	VMOVUPS     32(AX)(R10*8), Y1
+	VMOVUPS     32(DX)(R10*8), Y2
+	VMOVUPS     32(CX)(R10*8), Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMOVUPS     64(AX)(R9*8), Y2
-	VMOVUPS     64(DX)(R9*8), Y3
-	VMOVUPS     64(CX)(R9*8), Y4
+	VMOVUPS     64(AX)(R10*8), Y2
+	VMOVUPS     64(DX)(R10*8), Y3
+	VMOVUPS     64(CX)(R10*8), Y4
 	VFMADD213PD Y3, Y4, Y2
-	VMOVUPS     96(AX)(R9*8), Y3
-	VMOVUPS     96(DX)(R9*8), Y4
-	VMOVUPS     96(CX)(R9*8), Y5
+	VMOVUPS     96(AX)(R10*8), Y3
+	VMOVUPS     96(DX)(R10*8), Y4
+	VMOVUPS     96(CX)(R10*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     Y0, (BX)(R9*8)
-	VMOVUPS     Y1, 32(BX)(R9*8)
-	VMOVUPS     Y2, 64(BX)(R9*8)
-	VMOVUPS     Y3, 96(BX)(R9*8)
-	ADDQ        $0x10, R9
-	CMPQ        R9, R10
-	JLE         l289
+	VMOVUPS     Y0, (BX)(R10*8)
+	VMOVUPS     Y1, 32(BX)(R10*8)
+	VMOVUPS     Y2, 64(BX)(R10*8)
+	VMOVUPS     Y3, 96(BX)(R10*8)
+	ADDQ        $0x10, R10
+	CMPQ        R10, R11
+	JLE         l393
 
-l290:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l292
+l394:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l397
 
-l291:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Y0
-	VMOVUPS     (DX)(R9*8), Y1
-	VMOVUPS     (CX)(R9*8), Y2
+l396:
+	TESTQ      DI, DI
+	JZ         l398
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l398:
+	VMOVUPS     (AX)(R10*8), Y0
+	VMOVUPS     (DX)(R10*8), Y1
+	VMOVUPS     (CX)(R10*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     Y0, (BX)(R9*8)
-	ADDQ        $0x04, R9
-	CMPQ        R9, R10
-	JLE         l291
+	VMOVUPS     Y0, (BX)(R10*8)
+	ADDQ        $0x04, R10
+	CMPQ        R10, R11
+	JLE         l396
 
-l292:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l293
-	LEAQ        masks<>+32(SB), R11
-	NEGQ        R10
-	VMOVUPS     (R11)(R10*8), Y0
-	NEGQ        R10
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMASKMOVPD  (AX)(R9*8), Y0, Y1
-	VMASKMOVPD  (DX)(R9*8), Y0, Y2
-	VMASKMOVPD  (CX)(R9*8), Y0, Y3
+l397:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l399
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l400
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l400:
+	VMASKMOVPD  (AX)(R10*8), Y0, Y1
+	VMASKMOVPD  (DX)(R10*8), Y0, Y2
+	VMASKMOVPD  (CX)(R10*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  Y1, Y0, (BX)(R9*8)
-	ADDQ        R10, R9
+	VMASKMOVPD  Y1, Y0, (BX)(R10*8)
+	ADDQ        R11, R10
 
-l293:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	LEAQ  (BX)(R9*8), BX
+l399:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l288
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	LEAQ  (BX)(R10*8), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l392
 	VZEROUPPER
 	RET
 
@@ -8629,100 +9025,110 @@ TEXT ·avx2Float64MulAddColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l294:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l296
+l401:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l403
 
-l295:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Y0
-	VMOVUPS     (DX)(R9*8), Y1
-	VMOVUPS     (CX)(R9*8), Y2
+l402:
+	TESTQ      DI, DI
+	JZ         l404
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l404:
+	VMOVUPS     (AX)(R10*8), Y0
+	VMOVUPS     (DX)(R10*8), Y1
+	VMOVUPS     (CX)(R10*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     32(AX)(R9*8), Y1
-	VMOVUPS     32(DX)(R9*8), Y2
-	VMOVUPS     32(CX)(R9*8), Y3
+	VMOVUPS     32(AX)(R10*8), Y1
+	VMOVUPS     32(DX)(R10*8), Y2
+	VMOVUPS     32(CX)(R10*8), Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMOVUPS     64(AX)(R9*8), Y2
-	VMOVUPS     64(DX)(R9*8), Y3
-	VMOVUPS     64(CX)(R9*8), Y4
+	VMOVUPS     64(AX)(R10*8), Y2
+	VMOVUPS     64(DX)(R10*8), Y3
+	VMOVUPS     64(CX)(R10*8), Y4
 	VFMADD213PD Y3, Y4, Y2
-	VMOVUPS     96(AX)(R9*8), Y3
-	VMOVUPS     96(DX)(R9*8), Y4
-	VMOVUPS     96(CX)(R9*8), Y5
+	VMOVUPS     96(AX)(R10*8), Y3
+	VMOVUPS     96(DX)(R10*8), Y4
+	VMOVUPS     96(CX)(R10*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     Y0, (BX)(R9*8)
-	VMOVUPS     Y1, 32(BX)(R9*8)
-	VMOVUPS     Y2, 64(BX)(R9*8)
-	VMOVUPS     Y3, 96(BX)(R9*8)
-	ADDQ        $0x10, R9
-	CMPQ        R9, R10
-	JLE         l295
+	VMOVUPS     Y0, (BX)(R10*8)
+	VMOVUPS     Y1, 32(BX)(R10*8)
+	VMOVUPS     Y2, 64(BX)(R10*8)
+	VMOVUPS     Y3, 96(BX)(R10*8)
+	ADDQ        $0x10, R10
+	CMPQ        R10, R11
+	JLE         l402
 
-l296:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l298
+l403:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l406
 
-l297:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Y0
-	VMOVUPS     (DX)(R9*8), Y1
-	VMOVUPS     (CX)(R9*8), Y2
+l405:
+	TESTQ      DI, DI
+	JZ         l407
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l407:
+	VMOVUPS     (AX)(R10*8), Y0
+	VMOVUPS     (DX)(R10*8), Y1
+	VMOVUPS     (CX)(R10*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     Y0, (BX)(R9*8)
-	ADDQ        $0x04, R9
-	CMPQ        R9, R10
-	JLE         l297
+	VMOVUPS     Y0, (BX)(R10*8)
+	ADDQ        $0x04, R10
+	CMPQ        R10, R11
+	JLE         l405
 
-l298:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l299
-	LEAQ        masks<>+32(SB), R11
-	NEGQ        R10
-	VMOVUPS     (R11)(R10*8), Y0
-	NEGQ        R10
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMASKMOVPD  (AX)(R9*8), Y0, Y1
-	VMASKMOVPD  (DX)(R9*8), Y0, Y2
-	VMASKMOVPD  (CX)(R9*8), Y0, Y3
+l406:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l408
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l409
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l409:
+	VMASKMOVPD  (AX)(R10*8), Y0, Y1
+	VMASKMOVPD  (DX)(R10*8), Y0, Y2
+	VMASKMOVPD  (CX)(R10*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  Y1, Y0, (BX)(R9*8)
-	ADDQ        R10, R9
+	VMASKMOVPD  Y1, Y0, (BX)(R10*8)
+	ADDQ        R11, R10
 
-l299:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	LEAQ  (BX)(R9*8), BX
+l408:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l294
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	LEAQ  (BX)(R10*8), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l401
 	VZEROUPPER
 	RET
 
@@ -8746,116 +9152,126 @@ TEXT ·avx2Float64CombineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l300:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l302
-
-l301:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Y0
-	VBROADCASTSD (DI), Y1
-	VBROADCASTSD (SI), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      32(CX)(R12*8), Y3
-	VFMADD213PD  Y1, Y2, Y3
-	VMOVUPS      64(CX)(R12*8), Y4
-	VFMADD213PD  Y1, Y2, Y4
-	VMOVUPS      96(CX)(R12*8), Y5
-	VFMADD213PD  Y1, Y2, Y5
-	VMOVUPS      (AX)(R12*8), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y0, Y2, Y1
-	VMOVUPS      32(AX)(R12*8), Y0
-	VFMADD213PD  Y3, Y2, Y0
-	VMOVUPS      64(AX)(R12*8), Y3
-	VFMADD213PD  Y4, Y2, Y3
-	VMOVUPS      96(AX)(R12*8), Y4
-	VFMADD213PD  Y5, Y2, Y4
-	VMOVUPS      Y1, (DX)(R12*8)
-	VMOVUPS      Y0, 32(DX)(R12*8)
-	VMOVUPS      Y3, 64(DX)(R12*8)
-	VMOVUPS      Y4, 96(DX)(R12*8)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l301
-
-l302:
-	MOVQ R10, R13
-	SUBQ $0x04, R13
-	CMPQ R12, R13
-	JG   l304
-
-l303:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Y0
-	VBROADCASTSD (DI), Y1
-	VBROADCASTSD (SI), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      (AX)(R12*8), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y0, Y2, Y1
-	VMOVUPS      Y1, (DX)(R12*8)
-	ADDQ         $0x04, R12
-	CMPQ         R12, R13
-	JLE          l303
-
-l304:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l305
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*8), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPD   (CX)(R12*8), Y0, Y1
+l410:
+	XORQ         R13, R13
+	VBROADCASTSD (BX), Y0
+	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (DI), Y2
-	VBROADCASTSD (SI), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   (AX)(R12*8), Y0, Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y1, Y3, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R12*8)
-	ADDQ         R13, R12
+	MOVQ         R11, R14
+	SUBQ         $0x10, R14
+	CMPQ         R13, R14
+	JG           l412
 
-l305:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
+l411:
+	TESTQ      R10, R10
+	JZ         l413
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l413
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l413:
+	VMOVUPS     (CX)(R13*8), Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVUPS     32(CX)(R13*8), Y4
+	VFMADD213PD Y2, Y1, Y4
+	VMOVUPS     64(CX)(R13*8), Y5
+	VFMADD213PD Y2, Y1, Y5
+	VMOVUPS     96(CX)(R13*8), Y6
+	VFMADD213PD Y2, Y1, Y6
+	VMOVUPS     (AX)(R13*8), Y7
+	VFMADD213PD Y3, Y0, Y7
+	VMOVUPS     32(AX)(R13*8), Y3
+	VFMADD213PD Y4, Y0, Y3
+	VMOVUPS     64(AX)(R13*8), Y4
+	VFMADD213PD Y5, Y0, Y4
+	VMOVUPS     96(AX)(R13*8), Y5
+	VFMADD213PD Y6, Y0, Y5
+	VMOVUPS     Y7, (DX)(R13*8)
+	VMOVUPS     Y3, 32(DX)(R13*8)
+	VMOVUPS     Y4, 64(DX)(R13*8)
+	VMOVUPS     Y5, 96(DX)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l411
+
+l412:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l415
+
+l414:
+	TESTQ      R10, R10
+	JZ         l416
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l416
+	PREFETCHT1 (R9)(R15*1)
+
+l416:
+	VMOVUPS     (CX)(R13*8), Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVUPS     (AX)(R13*8), Y4
+	VFMADD213PD Y3, Y0, Y4
+	VMOVUPS     Y4, (DX)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l414
+
+l415:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l417
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y3
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l418
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l418
+	PREFETCHT1 (R9)(R15*1)
+
+l418:
+	VMASKMOVPD  (CX)(R13*8), Y3, Y4
+	VFMADD213PD Y2, Y1, Y4
+	VMASKMOVPD  (AX)(R13*8), Y3, Y1
+	VFMADD213PD Y4, Y0, Y1
+	VMASKMOVPD  Y1, Y3, (DX)(R13*8)
+	ADDQ        R14, R13
+
+l417:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
-	DECQ  R11
-	JG    l300
+	DECQ  R12
+	JG    l410
 	VZEROUPPER
 	RET
 
@@ -8879,122 +9295,138 @@ TEXT ·avx2Float64CombineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l306:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l308
+l419:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l421
 
-l307:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  64(R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	VMOVUPS     (CX)(R12*8), Y0
-	VMOVUPS     (DI)(R12*8), Y1
-	VMOVUPS     (SI)(R12*8), Y2
+l420:
+	TESTQ      R10, R10
+	JZ         l422
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l422
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l422:
+	VMOVUPS     (CX)(R13*8), Y0
+	VMOVUPS     (DI)(R13*8), Y1
+	VMOVUPS     (SI)(R13*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     32(CX)(R12*8), Y1
-	VMOVUPS     32(DI)(R12*8), Y2
-	VMOVUPS     32(SI)(R12*8), Y3
+	VMOVUPS     32(CX)(R13*8), Y1
+	VMOVUPS     32(DI)(R13*8), Y2
+	VMOVUPS     32(SI)(R13*8), Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMOVUPS     64(CX)(R12*8), Y2
-	VMOVUPS     64(DI)(R12*8), Y3
-	VMOVUPS     64(SI)(R12*8), Y4
+	VMOVUPS     64(CX)(R13*8), Y2
+	VMOVUPS     64(DI)(R13*8), Y3
+	VMOVUPS     64(SI)(R13*8), Y4
 	VFMADD213PD Y3, Y4, Y2
-	VMOVUPS     96(CX)(R12*8), Y3
-	VMOVUPS     96(DI)(R12*8), Y4
-	VMOVUPS     96(SI)(R12*8), Y5
+	VMOVUPS     96(CX)(R13*8), Y3
+	VMOVUPS     96(DI)(R13*8), Y4
+	VMOVUPS     96(SI)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     (AX)(R12*8), Y4
-	VMOVUPS     (BX)(R12*8), Y5
+	VMOVUPS     (AX)(R13*8), Y4
+	VMOVUPS     (BX)(R13*8), Y5
 	VFMADD213PD Y0, Y5, Y4
-	VMOVUPS     32(AX)(R12*8), Y0
-	VMOVUPS     32(BX)(R12*8), Y5
+	VMOVUPS     32(AX)(R13*8), Y0
+	VMOVUPS     32(BX)(R13*8), Y5
 	VFMADD213PD Y1, Y5, Y0
-	VMOVUPS     64(AX)(R12*8), Y1
-	VMOVUPS     64(BX)(R12*8), Y5
+	VMOVUPS     64(AX)(R13*8), Y1
+	VMOVUPS     64(BX)(R13*8), Y5
 	VFMADD213PD Y2, Y5, Y1
-	VMOVUPS     96(AX)(R12*8), Y2
-	VMOVUPS     96(BX)(R12*8), Y5
+	VMOVUPS     96(AX)(R13*8), Y2
+	VMOVUPS     96(BX)(R13*8), Y5
 	VFMADD213PD Y3, Y5, Y2
-	VMOVUPS     Y4, (DX)(R12*8)
-	VMOVUPS     Y0, 32(DX)(R12*8)
-	VMOVUPS     Y1, 64(DX)(R12*8)
-	VMOVUPS     Y2, 96(DX)(R12*8)
-	ADDQ        $0x10, R12
-	CMPQ        R12, R13
-	JLE         l307
+	VMOVUPS     Y4, (DX)(R13*8)
+	VMOVUPS     Y0, 32(DX)(R13*8)
+	VMOVUPS     Y1, 64(DX)(R13*8)
+	VMOVUPS     Y2, 96(DX)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l420
 
-l308:
-	MOVQ R10, R13
-	SUBQ $0x04, R13
-	CMPQ R12, R13
-	JG   l310
+l421:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l424
 
-l309:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (CX)(R12*8), Y0
-	VMOVUPS     (DI)(R12*8), Y1
-	VMOVUPS     (SI)(R12*8), Y2
+l423:
+	TESTQ      R10, R10
+	JZ         l425
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l425
+	PREFETCHT1 (R9)(R15*1)
+
+l425:
+	VMOVUPS     (CX)(R13*8), Y0
+	VMOVUPS     (DI)(R13*8), Y1
+	VMOVUPS     (SI)(R13*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     (AX)(R12*8), Y1
-	VMOVUPS     (BX)(R12*8), Y2
+	VMOVUPS     (AX)(R13*8), Y1
+	VMOVUPS     (BX)(R13*8), Y2
 	VFMADD213PD Y0, Y2, Y1
-	VMOVUPS     Y1, (DX)(R12*8)
-	ADDQ        $0x04, R12
-	CMPQ        R12, R13
-	JLE         l309
+	VMOVUPS     Y1, (DX)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l423
 
-l310:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l311
-	LEAQ        masks<>+32(SB), R14
-	NEGQ        R13
-	VMOVUPS     (R14)(R13*8), Y0
-	NEGQ        R13
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMASKMOVPD  (CX)(R12*8), Y0, Y1
-	VMASKMOVPD  (DI)(R12*8), Y0, Y2
-	VMASKMOVPD  (SI)(R12*8), Y0, Y3
+l424:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l426
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l427
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l427
+	PREFETCHT1 (R9)(R15*1)
+
+l427:
+	VMASKMOVPD  (CX)(R13*8), Y0, Y1
+	VMASKMOVPD  (DI)(R13*8), Y0, Y2
+	VMASKMOVPD  (SI)(R13*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  (AX)(R12*8), Y0, Y2
-	VMASKMOVPD  (BX)(R12*8), Y0, Y3
+	VMASKMOVPD  (AX)(R13*8), Y0, Y2
+	VMASKMOVPD  (BX)(R13*8), Y0, Y3
 	VFMADD213PD Y1, Y3, Y2
-	VMASKMOVPD  Y2, Y0, (DX)(R12*8)
-	ADDQ        R13, R12
+	VMASKMOVPD  Y2, Y0, (DX)(R13*8)
+	ADDQ        R14, R13
 
-l311:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
+l426:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l306
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l419
 	VZEROUPPER
 	RET
 
@@ -9018,144 +9450,156 @@ TEXT ·avx2Float64CombineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l312:
-	XORQ         R12, R12
-	MOVQ         DX, R13
-	NEGQ         R13
-	ANDQ         $0x1f, R13
-	SHRQ         $0x03, R13
-	CMPQ         R13, R10
-	CMOVQGT      R10, R13
-	TESTQ        R13, R13
-	JZ           l313
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*8), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPD   (CX)(R12*8), Y0, Y1
+l428:
+	XORQ         R13, R13
+	VBROADCASTSD (BX), Y0
+	VBROADCASTSD (SI), Y1
 	VBROADCASTSD (DI), Y2
-	VBROADCASTSD (SI), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   (AX)(R12*8), Y0, Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y1, Y3, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R12*8)
-	ADDQ         R13, R12
+	MOVQ         DX, R14
+	NEGQ         R14
+	ANDQ         $0x1f, R14
+	SHRQ         $0x03, R14
+	CMPQ         R14, R11
+	CMOVQGT      R11, R14
+	TESTQ        R14, R14
+	JZ           l429
+	LEAQ         masks<>+32(SB), R15
+	NEGQ         R14
+	VMOVUPS      (R15)(R14*8), Y3
+	NEGQ         R14
+	TESTQ        R10, R10
+	JZ           l430
+	MOVQ         R10, R15
+	IMULQ        R13, R15
+	PREFETCHT1   (R8)(R15*1)
+	CMPQ         R9, R8
+	JE           l430
+	PREFETCHT1   (R9)(R15*1)
 
-l313:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l315
+l430:
+	VMASKMOVPD  (CX)(R13*8), Y3, Y4
+	VFMADD213PD Y2, Y1, Y4
+	VMASKMOVPD  (AX)(R13*8), Y3, Y5
+	VFMADD213PD Y4, Y0, Y5
+	VMASKMOVPD  Y5, Y3, (DX)(R13*8)
+	ADDQ        R14, R13
 
-l314:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Y0
-	VBROADCASTSD (DI), Y1
-	VBROADCASTSD (SI), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      32(CX)(R12*8), Y3
-	VFMADD213PD  Y1, Y2, Y3
-	VMOVUPS      64(CX)(R12*8), Y4
-	VFMADD213PD  Y1, Y2, Y4
-	VMOVUPS      96(CX)(R12*8), Y5
-	VFMADD213PD  Y1, Y2, Y5
-	VMOVUPS      (AX)(R12*8), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y0, Y2, Y1
-	VMOVUPS      32(AX)(R12*8), Y0
-	VFMADD213PD  Y3, Y2, Y0
-	VMOVUPS      64(AX)(R12*8), Y3
-	VFMADD213PD  Y4, Y2, Y3
-	VMOVUPS      96(AX)(R12*8), Y4
-	VFMADD213PD  Y5, Y2, Y4
-	VMOVNTPS     Y1, (DX)(R12*8)
-	VMOVNTPS     Y0, 32(DX)(R12*8)
-	VMOVNTPS     Y3, 64(DX)(R12*8)
-	VMOVNTPS     Y4, 96(DX)(R12*8)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l314
+l429:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l432
 
-l315:
-	MOVQ R10, R13
-	SUBQ $0x04, R13
-	CMPQ R12, R13
-	JG   l317
+l431:
+	TESTQ      R10, R10
+	JZ         l433
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l433
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
 
-l316:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Y0
-	VBROADCASTSD (DI), Y1
-	VBROADCASTSD (SI), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      (AX)(R12*8), Y1
-	VBROADCASTSD (BX), Y2
-	VFMADD213PD  Y0, Y2, Y1
-	VMOVNTPS     Y1, (DX)(R12*8)
-	ADDQ         $0x04, R12
-	CMPQ         R12, R13
-	JLE          l316
+l433:
+	VMOVUPS     (CX)(R13*8), Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVUPS     32(CX)(R13*8), Y4
+	VFMADD213PD Y2, Y1, Y4
+	VMOVUPS     64(CX)(R13*8), Y5
+	VFMADD213PD Y2, Y1, Y5
+	VMOVUPS     96(CX)(R13*8), Y6
+	VFMADD213PD Y2, Y1, Y6
+	VMOVUPS     (AX)(R13*8), Y7
+	VFMADD213PD Y3, Y0, Y7
+	VMOVUPS     32(AX)(R13*8), Y3
+	VFMADD213PD Y4, Y0, Y3
+	VMOVUPS     64(AX)(R13*8), Y4
+	VFMADD213PD Y5, Y0, Y4
+	VMOVUPS     96(AX)(R13*8), Y5
+	VFMADD213PD Y6, Y0, Y5
+	VMOVNTPS    Y7, (DX)(R13*8)
+	VMOVNTPS    Y3, 32(DX)(R13*8)
+	VMOVNTPS    Y4, 64(DX)(R13*8)
+	VMOVNTPS    Y5, 96(DX)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l431
 
-l317:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l318
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*8), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPD   (CX)(R12*8), Y0, Y1
-	VBROADCASTSD (DI), Y2
-	VBROADCASTSD (SI), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   (AX)(R12*8), Y0, Y2
-	VBROADCASTSD (BX), Y3
-	VFMADD213PD  Y1, Y3, Y2
-	VMASKMOVPD   Y2, Y0, (DX)(R12*8)
-	ADDQ         R13, R12
+l432:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l435
 
-l318:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
+l434:
+	TESTQ      R10, R10
+	JZ         l436
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l436
+	PREFETCHT1 (R9)(R15*1)
+
+l436:
+	VMOVUPS     (CX)(R13*8), Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVUPS     (AX)(R13*8), Y4
+	VFMADD213PD Y3, Y0, Y4
+	VMOVNTPS    Y4, (DX)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l434
+
+l435:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l437
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y3
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l438
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l438
+	PREFETCHT1 (R9)(R15*1)
+
+l438:
+	VMASKMOVPD  (CX)(R13*8), Y3, Y4
+	VFMADD213PD Y2, Y1, Y4
+	VMASKMOVPD  (AX)(R13*8), Y3, Y1
+	VFMADD213PD Y4, Y0, Y1
+	VMASKMOVPD  Y1, Y3, (DX)(R13*8)
+	ADDQ        R14, R13
+
+l437:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
-	DECQ  R11
-	JG    l312
+	DECQ  R12
+	JG    l428
 	VZEROUPPER
 	RET
 
@@ -9179,14 +9623,14 @@ TEXT ·avx2Float64GapRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l319:
+l439:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l321
+	JG   l441
 
-l320:
+l440:
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (SI), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -9214,15 +9658,15 @@ l320:
 	VMOVUPS      Y0, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l320
+	JLE          l440
 
-l321:
+l441:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l323
+	JG   l443
 
-l322:
+l442:
 	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (SI), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -9239,13 +9683,13 @@ l322:
 	VMOVUPS      Y1, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l322
+	JLE          l442
 
-l323:
+l443:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l324
+	JZ           l444
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -9266,7 +9710,7 @@ l323:
 	VMASKMOVPD   Y2, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l324:
+l444:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
@@ -9276,7 +9720,7 @@ l324:
 	ADDQ $0x08, SI
 	ADDQ $0x08, DI
 	DECQ R9
-	JG   l319
+	JG   l439
 	VZEROUPPER
 	RET
 
@@ -9300,14 +9744,14 @@ TEXT ·avx2Float64GapColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l325:
+l445:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l327
+	JG   l447
 
-l326:
+l446:
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (SI)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -9337,15 +9781,15 @@ l326:
 	VMOVUPS      Y0, 32(BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l326
+	JLE          l446
 
-l327:
+l447:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l329
+	JG   l449
 
-l328:
+l448:
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (SI)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -9362,13 +9806,13 @@ l328:
 	VMOVUPS      Y1, (BX)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l328
+	JLE          l448
 
-l329:
+l449:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l330
+	JZ           l450
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -9389,7 +9833,7 @@ l329:
 	VMASKMOVPD   Y2, Y0, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l330:
+l450:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
@@ -9397,7 +9841,7 @@ l330:
 	LEAQ (DX)(R10*8), DX
 	LEAQ (BX)(R10*8), BX
 	DECQ R9
-	JG   l325
+	JG   l445
 	VZEROUPPER
 	RET
 
@@ -9421,15 +9865,15 @@ TEXT ·avx2Float64GapSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l331:
+l451:
 	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x08, R11
 	CMPQ         R10, R11
-	JG           l333
+	JG           l453
 
-l332:
+l452:
 	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (BX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -9457,15 +9901,15 @@ l332:
 	VADDPD       Y0, Y3, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l332
+	JLE          l452
 
-l333:
+l453:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l335
+	JG   l455
 
-l334:
+l454:
 	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (BX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -9482,13 +9926,13 @@ l334:
 	VADDPD       Y0, Y2, Y0
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l334
+	JLE          l454
 
-l335:
+l455:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l336
+	JZ           l456
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y1
@@ -9511,7 +9955,7 @@ l335:
 	VADDPD       Y0, Y2, Y0
 	ADDQ         R11, R10
 
-l336:
+l456:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -9528,7 +9972,7 @@ l336:
 	ADDQ         $0x08, SI
 	ADDQ         $0x08, DI
 	DECQ         R9
-	JG           l331
+	JG           l451
 	VZEROUPPER
 	RET
 
@@ -9552,14 +9996,14 @@ TEXT ·avx2Float64GapSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l337:
+l457:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l339
+	JG   l459
 
-l338:
+l458:
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (BX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -9593,15 +10037,15 @@ l338:
 	VMOVUPS      Y0, 32(DI)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l338
+	JLE          l458
 
-l339:
+l459:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l341
+	JG   l461
 
-l340:
+l460:
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (BX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -9620,13 +10064,13 @@ l340:
 	VMOVUPS      Y0, (DI)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l340
+	JLE          l460
 
-l341:
+l461:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l342
+	JZ           l462
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -9649,14 +10093,14 @@ l341:
 	VMASKMOVPD   Y1, Y0, (DI)(R10*8)
 	ADDQ         R11, R10
 
-l342:
+l462:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
 	LEAQ (CX)(R10*8), CX
 	LEAQ (DX)(R10*8), DX
 	DECQ R9
-	JG   l337
+	JG   l457
 	VZEROUPPER
 	RET
 
@@ -9680,15 +10124,15 @@ TEXT ·avx2Float64MixtureLogRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l343:
+l463:
 	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         R8, R11
 	SUBQ         $0x08, R11
 	CMPQ         R10, R11
-	JG           l345
+	JG           l465
 
-l344:
+l464:
 	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (BX), Y2
 	VMULPD       Y2, Y1, Y1
@@ -9813,15 +10257,15 @@ l344:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l344
+	JLE          l464
 
-l345:
+l465:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l347
+	JG   l467
 
-l346:
+l466:
 	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (BX), Y2
 	VMULPD       Y2, Y1, Y1
@@ -9900,13 +10344,13 @@ l346:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l346
+	JLE          l466
 
-l347:
+l467:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l348
+	JZ           l468
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y1
@@ -9991,7 +10435,7 @@ l347:
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R11, R10
 
-l348:
+l468:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -10008,7 +10452,7 @@ l348:
 	ADDQ         $0x08, SI
 	ADDQ         $0x08, DI
 	DECQ         R9
-	JG           l343
+	JG           l463
 	VZEROUPPER
 	RET
 
@@ -10086,14 +10530,14 @@ TEXT ·avx2Float64MixtureLogColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l349:
+l469:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l351
+	JG   l471
 
-l350:
+l470:
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (BX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
@@ -10226,15 +10670,15 @@ l350:
 	VMOVUPS      Y1, 32(DI)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l350
+	JLE          l470
 
-l351:
+l471:
 	MOVQ R8, R11
 	SUBQ $0x04, R11
 	CMPQ R10, R11
-	JG   l353
+	JG   l473
 
-l352:
+l472:
 	VMOVUPS      (AX)(R10*8), Y0
 	VMOVUPS      (BX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
@@ -10315,13 +10759,13 @@ l352:
 	VMOVUPS      Y0, (DI)(R10*8)
 	ADDQ         $0x04, R10
 	CMPQ         R10, R11
-	JLE          l352
+	JLE          l472
 
-l353:
+l473:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l354
+	JZ           l474
 	LEAQ         masks<>+32(SB), R12
 	NEGQ         R11
 	VMOVUPS      (R12)(R11*8), Y0
@@ -10406,14 +10850,14 @@ l353:
 	VMASKMOVPD   Y1, Y0, (DI)(R10*8)
 	ADDQ         R11, R10
 
-l354:
+l474:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
 	LEAQ (CX)(R10*8), CX
 	LEAQ (DX)(R10*8), DX
 	DECQ R9
-	JG   l349
+	JG   l469
 	VZEROUPPER
 	RET
 
@@ -10429,82 +10873,91 @@ TEXT ·avx2Float64ShortSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l355:
-	XORQ         R8, R8
+l475:
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         SI, R9
-	SUBQ         $0x10, R9
-	CMPQ         R8, R9
-	JG           l357
+	VBROADCASTSD (CX), Y1
+	MOVQ         DI, R10
+	SUBQ         $0x10, R10
+	CMPQ         R9, R10
+	JG           l477
 
-l356:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R8*8), Y3
-	VSUBPD       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R8*8), Y4
-	VSUBPD       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R8*8), Y5
-	VSUBPD       Y2, Y5, Y2
-	VADDPD       Y4, Y1, Y1
-	VADDPD       Y2, Y3, Y3
-	VADDPD       Y3, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l356
+l476:
+	TESTQ      SI, SI
+	JZ         l478
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
 
-l357:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l359
+l478:
+	VMOVUPS (AX)(R9*8), Y2
+	VSUBPD  Y1, Y2, Y2
+	VMOVUPS 32(AX)(R9*8), Y3
+	VSUBPD  Y1, Y3, Y3
+	VMOVUPS 64(AX)(R9*8), Y4
+	VSUBPD  Y1, Y4, Y4
+	VMOVUPS 96(AX)(R9*8), Y5
+	VSUBPD  Y1, Y5, Y5
+	VADDPD  Y4, Y2, Y2
+	VADDPD  Y5, Y3, Y3
+	VADDPD  Y3, Y2, Y2
+	VADDPD  Y0, Y2, Y0
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l476
 
-l358:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y1
-	VBROADCASTSD (CX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l358
+l477:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l480
 
-l359:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l360
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y1
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y1, Y2
-	VBROADCASTSD (CX), Y3
-	VSUBPD       Y3, Y2, Y2
+l479:
+	TESTQ      SI, SI
+	JZ         l481
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l481:
+	VMOVUPS (AX)(R9*8), Y2
+	VSUBPD  Y1, Y2, Y2
+	VADDPD  Y0, Y2, Y0
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l479
+
+l480:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l482
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y2
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l483
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l483:
+	VMASKMOVPD   (AX)(R9*8), Y2, Y3
+	VSUBPD       Y1, Y3, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
+	VBLENDVPS    Y2, Y1, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l360:
+l482:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -10512,17 +10965,16 @@ l360:
 	VMOVSD       (DX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (DX)
-	MOVQ         t+0(FP), R8
-	MOVQ         208(R8), R8
-	LEAQ         (AX)(R8*8), AX
 	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        R8, R9
-	ADDQ         R9, BX
+	MOVQ         208(R9), R9
+	LEAQ         (AX)(R9*8), AX
+	MOVQ         SI, R10
+	IMULQ        R9, R10
+	ADDQ         R10, BX
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
-	DECQ         DI
-	JG           l355
+	DECQ         R8
+	JG           l475
 	VZEROUPPER
 	RET
 
@@ -10538,346 +10990,113 @@ TEXT ·avx2Float64ShortSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l361:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l363
-
-l362:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (CX)(R8*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y1
-	VMOVUPS    32(CX)(R8*8), Y2
-	VSUBPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y2
-	VMOVUPS    64(CX)(R8*8), Y3
-	VSUBPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y3
-	VMOVUPS    96(CX)(R8*8), Y4
-	VSUBPD     Y4, Y3, Y3
-	VMOVUPS    (DX)(R8*8), Y4
-	VADDPD     Y4, Y0, Y0
-	VMOVUPS    32(DX)(R8*8), Y4
-	VADDPD     Y4, Y1, Y1
-	VMOVUPS    64(DX)(R8*8), Y4
-	VADDPD     Y4, Y2, Y2
-	VMOVUPS    96(DX)(R8*8), Y4
-	VADDPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R8*8)
-	VMOVUPS    Y1, 32(DX)(R8*8)
-	VMOVUPS    Y2, 64(DX)(R8*8)
-	VMOVUPS    Y3, 96(DX)(R8*8)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l362
-
-l363:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l365
-
-l364:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (CX)(R8*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    (DX)(R8*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R8*8)
-	ADDQ       $0x04, R8
-	CMPQ       R8, R9
-	JLE        l364
-
-l365:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l366
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*8), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPD (AX)(R8*8), Y0, Y1
-	VMASKMOVPD (CX)(R8*8), Y0, Y2
-	VSUBPD     Y2, Y1, Y1
-	VMASKMOVPD (DX)(R8*8), Y0, Y2
-	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R8*8)
-	ADDQ       R9, R8
-
-l366:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l361
-	VZEROUPPER
-	RET
-
-// func avx2Float64ProductSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64ProductSumRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l367:
-	XORQ         R9, R9
-	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x10, R10
-	CMPQ         R9, R10
-	JG           l369
-
-l368:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y1
-	VMOVUPS    (CX)(R9*8), Y2
-	VMULPD     Y2, Y1, Y1
-	VMOVUPS    32(AX)(R9*8), Y2
-	VMOVUPS    32(CX)(R9*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    64(AX)(R9*8), Y3
-	VMOVUPS    64(CX)(R9*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    96(AX)(R9*8), Y4
-	VMOVUPS    96(CX)(R9*8), Y5
-	VMULPD     Y5, Y4, Y4
-	VMOVUPS    Y1, (DX)(R9*8)
-	VMOVUPS    Y2, 32(DX)(R9*8)
-	VMOVUPS    Y3, 64(DX)(R9*8)
-	VMOVUPS    Y4, 96(DX)(R9*8)
-	VADDPD     Y3, Y1, Y1
-	VADDPD     Y4, Y2, Y2
-	VADDPD     Y2, Y1, Y1
-	VADDPD     Y0, Y1, Y0
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l368
-
-l369:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l371
-
-l370:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y1
-	VMOVUPS    (CX)(R9*8), Y2
-	VMULPD     Y2, Y1, Y1
-	VMOVUPS    Y1, (DX)(R9*8)
-	VADDPD     Y0, Y1, Y0
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l370
-
-l371:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l372
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y1, Y2
-	VMASKMOVPD   (CX)(R9*8), Y1, Y3
-	VMULPD       Y3, Y2, Y2
-	VMASKMOVPD   Y2, Y1, (DX)(R9*8)
-	VBROADCASTSD c0<>+0(SB), Y3
-	VBLENDVPS    Y1, Y2, Y3, Y3
-	VADDPD       Y0, Y3, Y0
-	ADDQ         R10, R9
-
-l372:
-	VEXTRACTF128 $0x01, Y0, X1
-	VADDPD       X1, X0, X0
-	VUNPCKHPD    X0, X0, X1
-	VADDPD       X1, X0, X0
-	VMOVSD       (BX), X1
-	VADDPD       X1, X0, X0
-	VMOVSD       X0, (BX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*8), AX
-	LEAQ         (CX)(R9*8), CX
-	LEAQ         (DX)(R9*8), DX
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, SI
-	ADDQ         $0x08, BX
-	DECQ         R8
-	JG           l367
-	VZEROUPPER
-	RET
-
-// func avx2Float64ProductSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, MMX+
-TEXT ·avx2Float64ProductSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l373:
+l484:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l375
+	JG   l486
 
-l374:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l485:
+	TESTQ      SI, SI
+	JZ         l487
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
-	VMULPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	VMOVUPS    (BX)(R9*8), Y4
-	VADDPD     Y4, Y0, Y0
-	VMOVUPS    32(BX)(R9*8), Y4
-	VADDPD     Y4, Y1, Y1
-	VMOVUPS    64(BX)(R9*8), Y4
-	VADDPD     Y4, Y2, Y2
-	VMOVUPS    96(BX)(R9*8), Y4
-	VADDPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (BX)(R9*8)
-	VMOVUPS    Y1, 32(BX)(R9*8)
-	VMOVUPS    Y2, 64(BX)(R9*8)
-	VMOVUPS    Y3, 96(BX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l374
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
 
-l375:
+l487:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (CX)(R9*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y1
+	VMOVUPS 32(CX)(R9*8), Y2
+	VSUBPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y2
+	VMOVUPS 64(CX)(R9*8), Y3
+	VSUBPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y3
+	VMOVUPS 96(CX)(R9*8), Y4
+	VSUBPD  Y4, Y3, Y3
+	VMOVUPS (DX)(R9*8), Y4
+	VADDPD  Y4, Y0, Y0
+	VMOVUPS 32(DX)(R9*8), Y4
+	VADDPD  Y4, Y1, Y1
+	VMOVUPS 64(DX)(R9*8), Y4
+	VADDPD  Y4, Y2, Y2
+	VMOVUPS 96(DX)(R9*8), Y4
+	VADDPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R9*8)
+	VMOVUPS Y1, 32(DX)(R9*8)
+	VMOVUPS Y2, 64(DX)(R9*8)
+	VMOVUPS Y3, 96(DX)(R9*8)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l485
+
+l486:
 	MOVQ DI, R10
 	SUBQ $0x04, R10
 	CMPQ R9, R10
-	JG   l377
+	JG   l489
 
-l376:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l488:
+	TESTQ      SI, SI
+	JZ         l490
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    (BX)(R9*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (BX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l376
+	PREFETCHT1 (BX)(R11*1)
 
-l377:
+l490:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (CX)(R9*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS (DX)(R9*8), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R9*8)
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l488
+
+l489:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l378
+	JZ         l491
 	LEAQ       masks<>+32(SB), R11
 	NEGQ       R10
 	VMOVUPS    (R11)(R10*8), Y0
 	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+	TESTQ      SI, SI
+	JZ         l492
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
+	PREFETCHT1 (BX)(R11*1)
+
+l492:
 	VMASKMOVPD (AX)(R9*8), Y0, Y1
 	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	VMASKMOVPD (BX)(R9*8), Y0, Y2
+	VSUBPD     Y2, Y1, Y1
+	VMASKMOVPD (DX)(R9*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (BX)(R9*8)
+	VMASKMOVPD Y1, Y0, (DX)(R9*8)
 	ADDQ       R10, R9
 
-l378:
+l491:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l373
+	JG    l484
 	VZEROUPPER
 	RET
 
@@ -10901,124 +11120,128 @@ TEXT ·avx2Float64NormalizeRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l379:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l381
-
-l380:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (AX)(R12*8), Y0
-	VBROADCASTSD (SI), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R12*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R12*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R12*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD (R8), Y4
-	VBROADCASTSD (DI), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VFMADD213PD  Y4, Y5, Y2
-	VFMADD213PD  Y4, Y5, Y3
-	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      (DX)(R12*8), Y4
-	VMOVUPS      (CX)(R12*8), Y5
-	VFMADD213PD  Y4, Y5, Y0
-	VMOVUPS      32(DX)(R12*8), Y4
-	VMOVUPS      32(CX)(R12*8), Y5
-	VFMADD213PD  Y4, Y5, Y2
-	VMOVUPS      64(DX)(R12*8), Y4
-	VMOVUPS      64(CX)(R12*8), Y5
-	VFMADD213PD  Y4, Y5, Y3
-	VMOVUPS      96(DX)(R12*8), Y4
-	VMOVUPS      96(CX)(R12*8), Y5
-	VFMADD213PD  Y4, Y5, Y1
-	VMOVUPS      Y0, (BX)(R12*8)
-	VMOVUPS      Y2, 32(BX)(R12*8)
-	VMOVUPS      Y3, 64(BX)(R12*8)
-	VMOVUPS      Y1, 96(BX)(R12*8)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l380
-
-l381:
-	MOVQ R10, R13
-	SUBQ $0x04, R13
-	CMPQ R12, R13
-	JG   l383
-
-l382:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (AX)(R12*8), Y0
-	VBROADCASTSD (SI), Y1
-	VSUBPD       Y1, Y0, Y0
-	VBROADCASTSD (R8), Y1
-	VBROADCASTSD (DI), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      (DX)(R12*8), Y1
-	VMOVUPS      (CX)(R12*8), Y2
-	VFMADD213PD  Y1, Y2, Y0
-	VMOVUPS      Y0, (BX)(R12*8)
-	ADDQ         $0x04, R12
-	CMPQ         R12, R13
-	JLE          l382
-
-l383:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l384
-	LEAQ         masks<>+32(SB), R14
-	NEGQ         R13
-	VMOVUPS      (R14)(R13*8), Y0
-	NEGQ         R13
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMASKMOVPD   (AX)(R12*8), Y0, Y1
-	VBROADCASTSD (SI), Y2
-	VSUBPD       Y2, Y1, Y1
+l493:
+	XORQ         R13, R13
+	VBROADCASTSD (SI), Y0
+	VBROADCASTSD (DI), Y1
 	VBROADCASTSD (R8), Y2
-	VBROADCASTSD (DI), Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   (DX)(R12*8), Y0, Y2
-	VMASKMOVPD   (CX)(R12*8), Y0, Y3
-	VFMADD213PD  Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R12*8)
-	ADDQ         R13, R12
+	MOVQ         R11, R14
+	SUBQ         $0x10, R14
+	CMPQ         R13, R14
+	JG           l495
 
-l384:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
-	LEAQ  (BX)(R12*8), BX
+l494:
+	TESTQ      R10, R10
+	JZ         l496
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l496:
+	VMOVUPS     (AX)(R13*8), Y3
+	VSUBPD      Y0, Y3, Y3
+	VMOVUPS     32(AX)(R13*8), Y4
+	VSUBPD      Y0, Y4, Y4
+	VMOVUPS     64(AX)(R13*8), Y5
+	VSUBPD      Y0, Y5, Y5
+	VMOVUPS     96(AX)(R13*8), Y6
+	VSUBPD      Y0, Y6, Y6
+	VFMADD213PD Y2, Y1, Y3
+	VFMADD213PD Y2, Y1, Y4
+	VFMADD213PD Y2, Y1, Y5
+	VFMADD213PD Y2, Y1, Y6
+	VMOVUPS     (DX)(R13*8), Y7
+	VMOVUPS     (CX)(R13*8), Y8
+	VFMADD213PD Y7, Y8, Y3
+	VMOVUPS     32(DX)(R13*8), Y7
+	VMOVUPS     32(CX)(R13*8), Y8
+	VFMADD213PD Y7, Y8, Y4
+	VMOVUPS     64(DX)(R13*8), Y7
+	VMOVUPS     64(CX)(R13*8), Y8
+	VFMADD213PD Y7, Y8, Y5
+	VMOVUPS     96(DX)(R13*8), Y7
+	VMOVUPS     96(CX)(R13*8), Y8
+	VFMADD213PD Y7, Y8, Y6
+	VMOVUPS     Y3, (BX)(R13*8)
+	VMOVUPS     Y4, 32(BX)(R13*8)
+	VMOVUPS     Y5, 64(BX)(R13*8)
+	VMOVUPS     Y6, 96(BX)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l494
+
+l495:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l498
+
+l497:
+	TESTQ      R10, R10
+	JZ         l499
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l499:
+	VMOVUPS     (AX)(R13*8), Y3
+	VSUBPD      Y0, Y3, Y3
+	VFMADD213PD Y2, Y1, Y3
+	VMOVUPS     (DX)(R13*8), Y4
+	VMOVUPS     (CX)(R13*8), Y5
+	VFMADD213PD Y4, Y5, Y3
+	VMOVUPS     Y3, (BX)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l497
+
+l498:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l500
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y3
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l501
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l501:
+	VMASKMOVPD  (AX)(R13*8), Y3, Y4
+	VSUBPD      Y0, Y4, Y0
+	VFMADD213PD Y2, Y1, Y0
+	VMASKMOVPD  (DX)(R13*8), Y3, Y1
+	VMASKMOVPD  (CX)(R13*8), Y3, Y2
+	VFMADD213PD Y1, Y2, Y0
+	VMASKMOVPD  Y0, Y3, (BX)(R13*8)
+	ADDQ        R14, R13
+
+l500:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
 	ADDQ  $0x08, R8
-	DECQ  R11
-	JG    l379
+	DECQ  R12
+	JG    l493
 	VZEROUPPER
 	RET
 
@@ -11042,130 +11265,809 @@ TEXT ·avx2Float64NormalizeColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l385:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l387
+l502:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l504
 
-l386:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	VMOVUPS     (AX)(R12*8), Y0
-	VMOVUPS     (SI)(R12*8), Y1
+l503:
+	TESTQ      R10, R10
+	JZ         l505
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l505:
+	VMOVUPS     (AX)(R13*8), Y0
+	VMOVUPS     (SI)(R13*8), Y1
 	VSUBPD      Y1, Y0, Y0
-	VMOVUPS     32(AX)(R12*8), Y1
-	VMOVUPS     32(SI)(R12*8), Y2
+	VMOVUPS     32(AX)(R13*8), Y1
+	VMOVUPS     32(SI)(R13*8), Y2
 	VSUBPD      Y2, Y1, Y1
-	VMOVUPS     64(AX)(R12*8), Y2
-	VMOVUPS     64(SI)(R12*8), Y3
+	VMOVUPS     64(AX)(R13*8), Y2
+	VMOVUPS     64(SI)(R13*8), Y3
 	VSUBPD      Y3, Y2, Y2
-	VMOVUPS     96(AX)(R12*8), Y3
-	VMOVUPS     96(SI)(R12*8), Y4
+	VMOVUPS     96(AX)(R13*8), Y3
+	VMOVUPS     96(SI)(R13*8), Y4
 	VSUBPD      Y4, Y3, Y3
-	VMOVUPS     (R8)(R12*8), Y4
-	VMOVUPS     (DI)(R12*8), Y5
+	VMOVUPS     (R8)(R13*8), Y4
+	VMOVUPS     (DI)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y0
-	VMOVUPS     32(R8)(R12*8), Y4
-	VMOVUPS     32(DI)(R12*8), Y5
+	VMOVUPS     32(R8)(R13*8), Y4
+	VMOVUPS     32(DI)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y1
-	VMOVUPS     64(R8)(R12*8), Y4
-	VMOVUPS     64(DI)(R12*8), Y5
+	VMOVUPS     64(R8)(R13*8), Y4
+	VMOVUPS     64(DI)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y2
-	VMOVUPS     96(R8)(R12*8), Y4
-	VMOVUPS     96(DI)(R12*8), Y5
+	VMOVUPS     96(R8)(R13*8), Y4
+	VMOVUPS     96(DI)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     (DX)(R12*8), Y4
-	VMOVUPS     (CX)(R12*8), Y5
+	VMOVUPS     (DX)(R13*8), Y4
+	VMOVUPS     (CX)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y0
-	VMOVUPS     32(DX)(R12*8), Y4
-	VMOVUPS     32(CX)(R12*8), Y5
+	VMOVUPS     32(DX)(R13*8), Y4
+	VMOVUPS     32(CX)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y1
-	VMOVUPS     64(DX)(R12*8), Y4
-	VMOVUPS     64(CX)(R12*8), Y5
+	VMOVUPS     64(DX)(R13*8), Y4
+	VMOVUPS     64(CX)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y2
-	VMOVUPS     96(DX)(R12*8), Y4
-	VMOVUPS     96(CX)(R12*8), Y5
+	VMOVUPS     96(DX)(R13*8), Y4
+	VMOVUPS     96(CX)(R13*8), Y5
 	VFMADD213PD Y4, Y5, Y3
-	VMOVUPS     Y0, (BX)(R12*8)
-	VMOVUPS     Y1, 32(BX)(R12*8)
-	VMOVUPS     Y2, 64(BX)(R12*8)
-	VMOVUPS     Y3, 96(BX)(R12*8)
-	ADDQ        $0x10, R12
-	CMPQ        R12, R13
-	JLE         l386
+	VMOVUPS     Y0, (BX)(R13*8)
+	VMOVUPS     Y1, 32(BX)(R13*8)
+	VMOVUPS     Y2, 64(BX)(R13*8)
+	VMOVUPS     Y3, 96(BX)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l503
 
-l387:
-	MOVQ R10, R13
-	SUBQ $0x04, R13
-	CMPQ R12, R13
-	JG   l389
+l504:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l507
 
-l388:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (AX)(R12*8), Y0
-	VMOVUPS     (SI)(R12*8), Y1
+l506:
+	TESTQ      R10, R10
+	JZ         l508
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l508:
+	VMOVUPS     (AX)(R13*8), Y0
+	VMOVUPS     (SI)(R13*8), Y1
 	VSUBPD      Y1, Y0, Y0
-	VMOVUPS     (R8)(R12*8), Y1
-	VMOVUPS     (DI)(R12*8), Y2
+	VMOVUPS     (R8)(R13*8), Y1
+	VMOVUPS     (DI)(R13*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     (DX)(R12*8), Y1
-	VMOVUPS     (CX)(R12*8), Y2
+	VMOVUPS     (DX)(R13*8), Y1
+	VMOVUPS     (CX)(R13*8), Y2
 	VFMADD213PD Y1, Y2, Y0
-	VMOVUPS     Y0, (BX)(R12*8)
-	ADDQ        $0x04, R12
-	CMPQ        R12, R13
-	JLE         l388
+	VMOVUPS     Y0, (BX)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l506
 
-l389:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l390
-	LEAQ        masks<>+32(SB), R14
-	NEGQ        R13
-	VMOVUPS     (R14)(R13*8), Y0
-	NEGQ        R13
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMASKMOVPD  (AX)(R12*8), Y0, Y1
-	VMASKMOVPD  (SI)(R12*8), Y0, Y2
+l507:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l509
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l510
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l510:
+	VMASKMOVPD  (AX)(R13*8), Y0, Y1
+	VMASKMOVPD  (SI)(R13*8), Y0, Y2
 	VSUBPD      Y2, Y1, Y1
-	VMASKMOVPD  (R8)(R12*8), Y0, Y2
-	VMASKMOVPD  (DI)(R12*8), Y0, Y3
+	VMASKMOVPD  (R8)(R13*8), Y0, Y2
+	VMASKMOVPD  (DI)(R13*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  (DX)(R12*8), Y0, Y2
-	VMASKMOVPD  (CX)(R12*8), Y0, Y3
+	VMASKMOVPD  (DX)(R13*8), Y0, Y2
+	VMASKMOVPD  (CX)(R13*8), Y0, Y3
 	VFMADD213PD Y2, Y3, Y1
-	VMASKMOVPD  Y1, Y0, (BX)(R12*8)
-	ADDQ        R13, R12
+	VMASKMOVPD  Y1, Y0, (BX)(R13*8)
+	ADDQ        R14, R13
 
-l390:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
-	LEAQ  (BX)(R12*8), BX
+l509:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l385
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l502
+	VZEROUPPER
+	RET
+
+// func avx2Float64NormalizedDotRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64NormalizedDotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l511:
+	XORQ         R13, R13
+	VBROADCASTSD c0<>+0(SB), Y0
+	VBROADCASTSD (BX), Y1
+	VBROADCASTSD (SI), Y2
+	VBROADCASTSD (DI), Y3
+	MOVQ         R11, R14
+	SUBQ         $0x10, R14
+	CMPQ         R13, R14
+	JG           l513
+
+l512:
+	TESTQ      R10, R10
+	JZ         l514
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l514:
+	VMOVUPS     (AX)(R13*8), Y4
+	VSUBPD      Y1, Y4, Y4
+	VMOVUPS     32(AX)(R13*8), Y5
+	VSUBPD      Y1, Y5, Y5
+	VMOVUPS     64(AX)(R13*8), Y6
+	VSUBPD      Y1, Y6, Y6
+	VMOVUPS     96(AX)(R13*8), Y7
+	VSUBPD      Y1, Y7, Y7
+	VFMADD213PD Y3, Y2, Y4
+	VFMADD213PD Y3, Y2, Y5
+	VFMADD213PD Y3, Y2, Y6
+	VFMADD213PD Y3, Y2, Y7
+	VMOVUPS     (CX)(R13*8), Y8
+	VMOVUPS     (DX)(R13*8), Y9
+	VMULPD      Y9, Y8, Y8
+	VMOVUPS     32(CX)(R13*8), Y9
+	VMOVUPS     32(DX)(R13*8), Y10
+	VMULPD      Y10, Y9, Y9
+	VMOVUPS     64(CX)(R13*8), Y10
+	VMOVUPS     64(DX)(R13*8), Y11
+	VMULPD      Y11, Y10, Y10
+	VMOVUPS     96(CX)(R13*8), Y11
+	VMOVUPS     96(DX)(R13*8), Y12
+	VMULPD      Y12, Y11, Y11
+	VMULPD      Y8, Y4, Y4
+	VMULPD      Y9, Y5, Y5
+	VMULPD      Y10, Y6, Y6
+	VMULPD      Y11, Y7, Y7
+	VADDPD      Y6, Y4, Y4
+	VADDPD      Y7, Y5, Y5
+	VADDPD      Y5, Y4, Y4
+	VADDPD      Y0, Y4, Y0
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l512
+
+l513:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l516
+
+l515:
+	TESTQ      R10, R10
+	JZ         l517
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l517:
+	VMOVUPS     (AX)(R13*8), Y4
+	VSUBPD      Y1, Y4, Y4
+	VFMADD213PD Y3, Y2, Y4
+	VMOVUPS     (CX)(R13*8), Y5
+	VMOVUPS     (DX)(R13*8), Y6
+	VMULPD      Y6, Y5, Y5
+	VMULPD      Y5, Y4, Y4
+	VADDPD      Y0, Y4, Y0
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l515
+
+l516:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l518
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y4
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l519
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l519:
+	VMASKMOVPD   (AX)(R13*8), Y4, Y5
+	VSUBPD       Y1, Y5, Y1
+	VFMADD213PD  Y3, Y2, Y1
+	VMASKMOVPD   (CX)(R13*8), Y4, Y2
+	VMASKMOVPD   (DX)(R13*8), Y4, Y3
+	VMULPD       Y3, Y2, Y2
+	VMULPD       Y2, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VBLENDVPS    Y4, Y1, Y2, Y2
+	VADDPD       Y0, Y2, Y0
+	ADDQ         R14, R13
+
+l518:
+	VEXTRACTF128 $0x01, Y0, X1
+	VADDPD       X1, X0, X0
+	VUNPCKHPD    X0, X0, X1
+	VADDPD       X1, X0, X0
+	VMOVSD       (R8), X1
+	VADDPD       X1, X0, X0
+	VMOVSD       X0, (R8)
+	MOVQ         t+0(FP), R13
+	MOVQ         208(R13), R13
+	LEAQ         (AX)(R13*8), AX
+	LEAQ         (CX)(R13*8), CX
+	LEAQ         (DX)(R13*8), DX
+	MOVQ         R10, R14
+	IMULQ        R13, R14
+	ADDQ         R14, R9
+	ADDQ         $0x08, BX
+	ADDQ         $0x08, SI
+	ADDQ         $0x08, DI
+	ADDQ         $0x08, R8
+	DECQ         R12
+	JG           l511
+	VZEROUPPER
+	RET
+
+// func avx2Float64NormalizedDotColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64NormalizedDotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l520:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l522
+
+l521:
+	TESTQ      R10, R10
+	JZ         l523
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l523:
+	VMOVUPS     (AX)(R13*8), Y0
+	VMOVUPS     (BX)(R13*8), Y1
+	VSUBPD      Y1, Y0, Y0
+	VMOVUPS     32(AX)(R13*8), Y1
+	VMOVUPS     32(BX)(R13*8), Y2
+	VSUBPD      Y2, Y1, Y1
+	VMOVUPS     64(AX)(R13*8), Y2
+	VMOVUPS     64(BX)(R13*8), Y3
+	VSUBPD      Y3, Y2, Y2
+	VMOVUPS     96(AX)(R13*8), Y3
+	VMOVUPS     96(BX)(R13*8), Y4
+	VSUBPD      Y4, Y3, Y3
+	VMOVUPS     (DI)(R13*8), Y4
+	VMOVUPS     (SI)(R13*8), Y5
+	VFMADD213PD Y4, Y5, Y0
+	VMOVUPS     32(DI)(R13*8), Y4
+	VMOVUPS     32(SI)(R13*8), Y5
+	VFMADD213PD Y4, Y5, Y1
+	VMOVUPS     64(DI)(R13*8), Y4
+	VMOVUPS     64(SI)(R13*8), Y5
+	VFMADD213PD Y4, Y5, Y2
+	VMOVUPS     96(DI)(R13*8), Y4
+	VMOVUPS     96(SI)(R13*8), Y5
+	VFMADD213PD Y4, Y5, Y3
+	VMOVUPS     (CX)(R13*8), Y4
+	VMOVUPS     (DX)(R13*8), Y5
+	VMULPD      Y5, Y4, Y4
+	VMOVUPS     32(CX)(R13*8), Y5
+	VMOVUPS     32(DX)(R13*8), Y6
+	VMULPD      Y6, Y5, Y5
+	VMOVUPS     64(CX)(R13*8), Y6
+	VMOVUPS     64(DX)(R13*8), Y7
+	VMULPD      Y7, Y6, Y6
+	VMOVUPS     96(CX)(R13*8), Y7
+	VMOVUPS     96(DX)(R13*8), Y8
+	VMULPD      Y8, Y7, Y7
+	VMULPD      Y4, Y0, Y0
+	VMULPD      Y5, Y1, Y1
+	VMULPD      Y6, Y2, Y2
+	VMULPD      Y7, Y3, Y3
+	VMOVUPS     (R8)(R13*8), Y4
+	VADDPD      Y4, Y0, Y0
+	VMOVUPS     32(R8)(R13*8), Y4
+	VADDPD      Y4, Y1, Y1
+	VMOVUPS     64(R8)(R13*8), Y4
+	VADDPD      Y4, Y2, Y2
+	VMOVUPS     96(R8)(R13*8), Y4
+	VADDPD      Y4, Y3, Y3
+	VMOVUPS     Y0, (R8)(R13*8)
+	VMOVUPS     Y1, 32(R8)(R13*8)
+	VMOVUPS     Y2, 64(R8)(R13*8)
+	VMOVUPS     Y3, 96(R8)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l521
+
+l522:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l525
+
+l524:
+	TESTQ      R10, R10
+	JZ         l526
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l526:
+	VMOVUPS     (AX)(R13*8), Y0
+	VMOVUPS     (BX)(R13*8), Y1
+	VSUBPD      Y1, Y0, Y0
+	VMOVUPS     (DI)(R13*8), Y1
+	VMOVUPS     (SI)(R13*8), Y2
+	VFMADD213PD Y1, Y2, Y0
+	VMOVUPS     (CX)(R13*8), Y1
+	VMOVUPS     (DX)(R13*8), Y2
+	VMULPD      Y2, Y1, Y1
+	VMULPD      Y1, Y0, Y0
+	VMOVUPS     (R8)(R13*8), Y1
+	VADDPD      Y1, Y0, Y0
+	VMOVUPS     Y0, (R8)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l524
+
+l525:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l527
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l528
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l528:
+	VMASKMOVPD  (AX)(R13*8), Y0, Y1
+	VMASKMOVPD  (BX)(R13*8), Y0, Y2
+	VSUBPD      Y2, Y1, Y1
+	VMASKMOVPD  (DI)(R13*8), Y0, Y2
+	VMASKMOVPD  (SI)(R13*8), Y0, Y3
+	VFMADD213PD Y2, Y3, Y1
+	VMASKMOVPD  (CX)(R13*8), Y0, Y2
+	VMASKMOVPD  (DX)(R13*8), Y0, Y3
+	VMULPD      Y3, Y2, Y2
+	VMULPD      Y2, Y1, Y1
+	VMASKMOVPD  (R8)(R13*8), Y0, Y2
+	VADDPD      Y2, Y1, Y1
+	VMASKMOVPD  Y1, Y0, (R8)(R13*8)
+	ADDQ        R14, R13
+
+l527:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l520
+	VZEROUPPER
+	RET
+
+// func avx2Float64NormalizeGradRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64NormalizeGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l529:
+	XORQ         R13, R13
+	VBROADCASTSD (SI), Y0
+	VBROADCASTSD (DI), Y1
+	VBROADCASTSD (R8), Y2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Y3
+	MOVQ         R11, R14
+	SUBQ         $0x10, R14
+	CMPQ         R13, R14
+	JG           l531
+
+l530:
+	TESTQ      R10, R10
+	JZ         l532
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l532:
+	VMOVUPS     (CX)(R13*8), Y4
+	VMOVUPS     (DX)(R13*8), Y5
+	VMULPD      Y5, Y4, Y4
+	VMOVUPS     32(CX)(R13*8), Y5
+	VMOVUPS     32(DX)(R13*8), Y6
+	VMULPD      Y6, Y5, Y5
+	VMOVUPS     64(CX)(R13*8), Y6
+	VMOVUPS     64(DX)(R13*8), Y7
+	VMULPD      Y7, Y6, Y6
+	VMOVUPS     96(CX)(R13*8), Y7
+	VMOVUPS     96(DX)(R13*8), Y8
+	VMULPD      Y8, Y7, Y7
+	VMOVUPS     (AX)(R13*8), Y8
+	VSUBPD      Y0, Y8, Y8
+	VMOVUPS     32(AX)(R13*8), Y9
+	VSUBPD      Y0, Y9, Y9
+	VMOVUPS     64(AX)(R13*8), Y10
+	VSUBPD      Y0, Y10, Y10
+	VMOVUPS     96(AX)(R13*8), Y11
+	VSUBPD      Y0, Y11, Y11
+	VFMADD213PD Y2, Y1, Y8
+	VFMADD213PD Y2, Y1, Y9
+	VFMADD213PD Y2, Y1, Y10
+	VFMADD213PD Y2, Y1, Y11
+	VSUBPD      Y8, Y4, Y4
+	VSUBPD      Y9, Y5, Y5
+	VSUBPD      Y10, Y6, Y6
+	VSUBPD      Y11, Y7, Y7
+	VMULPD      Y3, Y4, Y4
+	VMULPD      Y3, Y5, Y5
+	VMULPD      Y3, Y6, Y6
+	VMULPD      Y3, Y7, Y7
+	VMOVUPS     Y4, (BX)(R13*8)
+	VMOVUPS     Y5, 32(BX)(R13*8)
+	VMOVUPS     Y6, 64(BX)(R13*8)
+	VMOVUPS     Y7, 96(BX)(R13*8)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l530
+
+l531:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l534
+
+l533:
+	TESTQ      R10, R10
+	JZ         l535
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l535:
+	VMOVUPS     (CX)(R13*8), Y4
+	VMOVUPS     (DX)(R13*8), Y5
+	VMULPD      Y5, Y4, Y4
+	VMOVUPS     (AX)(R13*8), Y5
+	VSUBPD      Y0, Y5, Y5
+	VFMADD213PD Y2, Y1, Y5
+	VSUBPD      Y5, Y4, Y4
+	VMULPD      Y3, Y4, Y4
+	VMOVUPS     Y4, (BX)(R13*8)
+	ADDQ        $0x04, R13
+	CMPQ        R13, R14
+	JLE         l533
+
+l534:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l536
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y4
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l537
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l537:
+	VMASKMOVPD  (CX)(R13*8), Y4, Y5
+	VMASKMOVPD  (DX)(R13*8), Y4, Y6
+	VMULPD      Y6, Y5, Y5
+	VMASKMOVPD  (AX)(R13*8), Y4, Y6
+	VSUBPD      Y0, Y6, Y0
+	VFMADD213PD Y2, Y1, Y0
+	VSUBPD      Y0, Y5, Y0
+	VMULPD      Y3, Y0, Y0
+	VMASKMOVPD  Y0, Y4, (BX)(R13*8)
+	ADDQ        R14, R13
+
+l536:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	ADDQ  $0x08, SI
+	ADDQ  $0x08, DI
+	ADDQ  $0x08, R8
+	DECQ  R12
+	JG    l529
+	VZEROUPPER
+	RET
+
+// func avx2Float64NormalizeGradColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, FMA3, MMX+
+TEXT ·avx2Float64NormalizeGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l538:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l540
+
+l539:
+	TESTQ      R10, R10
+	JZ         l541
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l541:
+	VMOVUPS      (CX)(R13*8), Y0
+	VMOVUPS      (DX)(R13*8), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      32(CX)(R13*8), Y1
+	VMOVUPS      32(DX)(R13*8), Y2
+	VMULPD       Y2, Y1, Y1
+	VMOVUPS      64(CX)(R13*8), Y2
+	VMOVUPS      64(DX)(R13*8), Y3
+	VMULPD       Y3, Y2, Y2
+	VMOVUPS      96(CX)(R13*8), Y3
+	VMOVUPS      96(DX)(R13*8), Y4
+	VMULPD       Y4, Y3, Y3
+	VMOVUPS      (AX)(R13*8), Y4
+	VMOVUPS      (SI)(R13*8), Y5
+	VSUBPD       Y5, Y4, Y4
+	VMOVUPS      32(AX)(R13*8), Y5
+	VMOVUPS      32(SI)(R13*8), Y6
+	VSUBPD       Y6, Y5, Y5
+	VMOVUPS      64(AX)(R13*8), Y6
+	VMOVUPS      64(SI)(R13*8), Y7
+	VSUBPD       Y7, Y6, Y6
+	VMOVUPS      96(AX)(R13*8), Y7
+	VMOVUPS      96(SI)(R13*8), Y8
+	VSUBPD       Y8, Y7, Y7
+	VMOVUPS      (R8)(R13*8), Y8
+	VMOVUPS      (DI)(R13*8), Y9
+	VFMADD213PD  Y8, Y9, Y4
+	VMOVUPS      32(R8)(R13*8), Y8
+	VMOVUPS      32(DI)(R13*8), Y9
+	VFMADD213PD  Y8, Y9, Y5
+	VMOVUPS      64(R8)(R13*8), Y8
+	VMOVUPS      64(DI)(R13*8), Y9
+	VFMADD213PD  Y8, Y9, Y6
+	VMOVUPS      96(R8)(R13*8), Y8
+	VMOVUPS      96(DI)(R13*8), Y9
+	VFMADD213PD  Y8, Y9, Y7
+	VSUBPD       Y4, Y0, Y0
+	VSUBPD       Y5, Y1, Y1
+	VSUBPD       Y6, Y2, Y2
+	VSUBPD       Y7, Y3, Y3
+	MOVQ         t+0(FP), R15
+	VBROADCASTSD 240(R15), Y4
+	VMULPD       Y4, Y0, Y0
+	VMULPD       Y4, Y1, Y1
+	VMULPD       Y4, Y2, Y2
+	VMULPD       Y4, Y3, Y3
+	VMOVUPS      Y0, (BX)(R13*8)
+	VMOVUPS      Y1, 32(BX)(R13*8)
+	VMOVUPS      Y2, 64(BX)(R13*8)
+	VMOVUPS      Y3, 96(BX)(R13*8)
+	ADDQ         $0x10, R13
+	CMPQ         R13, R14
+	JLE          l539
+
+l540:
+	MOVQ R11, R14
+	SUBQ $0x04, R14
+	CMPQ R13, R14
+	JG   l543
+
+l542:
+	TESTQ      R10, R10
+	JZ         l544
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l544:
+	VMOVUPS      (CX)(R13*8), Y0
+	VMOVUPS      (DX)(R13*8), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      (AX)(R13*8), Y1
+	VMOVUPS      (SI)(R13*8), Y2
+	VSUBPD       Y2, Y1, Y1
+	VMOVUPS      (R8)(R13*8), Y2
+	VMOVUPS      (DI)(R13*8), Y3
+	VFMADD213PD  Y2, Y3, Y1
+	VSUBPD       Y1, Y0, Y0
+	MOVQ         t+0(FP), R15
+	VBROADCASTSD 240(R15), Y1
+	VMULPD       Y1, Y0, Y0
+	VMOVUPS      Y0, (BX)(R13*8)
+	ADDQ         $0x04, R13
+	CMPQ         R13, R14
+	JLE          l542
+
+l543:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l545
+	LEAQ       masks<>+32(SB), R15
+	NEGQ       R14
+	VMOVUPS    (R15)(R14*8), Y0
+	NEGQ       R14
+	TESTQ      R10, R10
+	JZ         l546
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l546:
+	VMASKMOVPD   (CX)(R13*8), Y0, Y1
+	VMASKMOVPD   (DX)(R13*8), Y0, Y2
+	VMULPD       Y2, Y1, Y1
+	VMASKMOVPD   (AX)(R13*8), Y0, Y2
+	VMASKMOVPD   (SI)(R13*8), Y0, Y3
+	VSUBPD       Y3, Y2, Y2
+	VMASKMOVPD   (R8)(R13*8), Y0, Y3
+	VMASKMOVPD   (DI)(R13*8), Y0, Y4
+	VFMADD213PD  Y3, Y4, Y2
+	VSUBPD       Y2, Y1, Y1
+	MOVQ         t+0(FP), R15
+	VBROADCASTSD 240(R15), Y2
+	VMULPD       Y2, Y1, Y1
+	VMASKMOVPD   Y1, Y0, (BX)(R13*8)
+	ADDQ         R14, R13
+
+l545:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l538
 	VZEROUPPER
 	RET
 
@@ -11183,27 +12085,32 @@ TEXT ·avx2Float64SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l391:
-	XORQ         R9, R9
+l547:
+	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         DI, R10
-	SUBQ         $0x08, R10
-	CMPQ         R9, R10
-	JG           l393
+	MOVQ         R8, R11
+	SUBQ         $0x08, R11
+	CMPQ         R10, R11
+	JG           l549
 
-l392:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y1
+l548:
+	TESTQ      DI, DI
+	JZ         l550
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l550:
+	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R9*8), Y3
+	VMOVUPS      32(AX)(R10*8), Y3
 	VSUBPD       Y2, Y3, Y2
 	VBROADCASTSD (DX), Y4
 	VCMPPD       $0x0e, Y1, Y4, Y3
@@ -11213,22 +12120,25 @@ l392:
 	VBLENDVPS    Y3, Y5, Y2, Y2
 	VADDPD       Y2, Y1, Y1
 	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l392
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l548
 
-l393:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l395
+l549:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l552
 
-l394:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y1
+l551:
+	TESTQ      DI, DI
+	JZ         l553
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l553:
+	VMOVUPS      (AX)(R10*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
 	VBROADCASTSD (DX), Y2
@@ -11236,24 +12146,27 @@ l394:
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
 	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l394
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l551
 
-l395:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l396
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y1
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y1, Y2
+l552:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l554
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l555
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l555:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
 	VBROADCASTSD (CX), Y3
 	VSUBPD       Y3, Y2, Y2
 	VBROADCASTSD (DX), Y3
@@ -11263,9 +12176,9 @@ l395:
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l396:
+l554:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -11273,18 +12186,17 @@ l396:
 	VMOVSD       (BX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (BX)
-	MOVQ         t+0(FP), R9
-	MOVQ         208(R9), R9
-	LEAQ         (AX)(R9*8), AX
 	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R9, R10
-	ADDQ         R10, SI
+	MOVQ         208(R10), R10
+	LEAQ         (AX)(R10*8), AX
+	MOVQ         DI, R11
+	IMULQ        R10, R11
+	ADDQ         R11, SI
 	ADDQ         $0x08, CX
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
-	DECQ         R8
-	JG           l391
+	DECQ         R9
+	JG           l547
 	VZEROUPPER
 	RET
 
@@ -11302,105 +12214,115 @@ TEXT ·avx2Float64SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l397:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l399
+l556:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l558
 
-l398:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (CX)(R9*8), Y1
+l557:
+	TESTQ      DI, DI
+	JZ         l559
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l559:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (CX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y1
-	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(CX)(R10*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      (DX)(R9*8), Y2
+	VMOVUPS      (DX)(R10*8), Y2
 	VCMPPD       $0x0e, Y0, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	VMOVUPS      32(DX)(R9*8), Y2
+	VMOVUPS      32(DX)(R10*8), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y2
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMOVUPS      (BX)(R9*8), Y2
+	VMOVUPS      (BX)(R10*8), Y2
 	VADDPD       Y2, Y0, Y0
-	VMOVUPS      32(BX)(R9*8), Y2
+	VMOVUPS      32(BX)(R10*8), Y2
 	VADDPD       Y2, Y1, Y1
-	VMOVUPS      Y0, (BX)(R9*8)
-	VMOVUPS      Y1, 32(BX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l398
+	VMOVUPS      Y0, (BX)(R10*8)
+	VMOVUPS      Y1, 32(BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l557
 
-l399:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l401
+l558:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l561
 
-l400:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (CX)(R9*8), Y1
+l560:
+	TESTQ      DI, DI
+	JZ         l562
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l562:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (CX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (DX)(R9*8), Y1
+	VMOVUPS      (DX)(R10*8), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      (BX)(R9*8), Y1
+	VMOVUPS      (BX)(R10*8), Y1
 	VADDPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l400
+	VMOVUPS      Y0, (BX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l560
 
-l401:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l402
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+l561:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l563
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l564
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l564:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (DX)(R9*8), Y0, Y2
+	VMASKMOVPD   (DX)(R10*8), Y0, Y2
 	VCMPPD       $0x0e, Y1, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPD   (BX)(R9*8), Y0, Y2
+	VMASKMOVPD   (BX)(R10*8), Y0, Y2
 	VADDPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
+	ADDQ         R11, R10
 
-l402:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
+l563:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l397
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l556
 	VZEROUPPER
 	RET
 
@@ -11420,15 +12342,15 @@ TEXT ·avx2Float64CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l403:
+l565:
 	XORQ         R8, R8
 	VBROADCASTSD c0<>+0(SB), Y0
 	MOVQ         SI, R9
 	SUBQ         $0x08, R9
 	CMPQ         R8, R9
-	JG           l405
+	JG           l567
 
-l404:
+l566:
 	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -11447,15 +12369,15 @@ l404:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l404
+	JLE          l566
 
-l405:
+l567:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l407
+	JG   l569
 
-l406:
+l568:
 	VMOVUPS      (AX)(R8*8), Y1
 	VBROADCASTSD (CX), Y2
 	VSUBPD       Y2, Y1, Y1
@@ -11468,13 +12390,13 @@ l406:
 	VADDPD       Y0, Y1, Y0
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l406
+	JLE          l568
 
-l407:
+l569:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l408
+	JZ           l570
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y1
@@ -11493,7 +12415,7 @@ l407:
 	VADDPD       Y0, Y3, Y0
 	ADDQ         R9, R8
 
-l408:
+l570:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -11508,7 +12430,7 @@ l408:
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
 	DECQ         DI
-	JG           l403
+	JG           l565
 	VZEROUPPER
 	RET
 
@@ -11528,14 +12450,14 @@ TEXT ·avx2Float64CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l409:
+l571:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l411
+	JG   l573
 
-l410:
+l572:
 	VMOVUPS      (AX)(R8*8), Y0
 	VMOVUPS      (CX)(R8*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -11560,15 +12482,15 @@ l410:
 	VMOVUPS      Y1, 32(BX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l410
+	JLE          l572
 
-l411:
+l573:
 	MOVQ SI, R9
 	SUBQ $0x04, R9
 	CMPQ R8, R9
-	JG   l413
+	JG   l575
 
-l412:
+l574:
 	VMOVUPS      (AX)(R8*8), Y0
 	VMOVUPS      (CX)(R8*8), Y1
 	VSUBPD       Y1, Y0, Y0
@@ -11583,13 +12505,13 @@ l412:
 	VMOVUPS      Y0, (BX)(R8*8)
 	ADDQ         $0x04, R8
 	CMPQ         R8, R9
-	JLE          l412
+	JLE          l574
 
-l413:
+l575:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l414
+	JZ           l576
 	LEAQ         masks<>+32(SB), R10
 	NEGQ         R9
 	VMOVUPS      (R10)(R9*8), Y0
@@ -11608,12 +12530,12 @@ l413:
 	VMASKMOVPD   Y1, Y0, (BX)(R8*8)
 	ADDQ         R9, R8
 
-l414:
+l576:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*8), AX
 	DECQ DI
-	JG   l409
+	JG   l571
 	VZEROUPPER
 	RET
 
@@ -11631,109 +12553,115 @@ TEXT ·avx2Float64ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l415:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l417
-
-l416:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VBROADCASTSD (BX), Y4
-	VSUBPD       Y4, Y0, Y0
-	VSUBPD       Y4, Y2, Y2
-	VSUBPD       Y4, Y3, Y3
-	VSUBPD       Y4, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y4
-	VMAXPD       Y0, Y4, Y0
-	VMAXPD       Y2, Y4, Y2
-	VMAXPD       Y3, Y4, Y3
-	VMAXPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l416
-
-l417:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l419
-
-l418:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
+l577:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
 	VBROADCASTSD (BX), Y1
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l579
+
+l578:
+	TESTQ      DI, DI
+	JZ         l580
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l580:
+	VMOVUPS      (AX)(R10*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R10*8), Y3
+	VSUBPD       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VSUBPD       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VSUBPD       Y0, Y5, Y5
+	VSUBPD       Y1, Y2, Y2
+	VSUBPD       Y1, Y3, Y3
+	VSUBPD       Y1, Y4, Y4
+	VSUBPD       Y1, Y5, Y5
+	VBROADCASTSD c0<>+0(SB), Y6
+	VMAXPD       Y2, Y6, Y2
+	VMAXPD       Y3, Y6, Y3
+	VMAXPD       Y4, Y6, Y4
+	VMAXPD       Y5, Y6, Y5
+	VMOVUPS      Y2, (CX)(R10*8)
+	VMOVUPS      Y3, 32(CX)(R10*8)
+	VMOVUPS      Y4, 64(CX)(R10*8)
+	VMOVUPS      Y5, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l578
+
+l579:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l582
+
+l581:
+	TESTQ      DI, DI
+	JZ         l583
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l583:
+	VMOVUPS      (AX)(R10*8), Y2
+	VSUBPD       Y0, Y2, Y2
+	VSUBPD       Y1, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMAXPD       Y2, Y3, Y2
+	VMOVUPS      Y2, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l581
+
+l582:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l584
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y2
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l585
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l585:
+	VMASKMOVPD   (AX)(R10*8), Y2, Y3
+	VSUBPD       Y0, Y3, Y0
 	VSUBPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l418
+	VMASKMOVPD   Y0, Y2, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l419:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l420
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD (BX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y2
-	VMAXPD       Y1, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l420:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l584:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
-	DECQ  R8
-	JG    l415
+	DECQ  R9
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -11751,113 +12679,123 @@ TEXT ·avx2Float64ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l421:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l423
+l586:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l588
 
-l422:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (DX)(R9*8), Y1
+l587:
+	TESTQ      DI, DI
+	JZ         l589
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l589:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y1
-	VMOVUPS      32(DX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(DX)(R10*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      64(AX)(R9*8), Y2
-	VMOVUPS      64(DX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y2
+	VMOVUPS      64(DX)(R10*8), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMOVUPS      96(AX)(R9*8), Y3
-	VMOVUPS      96(DX)(R9*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y3
+	VMOVUPS      96(DX)(R10*8), Y4
 	VSUBPD       Y4, Y3, Y3
-	VMOVUPS      (BX)(R9*8), Y4
+	VMOVUPS      (BX)(R10*8), Y4
 	VSUBPD       Y4, Y0, Y0
-	VMOVUPS      32(BX)(R9*8), Y4
+	VMOVUPS      32(BX)(R10*8), Y4
 	VSUBPD       Y4, Y1, Y1
-	VMOVUPS      64(BX)(R9*8), Y4
+	VMOVUPS      64(BX)(R10*8), Y4
 	VSUBPD       Y4, Y2, Y2
-	VMOVUPS      96(BX)(R9*8), Y4
+	VMOVUPS      96(BX)(R10*8), Y4
 	VSUBPD       Y4, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y4
 	VMAXPD       Y0, Y4, Y0
 	VMAXPD       Y1, Y4, Y1
 	VMAXPD       Y2, Y4, Y2
 	VMAXPD       Y3, Y4, Y3
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y1, 32(CX)(R9*8)
-	VMOVUPS      Y2, 64(CX)(R9*8)
-	VMOVUPS      Y3, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l422
+	VMOVUPS      Y0, (CX)(R10*8)
+	VMOVUPS      Y1, 32(CX)(R10*8)
+	VMOVUPS      Y2, 64(CX)(R10*8)
+	VMOVUPS      Y3, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l587
 
-l423:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l425
+l588:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l591
 
-l424:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (DX)(R9*8), Y1
+l590:
+	TESTQ      DI, DI
+	JZ         l592
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l592:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (DX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (BX)(R9*8), Y1
+	VMOVUPS      (BX)(R10*8), Y1
 	VSUBPD       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l424
+	VMOVUPS      Y0, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l590
 
-l425:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l426
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VMASKMOVPD   (DX)(R9*8), Y0, Y2
+l591:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l593
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l594
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l594:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (DX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (BX)(R9*8), Y0, Y2
+	VMASKMOVPD   (BX)(R10*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l426:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l593:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l421
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l586
 	VZEROUPPER
 	RET
 
@@ -11877,114 +12815,130 @@ TEXT ·avx2Float64KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l427:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l429
+l595:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l597
 
-l428:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+l596:
+	TESTQ      R8, R8
+	JZ         l598
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l598
+	PREFETCHT1 (DI)(R13*1)
+
+l598:
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD (BX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y2
 	VSUBPD       Y1, Y2, Y1
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y0, Y3, Y2
-	VMOVUPS      32(CX)(R10*8), Y0
+	VMOVUPS      32(CX)(R11*8), Y0
 	VFMADD213PD  Y1, Y3, Y0
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VCMPPD       $0x04, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(CX)(R11*8), Y2
 	VCMPPD       $0x04, Y3, Y2, Y2
 	VANDPS       Y0, Y2, Y2
-	VMOVUPS      Y1, (DX)(R10*8)
-	VMOVUPS      Y2, 32(DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l428
+	VMOVUPS      Y1, (DX)(R11*8)
+	VMOVUPS      Y2, 32(DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l596
 
-l429:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l431
+l597:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l600
 
-l430:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+l599:
+	TESTQ      R8, R8
+	JZ         l601
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l601
+	PREFETCHT1 (DI)(R13*1)
+
+l601:
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD (BX), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VBROADCASTSD c0<>+0(SB), Y2
 	VFMADD213PD  Y0, Y2, Y1
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VCMPPD       $0x04, Y0, Y2, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l430
+	VMOVUPS      Y0, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l599
 
-l431:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l432
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+l600:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l602
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l603
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l603
+	PREFETCHT1 (DI)(R13*1)
+
+l603:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
 	VBROADCASTSD (BX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y1, Y3, Y2
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VMASKMOVPD   (CX)(R11*8), Y0, Y3
 	VCMPPD       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l432:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l602:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l427
+	DECQ  R10
+	JG    l595
 	VZEROUPPER
 	RET
 
@@ -12004,114 +12958,130 @@ TEXT ·avx2Float64KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l433:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l435
+l604:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l606
 
-l434:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (BX)(R10*8), Y1
+l605:
+	TESTQ      R8, R8
+	JZ         l607
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l607
+	PREFETCHT1 (DI)(R13*1)
+
+l607:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (BX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y1
-	VMOVUPS      32(BX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y1
+	VMOVUPS      32(BX)(R11*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y0, Y3, Y2
-	VMOVUPS      32(CX)(R10*8), Y0
+	VMOVUPS      32(CX)(R11*8), Y0
 	VFMADD213PD  Y1, Y3, Y0
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VCMPPD       $0x04, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(CX)(R11*8), Y2
 	VCMPPD       $0x04, Y3, Y2, Y2
 	VANDPS       Y0, Y2, Y2
-	VMOVUPS      Y1, (DX)(R10*8)
-	VMOVUPS      Y2, 32(DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l434
+	VMOVUPS      Y1, (DX)(R11*8)
+	VMOVUPS      Y2, 32(DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l605
 
-l435:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l437
+l606:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l609
 
-l436:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (BX)(R10*8), Y1
+l608:
+	TESTQ      R8, R8
+	JZ         l610
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l610
+	PREFETCHT1 (DI)(R13*1)
+
+l610:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (BX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VBROADCASTSD c0<>+0(SB), Y2
 	VFMADD213PD  Y0, Y2, Y1
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VCMPPD       $0x04, Y0, Y2, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l436
+	VMOVUPS      Y0, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l608
 
-l437:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l438
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+l609:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l611
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l612
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l612
+	PREFETCHT1 (DI)(R13*1)
+
+l612:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+	VMASKMOVPD   (BX)(R11*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y1, Y3, Y2
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VMASKMOVPD   (CX)(R11*8), Y0, Y3
 	VCMPPD       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l438:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l611:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l433
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l604
 	VZEROUPPER
 	RET
 
@@ -12131,104 +13101,121 @@ TEXT ·avx2Float64KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l439:
-	XORQ         R10, R10
+l613:
+	XORQ         R11, R11
 	VBROADCASTSD c0<>+0(SB), Y0
-	MOVQ         R8, R11
-	SUBQ         $0x08, R11
-	CMPQ         R10, R11
-	JG           l441
+	MOVQ         R9, R12
+	SUBQ         $0x08, R12
+	CMPQ         R11, R12
+	JG           l615
 
-l440:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y1
+l614:
+	TESTQ      R8, R8
+	JZ         l616
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l616
+	PREFETCHT1 (DI)(R13*1)
+
+l616:
+	VMOVUPS      (AX)(R11*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      32(AX)(R10*8), Y3
+	VMOVUPS      32(AX)(R11*8), Y3
 	VSUBPD       Y2, Y3, Y2
-	VMOVUPS      (CX)(R10*8), Y3
+	VMOVUPS      (CX)(R11*8), Y3
 	VBROADCASTSD c0<>+0(SB), Y4
 	VFMADD213PD  Y1, Y4, Y3
-	VMOVUPS      32(CX)(R10*8), Y1
+	VMOVUPS      32(CX)(R11*8), Y1
 	VFMADD213PD  Y2, Y4, Y1
 	VBROADCASTSD c0<>+0(SB), Y4
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VCMPPD       $0x04, Y4, Y2, Y2
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(CX)(R10*8), Y3
+	VMOVUPS      32(CX)(R11*8), Y3
 	VCMPPD       $0x04, Y4, Y3, Y3
 	VANDPS       Y1, Y3, Y3
 	VADDPD       Y3, Y2, Y2
 	VADDPD       Y0, Y2, Y0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l440
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l614
 
-l441:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l443
+l615:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l618
 
-l442:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y1
+l617:
+	TESTQ      R8, R8
+	JZ         l619
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l619
+	PREFETCHT1 (DI)(R13*1)
+
+l619:
+	VMOVUPS      (AX)(R11*8), Y1
 	VBROADCASTSD (DX), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y1, Y3, Y2
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (CX)(R10*8), Y3
+	VMOVUPS      (CX)(R11*8), Y3
 	VCMPPD       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
 	VADDPD       Y0, Y1, Y0
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l442
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l617
 
-l443:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l444
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y1
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+l618:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l620
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y1
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l621
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l621
+	PREFETCHT1 (DI)(R13*1)
+
+l621:
+	VMASKMOVPD   (AX)(R11*8), Y1, Y2
 	VBROADCASTSD (DX), Y3
 	VSUBPD       Y3, Y2, Y2
-	VMASKMOVPD   (CX)(R10*8), Y1, Y3
+	VMASKMOVPD   (CX)(R11*8), Y1, Y3
 	VBROADCASTSD c0<>+0(SB), Y4
 	VFMADD213PD  Y2, Y4, Y3
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (CX)(R10*8), Y1, Y4
+	VMASKMOVPD   (CX)(R11*8), Y1, Y4
 	VCMPPD       $0x04, Y2, Y4, Y2
 	VANDPS       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VBLENDVPS    Y1, Y2, Y3, Y3
 	VADDPD       Y0, Y3, Y0
-	ADDQ         R11, R10
+	ADDQ         R12, R11
 
-l444:
+l620:
 	VEXTRACTF128 $0x01, Y0, X1
 	VADDPD       X1, X0, X0
 	VUNPCKHPD    X0, X0, X1
@@ -12236,19 +13223,18 @@ l444:
 	VMOVSD       (BX), X1
 	VADDPD       X1, X0, X0
 	VMOVSD       X0, (BX)
-	MOVQ         t+0(FP), R10
-	MOVQ         208(R10), R10
-	LEAQ         (AX)(R10*8), AX
-	LEAQ         (CX)(R10*8), CX
 	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R10, R11
-	ADDQ         R11, SI
-	ADDQ         R11, DI
+	MOVQ         208(R11), R11
+	LEAQ         (AX)(R11*8), AX
+	LEAQ         (CX)(R11*8), CX
+	MOVQ         R8, R12
+	IMULQ        R11, R12
+	ADDQ         R12, SI
+	ADDQ         R12, DI
 	ADDQ         $0x08, DX
 	ADDQ         $0x08, BX
-	DECQ         R9
-	JG           l439
+	DECQ         R10
+	JG           l613
 	VZEROUPPER
 	RET
 
@@ -12268,121 +13254,137 @@ TEXT ·avx2Float64KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l445:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l447
+l622:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l624
 
-l446:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (DX)(R10*8), Y1
+l623:
+	TESTQ      R8, R8
+	JZ         l625
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l625
+	PREFETCHT1 (DI)(R13*1)
+
+l625:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (DX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y1
-	VMOVUPS      32(DX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y1
+	VMOVUPS      32(DX)(R11*8), Y2
 	VSUBPD       Y2, Y1, Y1
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y0, Y3, Y2
-	VMOVUPS      32(CX)(R10*8), Y0
+	VMOVUPS      32(CX)(R11*8), Y0
 	VFMADD213PD  Y1, Y3, Y0
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VCMPPD       $0x04, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(CX)(R11*8), Y2
 	VCMPPD       $0x04, Y3, Y2, Y2
 	VANDPS       Y0, Y2, Y2
-	VMOVUPS      (BX)(R10*8), Y0
+	VMOVUPS      (BX)(R11*8), Y0
 	VADDPD       Y0, Y1, Y0
-	VMOVUPS      32(BX)(R10*8), Y1
+	VMOVUPS      32(BX)(R11*8), Y1
 	VADDPD       Y1, Y2, Y1
-	VMOVUPS      Y0, (BX)(R10*8)
-	VMOVUPS      Y1, 32(BX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l446
+	VMOVUPS      Y0, (BX)(R11*8)
+	VMOVUPS      Y1, 32(BX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l623
 
-l447:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l449
+l624:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l627
 
-l448:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
-	VMOVUPS      (DX)(R10*8), Y1
+l626:
+	TESTQ      R8, R8
+	JZ         l628
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l628
+	PREFETCHT1 (DI)(R13*1)
+
+l628:
+	VMOVUPS      (AX)(R11*8), Y0
+	VMOVUPS      (DX)(R11*8), Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VBROADCASTSD c0<>+0(SB), Y2
 	VFMADD213PD  Y0, Y2, Y1
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VCMPPD       $0x04, Y0, Y2, Y0
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (BX)(R10*8), Y1
+	VMOVUPS      (BX)(R11*8), Y1
 	VADDPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l448
+	VMOVUPS      Y0, (BX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l626
 
-l449:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l450
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
-	VMASKMOVPD   (DX)(R10*8), Y0, Y2
+l627:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l629
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l630
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l630
+	PREFETCHT1 (DI)(R13*1)
+
+l630:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
+	VMASKMOVPD   (DX)(R11*8), Y0, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VFMADD213PD  Y1, Y3, Y2
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VMASKMOVPD   (CX)(R11*8), Y0, Y3
 	VCMPPD       $0x04, Y1, Y3, Y1
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   (BX)(R10*8), Y0, Y2
+	VMASKMOVPD   (BX)(R11*8), Y0, Y2
 	VADDPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l450:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l629:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l445
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l622
 	VZEROUPPER
 	RET
 
@@ -12398,31 +13400,38 @@ TEXT ·avx2Float64GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l451:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x0c, R9
-	CMPQ R8, R9
-	JG   l453
+l631:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x0c, R10
+	CMPQ R9, R10
+	JG   l633
 
-l452:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l632:
+	TESTQ      SI, SI
+	JZ         l634
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l634
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l634:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y0
@@ -12620,35 +13629,40 @@ l452:
 	VMULPD       Y7, Y5, Y5
 	VMULPD       Y8, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R8*8), Y7
+	VMOVUPS      (AX)(R9*8), Y7
 	VMAXPD       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R8*8), Y8
+	VMOVUPS      32(AX)(R9*8), Y8
 	VMAXPD       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R8*8), Y9
+	VMOVUPS      64(AX)(R9*8), Y9
 	VMAXPD       Y9, Y6, Y6
 	VFMADD213PD  Y7, Y0, Y4
 	VFMADD213PD  Y8, Y2, Y5
 	VFMADD213PD  Y6, Y1, Y3
-	VMOVUPS      Y4, (CX)(R8*8)
-	VMOVUPS      Y5, 32(CX)(R8*8)
-	VMOVUPS      Y3, 64(CX)(R8*8)
-	ADDQ         $0x0c, R8
-	CMPQ         R8, R9
-	JLE          l452
+	VMOVUPS      Y4, (CX)(R9*8)
+	VMOVUPS      Y5, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	ADDQ         $0x0c, R9
+	CMPQ         R9, R10
+	JLE          l632
 
-l453:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l455
+l633:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l636
 
-l454:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l635:
+	TESTQ      SI, SI
+	JZ         l637
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l637
+	PREFETCHT1 (BX)(R11*1)
+
+l637:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -12745,29 +13759,34 @@ l454:
 	VMULPD       Y4, Y3, Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R8*8), Y3
+	VMOVUPS      (AX)(R9*8), Y3
 	VMAXPD       Y3, Y2, Y2
 	VFMADD213PD  Y2, Y0, Y1
-	VMOVUPS      Y1, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l454
+	VMOVUPS      Y1, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l635
 
-l455:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l456
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l636:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l638
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l639
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l639
+	PREFETCHT1 (BX)(R11*1)
+
+l639:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -12864,24 +13883,23 @@ l455:
 	VMULPD       Y5, Y4, Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R8*8), Y0, Y4
+	VMASKMOVPD   (AX)(R9*8), Y0, Y4
 	VMAXPD       Y4, Y3, Y3
 	VFMADD213PD  Y3, Y1, Y2
-	VMASKMOVPD   Y2, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y2, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l456:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l638:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l451
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l631
 	VZEROUPPER
 	RET
 
@@ -12975,31 +13993,38 @@ TEXT ·avx2Float64GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l457:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x0c, R9
-	CMPQ R8, R9
-	JG   l459
+l640:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x0c, R10
+	CMPQ R9, R10
+	JG   l642
 
-l458:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l641:
+	TESTQ      SI, SI
+	JZ         l643
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l643
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l643:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y0
@@ -13197,35 +14222,40 @@ l458:
 	VMULPD       Y7, Y5, Y5
 	VMULPD       Y8, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R8*8), Y7
+	VMOVUPS      (AX)(R9*8), Y7
 	VMAXPD       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R8*8), Y8
+	VMOVUPS      32(AX)(R9*8), Y8
 	VMAXPD       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R8*8), Y9
+	VMOVUPS      64(AX)(R9*8), Y9
 	VMAXPD       Y9, Y6, Y6
 	VFMADD213PD  Y7, Y0, Y4
 	VFMADD213PD  Y8, Y2, Y5
 	VFMADD213PD  Y6, Y1, Y3
-	VMOVUPS      Y4, (CX)(R8*8)
-	VMOVUPS      Y5, 32(CX)(R8*8)
-	VMOVUPS      Y3, 64(CX)(R8*8)
-	ADDQ         $0x0c, R8
-	CMPQ         R8, R9
-	JLE          l458
+	VMOVUPS      Y4, (CX)(R9*8)
+	VMOVUPS      Y5, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	ADDQ         $0x0c, R9
+	CMPQ         R9, R10
+	JLE          l641
 
-l459:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l461
+l642:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l645
 
-l460:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l644:
+	TESTQ      SI, SI
+	JZ         l646
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l646
+	PREFETCHT1 (BX)(R11*1)
+
+l646:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -13322,29 +14352,34 @@ l460:
 	VMULPD       Y4, Y3, Y2
 	VMULPD       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R8*8), Y3
+	VMOVUPS      (AX)(R9*8), Y3
 	VMAXPD       Y3, Y2, Y2
 	VFMADD213PD  Y2, Y0, Y1
-	VMOVUPS      Y1, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l460
+	VMOVUPS      Y1, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l644
 
-l461:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l462
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l645:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l647
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l648
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l648
+	PREFETCHT1 (BX)(R11*1)
+
+l648:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -13441,24 +14476,23 @@ l461:
 	VMULPD       Y5, Y4, Y3
 	VMULPD       Y3, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R8*8), Y0, Y4
+	VMASKMOVPD   (AX)(R9*8), Y0, Y4
 	VMAXPD       Y4, Y3, Y3
 	VFMADD213PD  Y3, Y1, Y2
-	VMASKMOVPD   Y2, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y2, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l462:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l647:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l457
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l640
 	VZEROUPPER
 	RET
 
@@ -13476,31 +14510,38 @@ TEXT ·avx2Float64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l463:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x0c, R10
-	CMPQ R9, R10
-	JG   l465
+l649:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x0c, R11
+	CMPQ R10, R11
+	JG   l651
 
-l464:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l650:
+	TESTQ      DI, DI
+	JZ         l652
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l652
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l652:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y0
@@ -13706,41 +14747,46 @@ l464:
 	VSUBPD       Y2, Y3, Y5
 	VSUBPD       Y1, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R9*8), Y6
+	VMOVUPS      (AX)(R10*8), Y6
 	VCMPPD       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y4
+	VMOVUPS      32(AX)(R10*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(AX)(R10*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      (CX)(R9*8), Y3
+	VMOVUPS      (CX)(R10*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(CX)(R10*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y1, 64(DX)(R9*8)
-	ADDQ         $0x0c, R9
-	CMPQ         R9, R10
-	JLE          l464
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y1, 64(DX)(R10*8)
+	ADDQ         $0x0c, R10
+	CMPQ         R10, R11
+	JLE          l650
 
-l465:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l467
+l651:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l654
 
-l466:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l653:
+	TESTQ      DI, DI
+	JZ         l655
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l655
+	PREFETCHT1 (SI)(R12*1)
+
+l655:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -13841,31 +14887,36 @@ l466:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VSUBPD       Y0, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*8), Y3
+	VMOVUPS      (AX)(R10*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l466
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l653
 
-l467:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l468
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+l654:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l656
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l657
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l657
+	PREFETCHT1 (SI)(R12*1)
+
+l657:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -13966,27 +15017,26 @@ l467:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VSUBPD       Y1, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R9*8), Y0, Y4
+	VMASKMOVPD   (AX)(R10*8), Y0, Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l468:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l656:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l463
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l649
 	VZEROUPPER
 	RET
 
@@ -14007,31 +15057,38 @@ TEXT ·avx2Float64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l469:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x0c, R10
-	CMPQ R9, R10
-	JG   l471
+l658:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x0c, R11
+	CMPQ R10, R11
+	JG   l660
 
-l470:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l659:
+	TESTQ      DI, DI
+	JZ         l661
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l661
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l661:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y0
@@ -14237,41 +15294,46 @@ l470:
 	VSUBPD       Y2, Y3, Y5
 	VSUBPD       Y1, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R9*8), Y6
+	VMOVUPS      (AX)(R10*8), Y6
 	VCMPPD       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y4
+	VMOVUPS      32(AX)(R10*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(AX)(R10*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y1, Y1
-	VMOVUPS      (CX)(R9*8), Y3
+	VMOVUPS      (CX)(R10*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(CX)(R10*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y1, 64(DX)(R9*8)
-	ADDQ         $0x0c, R9
-	CMPQ         R9, R10
-	JLE          l470
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y1, 64(DX)(R10*8)
+	ADDQ         $0x0c, R10
+	CMPQ         R10, R11
+	JLE          l659
 
-l471:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l473
+l660:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l663
 
-l472:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l662:
+	TESTQ      DI, DI
+	JZ         l664
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l664
+	PREFETCHT1 (SI)(R12*1)
+
+l664:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -14372,31 +15434,36 @@ l472:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VSUBPD       Y0, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*8), Y3
+	VMOVUPS      (AX)(R10*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l472
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l662
 
-l473:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l474
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+l663:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l665
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l666
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l666
+	PREFETCHT1 (SI)(R12*1)
+
+l666:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -14497,27 +15564,26 @@ l473:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VSUBPD       Y1, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R9*8), Y0, Y4
+	VMASKMOVPD   (AX)(R10*8), Y0, Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l474:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l665:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l469
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l658
 	VZEROUPPER
 	RET
 
@@ -14535,31 +15601,38 @@ TEXT ·avx2Float64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l475:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x0c, R10
-	CMPQ R9, R10
-	JG   l477
+l667:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x0c, R11
+	CMPQ R10, R11
+	JG   l669
 
-l476:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l668:
+	TESTQ      DI, DI
+	JZ         l670
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l670
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l670:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y4
@@ -14656,41 +15729,46 @@ l476:
 	VMULPD       Y1, Y8, Y1
 	VMULPD       Y2, Y6, Y2
 	VBROADCASTSD c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R9*8), Y7
+	VMOVUPS      (AX)(R10*8), Y7
 	VMAXPD       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R9*8), Y8
+	VMOVUPS      32(AX)(R10*8), Y8
 	VMAXPD       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R9*8), Y9
+	VMOVUPS      64(AX)(R10*8), Y9
 	VMAXPD       Y9, Y6, Y6
 	VFMADD213PD  Y7, Y4, Y0
 	VFMADD213PD  Y8, Y5, Y1
 	VFMADD213PD  Y6, Y3, Y2
-	VMOVUPS      (CX)(R9*8), Y3
+	VMOVUPS      (CX)(R10*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(CX)(R10*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y1, 32(DX)(R9*8)
-	VMOVUPS      Y2, 64(DX)(R9*8)
-	ADDQ         $0x0c, R9
-	CMPQ         R9, R10
-	JLE          l476
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y1, 32(DX)(R10*8)
+	VMOVUPS      Y2, 64(DX)(R10*8)
+	ADDQ         $0x0c, R10
+	CMPQ         R10, R11
+	JLE          l668
 
-l477:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l479
+l669:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l672
 
-l478:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l671:
+	TESTQ      DI, DI
+	JZ         l673
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l673
+	PREFETCHT1 (SI)(R12*1)
+
+l673:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -14738,31 +15816,36 @@ l478:
 	VDIVPD       Y2, Y3, Y2
 	VMULPD       Y0, Y2, Y0
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*8), Y3
+	VMOVUPS      (AX)(R10*8), Y3
 	VMAXPD       Y3, Y2, Y2
 	VFMADD213PD  Y2, Y1, Y0
-	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l478
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l671
 
-l479:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l480
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+l672:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l674
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l675
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l675
+	PREFETCHT1 (SI)(R12*1)
+
+l675:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -14810,27 +15893,26 @@ l479:
 	VDIVPD       Y3, Y4, Y3
 	VMULPD       Y1, Y3, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R9*8), Y0, Y4
+	VMASKMOVPD   (AX)(R10*8), Y0, Y4
 	VMAXPD       Y4, Y3, Y3
 	VFMADD213PD  Y3, Y2, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l480:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l674:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l475
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l667
 	VZEROUPPER
 	RET
 
@@ -14848,31 +15930,38 @@ TEXT ·avx2Float64SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l481:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x0c, R10
-	CMPQ R9, R10
-	JG   l483
+l676:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x0c, R11
+	CMPQ R10, R11
+	JG   l678
 
-l482:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l677:
+	TESTQ      DI, DI
+	JZ         l679
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l679
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l679:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y4
@@ -14969,41 +16058,46 @@ l482:
 	VMULPD       Y1, Y8, Y1
 	VMULPD       Y2, Y6, Y2
 	VBROADCASTSD c0<>+0(SB), Y6
-	VMOVUPS      (AX)(R9*8), Y7
+	VMOVUPS      (AX)(R10*8), Y7
 	VMAXPD       Y7, Y6, Y7
-	VMOVUPS      32(AX)(R9*8), Y8
+	VMOVUPS      32(AX)(R10*8), Y8
 	VMAXPD       Y8, Y6, Y8
-	VMOVUPS      64(AX)(R9*8), Y9
+	VMOVUPS      64(AX)(R10*8), Y9
 	VMAXPD       Y9, Y6, Y6
 	VFMADD213PD  Y7, Y4, Y0
 	VFMADD213PD  Y8, Y5, Y1
 	VFMADD213PD  Y6, Y3, Y2
-	VMOVUPS      (CX)(R9*8), Y3
+	VMOVUPS      (CX)(R10*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R9*8), Y3
+	VMOVUPS      64(CX)(R10*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y1, 32(DX)(R9*8)
-	VMOVUPS      Y2, 64(DX)(R9*8)
-	ADDQ         $0x0c, R9
-	CMPQ         R9, R10
-	JLE          l482
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y1, 32(DX)(R10*8)
+	VMOVUPS      Y2, 64(DX)(R10*8)
+	ADDQ         $0x0c, R10
+	CMPQ         R10, R11
+	JLE          l677
 
-l483:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l485
+l678:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l681
 
-l484:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l680:
+	TESTQ      DI, DI
+	JZ         l682
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l682
+	PREFETCHT1 (SI)(R12*1)
+
+l682:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -15051,31 +16145,36 @@ l484:
 	VDIVPD       Y2, Y3, Y2
 	VMULPD       Y0, Y2, Y0
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R9*8), Y3
+	VMOVUPS      (AX)(R10*8), Y3
 	VMAXPD       Y3, Y2, Y2
 	VFMADD213PD  Y2, Y1, Y0
-	VMOVUPS      (CX)(R9*8), Y1
+	VMOVUPS      (CX)(R10*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l484
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l680
 
-l485:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l486
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+l681:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l683
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l684
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l684
+	PREFETCHT1 (SI)(R12*1)
+
+l684:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -15123,27 +16222,26 @@ l485:
 	VDIVPD       Y3, Y4, Y3
 	VMULPD       Y1, Y3, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R9*8), Y0, Y4
+	VMASKMOVPD   (AX)(R10*8), Y0, Y4
 	VMAXPD       Y4, Y3, Y3
 	VFMADD213PD  Y3, Y2, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l486:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l683:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l481
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l676
 	VZEROUPPER
 	RET
 
@@ -15163,31 +16261,38 @@ TEXT ·avx2Float64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l487:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x0c, R11
-	CMPQ R10, R11
-	JG   l489
+l685:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x0c, R12
+	CMPQ R11, R12
+	JG   l687
 
-l488:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+l686:
+	TESTQ      R8, R8
+	JZ         l688
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l688
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l688:
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y4
@@ -15295,47 +16400,52 @@ l488:
 	VSUBPD       Y1, Y3, Y5
 	VSUBPD       Y2, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R10*8), Y6
+	VMOVUPS      (AX)(R11*8), Y6
 	VCMPPD       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y4
+	VMOVUPS      32(AX)(R11*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y1, Y1
-	VMOVUPS      64(AX)(R10*8), Y4
+	VMOVUPS      64(AX)(R11*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VMOVUPS      (CX)(R10*8), Y3
+	VMOVUPS      (CX)(R11*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y3
+	VMOVUPS      32(CX)(R11*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(CX)(R11*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      (DX)(R10*8), Y3
+	VMOVUPS      (DX)(R11*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(DX)(R10*8), Y3
+	VMOVUPS      32(DX)(R11*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      64(DX)(R10*8), Y3
+	VMOVUPS      64(DX)(R11*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      Y0, (BX)(R10*8)
-	VMOVUPS      Y1, 32(BX)(R10*8)
-	VMOVUPS      Y2, 64(BX)(R10*8)
-	ADDQ         $0x0c, R10
-	CMPQ         R10, R11
-	JLE          l488
+	VMOVUPS      Y0, (BX)(R11*8)
+	VMOVUPS      Y1, 32(BX)(R11*8)
+	VMOVUPS      Y2, 64(BX)(R11*8)
+	ADDQ         $0x0c, R11
+	CMPQ         R11, R12
+	JLE          l686
 
-l489:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l491
+l687:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l690
 
-l490:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+l689:
+	TESTQ      R8, R8
+	JZ         l691
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l691
+	PREFETCHT1 (DI)(R13*1)
+
+l691:
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -15388,33 +16498,38 @@ l490:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VSUBPD       Y0, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R10*8), Y3
+	VMOVUPS      (AX)(R11*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      (DX)(R10*8), Y1
+	VMOVUPS      (DX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l490
+	VMOVUPS      Y0, (BX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l689
 
-l491:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l492
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+l690:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l692
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l693
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l693
+	PREFETCHT1 (DI)(R13*1)
+
+l693:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -15467,30 +16582,29 @@ l491:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VSUBPD       Y1, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R10*8), Y0, Y4
+	VMASKMOVPD   (AX)(R11*8), Y0, Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   (DX)(R10*8), Y0, Y2
+	VMASKMOVPD   (DX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l492:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
-	LEAQ  (BX)(R10*8), BX
+l692:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l487
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	LEAQ  (BX)(R11*8), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l685
 	VZEROUPPER
 	RET
 
@@ -15510,31 +16624,38 @@ TEXT ·avx2Float64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l493:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x0c, R11
-	CMPQ R10, R11
-	JG   l495
+l694:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x0c, R12
+	CMPQ R11, R12
+	JG   l696
 
-l494:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+l695:
+	TESTQ      R8, R8
+	JZ         l697
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l697
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l697:
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y3
 	VORPS        Y1, Y3, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y3
 	VMAXPD       Y0, Y3, Y4
@@ -15642,47 +16763,52 @@ l494:
 	VSUBPD       Y1, Y3, Y5
 	VSUBPD       Y2, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y7
-	VMOVUPS      (AX)(R10*8), Y6
+	VMOVUPS      (AX)(R11*8), Y6
 	VCMPPD       $0x0e, Y7, Y6, Y6
 	VBLENDVPS    Y6, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y4
+	VMOVUPS      32(AX)(R11*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y5, Y1, Y1
-	VMOVUPS      64(AX)(R10*8), Y4
+	VMOVUPS      64(AX)(R11*8), Y4
 	VCMPPD       $0x0e, Y7, Y4, Y4
 	VBLENDVPS    Y4, Y3, Y2, Y2
-	VMOVUPS      (CX)(R10*8), Y3
+	VMOVUPS      (CX)(R11*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(CX)(R10*8), Y3
+	VMOVUPS      32(CX)(R11*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(CX)(R11*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      (DX)(R10*8), Y3
+	VMOVUPS      (DX)(R11*8), Y3
 	VMULPD       Y3, Y0, Y0
-	VMOVUPS      32(DX)(R10*8), Y3
+	VMOVUPS      32(DX)(R11*8), Y3
 	VMULPD       Y3, Y1, Y1
-	VMOVUPS      64(DX)(R10*8), Y3
+	VMOVUPS      64(DX)(R11*8), Y3
 	VMULPD       Y3, Y2, Y2
-	VMOVUPS      Y0, (BX)(R10*8)
-	VMOVUPS      Y1, 32(BX)(R10*8)
-	VMOVUPS      Y2, 64(BX)(R10*8)
-	ADDQ         $0x0c, R10
-	CMPQ         R10, R11
-	JLE          l494
+	VMOVUPS      Y0, (BX)(R11*8)
+	VMOVUPS      Y1, 32(BX)(R11*8)
+	VMOVUPS      Y2, 64(BX)(R11*8)
+	ADDQ         $0x0c, R11
+	CMPQ         R11, R12
+	JLE          l695
 
-l495:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l497
+l696:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l699
 
-l496:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Y0
+l698:
+	TESTQ      R8, R8
+	JZ         l700
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l700
+	PREFETCHT1 (DI)(R13*1)
+
+l700:
+	VMOVUPS      (AX)(R11*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc090000000000000<>+0(SB), Y1
@@ -15735,33 +16861,38 @@ l496:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VSUBPD       Y0, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R10*8), Y3
+	VMOVUPS      (AX)(R11*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      (DX)(R10*8), Y1
+	VMOVUPS      (DX)(R11*8), Y1
 	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l496
+	VMOVUPS      Y0, (BX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l698
 
-l497:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l498
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+l699:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l701
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l702
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l702
+	PREFETCHT1 (DI)(R13*1)
+
+l702:
+	VMASKMOVPD   (AX)(R11*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc090000000000000<>+0(SB), Y2
@@ -15814,30 +16945,29 @@ l497:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VSUBPD       Y1, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R10*8), Y0, Y4
+	VMASKMOVPD   (AX)(R11*8), Y0, Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   (DX)(R10*8), Y0, Y2
+	VMASKMOVPD   (DX)(R11*8), Y0, Y2
 	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l498:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
-	LEAQ  (BX)(R10*8), BX
+l701:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l493
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	LEAQ  (BX)(R11*8), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l694
 	VZEROUPPER
 	RET
 
@@ -15853,103 +16983,119 @@ TEXT ·avx2Float64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l499:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l501
+l703:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l705
 
-l500:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l704:
+	TESTQ      SI, SI
+	JZ         l706
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l706
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l706:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y3
 	VORPS        Y1, Y3, Y3
-	VMOVUPS      96(AX)(R8*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y4
 	VORPS        Y1, Y4, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y4
 	VXORPS       Y4, Y0, Y0
 	VXORPS       Y4, Y2, Y2
 	VXORPS       Y4, Y3, Y3
 	VXORPS       Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y2, 32(CX)(R8*8)
-	VMOVUPS      Y3, 64(CX)(R8*8)
-	VMOVUPS      Y1, 96(CX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l500
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l704
 
-l501:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l503
+l705:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l708
 
-l502:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l707:
+	TESTQ      SI, SI
+	JZ         l709
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l709
+	PREFETCHT1 (BX)(R11*1)
+
+l709:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l502
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l707
 
-l503:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l504
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l708:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l710
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l711
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l711
+	PREFETCHT1 (BX)(R11*1)
+
+l711:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l504:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l710:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l499
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l703
 	VZEROUPPER
 	RET
 
@@ -15965,103 +17111,119 @@ TEXT ·avx2Float64FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l505:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l507
+l712:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l714
 
-l506:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l713:
+	TESTQ      SI, SI
+	JZ         l715
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l715
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l715:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R8*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y4
 	VANDPS       Y1, Y4, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VORPS        Y4, Y0, Y0
 	VORPS        Y4, Y2, Y2
 	VORPS        Y4, Y3, Y3
 	VORPS        Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y2, 32(CX)(R8*8)
-	VMOVUPS      Y3, 64(CX)(R8*8)
-	VMOVUPS      Y1, 96(CX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l506
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l713
 
-l507:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l509
+l714:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l717
 
-l508:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l716:
+	TESTQ      SI, SI
+	JZ         l718
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l718
+	PREFETCHT1 (BX)(R11*1)
+
+l718:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l508
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l716
 
-l509:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l510
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l717:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l719
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l720
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l720
+	PREFETCHT1 (BX)(R11*1)
+
+l720:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l510:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l719:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l505
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l712
 	VZEROUPPER
 	RET
 
@@ -16077,27 +17239,34 @@ TEXT ·avx2Float64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l511:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l513
+l721:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l723
 
-l512:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l722:
+	TESTQ      SI, SI
+	JZ         l724
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l724
+	PREFETCHT1 (BX)(R11*1)
+
+l724:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VXORPS       Y1, Y2, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y0, Y3
@@ -16136,25 +17305,30 @@ l512:
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y0, Y0
 	VXORPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l512
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l722
 
-l513:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l515
+l723:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l726
 
-l514:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l725:
+	TESTQ      SI, SI
+	JZ         l727
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l727
+	PREFETCHT1 (BX)(R11*1)
+
+l727:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
@@ -16180,26 +17354,31 @@ l514:
 	VSUBPD       Y0, Y1, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l514
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l725
 
-l515:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l516
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l726:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l728
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l729
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l729
+	PREFETCHT1 (BX)(R11*1)
+
+l729:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
@@ -16225,21 +17404,20 @@ l515:
 	VSUBPD       Y1, Y2, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l516:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l728:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l511
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l721
 	VZEROUPPER
 	RET
 
@@ -16255,27 +17433,34 @@ TEXT ·avx2Float64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l517:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l519
+l730:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l732
 
-l518:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l731:
+	TESTQ      SI, SI
+	JZ         l733
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l733
+	PREFETCHT1 (BX)(R11*1)
+
+l733:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y1, Y2, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y0, Y0
@@ -16286,10 +17471,10 @@ l518:
 	VANDPS       Y3, Y0, Y0
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VANDPS       Y3, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VORPS        Y3, Y4, Y3
 	VBROADCASTSD c8000000000000000<>+0(SB), Y4
 	VXORPS       Y4, Y2, Y2
@@ -16298,41 +17483,46 @@ l518:
 	VADDPD       Y1, Y3, Y3
 	VSUBPD       Y0, Y2, Y0
 	VSUBPD       Y1, Y3, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VANDPS       Y3, Y4, Y3
 	VORPS        Y2, Y0, Y0
 	VORPS        Y3, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VCMPPD       $0x0e, Y2, Y0, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VCMPPD       $0x0e, Y4, Y1, Y4
 	VANDPS       Y3, Y4, Y4
 	VSUBPD       Y2, Y0, Y0
 	VSUBPD       Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l518
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l731
 
-l519:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l521
+l732:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l735
 
-l520:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l734:
+	TESTQ      SI, SI
+	JZ         l736
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l736
+	PREFETCHT1 (BX)(R11*1)
+
+l736:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
@@ -16341,42 +17531,47 @@ l520:
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c4330000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
 	VADDPD       Y0, Y1, Y1
 	VSUBPD       Y0, Y1, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VCMPPD       $0x0e, Y1, Y0, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l520
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l734
 
-l521:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l522
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l735:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l737
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l738
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l738
+	PREFETCHT1 (BX)(R11*1)
+
+l738:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
@@ -16385,37 +17580,36 @@ l521:
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBROADCASTSD c4330000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VXORPS       Y3, Y2, Y2
 	VADDPD       Y1, Y2, Y2
 	VSUBPD       Y1, Y2, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VCMPPD       $0x0e, Y2, Y1, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l522:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l737:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l517
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l730
 	VZEROUPPER
 	RET
 
@@ -16431,94 +17625,110 @@ TEXT ·avx2Float64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l523:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l525
+l739:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l741
 
-l524:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l740:
+	TESTQ      SI, SI
+	JZ         l742
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l742
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l742:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VXORPS       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y3
 	VXORPS       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R8*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y4
 	VXORPS       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y2, 32(CX)(R8*8)
-	VMOVUPS      Y3, 64(CX)(R8*8)
-	VMOVUPS      Y1, 96(CX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l524
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y1, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l740
 
-l525:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l527
+l741:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l744
 
-l526:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l743:
+	TESTQ      SI, SI
+	JZ         l745
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l745
+	PREFETCHT1 (BX)(R11*1)
+
+l745:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VXORPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l526
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l743
 
-l527:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l528
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l744:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l746
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l747
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l747
+	PREFETCHT1 (BX)(R11*1)
+
+l747:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l528:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l746:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l523
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l739
 	VZEROUPPER
 	RET
 
@@ -16534,97 +17744,113 @@ TEXT ·avx2Float64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l529:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l531
+l748:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l750
 
-l530:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (AX)(R8*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y1
-	VMOVUPS    32(AX)(R8*8), Y2
+l749:
+	TESTQ      SI, SI
+	JZ         l751
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l751
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l751:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (AX)(R9*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y1
+	VMOVUPS 32(AX)(R9*8), Y2
+	VMULPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y2
+	VMOVUPS 64(AX)(R9*8), Y3
+	VMULPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y3
+	VMOVUPS 96(AX)(R9*8), Y4
+	VMULPD  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R9*8)
+	VMOVUPS Y1, 32(CX)(R9*8)
+	VMOVUPS Y2, 64(CX)(R9*8)
+	VMOVUPS Y3, 96(CX)(R9*8)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l749
+
+l750:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l753
+
+l752:
+	TESTQ      SI, SI
+	JZ         l754
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l754
+	PREFETCHT1 (BX)(R11*1)
+
+l754:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (AX)(R9*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R9*8)
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l752
+
+l753:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l755
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l756
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l756
+	PREFETCHT1 (BX)(R11*1)
+
+l756:
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (AX)(R9*8), Y0, Y2
 	VMULPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y2
-	VMOVUPS    64(AX)(R8*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y3
-	VMOVUPS    96(AX)(R8*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(R8*8)
-	VMOVUPS    Y1, 32(CX)(R8*8)
-	VMOVUPS    Y2, 64(CX)(R8*8)
-	VMOVUPS    Y3, 96(CX)(R8*8)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l530
+	VMASKMOVPD Y1, Y0, (CX)(R9*8)
+	ADDQ       R10, R9
 
-l531:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l533
-
-l532:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (AX)(R8*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(R8*8)
-	ADDQ       $0x04, R8
-	CMPQ       R8, R9
-	JLE        l532
-
-l533:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l534
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*8), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPD (AX)(R8*8), Y0, Y1
-	VMASKMOVPD (AX)(R8*8), Y0, Y2
-	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(R8*8)
-	ADDQ       R9, R8
-
-l534:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l755:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l529
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l748
 	VZEROUPPER
 	RET
 
@@ -16640,109 +17866,125 @@ TEXT ·avx2Float64FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l535:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l537
+l757:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l759
 
-l536:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (AX)(R8*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y1
-	VMOVUPS    32(AX)(R8*8), Y2
+l758:
+	TESTQ      SI, SI
+	JZ         l760
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l760
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l760:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (AX)(R9*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y1
+	VMOVUPS 32(AX)(R9*8), Y2
+	VMULPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y2
+	VMOVUPS 64(AX)(R9*8), Y3
+	VMULPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y3
+	VMOVUPS 96(AX)(R9*8), Y4
+	VMULPD  Y4, Y3, Y3
+	VMOVUPS (AX)(R9*8), Y4
+	VMULPD  Y4, Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y4
+	VMULPD  Y4, Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y4
+	VMULPD  Y4, Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y4
+	VMULPD  Y4, Y3, Y3
+	VMOVUPS Y0, (CX)(R9*8)
+	VMOVUPS Y1, 32(CX)(R9*8)
+	VMOVUPS Y2, 64(CX)(R9*8)
+	VMOVUPS Y3, 96(CX)(R9*8)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l758
+
+l759:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l762
+
+l761:
+	TESTQ      SI, SI
+	JZ         l763
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l763
+	PREFETCHT1 (BX)(R11*1)
+
+l763:
+	VMOVUPS (AX)(R9*8), Y0
+	VMOVUPS (AX)(R9*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS (AX)(R9*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS Y0, (CX)(R9*8)
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l761
+
+l762:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l764
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l765
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l765
+	PREFETCHT1 (BX)(R11*1)
+
+l765:
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
+	VMASKMOVPD (AX)(R9*8), Y0, Y2
 	VMULPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y2
-	VMOVUPS    64(AX)(R8*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y3
-	VMOVUPS    96(AX)(R8*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    (AX)(R8*8), Y4
-	VMULPD     Y4, Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y4
-	VMULPD     Y4, Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y4
-	VMULPD     Y4, Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (CX)(R8*8)
-	VMOVUPS    Y1, 32(CX)(R8*8)
-	VMOVUPS    Y2, 64(CX)(R8*8)
-	VMOVUPS    Y3, 96(CX)(R8*8)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l536
-
-l537:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l539
-
-l538:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VMOVUPS    (AX)(R8*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    (AX)(R8*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (CX)(R8*8)
-	ADDQ       $0x04, R8
-	CMPQ       R8, R9
-	JLE        l538
-
-l539:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l540
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*8), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPD (AX)(R8*8), Y0, Y1
-	VMASKMOVPD (AX)(R8*8), Y0, Y2
+	VMASKMOVPD (AX)(R9*8), Y0, Y2
 	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD (AX)(R8*8), Y0, Y2
-	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(R8*8)
-	ADDQ       R9, R8
+	VMASKMOVPD Y1, Y0, (CX)(R9*8)
+	ADDQ       R10, R9
 
-l540:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l764:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l535
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l757
 	VZEROUPPER
 	RET
 
@@ -16758,91 +18000,107 @@ TEXT ·avx2Float64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l541:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l543
+l766:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l768
 
-l542:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VSQRTPD    Y0, Y0
-	VMOVUPS    32(AX)(R8*8), Y1
+l767:
+	TESTQ      SI, SI
+	JZ         l769
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l769
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l769:
+	VMOVUPS (AX)(R9*8), Y0
+	VSQRTPD Y0, Y0
+	VMOVUPS 32(AX)(R9*8), Y1
+	VSQRTPD Y1, Y1
+	VMOVUPS 64(AX)(R9*8), Y2
+	VSQRTPD Y2, Y2
+	VMOVUPS 96(AX)(R9*8), Y3
+	VSQRTPD Y3, Y3
+	VMOVUPS Y0, (CX)(R9*8)
+	VMOVUPS Y1, 32(CX)(R9*8)
+	VMOVUPS Y2, 64(CX)(R9*8)
+	VMOVUPS Y3, 96(CX)(R9*8)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l767
+
+l768:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l771
+
+l770:
+	TESTQ      SI, SI
+	JZ         l772
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l772
+	PREFETCHT1 (BX)(R11*1)
+
+l772:
+	VMOVUPS (AX)(R9*8), Y0
+	VSQRTPD Y0, Y0
+	VMOVUPS Y0, (CX)(R9*8)
+	ADDQ    $0x04, R9
+	CMPQ    R9, R10
+	JLE     l770
+
+l771:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l773
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l774
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l774
+	PREFETCHT1 (BX)(R11*1)
+
+l774:
+	VMASKMOVPD (AX)(R9*8), Y0, Y1
 	VSQRTPD    Y1, Y1
-	VMOVUPS    64(AX)(R8*8), Y2
-	VSQRTPD    Y2, Y2
-	VMOVUPS    96(AX)(R8*8), Y3
-	VSQRTPD    Y3, Y3
-	VMOVUPS    Y0, (CX)(R8*8)
-	VMOVUPS    Y1, 32(CX)(R8*8)
-	VMOVUPS    Y2, 64(CX)(R8*8)
-	VMOVUPS    Y3, 96(CX)(R8*8)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l542
+	VMASKMOVPD Y1, Y0, (CX)(R9*8)
+	ADDQ       R10, R9
 
-l543:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l545
-
-l544:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Y0
-	VSQRTPD    Y0, Y0
-	VMOVUPS    Y0, (CX)(R8*8)
-	ADDQ       $0x04, R8
-	CMPQ       R8, R9
-	JLE        l544
-
-l545:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l546
-	LEAQ       masks<>+32(SB), R10
-	NEGQ       R9
-	VMOVUPS    (R10)(R9*8), Y0
-	NEGQ       R9
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMASKMOVPD (AX)(R8*8), Y0, Y1
-	VSQRTPD    Y1, Y1
-	VMASKMOVPD Y1, Y0, (CX)(R8*8)
-	ADDQ       R9, R8
-
-l546:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l773:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l541
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l766
 	VZEROUPPER
 	RET
 
@@ -16858,94 +18116,110 @@ TEXT ·avx2Float64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l547:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l549
+l775:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l777
 
-l548:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
+l776:
+	TESTQ      SI, SI
+	JZ         l778
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l778
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l778:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VDIVPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VDIVPD       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R8*8), Y3
+	VMOVUPS      64(AX)(R9*8), Y3
 	VDIVPD       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R8*8), Y4
+	VMOVUPS      96(AX)(R9*8), Y4
 	VDIVPD       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R8*8)
-	VMOVUPS      Y2, 32(CX)(R8*8)
-	VMOVUPS      Y3, 64(CX)(R8*8)
-	VMOVUPS      Y0, 96(CX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l548
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y2, 32(CX)(R9*8)
+	VMOVUPS      Y3, 64(CX)(R9*8)
+	VMOVUPS      Y0, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l776
 
-l549:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l551
+l777:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l780
 
-l550:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l779:
+	TESTQ      SI, SI
+	JZ         l781
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l781
+	PREFETCHT1 (BX)(R11*1)
+
+l781:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l550
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l779
 
-l551:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l552
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l780:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l782
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l783
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l783
+	PREFETCHT1 (BX)(R11*1)
+
+l783:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VDIVPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l552:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l782:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l547
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l775
 	VZEROUPPER
 	RET
 
@@ -16961,100 +18235,116 @@ TEXT ·avx2Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l553:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l555
+l784:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l786
 
-l554:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l785:
+	TESTQ      SI, SI
+	JZ         l787
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l787
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l787:
+	VMOVUPS      (AX)(R9*8), Y0
 	VSQRTPD      Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y1
+	VMOVUPS      32(AX)(R9*8), Y1
 	VSQRTPD      Y1, Y1
-	VMOVUPS      64(AX)(R8*8), Y2
+	VMOVUPS      64(AX)(R9*8), Y2
 	VSQRTPD      Y2, Y2
-	VMOVUPS      96(AX)(R8*8), Y3
+	VMOVUPS      96(AX)(R9*8), Y3
 	VSQRTPD      Y3, Y3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VDIVPD       Y0, Y4, Y0
 	VDIVPD       Y1, Y4, Y1
 	VDIVPD       Y2, Y4, Y2
 	VDIVPD       Y3, Y4, Y3
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	VMOVUPS      Y2, 64(CX)(R8*8)
-	VMOVUPS      Y3, 96(CX)(R8*8)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l554
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	VMOVUPS      Y2, 64(CX)(R9*8)
+	VMOVUPS      Y3, 96(CX)(R9*8)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l785
 
-l555:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l557
+l786:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l789
 
-l556:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l788:
+	TESTQ      SI, SI
+	JZ         l790
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l790
+	PREFETCHT1 (BX)(R11*1)
+
+l790:
+	VMOVUPS      (AX)(R9*8), Y0
 	VSQRTPD      Y0, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VDIVPD       Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l556
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l788
 
-l557:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l558
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l789:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l791
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l792
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l792
+	PREFETCHT1 (BX)(R11*1)
+
+l792:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VSQRTPD      Y1, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VDIVPD       Y1, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l558:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l791:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l553
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l784
 	VZEROUPPER
 	RET
 
@@ -17070,27 +18360,34 @@ TEXT ·avx2Float64FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l559:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l561
+l793:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l795
 
-l560:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l794:
+	TESTQ      SI, SI
+	JZ         l796
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l796
+	PREFETCHT1 (BX)(R11*1)
+
+l796:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VMINPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VMINPD       Y2, Y0, Y0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -17181,26 +18478,31 @@ l560:
 	VPSLLQ       $0x34, Y2, Y2
 	VMULPD       Y3, Y4, Y0
 	VMULPD       Y2, Y5, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l560
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l794
 
-l561:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l563
+l795:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l798
 
-l562:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l797:
+	TESTQ      SI, SI
+	JZ         l799
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l799
+	PREFETCHT1 (BX)(R11*1)
+
+l799:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VMINPD       Y1, Y0, Y0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -17257,27 +18559,32 @@ l562:
 	VFMADD213PD  Y0, Y0, Y2
 	VPSLLQ       $0x34, Y1, Y1
 	VMULPD       Y1, Y2, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l562
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l797
 
-l563:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l564
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l798:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l800
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l801
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l801
+	PREFETCHT1 (BX)(R11*1)
+
+l801:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VMINPD       Y2, Y1, Y1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -17334,21 +18641,20 @@ l563:
 	VFMADD213PD  Y1, Y1, Y3
 	VPSLLQ       $0x34, Y2, Y2
 	VMULPD       Y2, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l564:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l800:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l559
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l793
 	VZEROUPPER
 	RET
 
@@ -17376,27 +18682,34 @@ TEXT ·avx2Float64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l565:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l567
+l802:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l804
 
-l566:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l803:
+	TESTQ      SI, SI
+	JZ         l805
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l805
+	PREFETCHT1 (BX)(R11*1)
+
+l805:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VMINPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VMINPD       Y2, Y0, Y0
 	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -17474,41 +18787,46 @@ l566:
 	VFMADD213PD  Y4, Y2, Y0
 	VADDPD       Y1, Y1, Y1
 	VADDPD       Y0, Y0, Y0
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VORPS        Y3, Y4, Y3
 	VBROADCASTSD c8000000000000000<>+0(SB), Y4
 	VXORPS       Y4, Y2, Y2
 	VXORPS       Y4, Y3, Y3
 	VBROADCASTSD c3ca0000000000000<>+0(SB), Y4
 	VCMPPD       $0x0e, Y2, Y4, Y2
-	VMOVUPS      (AX)(R8*8), Y5
+	VMOVUPS      (AX)(R9*8), Y5
 	VBLENDVPS    Y2, Y5, Y1, Y1
 	VCMPPD       $0x0e, Y3, Y4, Y2
-	VMOVUPS      32(AX)(R8*8), Y3
+	VMOVUPS      32(AX)(R9*8), Y3
 	VBLENDVPS    Y2, Y3, Y0, Y0
-	VMOVUPS      Y1, (CX)(R8*8)
-	VMOVUPS      Y0, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l566
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y0, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l803
 
-l567:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l569
+l804:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l807
 
-l568:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l806:
+	TESTQ      SI, SI
+	JZ         l808
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l808
+	PREFETCHT1 (BX)(R11*1)
+
+l808:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VMINPD       Y1, Y0, Y0
 	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Y1
 	VMAXPD       Y0, Y1, Y0
@@ -17558,36 +18876,41 @@ l568:
 	VSUBPD       Y2, Y1, Y2
 	VFMADD213PD  Y2, Y1, Y0
 	VADDPD       Y0, Y0, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSD c3ca0000000000000<>+0(SB), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l568
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l806
 
-l569:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l570
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l807:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l809
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l810
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l810
+	PREFETCHT1 (BX)(R11*1)
+
+l810:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VMINPD       Y2, Y1, Y1
 	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Y2
 	VMAXPD       Y1, Y2, Y1
@@ -17637,30 +18960,29 @@ l569:
 	VSUBPD       Y3, Y2, Y3
 	VFMADD213PD  Y3, Y2, Y1
 	VADDPD       Y1, Y1, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VORPS        Y3, Y2, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VXORPS       Y3, Y2, Y2
 	VBROADCASTSD c3ca0000000000000<>+0(SB), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l570:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l809:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l565
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l802
 	VZEROUPPER
 	RET
 
@@ -17685,29 +19007,36 @@ TEXT ·avx2Float64FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l571:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l573
+l811:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l813
 
-l572:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l812:
+	TESTQ      SI, SI
+	JZ         l814
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l814
+	PREFETCHT1 (BX)(R11*1)
+
+l814:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c10000000000000<>+0(SB), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c404a000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y3
+	VMOVUPS      32(AX)(R9*8), Y3
 	VCMPPD       $0x0e, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
@@ -17715,9 +19044,9 @@ l572:
 	VADDPD       Y2, Y1, Y2
 	VPSLLQ       $0x34, Y3, Y3
 	VPSLLQ       $0x34, Y2, Y2
-	VMOVUPS      (AX)(R8*8), Y4
+	VMOVUPS      (AX)(R9*8), Y4
 	VMULPD       Y3, Y4, Y3
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VMULPD       Y2, Y4, Y2
 	VPSRLQ       $0x34, Y3, Y4
 	VPSRLQ       $0x34, Y2, Y5
@@ -17790,56 +19119,61 @@ l572:
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y2
 	VFMADD213PD  Y8, Y2, Y0
 	VFMADD213PD  Y9, Y2, Y1
-	VMOVUPS      (AX)(R8*8), Y2
-	VMOVUPS      (AX)(R8*8), Y3
+	VMOVUPS      (AX)(R9*8), Y2
+	VMOVUPS      (AX)(R9*8), Y3
 	VORPS        Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y3
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y3
+	VMOVUPS      32(AX)(R9*8), Y4
 	VORPS        Y4, Y3, Y3
-	VMOVUPS      (AX)(R8*8), Y4
+	VMOVUPS      (AX)(R9*8), Y4
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y5
 	VCMPPD       $0x0e, Y4, Y5, Y4
 	VBLENDVPS    Y4, Y0, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y0
+	VMOVUPS      32(AX)(R9*8), Y0
 	VCMPPD       $0x0e, Y0, Y5, Y0
 	VBLENDVPS    Y0, Y1, Y3, Y3
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R9*8), Y0
 	VCMPPD       $0x00, Y1, Y0, Y0
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y4
 	VBLENDVPS    Y0, Y4, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y0
+	VMOVUPS      32(AX)(R9*8), Y0
 	VCMPPD       $0x00, Y1, Y0, Y0
 	VBLENDVPS    Y0, Y4, Y3, Y3
-	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c0<>+0(SB), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y4
 	VANDPS       Y4, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y5
+	VMOVUPS      32(AX)(R9*8), Y5
 	VCMPPD       $0x0e, Y5, Y1, Y1
 	VANDPS       Y4, Y1, Y1
 	VORPS        Y0, Y2, Y0
 	VORPS        Y1, Y3, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l572
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l812
 
-l573:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l575
+l813:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l816
 
-l574:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l815:
+	TESTQ      SI, SI
+	JZ         l817
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l817
+	PREFETCHT1 (BX)(R11*1)
+
+l817:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c10000000000000<>+0(SB), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c404a000000000000<>+0(SB), Y1
@@ -17847,7 +19181,7 @@ l574:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
 	VADDPD       Y1, Y0, Y1
 	VPSLLQ       $0x34, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VMULPD       Y1, Y2, Y1
 	VPSRLQ       $0x34, Y1, Y2
 	VBROADCASTSD c4330000000000000<>+0(SB), Y3
@@ -17894,44 +19228,49 @@ l574:
 	VFNMADD213PD Y1, Y2, Y4
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y1
 	VFMADD213PD  Y4, Y1, Y0
-	VMOVUPS      (AX)(R8*8), Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y1
+	VMOVUPS      (AX)(R9*8), Y2
 	VORPS        Y2, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y0, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VCMPPD       $0x00, Y0, Y2, Y0
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y2
 	VBLENDVPS    Y0, Y2, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c0<>+0(SB), Y2
 	VCMPPD       $0x0e, Y0, Y2, Y0
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
 	VORPS        Y0, Y1, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l574
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l815
 
-l575:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l576
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l816:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l818
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l819
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l819
+	PREFETCHT1 (BX)(R11*1)
+
+l819:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c10000000000000<>+0(SB), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBROADCASTSD c404a000000000000<>+0(SB), Y2
@@ -17939,7 +19278,7 @@ l575:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
 	VADDPD       Y2, Y1, Y2
 	VPSLLQ       $0x34, Y2, Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VMULPD       Y2, Y3, Y2
 	VPSRLQ       $0x34, Y2, Y3
 	VBROADCASTSD c4330000000000000<>+0(SB), Y4
@@ -17986,39 +19325,38 @@ l575:
 	VFNMADD213PD Y2, Y3, Y5
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Y2
 	VFMADD213PD  Y5, Y2, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VORPS        Y3, Y2, Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VBLENDVPS    Y3, Y1, Y2, Y2
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VCMPPD       $0x00, Y1, Y3, Y1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y1, Y3, Y2, Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
 	VCMPPD       $0x0e, Y1, Y3, Y1
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y3
 	VANDPS       Y3, Y1, Y1
 	VORPS        Y1, Y2, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l576:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l818:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l571
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l811
 	VZEROUPPER
 	RET
 
@@ -18037,29 +19375,36 @@ TEXT ·avx2Float64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l577:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l579
+l820:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l822
 
-l578:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l821:
+	TESTQ      SI, SI
+	JZ         l823
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l823
+	PREFETCHT1 (BX)(R11*1)
+
+l823:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c10000000000000<>+0(SB), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c404a000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y3
+	VMOVUPS      32(AX)(R9*8), Y3
 	VCMPPD       $0x0e, Y3, Y1, Y1
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
@@ -18067,9 +19412,9 @@ l578:
 	VADDPD       Y2, Y1, Y2
 	VPSLLQ       $0x34, Y3, Y3
 	VPSLLQ       $0x34, Y2, Y2
-	VMOVUPS      (AX)(R8*8), Y4
+	VMOVUPS      (AX)(R9*8), Y4
 	VMULPD       Y3, Y4, Y3
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VMULPD       Y2, Y4, Y2
 	VPSRLQ       $0x34, Y3, Y4
 	VPSRLQ       $0x34, Y2, Y5
@@ -18142,56 +19487,61 @@ l578:
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VFMADD213PD  Y0, Y2, Y8
 	VFMADD213PD  Y1, Y2, Y9
-	VMOVUPS      (AX)(R8*8), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y1
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y1
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y2, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y8, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y9, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VCMPPD       $0x00, Y3, Y2, Y2
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y4
 	VBLENDVPS    Y2, Y4, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VCMPPD       $0x00, Y3, Y2, Y2
 	VBLENDVPS    Y2, Y4, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y4
 	VANDPS       Y4, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y5
+	VMOVUPS      32(AX)(R9*8), Y5
 	VCMPPD       $0x0e, Y5, Y3, Y3
 	VANDPS       Y4, Y3, Y3
 	VORPS        Y2, Y0, Y0
 	VORPS        Y3, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l578
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l821
 
-l579:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l581
+l822:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l825
 
-l580:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l824:
+	TESTQ      SI, SI
+	JZ         l826
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l826
+	PREFETCHT1 (BX)(R11*1)
+
+l826:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c10000000000000<>+0(SB), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c404a000000000000<>+0(SB), Y1
@@ -18199,7 +19549,7 @@ l580:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Y1
 	VADDPD       Y1, Y0, Y1
 	VPSLLQ       $0x34, Y1, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VMULPD       Y1, Y2, Y1
 	VPSRLQ       $0x34, Y1, Y2
 	VBROADCASTSD c4330000000000000<>+0(SB), Y3
@@ -18246,44 +19596,49 @@ l580:
 	VFNMADD213PD Y1, Y2, Y4
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y1
 	VFMADD213PD  Y0, Y1, Y4
-	VMOVUPS      (AX)(R8*8), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y0
+	VMOVUPS      (AX)(R9*8), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBLENDVPS    Y1, Y4, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VCMPPD       $0x00, Y1, Y2, Y1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y2
 	VBLENDVPS    Y1, Y2, Y0, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD c0<>+0(SB), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l580
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l824
 
-l581:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l582
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l825:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l827
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l828
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l828
+	PREFETCHT1 (BX)(R11*1)
+
+l828:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c10000000000000<>+0(SB), Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBROADCASTSD c404a000000000000<>+0(SB), Y2
@@ -18291,7 +19646,7 @@ l581:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Y2
 	VADDPD       Y2, Y1, Y2
 	VPSLLQ       $0x34, Y2, Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VMULPD       Y2, Y3, Y2
 	VPSRLQ       $0x34, Y2, Y3
 	VBROADCASTSD c4330000000000000<>+0(SB), Y4
@@ -18338,39 +19693,38 @@ l581:
 	VFNMADD213PD Y2, Y3, Y5
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Y2
 	VFMADD213PD  Y1, Y2, Y5
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBLENDVPS    Y2, Y5, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (AX)(R8*8), Y0, Y3
+	VMASKMOVPD   (AX)(R9*8), Y0, Y3
 	VCMPPD       $0x00, Y2, Y3, Y2
 	VBROADCASTSD cfff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y1, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l582:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l827:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l577
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l820
 	VZEROUPPER
 	RET
 
@@ -18386,27 +19740,34 @@ TEXT ·avx2Float64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l583:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l585
+l829:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l831
 
-l584:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l830:
+	TESTQ      SI, SI
+	JZ         l832
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l832
+	PREFETCHT1 (BX)(R11*1)
+
+l832:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VADDPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VADDPD       Y1, Y2, Y1
 	VBROADCASTSD c10000000000000<>+0(SB), Y3
 	VCMPPD       $0x0e, Y0, Y3, Y2
@@ -18489,17 +19850,17 @@ l584:
 	VFNMADD213PD Y1, Y7, Y9
 	VFNMADD213PD Y0, Y5, Y8
 	VFNMADD213PD Y1, Y4, Y9
-	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VADDPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VADDPD       Y1, Y4, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VSUBPD       Y4, Y0, Y5
 	VSUBPD       Y4, Y1, Y4
-	VMOVUPS      (AX)(R8*8), Y6
+	VMOVUPS      (AX)(R9*8), Y6
 	VSUBPD       Y5, Y6, Y5
-	VMOVUPS      32(AX)(R8*8), Y6
+	VMOVUPS      32(AX)(R9*8), Y6
 	VSUBPD       Y4, Y6, Y4
 	VDIVPD       Y0, Y5, Y5
 	VDIVPD       Y1, Y4, Y4
@@ -18529,32 +19890,37 @@ l584:
 	VANDPS       Y3, Y1, Y1
 	VORPS        Y0, Y4, Y0
 	VORPS        Y1, Y5, Y1
-	VMOVUPS      (AX)(R8*8), Y2
+	VMOVUPS      (AX)(R9*8), Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VANDPS       Y3, Y4, Y3
 	VORPS        Y2, Y0, Y0
 	VORPS        Y3, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l584
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l830
 
-l585:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l587
+l831:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l834
 
-l586:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l833:
+	TESTQ      SI, SI
+	JZ         l835
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l835
+	PREFETCHT1 (BX)(R11*1)
+
+l835:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VADDPD       Y1, Y0, Y0
 	VBROADCASTSD c10000000000000<>+0(SB), Y1
@@ -18608,12 +19974,12 @@ l586:
 	VFMADD213PD  Y5, Y3, Y4
 	VFNMADD213PD Y0, Y3, Y4
 	VFNMADD213PD Y0, Y2, Y4
-	VMOVUPS      (AX)(R8*8), Y0
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VADDPD       Y2, Y0, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VSUBPD       Y2, Y0, Y2
-	VMOVUPS      (AX)(R8*8), Y3
+	VMOVUPS      (AX)(R9*8), Y3
 	VSUBPD       Y2, Y3, Y2
 	VDIVPD       Y0, Y2, Y2
 	VADDPD       Y2, Y4, Y2
@@ -18632,30 +19998,35 @@ l586:
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VORPS        Y0, Y2, Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l586
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l833
 
-l587:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l588
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l834:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l836
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l837
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l837
+	PREFETCHT1 (BX)(R11*1)
+
+l837:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VADDPD       Y2, Y1, Y1
 	VBROADCASTSD c10000000000000<>+0(SB), Y2
@@ -18709,12 +20080,12 @@ l587:
 	VFMADD213PD  Y6, Y4, Y5
 	VFNMADD213PD Y1, Y4, Y5
 	VFNMADD213PD Y1, Y3, Y5
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VADDPD       Y3, Y1, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VSUBPD       Y3, Y1, Y3
-	VMASKMOVPD   (AX)(R8*8), Y0, Y4
+	VMASKMOVPD   (AX)(R9*8), Y0, Y4
 	VSUBPD       Y3, Y4, Y3
 	VDIVPD       Y1, Y3, Y3
 	VADDPD       Y3, Y5, Y3
@@ -18733,25 +20104,24 @@ l587:
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y3, Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VBROADCASTSD c8000000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l588:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l836:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l583
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l829
 	VZEROUPPER
 	RET
 
@@ -18767,27 +20137,34 @@ TEXT ·avx2Float64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l589:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l591
+l838:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l840
 
-l590:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l839:
+	TESTQ      SI, SI
+	JZ         l841
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l841
+	PREFETCHT1 (BX)(R11*1)
+
+l841:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y1, Y2, Y1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
 	VMAXPD       Y0, Y2, Y0
@@ -18882,34 +20259,39 @@ l590:
 	VADDPD       Y2, Y0, Y3
 	VADDPD       Y2, Y1, Y2
 	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R8*8), Y4
+	VMOVUPS      (AX)(R9*8), Y4
 	VCMPPD       $0x0e, Y5, Y4, Y4
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
 	VBLENDVPS    Y4, Y6, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y4
+	VMOVUPS      32(AX)(R9*8), Y4
 	VCMPPD       $0x0e, Y5, Y4, Y4
 	VBLENDVPS    Y4, Y6, Y1, Y1
 	VDIVPD       Y3, Y0, Y0
 	VDIVPD       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R8*8)
-	VMOVUPS      Y1, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l590
+	VMOVUPS      Y0, (CX)(R9*8)
+	VMOVUPS      Y1, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l839
 
-l591:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l593
+l840:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l843
 
-l592:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l842:
+	TESTQ      SI, SI
+	JZ         l844
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l844
+	PREFETCHT1 (BX)(R11*1)
+
+l844:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y1
@@ -18970,31 +20352,36 @@ l592:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VADDPD       Y1, Y0, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMOVUPS      (AX)(R8*8), Y3
+	VMOVUPS      (AX)(R9*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VBLENDVPS    Y2, Y3, Y0, Y0
 	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l592
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l842
 
-l593:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l594
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l843:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l845
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l846
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l846
+	PREFETCHT1 (BX)(R11*1)
+
+l846:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
@@ -19055,26 +20442,25 @@ l593:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VADDPD       Y2, Y1, Y2
 	VBROADCASTSD c0<>+0(SB), Y3
-	VMASKMOVPD   (AX)(R8*8), Y0, Y4
+	VMASKMOVPD   (AX)(R9*8), Y0, Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y4
 	VBLENDVPS    Y3, Y4, Y1, Y1
 	VDIVPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l594:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l845:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l589
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l838
 	VZEROUPPER
 	RET
 
@@ -19090,27 +20476,34 @@ TEXT ·avx2Float64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l595:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l597
+l847:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l849
 
-l596:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l848:
+	TESTQ      SI, SI
+	JZ         l850
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l850
+	PREFETCHT1 (BX)(R11*1)
+
+l850:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VORPS        Y1, Y2, Y1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
 	VMAXPD       Y0, Y2, Y0
@@ -19257,31 +20650,36 @@ l596:
 	VFNMADD213PD Y0, Y3, Y6
 	VFNMADD213PD Y1, Y2, Y7
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VMAXPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R8*8), Y2
+	VMOVUPS      32(AX)(R9*8), Y2
 	VMAXPD       Y2, Y0, Y0
 	VADDPD       Y1, Y6, Y1
 	VADDPD       Y0, Y7, Y0
-	VMOVUPS      Y1, (CX)(R8*8)
-	VMOVUPS      Y0, 32(CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l596
+	VMOVUPS      Y1, (CX)(R9*8)
+	VMOVUPS      Y0, 32(CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l848
 
-l597:
-	MOVQ SI, R9
-	SUBQ $0x04, R9
-	CMPQ R8, R9
-	JG   l599
+l849:
+	MOVQ DI, R10
+	SUBQ $0x04, R10
+	CMPQ R9, R10
+	JG   l852
 
-l598:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Y0
+l851:
+	TESTQ      SI, SI
+	JZ         l853
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l853
+	PREFETCHT1 (BX)(R11*1)
+
+l853:
+	VMOVUPS      (AX)(R9*8), Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VORPS        Y1, Y0, Y0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y1
@@ -19375,29 +20773,34 @@ l598:
 	VFNMADD213PD Y0, Y2, Y3
 	VFNMADD213PD Y0, Y1, Y3
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R8*8), Y1
+	VMOVUPS      (AX)(R9*8), Y1
 	VMAXPD       Y1, Y0, Y0
 	VADDPD       Y0, Y3, Y0
-	VMOVUPS      Y0, (CX)(R8*8)
-	ADDQ         $0x04, R8
-	CMPQ         R8, R9
-	JLE          l598
+	VMOVUPS      Y0, (CX)(R9*8)
+	ADDQ         $0x04, R9
+	CMPQ         R9, R10
+	JLE          l851
 
-l599:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l600
-	LEAQ         masks<>+32(SB), R10
-	NEGQ         R9
-	VMOVUPS      (R10)(R9*8), Y0
-	NEGQ         R9
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMASKMOVPD   (AX)(R8*8), Y0, Y1
+l852:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l854
+	LEAQ       masks<>+32(SB), R11
+	NEGQ       R10
+	VMOVUPS    (R11)(R10*8), Y0
+	NEGQ       R10
+	TESTQ      SI, SI
+	JZ         l855
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l855
+	PREFETCHT1 (BX)(R11*1)
+
+l855:
+	VMASKMOVPD   (AX)(R9*8), Y0, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VORPS        Y2, Y1, Y1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Y2
@@ -19491,24 +20894,23 @@ l599:
 	VFNMADD213PD Y1, Y3, Y4
 	VFNMADD213PD Y1, Y2, Y4
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R8*8), Y0, Y2
+	VMASKMOVPD   (AX)(R9*8), Y0, Y2
 	VMAXPD       Y2, Y1, Y1
 	VADDPD       Y1, Y4, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l600:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l854:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l595
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l847
 	VZEROUPPER
 	RET
 
@@ -19544,98 +20946,114 @@ TEXT ·avx2Float64FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l601:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l603
+l856:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l858
 
-l602:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
+l857:
+	TESTQ      DI, DI
+	JZ         l859
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l859
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l859:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*8), Y1
+	VMOVUPS 32(CX)(R10*8), Y2
+	VSUBPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*8), Y2
+	VMOVUPS 64(CX)(R10*8), Y3
+	VSUBPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*8), Y3
+	VMOVUPS 96(CX)(R10*8), Y4
+	VSUBPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*8)
+	VMOVUPS Y1, 32(DX)(R10*8)
+	VMOVUPS Y2, 64(DX)(R10*8)
+	VMOVUPS Y3, 96(DX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l857
+
+l858:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l861
+
+l860:
+	TESTQ      DI, DI
+	JZ         l862
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l862
+	PREFETCHT1 (SI)(R12*1)
+
+l862:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VSUBPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l860
+
+l861:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l863
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l864
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l864
+	PREFETCHT1 (SI)(R12*1)
+
+l864:
+	VMASKMOVPD (AX)(R10*8), Y0, Y1
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
 	VSUBPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VSUBPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VSUBPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l602
+	VMASKMOVPD Y1, Y0, (DX)(R10*8)
+	ADDQ       R11, R10
 
-l603:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l605
-
-l604:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VSUBPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l604
-
-l605:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l606
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VSUBPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l606:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l863:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l601
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l856
 	VZEROUPPER
 	RET
 
@@ -19653,95 +21071,109 @@ TEXT ·avx2Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l607:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l609
-
-l608:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l865:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VSUBPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*8), Y2
-	VSUBPD       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VSUBPD       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VSUBPD       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y0, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l608
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l867
 
-l609:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l611
+l866:
+	TESTQ      DI, DI
+	JZ         l868
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l868
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l610:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l610
+l868:
+	VMOVUPS (AX)(R10*8), Y1
+	VSUBPD  Y1, Y0, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VSUBPD  Y2, Y0, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VSUBPD  Y3, Y0, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VSUBPD  Y4, Y0, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l866
 
-l611:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l612
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l867:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l870
 
-l612:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l869:
+	TESTQ      DI, DI
+	JZ         l871
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l871
+	PREFETCHT1 (SI)(R12*1)
+
+l871:
+	VMOVUPS (AX)(R10*8), Y1
+	VSUBPD  Y1, Y0, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l869
+
+l870:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l872
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l873
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l873
+	PREFETCHT1 (SI)(R12*1)
+
+l873:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VSUBPD     Y2, Y0, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l872:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l607
+	DECQ  R9
+	JG    l865
 	VZEROUPPER
 	RET
 
@@ -19759,95 +21191,109 @@ TEXT ·avx2Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l613:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l615
+l874:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l876
 
-l614:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VSUBPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VSUBPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VSUBPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l614
+l875:
+	TESTQ      DI, DI
+	JZ         l877
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l877
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l615:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l617
+l877:
+	VMOVUPS (AX)(R10*8), Y1
+	VSUBPD  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VSUBPD  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VSUBPD  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VSUBPD  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l875
 
-l616:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VSUBPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l616
+l876:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l879
 
-l617:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l618
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VSUBPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l878:
+	TESTQ      DI, DI
+	JZ         l880
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l880
+	PREFETCHT1 (SI)(R12*1)
 
-l618:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l880:
+	VMOVUPS (AX)(R10*8), Y1
+	VSUBPD  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l878
+
+l879:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l881
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l882
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l882
+	PREFETCHT1 (SI)(R12*1)
+
+l882:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VSUBPD     Y0, Y2, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l881:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l613
+	DECQ  R9
+	JG    l874
 	VZEROUPPER
 	RET
 
@@ -19865,98 +21311,114 @@ TEXT ·avx2Float64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l619:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l621
+l883:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l885
 
-l620:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VDIVPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
+l884:
+	TESTQ      DI, DI
+	JZ         l886
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l886
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l886:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VDIVPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*8), Y1
+	VMOVUPS 32(CX)(R10*8), Y2
+	VDIVPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*8), Y2
+	VMOVUPS 64(CX)(R10*8), Y3
+	VDIVPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*8), Y3
+	VMOVUPS 96(CX)(R10*8), Y4
+	VDIVPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*8)
+	VMOVUPS Y1, 32(DX)(R10*8)
+	VMOVUPS Y2, 64(DX)(R10*8)
+	VMOVUPS Y3, 96(DX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l884
+
+l885:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l888
+
+l887:
+	TESTQ      DI, DI
+	JZ         l889
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l889
+	PREFETCHT1 (SI)(R12*1)
+
+l889:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VDIVPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l887
+
+l888:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l890
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l891
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l891
+	PREFETCHT1 (SI)(R12*1)
+
+l891:
+	VMASKMOVPD (AX)(R10*8), Y0, Y1
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
 	VDIVPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VDIVPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VDIVPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l620
+	VMASKMOVPD Y1, Y0, (DX)(R10*8)
+	ADDQ       R11, R10
 
-l621:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l623
-
-l622:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VDIVPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l622
-
-l623:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l624
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VDIVPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l624:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l890:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l619
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l883
 	VZEROUPPER
 	RET
 
@@ -19974,95 +21436,109 @@ TEXT ·avx2Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l625:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l627
-
-l626:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l892:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VDIVPD       Y1, Y0, Y1
-	VMOVUPS      32(AX)(R9*8), Y2
-	VDIVPD       Y2, Y0, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VDIVPD       Y3, Y0, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VDIVPD       Y4, Y0, Y0
-	VMOVUPS      Y1, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y0, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l626
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l894
 
-l627:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l629
+l893:
+	TESTQ      DI, DI
+	JZ         l895
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l895
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l628:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l628
+l895:
+	VMOVUPS (AX)(R10*8), Y1
+	VDIVPD  Y1, Y0, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VDIVPD  Y2, Y0, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VDIVPD  Y3, Y0, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VDIVPD  Y4, Y0, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l893
 
-l629:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l630
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VDIVPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l894:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l897
 
-l630:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l896:
+	TESTQ      DI, DI
+	JZ         l898
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l898
+	PREFETCHT1 (SI)(R12*1)
+
+l898:
+	VMOVUPS (AX)(R10*8), Y1
+	VDIVPD  Y1, Y0, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l896
+
+l897:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l899
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l900
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l900
+	PREFETCHT1 (SI)(R12*1)
+
+l900:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VDIVPD     Y2, Y0, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l899:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l625
+	DECQ  R9
+	JG    l892
 	VZEROUPPER
 	RET
 
@@ -20080,95 +21556,109 @@ TEXT ·avx2Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l631:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l633
+l901:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l903
 
-l632:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VDIVPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VDIVPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VDIVPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l632
+l902:
+	TESTQ      DI, DI
+	JZ         l904
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l904
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l633:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l635
+l904:
+	VMOVUPS (AX)(R10*8), Y1
+	VDIVPD  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VDIVPD  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VDIVPD  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VDIVPD  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l902
 
-l634:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VDIVPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l634
+l903:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l906
 
-l635:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l636
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VDIVPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l905:
+	TESTQ      DI, DI
+	JZ         l907
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l907
+	PREFETCHT1 (SI)(R12*1)
 
-l636:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l907:
+	VMOVUPS (AX)(R10*8), Y1
+	VDIVPD  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l905
+
+l906:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l908
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l909
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l909
+	PREFETCHT1 (SI)(R12*1)
+
+l909:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VDIVPD     Y0, Y2, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l908:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l631
+	DECQ  R9
+	JG    l901
 	VZEROUPPER
 	RET
 
@@ -20186,107 +21676,123 @@ TEXT ·avx2Float64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l637:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l639
+l910:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l912
 
-l638:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l911:
+	TESTQ      DI, DI
+	JZ         l913
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l913
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l913:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y5
 	VCMPPD       $0x0e, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y3, 64(DX)(R9*8)
-	VMOVUPS      Y4, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l638
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y3, 64(DX)(R10*8)
+	VMOVUPS      Y4, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l911
 
-l639:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l641
+l912:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l915
 
-l640:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l914:
+	TESTQ      DI, DI
+	JZ         l916
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l916
+	PREFETCHT1 (SI)(R12*1)
+
+l916:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l640
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l914
 
-l641:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l642
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+l915:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l917
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l918
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l918
+	PREFETCHT1 (SI)(R12*1)
+
+l918:
+	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l642:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l917:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l637
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l910
 	VZEROUPPER
 	RET
 
@@ -20304,104 +21810,118 @@ TEXT ·avx2Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l643:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l645
+l919:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l921
 
-l644:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
+l920:
+	TESTQ      DI, DI
+	JZ         l922
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l922
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l922:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y1, Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x0e, Y3, Y0, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x0e, Y4, Y0, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x0e, Y5, Y0, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y3, 32(CX)(R10*8)
+	VMOVUPS      Y4, 64(CX)(R10*8)
+	VMOVUPS      Y5, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l920
+
+l921:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l924
+
+l923:
+	TESTQ      DI, DI
+	JZ         l925
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l925
+	PREFETCHT1 (SI)(R12*1)
+
+l925:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y1, Y0, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l923
+
+l924:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l926
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l927
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l927
+	PREFETCHT1 (SI)(R12*1)
+
+l927:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VCMPPD       $0x0e, Y2, Y0, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y3, Y1, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y4, Y1, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y5, Y1, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l644
+	VMASKMOVPD   Y0, Y1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l645:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l647
-
-l646:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l646
-
-l647:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l648
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l648:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l926:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l643
+	DECQ  R9
+	JG    l919
 	VZEROUPPER
 	RET
 
@@ -20419,104 +21939,118 @@ TEXT ·avx2Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l649:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l651
+l928:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l930
 
-l650:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y0
-	VCMPPD       $0x0e, Y1, Y0, Y0
+l929:
+	TESTQ      DI, DI
+	JZ         l931
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l931
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l931:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x0e, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x0e, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x0e, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y3, 32(CX)(R10*8)
+	VMOVUPS      Y4, 64(CX)(R10*8)
+	VMOVUPS      Y5, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l929
+
+l930:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l933
+
+l932:
+	TESTQ      DI, DI
+	JZ         l934
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l934
+	PREFETCHT1 (SI)(R12*1)
+
+l934:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l932
+
+l933:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l935
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l936
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l936
+	PREFETCHT1 (SI)(R12*1)
+
+l936:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VCMPPD       $0x0e, Y0, Y2, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l650
+	VMASKMOVPD   Y0, Y1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l651:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l653
-
-l652:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l652
-
-l653:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l654
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l654:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l935:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l649
+	DECQ  R9
+	JG    l928
 	VZEROUPPER
 	RET
 
@@ -20534,140 +22068,156 @@ TEXT ·avx2Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l655:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l657
+l937:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l939
 
-l656:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l938:
+	TESTQ      DI, DI
+	JZ         l940
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l940
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l940:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y3
 	VCMPPD       $0x0e, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y4
 	VCMPPD       $0x0e, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y5
 	VCMPPD       $0x0e, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      (CX)(R9*8), Y1
-	VMOVUPS      (AX)(R9*8), Y5
+	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (AX)(R10*8), Y5
 	VCMPPD       $0x00, Y1, Y5, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y5
 	VANDPS       Y5, Y1, Y1
-	VMOVUPS      32(CX)(R9*8), Y6
-	VMOVUPS      32(AX)(R9*8), Y7
+	VMOVUPS      32(CX)(R10*8), Y6
+	VMOVUPS      32(AX)(R10*8), Y7
 	VCMPPD       $0x00, Y6, Y7, Y6
 	VANDPS       Y5, Y6, Y6
-	VMOVUPS      64(CX)(R9*8), Y7
-	VMOVUPS      64(AX)(R9*8), Y8
+	VMOVUPS      64(CX)(R10*8), Y7
+	VMOVUPS      64(AX)(R10*8), Y8
 	VCMPPD       $0x00, Y7, Y8, Y7
 	VANDPS       Y5, Y7, Y7
-	VMOVUPS      96(CX)(R9*8), Y8
-	VMOVUPS      96(AX)(R9*8), Y9
+	VMOVUPS      96(CX)(R10*8), Y8
+	VMOVUPS      96(AX)(R10*8), Y9
 	VCMPPD       $0x00, Y8, Y9, Y8
 	VANDPS       Y5, Y8, Y8
 	VORPS        Y1, Y0, Y0
 	VORPS        Y6, Y2, Y1
 	VORPS        Y7, Y3, Y2
 	VORPS        Y8, Y4, Y3
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y1, 32(DX)(R9*8)
-	VMOVUPS      Y2, 64(DX)(R9*8)
-	VMOVUPS      Y3, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l656
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y1, 32(DX)(R10*8)
+	VMOVUPS      Y2, 64(DX)(R10*8)
+	VMOVUPS      Y3, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l938
 
-l657:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l659
+l939:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l942
 
-l658:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l941:
+	TESTQ      DI, DI
+	JZ         l943
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l943
+	PREFETCHT1 (SI)(R12*1)
+
+l943:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x0e, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*8), Y1
-	VMOVUPS      (AX)(R9*8), Y2
+	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (AX)(R10*8), Y2
 	VCMPPD       $0x00, Y1, Y2, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l658
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l941
 
-l659:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l660
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+l942:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l944
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l945
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l945
+	PREFETCHT1 (SI)(R12*1)
+
+l945:
+	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VCMPPD       $0x0e, Y1, Y2, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
-	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
 	VCMPPD       $0x00, Y2, Y3, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l660:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l944:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l655
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l937
 	VZEROUPPER
 	RET
 
@@ -20685,134 +22235,145 @@ TEXT ·avx2Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l661:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l663
+l946:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l948
 
-l662:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
+l947:
+	TESTQ      DI, DI
+	JZ         l949
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l949
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l949:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y1, Y0, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y3, Y1, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y4, Y1, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y5, Y1, Y1
 	VANDPS       Y2, Y1, Y1
-	VMOVUPS      (AX)(R9*8), Y2
-	VBROADCASTSD (DX), Y5
-	VCMPPD       $0x00, Y2, Y5, Y2
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x0e, Y3, Y0, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x0e, Y4, Y0, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x0e, Y5, Y0, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y2, Y0, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
 	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R9*8), Y7
-	VCMPPD       $0x00, Y7, Y5, Y7
+	VMOVUPS      32(AX)(R10*8), Y7
+	VCMPPD       $0x00, Y7, Y0, Y7
 	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R9*8), Y8
-	VCMPPD       $0x00, Y8, Y5, Y8
+	VMOVUPS      64(AX)(R10*8), Y8
+	VCMPPD       $0x00, Y8, Y0, Y8
 	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R9*8), Y9
-	VCMPPD       $0x00, Y9, Y5, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y2, Y0, Y0
+	VMOVUPS      96(AX)(R10*8), Y9
+	VCMPPD       $0x00, Y9, Y0, Y9
+	VANDPS       Y6, Y9, Y9
+	VORPS        Y2, Y1, Y1
 	VORPS        Y7, Y3, Y2
 	VORPS        Y8, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l662
+	VORPS        Y9, Y5, Y4
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y2, 32(CX)(R10*8)
+	VMOVUPS      Y3, 64(CX)(R10*8)
+	VMOVUPS      Y4, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l947
 
-l663:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l665
+l948:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l951
 
-l664:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VBROADCASTSD (DX), Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
+l950:
+	TESTQ      DI, DI
+	JZ         l952
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l952
+	PREFETCHT1 (SI)(R12*1)
+
+l952:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y1, Y0, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l664
-
-l665:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l666
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VBROADCASTSD (DX), Y3
-	VCMPPD       $0x00, Y2, Y3, Y2
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y2, Y0, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPS      Y1, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l950
 
-l666:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l951:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l953
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l954
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l954
+	PREFETCHT1 (SI)(R12*1)
+
+l954:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VCMPPD       $0x0e, Y2, Y0, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMASKMOVPD   (AX)(R10*8), Y1, Y3
+	VCMPPD       $0x00, Y3, Y0, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMASKMOVPD   Y0, Y1, (CX)(R10*8)
+	ADDQ         R11, R10
+
+l953:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l661
+	DECQ  R9
+	JG    l946
 	VZEROUPPER
 	RET
 
@@ -20830,134 +22391,145 @@ TEXT ·avx2Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l667:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l669
+l955:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l957
 
-l668:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y0
-	VCMPPD       $0x0e, Y1, Y0, Y0
+l956:
+	TESTQ      DI, DI
+	JZ         l958
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l958
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l958:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x0e, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x0e, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x0e, Y1, Y5, Y1
 	VANDPS       Y2, Y1, Y1
-	VBROADCASTSD (DX), Y5
-	VMOVUPS      (AX)(R9*8), Y2
-	VCMPPD       $0x00, Y5, Y2, Y2
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x0e, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x0e, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x0e, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y0, Y2, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y6
 	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R9*8), Y7
-	VCMPPD       $0x00, Y5, Y7, Y7
+	VMOVUPS      32(AX)(R10*8), Y7
+	VCMPPD       $0x00, Y0, Y7, Y7
 	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R9*8), Y8
-	VCMPPD       $0x00, Y5, Y8, Y8
+	VMOVUPS      64(AX)(R10*8), Y8
+	VCMPPD       $0x00, Y0, Y8, Y8
 	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R9*8), Y9
-	VCMPPD       $0x00, Y5, Y9, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y2, Y0, Y0
+	VMOVUPS      96(AX)(R10*8), Y9
+	VCMPPD       $0x00, Y0, Y9, Y9
+	VANDPS       Y6, Y9, Y9
+	VORPS        Y2, Y1, Y1
 	VORPS        Y7, Y3, Y2
 	VORPS        Y8, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l668
+	VORPS        Y9, Y5, Y4
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y2, 32(CX)(R10*8)
+	VMOVUPS      Y3, 64(CX)(R10*8)
+	VMOVUPS      Y4, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l956
 
-l669:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l671
+l957:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l960
 
-l670:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x0e, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
+l959:
+	TESTQ      DI, DI
+	JZ         l961
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l961
+	PREFETCHT1 (SI)(R12*1)
+
+l961:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x0e, Y0, Y1, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l670
-
-l671:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l672
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x0e, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSD (DX), Y2
-	VMASKMOVPD   (AX)(R9*8), Y0, Y3
-	VCMPPD       $0x00, Y2, Y3, Y2
+	VMOVUPS      (AX)(R10*8), Y2
+	VCMPPD       $0x00, Y0, Y2, Y2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPS      Y1, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l959
 
-l672:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l960:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l962
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l963
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l963
+	PREFETCHT1 (SI)(R12*1)
+
+l963:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VCMPPD       $0x0e, Y0, Y2, Y2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y2, Y2
+	VMASKMOVPD   (AX)(R10*8), Y1, Y3
+	VCMPPD       $0x00, Y0, Y3, Y0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y3
+	VANDPS       Y3, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMASKMOVPD   Y0, Y1, (CX)(R10*8)
+	ADDQ         R11, R10
+
+l962:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l667
+	DECQ  R9
+	JG    l955
 	VZEROUPPER
 	RET
 
@@ -20975,98 +22547,114 @@ TEXT ·avx2Float64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l673:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l675
+l964:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l966
 
-l674:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
+l965:
+	TESTQ      DI, DI
+	JZ         l967
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l967
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l967:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*8), Y1
+	VMOVUPS 32(CX)(R10*8), Y2
+	VADDPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*8), Y2
+	VMOVUPS 64(CX)(R10*8), Y3
+	VADDPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*8), Y3
+	VMOVUPS 96(CX)(R10*8), Y4
+	VADDPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*8)
+	VMOVUPS Y1, 32(DX)(R10*8)
+	VMOVUPS Y2, 64(DX)(R10*8)
+	VMOVUPS Y3, 96(DX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l965
+
+l966:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l969
+
+l968:
+	TESTQ      DI, DI
+	JZ         l970
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l970
+	PREFETCHT1 (SI)(R12*1)
+
+l970:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VADDPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l968
+
+l969:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l971
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l972
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l972
+	PREFETCHT1 (SI)(R12*1)
+
+l972:
+	VMASKMOVPD (AX)(R10*8), Y0, Y1
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
 	VADDPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VADDPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VADDPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l674
+	VMASKMOVPD Y1, Y0, (DX)(R10*8)
+	ADDQ       R11, R10
 
-l675:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l677
-
-l676:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VADDPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l676
-
-l677:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l678
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VADDPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l678:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l971:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l673
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l964
 	VZEROUPPER
 	RET
 
@@ -21084,95 +22672,109 @@ TEXT ·avx2Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l679:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l681
+l973:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l975
 
-l680:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VADDPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VADDPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VADDPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VADDPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l680
+l974:
+	TESTQ      DI, DI
+	JZ         l976
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l976
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l681:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l683
+l976:
+	VMOVUPS (AX)(R10*8), Y1
+	VADDPD  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VADDPD  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VADDPD  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VADDPD  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l974
 
-l682:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VADDPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l682
+l975:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l978
 
-l683:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l684
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VADDPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l977:
+	TESTQ      DI, DI
+	JZ         l979
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l979
+	PREFETCHT1 (SI)(R12*1)
 
-l684:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l979:
+	VMOVUPS (AX)(R10*8), Y1
+	VADDPD  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l977
+
+l978:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l980
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l981
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l981
+	PREFETCHT1 (SI)(R12*1)
+
+l981:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VADDPD     Y0, Y2, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l980:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l679
+	DECQ  R9
+	JG    l973
 	VZEROUPPER
 	RET
 
@@ -21190,98 +22792,114 @@ TEXT ·avx2Float64FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l685:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l687
+l982:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l984
 
-l686:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
+l983:
+	TESTQ      DI, DI
+	JZ         l985
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l985
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l985:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*8), Y1
+	VMOVUPS 32(CX)(R10*8), Y2
+	VMULPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*8), Y2
+	VMOVUPS 64(CX)(R10*8), Y3
+	VMULPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*8), Y3
+	VMOVUPS 96(CX)(R10*8), Y4
+	VMULPD  Y4, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*8)
+	VMOVUPS Y1, 32(DX)(R10*8)
+	VMOVUPS Y2, 64(DX)(R10*8)
+	VMOVUPS Y3, 96(DX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l983
+
+l984:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l987
+
+l986:
+	TESTQ      DI, DI
+	JZ         l988
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l988
+	PREFETCHT1 (SI)(R12*1)
+
+l988:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMULPD  Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l986
+
+l987:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l989
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l990
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l990
+	PREFETCHT1 (SI)(R12*1)
+
+l990:
+	VMASKMOVPD (AX)(R10*8), Y0, Y1
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
 	VMULPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VMULPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VMULPD     Y4, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l686
+	VMASKMOVPD Y1, Y0, (DX)(R10*8)
+	ADDQ       R11, R10
 
-l687:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l689
-
-l688:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMULPD     Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l688
-
-l689:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l690
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VMULPD     Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
-
-l690:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l989:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l685
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l982
 	VZEROUPPER
 	RET
 
@@ -21299,95 +22917,109 @@ TEXT ·avx2Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l691:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l693
+l991:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l993
 
-l692:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VMULPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VMULPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VMULPD       Y1, Y4, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l692
+l992:
+	TESTQ      DI, DI
+	JZ         l994
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l994
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l693:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l695
+l994:
+	VMOVUPS (AX)(R10*8), Y1
+	VMULPD  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VMULPD  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VMULPD  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VMULPD  Y0, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l992
 
-l694:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VMULPD       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l694
+l993:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l996
 
-l695:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l696
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VMULPD       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l995:
+	TESTQ      DI, DI
+	JZ         l997
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l997
+	PREFETCHT1 (SI)(R12*1)
 
-l696:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l997:
+	VMOVUPS (AX)(R10*8), Y1
+	VMULPD  Y0, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l995
+
+l996:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l998
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l999
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l999
+	PREFETCHT1 (SI)(R12*1)
+
+l999:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VMULPD     Y0, Y2, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l998:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l691
+	DECQ  R9
+	JG    l991
 	VZEROUPPER
 	RET
 
@@ -21405,107 +23037,123 @@ TEXT ·avx2Float64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l697:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l699
+l1000:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1002
 
-l698:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l1001:
+	TESTQ      DI, DI
+	JZ         l1003
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1003
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1003:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x00, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y3
 	VCMPPD       $0x00, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y4
 	VCMPPD       $0x00, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y5
 	VCMPPD       $0x00, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y3, 64(DX)(R9*8)
-	VMOVUPS      Y4, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l698
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y3, 64(DX)(R10*8)
+	VMOVUPS      Y4, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1001
 
-l699:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l701
+l1002:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1005
 
-l700:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l1004:
+	TESTQ      DI, DI
+	JZ         l1006
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1006
+	PREFETCHT1 (SI)(R12*1)
+
+l1006:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x00, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l700
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l1004
 
-l701:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l702
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+l1005:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1007
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1008
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1008
+	PREFETCHT1 (SI)(R12*1)
+
+l1008:
+	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VCMPPD       $0x00, Y1, Y2, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l702:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1007:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l697
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1000
 	VZEROUPPER
 	RET
 
@@ -21523,104 +23171,118 @@ TEXT ·avx2Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l703:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l705
+l1009:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l1011
 
-l704:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y0
-	VCMPPD       $0x00, Y1, Y0, Y0
+l1010:
+	TESTQ      DI, DI
+	JZ         l1012
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1012
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1012:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x00, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x00, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x00, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y3, 32(CX)(R10*8)
+	VMOVUPS      Y4, 64(CX)(R10*8)
+	VMOVUPS      Y5, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1010
+
+l1011:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1014
+
+l1013:
+	TESTQ      DI, DI
+	JZ         l1015
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1015
+	PREFETCHT1 (SI)(R12*1)
+
+l1015:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x00, Y0, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l1013
+
+l1014:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1016
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1017
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1017
+	PREFETCHT1 (SI)(R12*1)
+
+l1017:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VCMPPD       $0x00, Y0, Y2, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x00, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x00, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x00, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l704
+	VMASKMOVPD   Y0, Y1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l705:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l707
-
-l706:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x00, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l706
-
-l707:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l708
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l708:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1016:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l703
+	DECQ  R9
+	JG    l1009
 	VZEROUPPER
 	RET
 
@@ -21638,107 +23300,123 @@ TEXT ·avx2Float64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l709:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l711
+l1018:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1020
 
-l710:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l1019:
+	TESTQ      DI, DI
+	JZ         l1021
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1021
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1021:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x04, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      32(CX)(R9*8), Y2
-	VMOVUPS      32(AX)(R9*8), Y3
+	VMOVUPS      32(CX)(R10*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y3
 	VCMPPD       $0x04, Y2, Y3, Y2
 	VANDPS       Y1, Y2, Y2
-	VMOVUPS      64(CX)(R9*8), Y3
-	VMOVUPS      64(AX)(R9*8), Y4
+	VMOVUPS      64(CX)(R10*8), Y3
+	VMOVUPS      64(AX)(R10*8), Y4
 	VCMPPD       $0x04, Y3, Y4, Y3
 	VANDPS       Y1, Y3, Y3
-	VMOVUPS      96(CX)(R9*8), Y4
-	VMOVUPS      96(AX)(R9*8), Y5
+	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(AX)(R10*8), Y5
 	VCMPPD       $0x04, Y4, Y5, Y4
 	VANDPS       Y1, Y4, Y4
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y2, 32(DX)(R9*8)
-	VMOVUPS      Y3, 64(DX)(R9*8)
-	VMOVUPS      Y4, 96(DX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l710
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y2, 32(DX)(R10*8)
+	VMOVUPS      Y3, 64(DX)(R10*8)
+	VMOVUPS      Y4, 96(DX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1019
 
-l711:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l713
+l1020:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1023
 
-l712:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Y0
-	VMOVUPS      (AX)(R9*8), Y1
+l1022:
+	TESTQ      DI, DI
+	JZ         l1024
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1024
+	PREFETCHT1 (SI)(R12*1)
+
+l1024:
+	VMOVUPS      (CX)(R10*8), Y0
+	VMOVUPS      (AX)(R10*8), Y1
 	VCMPPD       $0x04, Y0, Y1, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l712
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l1022
 
-l713:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l714
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (CX)(R9*8), Y0, Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
+l1023:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1025
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1026
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1026
+	PREFETCHT1 (SI)(R12*1)
+
+l1026:
+	VMASKMOVPD   (CX)(R10*8), Y0, Y1
+	VMASKMOVPD   (AX)(R10*8), Y0, Y2
 	VCMPPD       $0x04, Y1, Y2, Y1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l714:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1025:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l709
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1018
 	VZEROUPPER
 	RET
 
@@ -21756,104 +23434,118 @@ TEXT ·avx2Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l715:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l717
+l1027:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l1029
 
-l716:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y0
-	VCMPPD       $0x04, Y1, Y0, Y0
+l1028:
+	TESTQ      DI, DI
+	JZ         l1030
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1030
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1030:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      32(AX)(R10*8), Y3
+	VCMPPD       $0x04, Y0, Y3, Y3
+	VANDPS       Y2, Y3, Y3
+	VMOVUPS      64(AX)(R10*8), Y4
+	VCMPPD       $0x04, Y0, Y4, Y4
+	VANDPS       Y2, Y4, Y4
+	VMOVUPS      96(AX)(R10*8), Y5
+	VCMPPD       $0x04, Y0, Y5, Y5
+	VANDPS       Y2, Y5, Y5
+	VMOVUPS      Y1, (CX)(R10*8)
+	VMOVUPS      Y3, 32(CX)(R10*8)
+	VMOVUPS      Y4, 64(CX)(R10*8)
+	VMOVUPS      Y5, 96(CX)(R10*8)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1028
+
+l1029:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1032
+
+l1031:
+	TESTQ      DI, DI
+	JZ         l1033
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1033
+	PREFETCHT1 (SI)(R12*1)
+
+l1033:
+	VMOVUPS      (AX)(R10*8), Y1
+	VCMPPD       $0x04, Y0, Y1, Y1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
+	VANDPS       Y2, Y1, Y1
+	VMOVUPS      Y1, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l1031
+
+l1032:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1034
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1035
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1035
+	PREFETCHT1 (SI)(R12*1)
+
+l1035:
+	VMASKMOVPD   (AX)(R10*8), Y1, Y2
+	VCMPPD       $0x04, Y0, Y2, Y0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y3
-	VCMPPD       $0x04, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R9*8), Y4
-	VCMPPD       $0x04, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R9*8), Y5
-	VCMPPD       $0x04, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y3, 32(CX)(R9*8)
-	VMOVUPS      Y4, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l716
+	VMASKMOVPD   Y0, Y1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l717:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l719
-
-l718:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y0
-	VMOVUPS      (AX)(R9*8), Y1
-	VCMPPD       $0x04, Y0, Y1, Y0
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y1
-	VANDPS       Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l718
-
-l719:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l720
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Y1
-	VMASKMOVPD   (AX)(R9*8), Y0, Y2
-	VCMPPD       $0x04, Y1, Y2, Y1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Y2
-	VANDPS       Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
-
-l720:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1034:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l715
+	DECQ  R9
+	JG    l1027
 	VZEROUPPER
 	RET
 
@@ -21871,34 +23563,41 @@ TEXT ·avx2Float64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l721:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l723
+l1036:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1038
 
-l722:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (CX)(R9*8), Y1
+l1037:
+	TESTQ      DI, DI
+	JZ         l1039
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1039
+	PREFETCHT1 (SI)(R12*1)
+
+l1039:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (CX)(R10*8), Y1
 	VMAXPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y1
-	VMOVUPS      32(CX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y1
+	VMOVUPS      32(CX)(R10*8), Y2
 	VMAXPD       Y2, Y1, Y1
-	VMOVUPS      (CX)(R9*8), Y2
-	VMOVUPS      (AX)(R9*8), Y3
+	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (AX)(R10*8), Y3
 	VMAXPD       Y3, Y2, Y2
-	VMOVUPS      32(CX)(R9*8), Y3
-	VMOVUPS      32(AX)(R9*8), Y4
+	VMOVUPS      32(CX)(R10*8), Y3
+	VMOVUPS      32(AX)(R10*8), Y4
 	VMAXPD       Y4, Y3, Y3
 	VORPS        Y2, Y0, Y4
 	VORPS        Y3, Y1, Y5
@@ -21909,81 +23608,90 @@ l722:
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y0, Y4, Y0
 	VXORPS       Y1, Y5, Y1
-	VMOVUPS      Y0, (DX)(R9*8)
-	VMOVUPS      Y1, 32(DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l722
+	VMOVUPS      Y0, (DX)(R10*8)
+	VMOVUPS      Y1, 32(DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1037
 
-l723:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l725
+l1038:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1041
 
-l724:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VMOVUPS      (CX)(R9*8), Y1
+l1040:
+	TESTQ      DI, DI
+	JZ         l1042
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1042
+	PREFETCHT1 (SI)(R12*1)
+
+l1042:
+	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (CX)(R10*8), Y1
 	VMAXPD       Y1, Y0, Y0
-	VMOVUPS      (CX)(R9*8), Y1
-	VMOVUPS      (AX)(R9*8), Y2
+	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (AX)(R10*8), Y2
 	VMAXPD       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y2
 	VXORPS       Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VXORPS       Y0, Y2, Y0
-	VMOVUPS      Y0, (DX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l724
+	VMOVUPS      Y0, (DX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l1040
 
-l725:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l726
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
+l1041:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1043
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1044
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1044
+	PREFETCHT1 (SI)(R12*1)
+
+l1044:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
 	VMAXPD       Y2, Y1, Y1
-	VMASKMOVPD   (CX)(R9*8), Y0, Y2
-	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
 	VMAXPD       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y3
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y1, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l726:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1043:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l721
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1036
 	VZEROUPPER
 	RET
 
@@ -22001,32 +23709,39 @@ TEXT ·avx2Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l727:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l729
+l1045:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1047
 
-l728:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l1046:
+	TESTQ      DI, DI
+	JZ         l1048
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1048
+	PREFETCHT1 (SI)(R12*1)
+
+l1048:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VMAXPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
+	VMOVUPS      32(AX)(R10*8), Y2
 	VMAXPD       Y1, Y2, Y1
 	VBROADCASTSD (DX), Y2
-	VMOVUPS      (AX)(R9*8), Y3
+	VMOVUPS      (AX)(R10*8), Y3
 	VMAXPD       Y3, Y2, Y3
-	VMOVUPS      32(AX)(R9*8), Y4
+	VMOVUPS      32(AX)(R10*8), Y4
 	VMAXPD       Y4, Y2, Y2
 	VORPS        Y3, Y0, Y4
 	VORPS        Y2, Y1, Y5
@@ -22037,81 +23752,90 @@ l728:
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y0, Y4, Y0
 	VXORPS       Y1, Y5, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y1, 32(CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l728
+	VMOVUPS      Y0, (CX)(R10*8)
+	VMOVUPS      Y1, 32(CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1046
 
-l729:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l731
+l1047:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1050
 
-l730:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
+l1049:
+	TESTQ      DI, DI
+	JZ         l1051
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1051
+	PREFETCHT1 (SI)(R12*1)
+
+l1051:
+	VMOVUPS      (AX)(R10*8), Y0
 	VBROADCASTSD (DX), Y1
 	VMAXPD       Y1, Y0, Y0
 	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y2
+	VMOVUPS      (AX)(R10*8), Y2
 	VMAXPD       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y2
 	VXORPS       Y1, Y0, Y0
 	VBROADCASTSD c8000000000000000<>+0(SB), Y1
 	VANDPS       Y1, Y0, Y0
 	VXORPS       Y0, Y2, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l730
+	VMOVUPS      Y0, (CX)(R10*8)
+	ADDQ         $0x04, R10
+	CMPQ         R10, R11
+	JLE          l1049
 
-l731:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l732
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
+l1050:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1052
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1053
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1053
+	PREFETCHT1 (SI)(R12*1)
+
+l1053:
+	VMASKMOVPD   (AX)(R10*8), Y0, Y1
 	VBROADCASTSD (DX), Y2
 	VMAXPD       Y2, Y1, Y1
 	VBROADCASTSD (DX), Y2
-	VMASKMOVPD   (AX)(R9*8), Y0, Y3
+	VMASKMOVPD   (AX)(R10*8), Y0, Y3
 	VMAXPD       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y3
 	VXORPS       Y2, Y1, Y1
 	VBROADCASTSD c8000000000000000<>+0(SB), Y2
 	VANDPS       Y2, Y1, Y1
 	VXORPS       Y1, Y3, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l732:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1052:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l727
+	DECQ  R9
+	JG    l1045
 	VZEROUPPER
 	RET
 
@@ -22129,122 +23853,138 @@ TEXT ·avx2Float64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l733:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l735
+l1054:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1056
 
-l734:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMINPD     Y1, Y0, Y0
-	VMOVUPS    32(AX)(R9*8), Y1
-	VMOVUPS    32(CX)(R9*8), Y2
+l1055:
+	TESTQ      DI, DI
+	JZ         l1057
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1057
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l1057:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMINPD  Y1, Y0, Y0
+	VMOVUPS 32(AX)(R10*8), Y1
+	VMOVUPS 32(CX)(R10*8), Y2
+	VMINPD  Y2, Y1, Y1
+	VMOVUPS 64(AX)(R10*8), Y2
+	VMOVUPS 64(CX)(R10*8), Y3
+	VMINPD  Y3, Y2, Y2
+	VMOVUPS 96(AX)(R10*8), Y3
+	VMOVUPS 96(CX)(R10*8), Y4
+	VMINPD  Y4, Y3, Y3
+	VMOVUPS (CX)(R10*8), Y4
+	VMOVUPS (AX)(R10*8), Y5
+	VMINPD  Y5, Y4, Y4
+	VMOVUPS 32(CX)(R10*8), Y5
+	VMOVUPS 32(AX)(R10*8), Y6
+	VMINPD  Y6, Y5, Y5
+	VMOVUPS 64(CX)(R10*8), Y6
+	VMOVUPS 64(AX)(R10*8), Y7
+	VMINPD  Y7, Y6, Y6
+	VMOVUPS 96(CX)(R10*8), Y7
+	VMOVUPS 96(AX)(R10*8), Y8
+	VMINPD  Y8, Y7, Y7
+	VORPS   Y4, Y0, Y0
+	VORPS   Y5, Y1, Y1
+	VORPS   Y6, Y2, Y2
+	VORPS   Y7, Y3, Y3
+	VMOVUPS Y0, (DX)(R10*8)
+	VMOVUPS Y1, 32(DX)(R10*8)
+	VMOVUPS Y2, 64(DX)(R10*8)
+	VMOVUPS Y3, 96(DX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1055
+
+l1056:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1059
+
+l1058:
+	TESTQ      DI, DI
+	JZ         l1060
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1060
+	PREFETCHT1 (SI)(R12*1)
+
+l1060:
+	VMOVUPS (AX)(R10*8), Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMINPD  Y1, Y0, Y0
+	VMOVUPS (CX)(R10*8), Y1
+	VMOVUPS (AX)(R10*8), Y2
+	VMINPD  Y2, Y1, Y1
+	VORPS   Y1, Y0, Y0
+	VMOVUPS Y0, (DX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l1058
+
+l1059:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1061
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y0
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1062
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1062
+	PREFETCHT1 (SI)(R12*1)
+
+l1062:
+	VMASKMOVPD (AX)(R10*8), Y0, Y1
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
 	VMINPD     Y2, Y1, Y1
-	VMOVUPS    64(AX)(R9*8), Y2
-	VMOVUPS    64(CX)(R9*8), Y3
-	VMINPD     Y3, Y2, Y2
-	VMOVUPS    96(AX)(R9*8), Y3
-	VMOVUPS    96(CX)(R9*8), Y4
-	VMINPD     Y4, Y3, Y3
-	VMOVUPS    (CX)(R9*8), Y4
-	VMOVUPS    (AX)(R9*8), Y5
-	VMINPD     Y5, Y4, Y4
-	VMOVUPS    32(CX)(R9*8), Y5
-	VMOVUPS    32(AX)(R9*8), Y6
-	VMINPD     Y6, Y5, Y5
-	VMOVUPS    64(CX)(R9*8), Y6
-	VMOVUPS    64(AX)(R9*8), Y7
-	VMINPD     Y7, Y6, Y6
-	VMOVUPS    96(CX)(R9*8), Y7
-	VMOVUPS    96(AX)(R9*8), Y8
-	VMINPD     Y8, Y7, Y7
-	VORPS      Y4, Y0, Y0
-	VORPS      Y5, Y1, Y1
-	VORPS      Y6, Y2, Y2
-	VORPS      Y7, Y3, Y3
-	VMOVUPS    Y0, (DX)(R9*8)
-	VMOVUPS    Y1, 32(DX)(R9*8)
-	VMOVUPS    Y2, 64(DX)(R9*8)
-	VMOVUPS    Y3, 96(DX)(R9*8)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l734
-
-l735:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l737
-
-l736:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMINPD     Y1, Y0, Y0
-	VMOVUPS    (CX)(R9*8), Y1
-	VMOVUPS    (AX)(R9*8), Y2
-	VMINPD     Y2, Y1, Y1
-	VORPS      Y1, Y0, Y0
-	VMOVUPS    Y0, (DX)(R9*8)
-	ADDQ       $0x04, R9
-	CMPQ       R9, R10
-	JLE        l736
-
-l737:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l738
-	LEAQ       masks<>+32(SB), R11
-	NEGQ       R10
-	VMOVUPS    (R11)(R10*8), Y0
-	NEGQ       R10
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMASKMOVPD (AX)(R9*8), Y0, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VMINPD     Y2, Y1, Y1
-	VMASKMOVPD (CX)(R9*8), Y0, Y2
-	VMASKMOVPD (AX)(R9*8), Y0, Y3
+	VMASKMOVPD (CX)(R10*8), Y0, Y2
+	VMASKMOVPD (AX)(R10*8), Y0, Y3
 	VMINPD     Y3, Y2, Y2
 	VORPS      Y2, Y1, Y1
-	VMASKMOVPD Y1, Y0, (DX)(R9*8)
-	ADDQ       R10, R9
+	VMASKMOVPD Y1, Y0, (DX)(R10*8)
+	ADDQ       R11, R10
 
-l738:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1061:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l733
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1054
 	VZEROUPPER
 	RET
 
@@ -22262,116 +24002,127 @@ TEXT ·avx2Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l739:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l741
+l1063:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Y0
+	MOVQ         R8, R11
+	SUBQ         $0x10, R11
+	CMPQ         R10, R11
+	JG           l1065
 
-l740:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VMINPD       Y1, Y0, Y0
-	VMOVUPS      32(AX)(R9*8), Y2
-	VMINPD       Y1, Y2, Y2
-	VMOVUPS      64(AX)(R9*8), Y3
-	VMINPD       Y1, Y3, Y3
-	VMOVUPS      96(AX)(R9*8), Y4
-	VMINPD       Y1, Y4, Y1
-	VBROADCASTSD (DX), Y4
-	VMOVUPS      (AX)(R9*8), Y5
-	VMINPD       Y5, Y4, Y5
-	VMOVUPS      32(AX)(R9*8), Y6
-	VMINPD       Y6, Y4, Y6
-	VMOVUPS      64(AX)(R9*8), Y7
-	VMINPD       Y7, Y4, Y7
-	VMOVUPS      96(AX)(R9*8), Y8
-	VMINPD       Y8, Y4, Y4
-	VORPS        Y5, Y0, Y0
-	VORPS        Y6, Y2, Y2
-	VORPS        Y7, Y3, Y3
-	VORPS        Y4, Y1, Y1
-	VMOVUPS      Y0, (CX)(R9*8)
-	VMOVUPS      Y2, 32(CX)(R9*8)
-	VMOVUPS      Y3, 64(CX)(R9*8)
-	VMOVUPS      Y1, 96(CX)(R9*8)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l740
+l1064:
+	TESTQ      DI, DI
+	JZ         l1066
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1066
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l741:
-	MOVQ DI, R10
-	SUBQ $0x04, R10
-	CMPQ R9, R10
-	JG   l743
+l1066:
+	VMOVUPS (AX)(R10*8), Y1
+	VMINPD  Y0, Y1, Y1
+	VMOVUPS 32(AX)(R10*8), Y2
+	VMINPD  Y0, Y2, Y2
+	VMOVUPS 64(AX)(R10*8), Y3
+	VMINPD  Y0, Y3, Y3
+	VMOVUPS 96(AX)(R10*8), Y4
+	VMINPD  Y0, Y4, Y4
+	VMOVUPS (AX)(R10*8), Y5
+	VMINPD  Y5, Y0, Y5
+	VMOVUPS 32(AX)(R10*8), Y6
+	VMINPD  Y6, Y0, Y6
+	VMOVUPS 64(AX)(R10*8), Y7
+	VMINPD  Y7, Y0, Y7
+	VMOVUPS 96(AX)(R10*8), Y8
+	VMINPD  Y8, Y0, Y8
+	VORPS   Y5, Y1, Y1
+	VORPS   Y6, Y2, Y2
+	VORPS   Y7, Y3, Y3
+	VORPS   Y8, Y4, Y4
+	VMOVUPS Y1, (CX)(R10*8)
+	VMOVUPS Y2, 32(CX)(R10*8)
+	VMOVUPS Y3, 64(CX)(R10*8)
+	VMOVUPS Y4, 96(CX)(R10*8)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1064
 
-l742:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Y0
-	VBROADCASTSD (DX), Y1
-	VMINPD       Y1, Y0, Y0
-	VBROADCASTSD (DX), Y1
-	VMOVUPS      (AX)(R9*8), Y2
-	VMINPD       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R9*8)
-	ADDQ         $0x04, R9
-	CMPQ         R9, R10
-	JLE          l742
+l1065:
+	MOVQ R8, R11
+	SUBQ $0x04, R11
+	CMPQ R10, R11
+	JG   l1068
 
-l743:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l744
-	LEAQ         masks<>+32(SB), R11
-	NEGQ         R10
-	VMOVUPS      (R11)(R10*8), Y0
-	NEGQ         R10
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMASKMOVPD   (AX)(R9*8), Y0, Y1
-	VBROADCASTSD (DX), Y2
-	VMINPD       Y2, Y1, Y1
-	VBROADCASTSD (DX), Y2
-	VMASKMOVPD   (AX)(R9*8), Y0, Y3
-	VMINPD       Y3, Y2, Y2
-	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R9*8)
-	ADDQ         R10, R9
+l1067:
+	TESTQ      DI, DI
+	JZ         l1069
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1069
+	PREFETCHT1 (SI)(R12*1)
 
-l744:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1069:
+	VMOVUPS (AX)(R10*8), Y1
+	VMINPD  Y0, Y1, Y1
+	VMOVUPS (AX)(R10*8), Y2
+	VMINPD  Y2, Y0, Y2
+	VORPS   Y2, Y1, Y1
+	VMOVUPS Y1, (CX)(R10*8)
+	ADDQ    $0x04, R10
+	CMPQ    R10, R11
+	JLE     l1067
+
+l1068:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1070
+	LEAQ       masks<>+32(SB), R12
+	NEGQ       R11
+	VMOVUPS    (R12)(R11*8), Y1
+	NEGQ       R11
+	TESTQ      DI, DI
+	JZ         l1071
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1071
+	PREFETCHT1 (SI)(R12*1)
+
+l1071:
+	VMASKMOVPD (AX)(R10*8), Y1, Y2
+	VMINPD     Y0, Y2, Y2
+	VMASKMOVPD (AX)(R10*8), Y1, Y3
+	VMINPD     Y3, Y0, Y0
+	VORPS      Y0, Y2, Y0
+	VMASKMOVPD Y0, Y1, (CX)(R10*8)
+	ADDQ       R11, R10
+
+l1070:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l739
+	DECQ  R9
+	JG    l1063
 	VZEROUPPER
 	RET
 
@@ -22391,141 +24142,157 @@ TEXT ·avx2Float64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l745:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l747
+l1072:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l1074
 
-l746:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
+l1073:
+	TESTQ      R8, R8
+	JZ         l1075
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1075
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l1075:
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y0
+	VMOVUPS      (AX)(R11*8), Y0
 	VCMPPD       $0x04, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
+	VMOVUPS      32(AX)(R11*8), Y2
 	VCMPPD       $0x04, Y1, Y2, Y2
-	VMOVUPS      32(CX)(R10*8), Y3
+	VMOVUPS      32(CX)(R11*8), Y3
 	VANDPS       Y3, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
+	VMOVUPS      64(AX)(R11*8), Y3
 	VCMPPD       $0x04, Y1, Y3, Y3
-	VMOVUPS      64(CX)(R10*8), Y4
+	VMOVUPS      64(CX)(R11*8), Y4
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
+	VMOVUPS      96(AX)(R11*8), Y4
 	VCMPPD       $0x04, Y1, Y4, Y1
-	VMOVUPS      96(CX)(R10*8), Y4
+	VMOVUPS      96(CX)(R11*8), Y4
 	VANDPS       Y4, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*8), Y4
+	VMOVUPS      (AX)(R11*8), Y4
 	VCMPPD       $0x00, Y5, Y4, Y4
-	VMOVUPS      (DX)(R10*8), Y6
+	VMOVUPS      (DX)(R11*8), Y6
 	VANDPS       Y6, Y4, Y4
-	VMOVUPS      32(AX)(R10*8), Y6
+	VMOVUPS      32(AX)(R11*8), Y6
 	VCMPPD       $0x00, Y5, Y6, Y6
-	VMOVUPS      32(DX)(R10*8), Y7
+	VMOVUPS      32(DX)(R11*8), Y7
 	VANDPS       Y7, Y6, Y6
-	VMOVUPS      64(AX)(R10*8), Y7
+	VMOVUPS      64(AX)(R11*8), Y7
 	VCMPPD       $0x00, Y5, Y7, Y7
-	VMOVUPS      64(DX)(R10*8), Y8
+	VMOVUPS      64(DX)(R11*8), Y8
 	VANDPS       Y8, Y7, Y7
-	VMOVUPS      96(AX)(R10*8), Y8
+	VMOVUPS      96(AX)(R11*8), Y8
 	VCMPPD       $0x00, Y5, Y8, Y5
-	VMOVUPS      96(DX)(R10*8), Y8
+	VMOVUPS      96(DX)(R11*8), Y8
 	VANDPS       Y8, Y5, Y5
 	VORPS        Y4, Y0, Y0
 	VORPS        Y6, Y2, Y2
 	VORPS        Y7, Y3, Y3
 	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (BX)(R10*8)
-	VMOVUPS      Y2, 32(BX)(R10*8)
-	VMOVUPS      Y3, 64(BX)(R10*8)
-	VMOVUPS      Y1, 96(BX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l746
+	VMOVUPS      Y0, (BX)(R11*8)
+	VMOVUPS      Y2, 32(BX)(R11*8)
+	VMOVUPS      Y3, 64(BX)(R11*8)
+	VMOVUPS      Y1, 96(BX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1073
 
-l747:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l749
+l1074:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l1077
 
-l748:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1076:
+	TESTQ      R8, R8
+	JZ         l1078
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1078
+	PREFETCHT1 (DI)(R13*1)
+
+l1078:
 	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*8), Y1
+	VMOVUPS      (AX)(R11*8), Y1
 	VCMPPD       $0x04, Y0, Y1, Y0
-	VMOVUPS      (CX)(R10*8), Y1
+	VMOVUPS      (CX)(R11*8), Y1
 	VANDPS       Y1, Y0, Y0
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y2
+	VMOVUPS      (AX)(R11*8), Y2
 	VCMPPD       $0x00, Y1, Y2, Y1
-	VMOVUPS      (DX)(R10*8), Y2
+	VMOVUPS      (DX)(R11*8), Y2
 	VANDPS       Y2, Y1, Y1
 	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (BX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l748
+	VMOVUPS      Y0, (BX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l1076
 
-l749:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l750
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1077:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1079
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y0
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1080
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1080
+	PREFETCHT1 (DI)(R13*1)
+
+l1080:
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VMASKMOVPD   (AX)(R11*8), Y0, Y2
 	VCMPPD       $0x04, Y1, Y2, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMASKMOVPD   (CX)(R11*8), Y0, Y2
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VMASKMOVPD   (AX)(R11*8), Y0, Y3
 	VCMPPD       $0x00, Y2, Y3, Y2
-	VMASKMOVPD   (DX)(R10*8), Y0, Y3
+	VMASKMOVPD   (DX)(R11*8), Y0, Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMASKMOVPD   Y1, Y0, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l750:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
-	LEAQ  (BX)(R10*8), BX
+l1079:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l745
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	LEAQ  (BX)(R11*8), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l1072
 	VZEROUPPER
 	RET
 
@@ -22545,138 +24312,152 @@ TEXT ·avx2Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l751:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l753
+l1081:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Y0
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l1083
 
-l752:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y0
-	VCMPPD       $0x04, Y1, Y0, Y0
-	VBROADCASTSD (BX), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y3
-	VCMPPD       $0x04, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R10*8), Y4
-	VCMPPD       $0x04, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R10*8), Y5
-	VCMPPD       $0x04, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*8), Y2
-	VCMPPD       $0x00, Y5, Y2, Y2
-	VMOVUPS      (CX)(R10*8), Y6
-	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R10*8), Y6
-	VCMPPD       $0x00, Y5, Y6, Y6
-	VMOVUPS      32(CX)(R10*8), Y7
-	VANDPS       Y7, Y6, Y6
-	VMOVUPS      64(AX)(R10*8), Y7
-	VCMPPD       $0x00, Y5, Y7, Y7
-	VMOVUPS      64(CX)(R10*8), Y8
-	VANDPS       Y8, Y7, Y7
-	VMOVUPS      96(AX)(R10*8), Y8
-	VCMPPD       $0x00, Y5, Y8, Y5
-	VMOVUPS      96(CX)(R10*8), Y8
-	VANDPS       Y8, Y5, Y5
-	VORPS        Y2, Y0, Y0
-	VORPS        Y6, Y3, Y2
-	VORPS        Y7, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (DX)(R10*8)
-	VMOVUPS      Y2, 32(DX)(R10*8)
-	VMOVUPS      Y3, 64(DX)(R10*8)
-	VMOVUPS      Y1, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l752
+l1082:
+	TESTQ      R8, R8
+	JZ         l1084
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1084
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l753:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l755
-
-l754:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*8), Y1
-	VCMPPD       $0x04, Y0, Y1, Y0
-	VBROADCASTSD (BX), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VMOVUPS      (CX)(R10*8), Y2
-	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l754
-
-l755:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l756
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
-	VCMPPD       $0x04, Y1, Y2, Y1
-	VBROADCASTSD (BX), Y2
-	VANDPS       Y2, Y1, Y1
+l1084:
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VMOVUPS      (AX)(R11*8), Y1
+	VCMPPD       $0x04, Y2, Y1, Y1
+	VANDPS       Y0, Y1, Y1
+	VMOVUPS      32(AX)(R11*8), Y3
+	VCMPPD       $0x04, Y2, Y3, Y3
+	VANDPS       Y0, Y3, Y3
+	VMOVUPS      64(AX)(R11*8), Y4
+	VCMPPD       $0x04, Y2, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      96(AX)(R11*8), Y5
+	VCMPPD       $0x04, Y2, Y5, Y2
+	VANDPS       Y0, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y6
+	VMOVUPS      (AX)(R11*8), Y5
+	VCMPPD       $0x00, Y6, Y5, Y5
+	VMOVUPS      (CX)(R11*8), Y7
+	VANDPS       Y7, Y5, Y5
+	VMOVUPS      32(AX)(R11*8), Y7
+	VCMPPD       $0x00, Y6, Y7, Y7
+	VMOVUPS      32(CX)(R11*8), Y8
+	VANDPS       Y8, Y7, Y7
+	VMOVUPS      64(AX)(R11*8), Y8
+	VCMPPD       $0x00, Y6, Y8, Y8
+	VMOVUPS      64(CX)(R11*8), Y9
+	VANDPS       Y9, Y8, Y8
+	VMOVUPS      96(AX)(R11*8), Y9
+	VCMPPD       $0x00, Y6, Y9, Y6
+	VMOVUPS      96(CX)(R11*8), Y9
+	VANDPS       Y9, Y6, Y6
+	VORPS        Y5, Y1, Y1
+	VORPS        Y7, Y3, Y3
+	VORPS        Y8, Y4, Y4
+	VORPS        Y6, Y2, Y2
+	VMOVUPS      Y1, (DX)(R11*8)
+	VMOVUPS      Y3, 32(DX)(R11*8)
+	VMOVUPS      Y4, 64(DX)(R11*8)
+	VMOVUPS      Y2, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1082
+
+l1083:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l1086
+
+l1085:
+	TESTQ      R8, R8
+	JZ         l1087
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1087
+	PREFETCHT1 (DI)(R13*1)
+
+l1087:
+	VBROADCASTSD c0<>+0(SB), Y1
+	VMOVUPS      (AX)(R11*8), Y2
+	VCMPPD       $0x04, Y1, Y2, Y1
+	VANDPS       Y0, Y1, Y1
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMOVUPS      (AX)(R11*8), Y3
 	VCMPPD       $0x00, Y2, Y3, Y2
-	VMASKMOVPD   (CX)(R10*8), Y0, Y3
+	VMOVUPS      (CX)(R11*8), Y3
 	VANDPS       Y3, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPS      Y1, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l1085
 
-l756:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l1086:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1088
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y1
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1089
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1089
+	PREFETCHT1 (DI)(R13*1)
+
+l1089:
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R11*8), Y1, Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y0, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMASKMOVPD   (AX)(R11*8), Y1, Y3
+	VCMPPD       $0x00, Y0, Y3, Y0
+	VMASKMOVPD   (CX)(R11*8), Y1, Y3
+	VANDPS       Y3, Y0, Y0
+	VORPS        Y0, Y2, Y0
+	VMASKMOVPD   Y0, Y1, (DX)(R11*8)
+	ADDQ         R12, R11
+
+l1088:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l751
+	DECQ  R10
+	JG    l1081
 	VZEROUPPER
 	RET
 
@@ -22696,138 +24477,152 @@ TEXT ·avx2Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l757:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l759
+l1090:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Y0
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l1092
 
-l758:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y0
-	VCMPPD       $0x04, Y1, Y0, Y0
-	VMOVUPS      (CX)(R10*8), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y2
-	VCMPPD       $0x04, Y1, Y2, Y2
-	VMOVUPS      32(CX)(R10*8), Y3
-	VANDPS       Y3, Y2, Y2
-	VMOVUPS      64(AX)(R10*8), Y3
-	VCMPPD       $0x04, Y1, Y3, Y3
-	VMOVUPS      64(CX)(R10*8), Y4
+l1091:
+	TESTQ      R8, R8
+	JZ         l1093
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1093
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l1093:
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMOVUPS      (AX)(R11*8), Y1
+	VCMPPD       $0x04, Y2, Y1, Y1
+	VMOVUPS      (CX)(R11*8), Y3
+	VANDPS       Y3, Y1, Y1
+	VMOVUPS      32(AX)(R11*8), Y3
+	VCMPPD       $0x04, Y2, Y3, Y3
+	VMOVUPS      32(CX)(R11*8), Y4
 	VANDPS       Y4, Y3, Y3
-	VMOVUPS      96(AX)(R10*8), Y4
-	VCMPPD       $0x04, Y1, Y4, Y1
-	VMOVUPS      96(CX)(R10*8), Y4
-	VANDPS       Y4, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*8), Y4
-	VCMPPD       $0x00, Y5, Y4, Y4
-	VBROADCASTSD (BX), Y6
-	VANDPS       Y6, Y4, Y4
-	VMOVUPS      32(AX)(R10*8), Y7
-	VCMPPD       $0x00, Y5, Y7, Y7
-	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R10*8), Y8
-	VCMPPD       $0x00, Y5, Y8, Y8
-	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R10*8), Y9
-	VCMPPD       $0x00, Y5, Y9, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y4, Y0, Y0
-	VORPS        Y7, Y2, Y2
-	VORPS        Y8, Y3, Y3
+	VMOVUPS      64(AX)(R11*8), Y4
+	VCMPPD       $0x04, Y2, Y4, Y4
+	VMOVUPS      64(CX)(R11*8), Y5
+	VANDPS       Y5, Y4, Y4
+	VMOVUPS      96(AX)(R11*8), Y5
+	VCMPPD       $0x04, Y2, Y5, Y2
+	VMOVUPS      96(CX)(R11*8), Y5
+	VANDPS       Y5, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y6
+	VMOVUPS      (AX)(R11*8), Y5
+	VCMPPD       $0x00, Y6, Y5, Y5
+	VANDPS       Y0, Y5, Y5
+	VMOVUPS      32(AX)(R11*8), Y7
+	VCMPPD       $0x00, Y6, Y7, Y7
+	VANDPS       Y0, Y7, Y7
+	VMOVUPS      64(AX)(R11*8), Y8
+	VCMPPD       $0x00, Y6, Y8, Y8
+	VANDPS       Y0, Y8, Y8
+	VMOVUPS      96(AX)(R11*8), Y9
+	VCMPPD       $0x00, Y6, Y9, Y6
+	VANDPS       Y0, Y6, Y6
 	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (DX)(R10*8)
-	VMOVUPS      Y2, 32(DX)(R10*8)
-	VMOVUPS      Y3, 64(DX)(R10*8)
-	VMOVUPS      Y1, 96(DX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l758
+	VORPS        Y7, Y3, Y3
+	VORPS        Y8, Y4, Y4
+	VORPS        Y6, Y2, Y2
+	VMOVUPS      Y1, (DX)(R11*8)
+	VMOVUPS      Y3, 32(DX)(R11*8)
+	VMOVUPS      Y4, 64(DX)(R11*8)
+	VMOVUPS      Y2, 96(DX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1091
 
-l759:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l761
+l1092:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l1095
 
-l760:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*8), Y1
-	VCMPPD       $0x04, Y0, Y1, Y0
-	VMOVUPS      (CX)(R10*8), Y1
-	VANDPS       Y1, Y0, Y0
+l1094:
+	TESTQ      R8, R8
+	JZ         l1096
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1096
+	PREFETCHT1 (DI)(R13*1)
+
+l1096:
 	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VBROADCASTSD (BX), Y2
-	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (DX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l760
-
-l761:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l762
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
+	VMOVUPS      (AX)(R11*8), Y2
 	VCMPPD       $0x04, Y1, Y2, Y1
-	VMASKMOVPD   (CX)(R10*8), Y0, Y2
+	VMOVUPS      (CX)(R11*8), Y2
 	VANDPS       Y2, Y1, Y1
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (AX)(R10*8), Y0, Y3
+	VMOVUPS      (AX)(R11*8), Y3
 	VCMPPD       $0x00, Y2, Y3, Y2
-	VBROADCASTSD (BX), Y3
-	VANDPS       Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
 	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPS      Y1, (DX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l1094
 
-l762:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l1095:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1097
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y1
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1098
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1098
+	PREFETCHT1 (DI)(R13*1)
+
+l1098:
+	VBROADCASTSD c0<>+0(SB), Y2
+	VMASKMOVPD   (AX)(R11*8), Y1, Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VMASKMOVPD   (CX)(R11*8), Y1, Y3
+	VANDPS       Y3, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMASKMOVPD   (AX)(R11*8), Y1, Y4
+	VCMPPD       $0x00, Y3, Y4, Y3
+	VANDPS       Y0, Y3, Y3
+	VORPS        Y3, Y2, Y0
+	VMASKMOVPD   Y0, Y1, (DX)(R11*8)
+	ADDQ         R12, R11
+
+l1097:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l757
+	DECQ  R10
+	JG    l1090
 	VZEROUPPER
 	RET
 
@@ -22847,135 +24642,147 @@ TEXT ·avx2Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l763:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l765
+l1099:
+	XORQ         R11, R11
+	VBROADCASTSD (DX), Y0
+	VBROADCASTSD (BX), Y1
+	MOVQ         R9, R12
+	SUBQ         $0x10, R12
+	CMPQ         R11, R12
+	JG           l1101
 
-l764:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y0
-	VCMPPD       $0x04, Y1, Y0, Y0
-	VBROADCASTSD (DX), Y2
-	VANDPS       Y2, Y0, Y0
-	VMOVUPS      32(AX)(R10*8), Y3
-	VCMPPD       $0x04, Y1, Y3, Y3
-	VANDPS       Y2, Y3, Y3
-	VMOVUPS      64(AX)(R10*8), Y4
-	VCMPPD       $0x04, Y1, Y4, Y4
-	VANDPS       Y2, Y4, Y4
-	VMOVUPS      96(AX)(R10*8), Y5
-	VCMPPD       $0x04, Y1, Y5, Y1
-	VANDPS       Y2, Y1, Y1
-	VBROADCASTSD c0<>+0(SB), Y5
-	VMOVUPS      (AX)(R10*8), Y2
-	VCMPPD       $0x00, Y5, Y2, Y2
-	VBROADCASTSD (BX), Y6
-	VANDPS       Y6, Y2, Y2
-	VMOVUPS      32(AX)(R10*8), Y7
-	VCMPPD       $0x00, Y5, Y7, Y7
-	VANDPS       Y6, Y7, Y7
-	VMOVUPS      64(AX)(R10*8), Y8
-	VCMPPD       $0x00, Y5, Y8, Y8
-	VANDPS       Y6, Y8, Y8
-	VMOVUPS      96(AX)(R10*8), Y9
-	VCMPPD       $0x00, Y5, Y9, Y5
-	VANDPS       Y6, Y5, Y5
-	VORPS        Y2, Y0, Y0
-	VORPS        Y7, Y3, Y2
-	VORPS        Y8, Y4, Y3
-	VORPS        Y5, Y1, Y1
-	VMOVUPS      Y0, (CX)(R10*8)
-	VMOVUPS      Y2, 32(CX)(R10*8)
-	VMOVUPS      Y3, 64(CX)(R10*8)
-	VMOVUPS      Y1, 96(CX)(R10*8)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l764
+l1100:
+	TESTQ      R8, R8
+	JZ         l1102
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1102
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l765:
-	MOVQ R8, R11
-	SUBQ $0x04, R11
-	CMPQ R10, R11
-	JG   l767
+l1102:
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (AX)(R11*8), Y2
+	VCMPPD       $0x04, Y3, Y2, Y2
+	VANDPS       Y0, Y2, Y2
+	VMOVUPS      32(AX)(R11*8), Y4
+	VCMPPD       $0x04, Y3, Y4, Y4
+	VANDPS       Y0, Y4, Y4
+	VMOVUPS      64(AX)(R11*8), Y5
+	VCMPPD       $0x04, Y3, Y5, Y5
+	VANDPS       Y0, Y5, Y5
+	VMOVUPS      96(AX)(R11*8), Y6
+	VCMPPD       $0x04, Y3, Y6, Y3
+	VANDPS       Y0, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y7
+	VMOVUPS      (AX)(R11*8), Y6
+	VCMPPD       $0x00, Y7, Y6, Y6
+	VANDPS       Y1, Y6, Y6
+	VMOVUPS      32(AX)(R11*8), Y8
+	VCMPPD       $0x00, Y7, Y8, Y8
+	VANDPS       Y1, Y8, Y8
+	VMOVUPS      64(AX)(R11*8), Y9
+	VCMPPD       $0x00, Y7, Y9, Y9
+	VANDPS       Y1, Y9, Y9
+	VMOVUPS      96(AX)(R11*8), Y10
+	VCMPPD       $0x00, Y7, Y10, Y7
+	VANDPS       Y1, Y7, Y7
+	VORPS        Y6, Y2, Y2
+	VORPS        Y8, Y4, Y4
+	VORPS        Y9, Y5, Y5
+	VORPS        Y7, Y3, Y3
+	VMOVUPS      Y2, (CX)(R11*8)
+	VMOVUPS      Y4, 32(CX)(R11*8)
+	VMOVUPS      Y5, 64(CX)(R11*8)
+	VMOVUPS      Y3, 96(CX)(R11*8)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1100
 
-l766:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y0
-	VMOVUPS      (AX)(R10*8), Y1
-	VCMPPD       $0x04, Y0, Y1, Y0
-	VBROADCASTSD (DX), Y1
-	VANDPS       Y1, Y0, Y0
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMOVUPS      (AX)(R10*8), Y2
-	VCMPPD       $0x00, Y1, Y2, Y1
-	VBROADCASTSD (BX), Y2
-	VANDPS       Y2, Y1, Y1
-	VORPS        Y1, Y0, Y0
-	VMOVUPS      Y0, (CX)(R10*8)
-	ADDQ         $0x04, R10
-	CMPQ         R10, R11
-	JLE          l766
+l1101:
+	MOVQ R9, R12
+	SUBQ $0x04, R12
+	CMPQ R11, R12
+	JG   l1104
 
-l767:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l768
-	LEAQ         masks<>+32(SB), R12
-	NEGQ         R11
-	VMOVUPS      (R12)(R11*8), Y0
-	NEGQ         R11
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Y1
-	VMASKMOVPD   (AX)(R10*8), Y0, Y2
-	VCMPPD       $0x04, Y1, Y2, Y1
-	VBROADCASTSD (DX), Y2
-	VANDPS       Y2, Y1, Y1
+l1103:
+	TESTQ      R8, R8
+	JZ         l1105
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1105
+	PREFETCHT1 (DI)(R13*1)
+
+l1105:
 	VBROADCASTSD c0<>+0(SB), Y2
-	VMASKMOVPD   (AX)(R10*8), Y0, Y3
-	VCMPPD       $0x00, Y2, Y3, Y2
-	VBROADCASTSD (BX), Y3
-	VANDPS       Y3, Y2, Y2
-	VORPS        Y2, Y1, Y1
-	VMASKMOVPD   Y1, Y0, (CX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPS      (AX)(R11*8), Y3
+	VCMPPD       $0x04, Y2, Y3, Y2
+	VANDPS       Y0, Y2, Y2
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMOVUPS      (AX)(R11*8), Y4
+	VCMPPD       $0x00, Y3, Y4, Y3
+	VANDPS       Y1, Y3, Y3
+	VORPS        Y3, Y2, Y2
+	VMOVUPS      Y2, (CX)(R11*8)
+	ADDQ         $0x04, R11
+	CMPQ         R11, R12
+	JLE          l1103
 
-l768:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l1104:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1106
+	LEAQ       masks<>+32(SB), R13
+	NEGQ       R12
+	VMOVUPS    (R13)(R12*8), Y2
+	NEGQ       R12
+	TESTQ      R8, R8
+	JZ         l1107
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1107
+	PREFETCHT1 (DI)(R13*1)
+
+l1107:
+	VBROADCASTSD c0<>+0(SB), Y3
+	VMASKMOVPD   (AX)(R11*8), Y2, Y4
+	VCMPPD       $0x04, Y3, Y4, Y3
+	VANDPS       Y0, Y3, Y3
+	VBROADCASTSD c0<>+0(SB), Y0
+	VMASKMOVPD   (AX)(R11*8), Y2, Y4
+	VCMPPD       $0x00, Y0, Y4, Y0
+	VANDPS       Y1, Y0, Y0
+	VORPS        Y0, Y3, Y0
+	VMASKMOVPD   Y0, Y2, (CX)(R11*8)
+	ADDQ         R12, R11
+
+l1106:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l763
+	DECQ  R10
+	JG    l1099
 	VZEROUPPER
 	RET
 
@@ -22991,56 +24798,54 @@ TEXT ·avx2Float64FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l769:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x10, DI
-	CMPQ SI, DI
-	JG   l771
-
-l770:
+l1108:
+	XORQ         SI, SI
 	VBROADCASTSD (CX), Y0
-	VMOVUPS      Y0, (AX)(SI*8)
-	VMOVUPS      Y0, 32(AX)(SI*8)
-	VMOVUPS      Y0, 64(AX)(SI*8)
-	VMOVUPS      Y0, 96(AX)(SI*8)
-	ADDQ         $0x10, SI
+	MOVQ         DX, DI
+	SUBQ         $0x10, DI
 	CMPQ         SI, DI
-	JLE          l770
+	JG           l1110
 
-l771:
+l1109:
+	VMOVUPS Y0, (AX)(SI*8)
+	VMOVUPS Y0, 32(AX)(SI*8)
+	VMOVUPS Y0, 64(AX)(SI*8)
+	VMOVUPS Y0, 96(AX)(SI*8)
+	ADDQ    $0x10, SI
+	CMPQ    SI, DI
+	JLE     l1109
+
+l1110:
 	MOVQ DX, DI
 	SUBQ $0x04, DI
 	CMPQ SI, DI
-	JG   l773
+	JG   l1112
 
-l772:
-	VBROADCASTSD (CX), Y0
-	VMOVUPS      Y0, (AX)(SI*8)
-	ADDQ         $0x04, SI
-	CMPQ         SI, DI
-	JLE          l772
+l1111:
+	VMOVUPS Y0, (AX)(SI*8)
+	ADDQ    $0x04, SI
+	CMPQ    SI, DI
+	JLE     l1111
 
-l773:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
-	JZ           l774
-	LEAQ         masks<>+32(SB), R8
-	NEGQ         DI
-	VMOVUPS      (R8)(DI*8), Y0
-	NEGQ         DI
-	VBROADCASTSD (CX), Y1
-	VMASKMOVPD   Y1, Y0, (AX)(SI*8)
-	ADDQ         DI, SI
+l1112:
+	MOVQ       DX, DI
+	SUBQ       SI, DI
+	TESTQ      DI, DI
+	JZ         l1113
+	LEAQ       masks<>+32(SB), R8
+	NEGQ       DI
+	VMOVUPS    (R8)(DI*8), Y1
+	NEGQ       DI
+	VMASKMOVPD Y0, Y1, (AX)(SI*8)
+	ADDQ       DI, SI
 
-l774:
+l1113:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	ADDQ $0x08, CX
 	DECQ BX
-	JG   l769
+	JG   l1108
 	VZEROUPPER
 	RET
 
@@ -23055,7 +24860,7 @@ TEXT ·avx2Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l775:
+l1114:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -23063,7 +24868,7 @@ l775:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l775
+	JG      l1114
 	VZEROUPPER
 	RET
 
@@ -23086,13 +24891,13 @@ TEXT ·avx2Float64PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l776:
+l1115:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l777:
+l1116:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -23101,11 +24906,11 @@ l777:
 	ADDQ       $0x00000040, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l777
+	JG         l1116
 	ADDQ       DX, CX
 	ADDQ       $0x00000040, AX
 	DECQ       SI
-	JG         l776
+	JG         l1115
 	VZEROUPPER
 	RET
 
@@ -23127,9 +24932,9 @@ TEXT ·avx2Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x02
-	JL   l779
+	JL   l1118
 
-l778:
+l1117:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(AX*4), R9
@@ -23146,9 +24951,9 @@ l778:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R8
 	CMPQ           R8, $0x02
-	JGE            l778
+	JGE            l1117
 
-l779:
+l1118:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	MOVQ DX, SI
@@ -23157,9 +24962,9 @@ l779:
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x02
-	JL   l781
+	JL   l1120
 
-l780:
+l1119:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(AX*4), R9
@@ -23176,9 +24981,9 @@ l780:
 	ADDQ           $0x10, SI
 	SUBQ           $0x02, R8
 	CMPQ           R8, $0x02
-	JGE            l780
+	JGE            l1119
 
-l781:
+l1120:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	VZEROUPPER
@@ -23200,13 +25005,13 @@ TEXT ·avx2Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l782:
+l1121:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l783:
+l1122:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), Y0
 	VMOVUPS    Y0, (R8)
@@ -23215,11 +25020,11 @@ l783:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l783
+	JG         l1122
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l782
+	JG         l1121
 	VZEROUPPER
 	RET
 
@@ -23236,10 +25041,10 @@ TEXT ·avx2Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l784:
+l1123:
 	MOVQ $0x00000004, SI
 
-l785:
+l1124:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -23248,9 +25053,9 @@ l785:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l786:
+l1125:
 	CMPQ       R10, $0x02
-	JL         l787
+	JL         l1126
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -23263,12 +25068,12 @@ l786:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000080, DI
 	SUBQ       $0x02, R10
-	JMP        l786
+	JMP        l1125
 
-l787:
-l788:
+l1126:
+l1127:
 	CMPQ   R10, $0x01
-	JL     l789
+	JL     l1128
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -23277,16 +25082,16 @@ l788:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000040, DI
 	SUBQ   $0x01, R10
-	JMP    l788
+	JMP    l1127
 
-l789:
+l1128:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l785
+	JG   l1124
 	LEAQ -48(DI), AX
 	DECQ BX
-	JG   l784
+	JG   l1123
 	VZEROUPPER
 	RET
 
@@ -23306,7 +25111,7 @@ TEXT ·avx2Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l790:
+l1129:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23335,15 +25140,15 @@ l790:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l791
+	JZ         l1130
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l793
+	JL         l1132
 
-l792:
+l1131:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23373,7 +25178,7 @@ l792:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l794
+	JB           l1133
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -23382,22 +25187,22 @@ l792:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l794:
+l1133:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l792
+	JGE  l1131
 
-l793:
+l1132:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l791:
+l1130:
 	CMPQ R11, $0x04
-	JL   l796
+	JL   l1135
 
-l795:
+l1134:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23426,13 +25231,13 @@ l795:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l795
+	JGE          l1134
 
-l796:
+l1135:
 	CMPQ R11, $0x01
-	JL   l798
+	JL   l1137
 
-l797:
+l1136:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -23446,9 +25251,9 @@ l797:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l797
+	JGE          l1136
 
-l798:
+l1137:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23468,7 +25273,7 @@ l798:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l790
+	JG      l1129
 	VZEROUPPER
 	RET
 
@@ -23488,7 +25293,7 @@ TEXT ·avx2Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l799:
+l1138:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23520,15 +25325,15 @@ l799:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l800
+	JZ         l1139
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l802
+	JL         l1141
 
-l801:
+l1140:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23570,7 +25375,7 @@ l801:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l803
+	JB           l1142
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -23579,22 +25384,22 @@ l801:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l803:
+l1142:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l801
+	JGE  l1140
 
-l802:
+l1141:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l800:
+l1139:
 	CMPQ R11, $0x04
-	JL   l805
+	JL   l1144
 
-l804:
+l1143:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23635,13 +25440,13 @@ l804:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l804
+	JGE          l1143
 
-l805:
+l1144:
 	CMPQ R11, $0x01
-	JL   l807
+	JL   l1146
 
-l806:
+l1145:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -23658,9 +25463,9 @@ l806:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l806
+	JGE          l1145
 
-l807:
+l1146:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23684,7 +25489,7 @@ l807:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l799
+	JG      l1138
 	VZEROUPPER
 	RET
 
@@ -23704,7 +25509,7 @@ TEXT ·avx2Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l808:
+l1147:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23739,15 +25544,15 @@ l808:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l809
+	JZ         l1148
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l811
+	JL         l1150
 
-l810:
+l1149:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23801,7 +25606,7 @@ l810:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l812
+	JB           l1151
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -23810,22 +25615,22 @@ l810:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l812:
+l1151:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l810
+	JGE  l1149
 
-l811:
+l1150:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l809:
+l1148:
 	CMPQ R11, $0x04
-	JL   l814
+	JL   l1153
 
-l813:
+l1152:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23878,13 +25683,13 @@ l813:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l813
+	JGE          l1152
 
-l814:
+l1153:
 	CMPQ R11, $0x01
-	JL   l816
+	JL   l1155
 
-l815:
+l1154:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -23904,9 +25709,9 @@ l815:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l815
+	JGE          l1154
 
-l816:
+l1155:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -23934,7 +25739,7 @@ l816:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l808
+	JG      l1147
 	VZEROUPPER
 	RET
 
@@ -23954,7 +25759,7 @@ TEXT ·avx2Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l817:
+l1156:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -23992,15 +25797,15 @@ l817:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l818
+	JZ         l1157
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l820
+	JL         l1159
 
-l819:
+l1158:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -24066,7 +25871,7 @@ l819:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l821
+	JB           l1160
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -24075,22 +25880,22 @@ l819:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l821:
+l1160:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l819
+	JGE  l1158
 
-l820:
+l1159:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l818:
+l1157:
 	CMPQ R11, $0x04
-	JL   l823
+	JL   l1162
 
-l822:
+l1161:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -24155,13 +25960,13 @@ l822:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l822
+	JGE          l1161
 
-l823:
+l1162:
 	CMPQ R11, $0x01
-	JL   l825
+	JL   l1164
 
-l824:
+l1163:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -24184,9 +25989,9 @@ l824:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l824
+	JGE          l1163
 
-l825:
+l1164:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24218,7 +26023,7 @@ l825:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l817
+	JG      l1156
 	VZEROUPPER
 	RET
 
@@ -24238,7 +26043,7 @@ TEXT ·avx2Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l826:
+l1165:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24279,15 +26084,15 @@ l826:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l827
+	JZ         l1166
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l829
+	JL         l1168
 
-l828:
+l1167:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24365,7 +26170,7 @@ l828:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l830
+	JB           l1169
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -24374,22 +26179,22 @@ l828:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l830:
+l1169:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l828
+	JGE  l1167
 
-l829:
+l1168:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l827:
+l1166:
 	CMPQ R11, $0x04
-	JL   l832
+	JL   l1171
 
-l831:
+l1170:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24466,13 +26271,13 @@ l831:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l831
+	JGE          l1170
 
-l832:
+l1171:
 	CMPQ R11, $0x01
-	JL   l834
+	JL   l1173
 
-l833:
+l1172:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -24498,9 +26303,9 @@ l833:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l833
+	JGE          l1172
 
-l834:
+l1173:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24536,7 +26341,7 @@ l834:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l826
+	JG      l1165
 	VZEROUPPER
 	RET
 
@@ -24556,7 +26361,7 @@ TEXT ·avx2Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l835:
+l1174:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24600,15 +26405,15 @@ l835:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l836
+	JZ         l1175
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l838
+	JL         l1177
 
-l837:
+l1176:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24698,7 +26503,7 @@ l837:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l839
+	JB           l1178
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -24707,22 +26512,22 @@ l837:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l839:
+l1178:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l837
+	JGE  l1176
 
-l838:
+l1177:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l836:
+l1175:
 	CMPQ R11, $0x04
-	JL   l841
+	JL   l1180
 
-l840:
+l1179:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24811,13 +26616,13 @@ l840:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l840
+	JGE          l1179
 
-l841:
+l1180:
 	CMPQ R11, $0x01
-	JL   l843
+	JL   l1182
 
-l842:
+l1181:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -24846,9 +26651,9 @@ l842:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l842
+	JGE          l1181
 
-l843:
+l1182:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -24888,7 +26693,7 @@ l843:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l835
+	JG      l1174
 	VZEROUPPER
 	RET
 
@@ -24908,7 +26713,7 @@ TEXT ·avx2Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l844:
+l1183:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -24937,15 +26742,15 @@ l844:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l845
+	JZ         l1184
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l847
+	JL         l1186
 
-l846:
+l1185:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -24971,7 +26776,7 @@ l846:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l848
+	JB           l1187
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -24980,22 +26785,22 @@ l846:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l848:
+l1187:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l846
+	JGE  l1185
 
-l847:
+l1186:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l845:
+l1184:
 	CMPQ R8, $0x04
-	JL   l850
+	JL   l1189
 
-l849:
+l1188:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -25020,13 +26825,13 @@ l849:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l849
+	JGE          l1188
 
-l850:
+l1189:
 	CMPQ R8, $0x01
-	JL   l852
+	JL   l1191
 
-l851:
+l1190:
 	VMOVUPS      (AX), Y2
 	VMOVUPS      32(AX), Y3
 	VBROADCASTSD (R9), Y4
@@ -25036,9 +26841,9 @@ l851:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l851
+	JGE          l1190
 
-l852:
+l1191:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25058,7 +26863,7 @@ l852:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l844
+	JG      l1183
 	VZEROUPPER
 	RET
 
@@ -25078,7 +26883,7 @@ TEXT ·avx2Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l853:
+l1192:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25110,15 +26915,15 @@ l853:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l854
+	JZ         l1193
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l856
+	JL         l1195
 
-l855:
+l1194:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -25156,7 +26961,7 @@ l855:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l857
+	JB           l1196
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -25165,22 +26970,22 @@ l855:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l857:
+l1196:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l855
+	JGE  l1194
 
-l856:
+l1195:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l854:
+l1193:
 	CMPQ R8, $0x04
-	JL   l859
+	JL   l1198
 
-l858:
+l1197:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -25217,13 +27022,13 @@ l858:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l858
+	JGE          l1197
 
-l859:
+l1198:
 	CMPQ R8, $0x01
-	JL   l861
+	JL   l1200
 
-l860:
+l1199:
 	VMOVUPS      (AX), Y4
 	VMOVUPS      32(AX), Y5
 	VBROADCASTSD (R9), Y6
@@ -25236,9 +27041,9 @@ l860:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l860
+	JGE          l1199
 
-l861:
+l1200:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25262,7 +27067,7 @@ l861:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l853
+	JG      l1192
 	VZEROUPPER
 	RET
 
@@ -25282,7 +27087,7 @@ TEXT ·avx2Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l862:
+l1201:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25317,15 +27122,15 @@ l862:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l863
+	JZ         l1202
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l865
+	JL         l1204
 
-l864:
+l1203:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -25375,7 +27180,7 @@ l864:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l866
+	JB           l1205
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -25384,22 +27189,22 @@ l864:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l866:
+l1205:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l864
+	JGE  l1203
 
-l865:
+l1204:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l863:
+l1202:
 	CMPQ R8, $0x04
-	JL   l868
+	JL   l1207
 
-l867:
+l1206:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -25448,13 +27253,13 @@ l867:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l867
+	JGE          l1206
 
-l868:
+l1207:
 	CMPQ R8, $0x01
-	JL   l870
+	JL   l1209
 
-l869:
+l1208:
 	VMOVUPS      (AX), Y6
 	VMOVUPS      32(AX), Y7
 	VBROADCASTSD (R9), Y8
@@ -25470,9 +27275,9 @@ l869:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l869
+	JGE          l1208
 
-l870:
+l1209:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25500,7 +27305,7 @@ l870:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l862
+	JG      l1201
 	VZEROUPPER
 	RET
 
@@ -25520,7 +27325,7 @@ TEXT ·avx2Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l871:
+l1210:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25558,15 +27363,15 @@ l871:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l872
+	JZ         l1211
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l874
+	JL         l1213
 
-l873:
+l1212:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -25628,7 +27433,7 @@ l873:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l875
+	JB           l1214
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -25637,22 +27442,22 @@ l873:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l875:
+l1214:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l873
+	JGE  l1212
 
-l874:
+l1213:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l872:
+l1211:
 	CMPQ R8, $0x04
-	JL   l877
+	JL   l1216
 
-l876:
+l1215:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -25713,13 +27518,13 @@ l876:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l876
+	JGE          l1215
 
-l877:
+l1216:
 	CMPQ R8, $0x01
-	JL   l879
+	JL   l1218
 
-l878:
+l1217:
 	VMOVUPS      (AX), Y8
 	VMOVUPS      32(AX), Y9
 	VBROADCASTSD (R9), Y10
@@ -25738,9 +27543,9 @@ l878:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l878
+	JGE          l1217
 
-l879:
+l1218:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25772,7 +27577,7 @@ l879:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l871
+	JG      l1210
 	VZEROUPPER
 	RET
 
@@ -25792,7 +27597,7 @@ TEXT ·avx2Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l880:
+l1219:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25833,15 +27638,15 @@ l880:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l881
+	JZ         l1220
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l883
+	JL         l1222
 
-l882:
+l1221:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -25915,7 +27720,7 @@ l882:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l884
+	JB           l1223
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -25924,22 +27729,22 @@ l882:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l884:
+l1223:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l882
+	JGE  l1221
 
-l883:
+l1222:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l881:
+l1220:
 	CMPQ R8, $0x04
-	JL   l886
+	JL   l1225
 
-l885:
+l1224:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -26012,13 +27817,13 @@ l885:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l885
+	JGE          l1224
 
-l886:
+l1225:
 	CMPQ R8, $0x01
-	JL   l888
+	JL   l1227
 
-l887:
+l1226:
 	VMOVUPS      (AX), Y10
 	VMOVUPS      32(AX), Y11
 	VBROADCASTSD (R9), Y12
@@ -26040,9 +27845,9 @@ l887:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l887
+	JGE          l1226
 
-l888:
+l1227:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26078,7 +27883,7 @@ l888:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l880
+	JG      l1219
 	VZEROUPPER
 	RET
 
@@ -26098,7 +27903,7 @@ TEXT ·avx2Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l889:
+l1228:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26142,15 +27947,15 @@ l889:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l890
+	JZ         l1229
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l892
+	JL         l1231
 
-l891:
+l1230:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -26236,7 +28041,7 @@ l891:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l893
+	JB           l1232
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -26245,22 +28050,22 @@ l891:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l893:
+l1232:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l891
+	JGE  l1230
 
-l892:
+l1231:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l890:
+l1229:
 	CMPQ R8, $0x04
-	JL   l895
+	JL   l1234
 
-l894:
+l1233:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -26345,13 +28150,13 @@ l894:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l894
+	JGE          l1233
 
-l895:
+l1234:
 	CMPQ R8, $0x01
-	JL   l897
+	JL   l1236
 
-l896:
+l1235:
 	VMOVUPS      (AX), Y12
 	VMOVUPS      32(AX), Y13
 	VBROADCASTSD (R9), Y14
@@ -26376,9 +28181,9 @@ l896:
 	ADDQ         $0x00000040, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l896
+	JGE          l1235
 
-l897:
+l1236:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26418,7 +28223,7 @@ l897:
 	ADDQ    $0x00000040, CX
 	ADDQ    $0x00000040, DX
 	DECQ    DI
-	JG      l889
+	JG      l1228
 	VZEROUPPER
 	RET
 
@@ -26438,7 +28243,7 @@ TEXT ·avx2Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l898:
+l1237:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26468,9 +28273,9 @@ l898:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l900
+	JL     l1239
 
-l899:
+l1238:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -26517,13 +28322,13 @@ l899:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l899
+	JGE          l1238
 
-l900:
+l1239:
 	CMPQ R12, $0x01
-	JL   l902
+	JL   l1241
 
-l901:
+l1240:
 	VMOVUPS      (R10), Y1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y2
@@ -26542,9 +28347,9 @@ l901:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l901
+	JGE          l1240
 
-l902:
+l1241:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26562,7 +28367,7 @@ l902:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l898
+	JG      l1237
 	VZEROUPPER
 	RET
 
@@ -26582,7 +28387,7 @@ TEXT ·avx2Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l903:
+l1242:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26613,9 +28418,9 @@ l903:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l905
+	JL     l1244
 
-l904:
+l1243:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -26678,13 +28483,13 @@ l904:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l904
+	JGE          l1243
 
-l905:
+l1244:
 	CMPQ R12, $0x01
-	JL   l907
+	JL   l1246
 
-l906:
+l1245:
 	VMOVUPS      (R10), Y2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y3
@@ -26705,9 +28510,9 @@ l906:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l906
+	JGE          l1245
 
-l907:
+l1246:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26727,7 +28532,7 @@ l907:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l903
+	JG      l1242
 	VZEROUPPER
 	RET
 
@@ -26747,7 +28552,7 @@ TEXT ·avx2Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l908:
+l1247:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26779,9 +28584,9 @@ l908:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l910
+	JL     l1249
 
-l909:
+l1248:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -26860,13 +28665,13 @@ l909:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l909
+	JGE          l1248
 
-l910:
+l1249:
 	CMPQ R12, $0x01
-	JL   l912
+	JL   l1251
 
-l911:
+l1250:
 	VMOVUPS      (R10), Y3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y4
@@ -26889,9 +28694,9 @@ l911:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l911
+	JGE          l1250
 
-l912:
+l1251:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -26913,7 +28718,7 @@ l912:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l908
+	JG      l1247
 	VZEROUPPER
 	RET
 
@@ -26933,7 +28738,7 @@ TEXT ·avx2Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l913:
+l1252:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -26966,9 +28771,9 @@ l913:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l915
+	JL     l1254
 
-l914:
+l1253:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -27063,13 +28868,13 @@ l914:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l914
+	JGE          l1253
 
-l915:
+l1254:
 	CMPQ R12, $0x01
-	JL   l917
+	JL   l1256
 
-l916:
+l1255:
 	VMOVUPS      (R10), Y4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y5
@@ -27094,9 +28899,9 @@ l916:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l916
+	JGE          l1255
 
-l917:
+l1256:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27120,7 +28925,7 @@ l917:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l913
+	JG      l1252
 	VZEROUPPER
 	RET
 
@@ -27140,7 +28945,7 @@ TEXT ·avx2Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l918:
+l1257:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27174,9 +28979,9 @@ l918:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l920
+	JL     l1259
 
-l919:
+l1258:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -27287,13 +29092,13 @@ l919:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l919
+	JGE          l1258
 
-l920:
+l1259:
 	CMPQ R12, $0x01
-	JL   l922
+	JL   l1261
 
-l921:
+l1260:
 	VMOVUPS      (R10), Y5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y6
@@ -27320,9 +29125,9 @@ l921:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l921
+	JGE          l1260
 
-l922:
+l1261:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27348,7 +29153,7 @@ l922:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l918
+	JG      l1257
 	VZEROUPPER
 	RET
 
@@ -27368,7 +29173,7 @@ TEXT ·avx2Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l923:
+l1262:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27403,9 +29208,9 @@ l923:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l925
+	JL     l1264
 
-l924:
+l1263:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -27532,13 +29337,13 @@ l924:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l924
+	JGE          l1263
 
-l925:
+l1264:
 	CMPQ R12, $0x01
-	JL   l927
+	JL   l1266
 
-l926:
+l1265:
 	VMOVUPS      (R10), Y6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Y7
@@ -27567,9 +29372,9 @@ l926:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l926
+	JGE          l1265
 
-l927:
+l1266:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27597,7 +29402,7 @@ l927:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l923
+	JG      l1262
 	VZEROUPPER
 	RET
 
@@ -27617,7 +29422,7 @@ TEXT ·avx2Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l928:
+l1267:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27647,9 +29452,9 @@ l928:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l930
+	JL     l1269
 
-l929:
+l1268:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -27685,13 +29490,13 @@ l929:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l929
+	JGE          l1268
 
-l930:
+l1269:
 	CMPQ R10, $0x01
-	JL   l932
+	JL   l1271
 
-l931:
+l1270:
 	VMOVUPS      (DI), Y1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y2
@@ -27699,9 +29504,9 @@ l931:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l931
+	JGE          l1270
 
-l932:
+l1271:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27719,7 +29524,7 @@ l932:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l928
+	JG      l1267
 	VZEROUPPER
 	RET
 
@@ -27739,7 +29544,7 @@ TEXT ·avx2Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l933:
+l1272:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27770,9 +29575,9 @@ l933:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l935
+	JL     l1274
 
-l934:
+l1273:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -27824,13 +29629,13 @@ l934:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l934
+	JGE          l1273
 
-l935:
+l1274:
 	CMPQ R10, $0x01
-	JL   l937
+	JL   l1276
 
-l936:
+l1275:
 	VMOVUPS      (DI), Y2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y3
@@ -27840,9 +29645,9 @@ l936:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l936
+	JGE          l1275
 
-l937:
+l1276:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -27862,7 +29667,7 @@ l937:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l933
+	JG      l1272
 	VZEROUPPER
 	RET
 
@@ -27882,7 +29687,7 @@ TEXT ·avx2Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l938:
+l1277:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -27914,9 +29719,9 @@ l938:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l940
+	JL     l1279
 
-l939:
+l1278:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -27984,13 +29789,13 @@ l939:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l939
+	JGE          l1278
 
-l940:
+l1279:
 	CMPQ R10, $0x01
-	JL   l942
+	JL   l1281
 
-l941:
+l1280:
 	VMOVUPS      (DI), Y3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y4
@@ -28002,9 +29807,9 @@ l941:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l941
+	JGE          l1280
 
-l942:
+l1281:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28026,7 +29831,7 @@ l942:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l938
+	JG      l1277
 	VZEROUPPER
 	RET
 
@@ -28046,7 +29851,7 @@ TEXT ·avx2Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l943:
+l1282:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28079,9 +29884,9 @@ l943:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l945
+	JL     l1284
 
-l944:
+l1283:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -28165,13 +29970,13 @@ l944:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l944
+	JGE          l1283
 
-l945:
+l1284:
 	CMPQ R10, $0x01
-	JL   l947
+	JL   l1286
 
-l946:
+l1285:
 	VMOVUPS      (DI), Y4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y5
@@ -28185,9 +29990,9 @@ l946:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l946
+	JGE          l1285
 
-l947:
+l1286:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28211,7 +30016,7 @@ l947:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l943
+	JG      l1282
 	VZEROUPPER
 	RET
 
@@ -28231,7 +30036,7 @@ TEXT ·avx2Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l948:
+l1287:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28265,9 +30070,9 @@ l948:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l950
+	JL     l1289
 
-l949:
+l1288:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -28367,13 +30172,13 @@ l949:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l949
+	JGE          l1288
 
-l950:
+l1289:
 	CMPQ R10, $0x01
-	JL   l952
+	JL   l1291
 
-l951:
+l1290:
 	VMOVUPS      (DI), Y5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y6
@@ -28389,9 +30194,9 @@ l951:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l951
+	JGE          l1290
 
-l952:
+l1291:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28417,7 +30222,7 @@ l952:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l948
+	JG      l1287
 	VZEROUPPER
 	RET
 
@@ -28437,7 +30242,7 @@ TEXT ·avx2Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l953:
+l1292:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28472,9 +30277,9 @@ l953:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l955
+	JL     l1294
 
-l954:
+l1293:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -28590,13 +30395,13 @@ l954:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l954
+	JGE          l1293
 
-l955:
+l1294:
 	CMPQ R10, $0x01
-	JL   l957
+	JL   l1296
 
-l956:
+l1295:
 	VMOVUPS      (DI), Y6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Y7
@@ -28614,9 +30419,9 @@ l956:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l956
+	JGE          l1295
 
-l957:
+l1296:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28644,7 +30449,7 @@ l957:
 	ADDQ    $0x00000020, AX
 	ADDQ    $0x00000020, CX
 	DECQ    SI
-	JG      l953
+	JG      l1292
 	VZEROUPPER
 	RET
 
@@ -28664,7 +30469,7 @@ TEXT ·avx2Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l958:
+l1297:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28696,9 +30501,9 @@ l958:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l960
+	JL     l1299
 
-l959:
+l1298:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -28731,13 +30536,13 @@ l959:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l959
+	JGE          l1298
 
-l960:
+l1299:
 	CMPQ R12, $0x01
-	JL   l962
+	JL   l1301
 
-l961:
+l1300:
 	VMOVUPS      (R10), Y2
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y3
@@ -28749,9 +30554,9 @@ l961:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l961
+	JGE          l1300
 
-l962:
+l1301:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28771,7 +30576,7 @@ l962:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l958
+	JG      l1297
 	VZEROUPPER
 	RET
 
@@ -28791,7 +30596,7 @@ TEXT ·avx2Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l963:
+l1302:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28825,9 +30630,9 @@ l963:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l965
+	JL     l1304
 
-l964:
+l1303:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -28872,13 +30677,13 @@ l964:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l964
+	JGE          l1303
 
-l965:
+l1304:
 	CMPQ R12, $0x01
-	JL   l967
+	JL   l1306
 
-l966:
+l1305:
 	VMOVUPS      (R10), Y4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y5
@@ -28893,9 +30698,9 @@ l966:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l966
+	JGE          l1305
 
-l967:
+l1306:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -28919,7 +30724,7 @@ l967:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l963
+	JG      l1302
 	VZEROUPPER
 	RET
 
@@ -28939,7 +30744,7 @@ TEXT ·avx2Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l968:
+l1307:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -28975,9 +30780,9 @@ l968:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l970
+	JL     l1309
 
-l969:
+l1308:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -29034,13 +30839,13 @@ l969:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l969
+	JGE          l1308
 
-l970:
+l1309:
 	CMPQ R12, $0x01
-	JL   l972
+	JL   l1311
 
-l971:
+l1310:
 	VMOVUPS      (R10), Y6
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y7
@@ -29058,9 +30863,9 @@ l971:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l971
+	JGE          l1310
 
-l972:
+l1311:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29088,7 +30893,7 @@ l972:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l968
+	JG      l1307
 	VZEROUPPER
 	RET
 
@@ -29108,7 +30913,7 @@ TEXT ·avx2Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l973:
+l1312:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29146,9 +30951,9 @@ l973:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l975
+	JL     l1314
 
-l974:
+l1313:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -29217,13 +31022,13 @@ l974:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l974
+	JGE          l1313
 
-l975:
+l1314:
 	CMPQ R12, $0x01
-	JL   l977
+	JL   l1316
 
-l976:
+l1315:
 	VMOVUPS      (R10), Y8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y9
@@ -29244,9 +31049,9 @@ l976:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l976
+	JGE          l1315
 
-l977:
+l1316:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29278,7 +31083,7 @@ l977:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l973
+	JG      l1312
 	VZEROUPPER
 	RET
 
@@ -29298,7 +31103,7 @@ TEXT ·avx2Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l978:
+l1317:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29338,9 +31143,9 @@ l978:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l980
+	JL     l1319
 
-l979:
+l1318:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -29421,13 +31226,13 @@ l979:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l979
+	JGE          l1318
 
-l980:
+l1319:
 	CMPQ R12, $0x01
-	JL   l982
+	JL   l1321
 
-l981:
+l1320:
 	VMOVUPS      (R10), Y10
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y11
@@ -29451,9 +31256,9 @@ l981:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l981
+	JGE          l1320
 
-l982:
+l1321:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29489,7 +31294,7 @@ l982:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l978
+	JG      l1317
 	VZEROUPPER
 	RET
 
@@ -29509,7 +31314,7 @@ TEXT ·avx2Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l983:
+l1322:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -29551,9 +31356,9 @@ l983:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l985
+	JL     l1324
 
-l984:
+l1323:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -29646,13 +31451,13 @@ l984:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l984
+	JGE          l1323
 
-l985:
+l1324:
 	CMPQ R12, $0x01
-	JL   l987
+	JL   l1326
 
-l986:
+l1325:
 	VMOVUPS      (R10), Y12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      32(R10), Y13
@@ -29679,9 +31484,9 @@ l986:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l986
+	JGE          l1325
 
-l987:
+l1326:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -29721,7 +31526,7 @@ l987:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l983
+	JG      l1322
 	VZEROUPPER
 	RET
 
@@ -29736,7 +31541,7 @@ TEXT ·avx2Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l988:
+l1327:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	MOVQ   t+0(FP), BX
@@ -29757,9 +31562,9 @@ l988:
 	MOVQ   t+0(FP), R8
 	MOVQ   96(R8), R8
 	CMPQ   R8, $0x02
-	JL     l990
+	JL     l1329
 
-l989:
+l1328:
 	MOVQ           SI, R9
 	MOVQ           R9, R10
 	LEAQ           (R10)(CX*4), R9
@@ -29790,9 +31595,9 @@ l989:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R8
 	CMPQ           R8, $0x02
-	JGE            l989
+	JGE            l1328
 
-l990:
+l1329:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -29817,7 +31622,7 @@ l990:
 	VMOVUPS Y1, 32(DI)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l988
+	JL      l1327
 	VZEROUPPER
 	RET
 
@@ -29832,7 +31637,7 @@ TEXT ·avx2Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l991:
+l1330:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29855,9 +31660,9 @@ l991:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x02
-	JL     l993
+	JL     l1332
 
-l992:
+l1331:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -29896,9 +31701,9 @@ l992:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R9
 	CMPQ           R9, $0x02
-	JGE            l992
+	JGE            l1331
 
-l993:
+l1332:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -29927,7 +31732,7 @@ l993:
 	VMOVUPS Y3, 32(R9)(SI*1)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l991
+	JL      l1330
 	VZEROUPPER
 	RET
 
@@ -29942,7 +31747,7 @@ TEXT ·avx2Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (CX)(CX*2), DX
 	XORQ AX, AX
 
-l994:
+l1333:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -29967,9 +31772,9 @@ l994:
 	MOVQ   t+0(FP), R9
 	MOVQ   96(R9), R9
 	CMPQ   R9, $0x02
-	JL     l996
+	JL     l1335
 
-l995:
+l1334:
 	MOVQ           R8, R10
 	MOVQ           R10, R11
 	LEAQ           (R11)(CX*4), R10
@@ -30016,9 +31821,9 @@ l995:
 	ADDQ           $0x00000010, BX
 	SUBQ           $0x02, R9
 	CMPQ           R9, $0x02
-	JGE            l995
+	JGE            l1334
 
-l996:
+l1335:
 	MOVQ    t+0(FP), BX
 	MOVQ    48(BX), BX
 	MOVQ    t+0(FP), SI
@@ -30051,7 +31856,7 @@ l996:
 	VMOVUPS Y5, 32(R9)(SI*2)
 	ADDQ    $0x08, AX
 	CMPQ    AX, $0x08
-	JL      l994
+	JL      l1333
 	VZEROUPPER
 	RET
 
@@ -30066,7 +31871,7 @@ TEXT ·avx2Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l997:
+l1336:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30089,9 +31894,9 @@ l997:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l999
+	JL     l1338
 
-l998:
+l1337:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30124,9 +31929,9 @@ l998:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l998
+	JGE            l1337
 
-l999:
+l1338:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30155,7 +31960,7 @@ l999:
 	VMOVUPS Y3, (SI)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l997
+	JL      l1336
 	VZEROUPPER
 	RET
 
@@ -30170,7 +31975,7 @@ TEXT ·avx2Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1000:
+l1339:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30194,9 +31999,9 @@ l1000:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l1002
+	JL     l1341
 
-l1001:
+l1340:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30233,9 +32038,9 @@ l1001:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l1001
+	JGE            l1340
 
-l1002:
+l1341:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30266,7 +32071,7 @@ l1002:
 	VMOVUPS Y4, (SI)(R10*1)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l1000
+	JL      l1339
 	VZEROUPPER
 	RET
 
@@ -30281,7 +32086,7 @@ TEXT ·avx2Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1003:
+l1342:
 	VXORPS Y0, Y0, Y0
 	VXORPS Y1, Y1, Y1
 	VXORPS Y2, Y2, Y2
@@ -30306,9 +32111,9 @@ l1003:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x02
-	JL     l1005
+	JL     l1344
 
-l1004:
+l1343:
 	MOVQ           R9, R12
 	PREFETCHT1     (AX)
 	ADDQ           R10, AX
@@ -30349,9 +32154,9 @@ l1004:
 	ADDQ           $0x00000010, SI
 	SUBQ           $0x02, R11
 	CMPQ           R11, $0x02
-	JGE            l1004
+	JGE            l1343
 
-l1005:
+l1344:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -30384,7 +32189,7 @@ l1005:
 	VMOVUPS Y5, (SI)(R10*2)
 	ADDQ    $0x04, CX
 	CMPQ    CX, $0x08
-	JL      l1003
+	JL      l1342
 	VZEROUPPER
 	RET
 
@@ -30404,7 +32209,7 @@ TEXT ·avx2Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1006:
+l1345:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30434,9 +32239,9 @@ l1006:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1008
+	JL      l1347
 
-l1007:
+l1346:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -30475,13 +32280,13 @@ l1007:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1007
+	JGE          l1346
 
-l1008:
+l1347:
 	CMPQ R13, $0x01
-	JL   l1010
+	JL   l1349
 
-l1009:
+l1348:
 	VMOVUPS      (R11), Y2
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y3
@@ -30493,9 +32298,9 @@ l1009:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1009
+	JGE          l1348
 
-l1010:
+l1349:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30507,7 +32312,7 @@ l1010:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1006
+	JG      l1345
 	VZEROUPPER
 	RET
 
@@ -30527,7 +32332,7 @@ TEXT ·avx2Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1011:
+l1350:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30559,9 +32364,9 @@ l1011:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1013
+	JL      l1352
 
-l1012:
+l1351:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -30612,13 +32417,13 @@ l1012:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1012
+	JGE          l1351
 
-l1013:
+l1352:
 	CMPQ R13, $0x01
-	JL   l1015
+	JL   l1354
 
-l1014:
+l1353:
 	VMOVUPS      (R11), Y4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y5
@@ -30633,9 +32438,9 @@ l1014:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1014
+	JGE          l1353
 
-l1015:
+l1354:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30649,7 +32454,7 @@ l1015:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1011
+	JG      l1350
 	VZEROUPPER
 	RET
 
@@ -30669,7 +32474,7 @@ TEXT ·avx2Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1016:
+l1355:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30703,9 +32508,9 @@ l1016:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1018
+	JL      l1357
 
-l1017:
+l1356:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -30768,13 +32573,13 @@ l1017:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1017
+	JGE          l1356
 
-l1018:
+l1357:
 	CMPQ R13, $0x01
-	JL   l1020
+	JL   l1359
 
-l1019:
+l1358:
 	VMOVUPS      (R11), Y6
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y7
@@ -30792,9 +32597,9 @@ l1019:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1019
+	JGE          l1358
 
-l1020:
+l1359:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30810,7 +32615,7 @@ l1020:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1016
+	JG      l1355
 	VZEROUPPER
 	RET
 
@@ -30830,7 +32635,7 @@ TEXT ·avx2Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1021:
+l1360:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30866,9 +32671,9 @@ l1021:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1023
+	JL      l1362
 
-l1022:
+l1361:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -30943,13 +32748,13 @@ l1022:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1022
+	JGE          l1361
 
-l1023:
+l1362:
 	CMPQ R13, $0x01
-	JL   l1025
+	JL   l1364
 
-l1024:
+l1363:
 	VMOVUPS      (R11), Y8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y9
@@ -30970,9 +32775,9 @@ l1024:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1024
+	JGE          l1363
 
-l1025:
+l1364:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -30990,7 +32795,7 @@ l1025:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1021
+	JG      l1360
 	VZEROUPPER
 	RET
 
@@ -31010,7 +32815,7 @@ TEXT ·avx2Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1026:
+l1365:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31048,9 +32853,9 @@ l1026:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1028
+	JL      l1367
 
-l1027:
+l1366:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -31137,13 +32942,13 @@ l1027:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1027
+	JGE          l1366
 
-l1028:
+l1367:
 	CMPQ R13, $0x01
-	JL   l1030
+	JL   l1369
 
-l1029:
+l1368:
 	VMOVUPS      (R11), Y10
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y11
@@ -31167,9 +32972,9 @@ l1029:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1029
+	JGE          l1368
 
-l1030:
+l1369:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -31189,7 +32994,7 @@ l1030:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1026
+	JG      l1365
 	VZEROUPPER
 	RET
 
@@ -31209,7 +33014,7 @@ TEXT ·avx2Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1031:
+l1370:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31249,9 +33054,9 @@ l1031:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1033
+	JL      l1372
 
-l1032:
+l1371:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -31350,13 +33155,13 @@ l1032:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1032
+	JGE          l1371
 
-l1033:
+l1372:
 	CMPQ R13, $0x01
-	JL   l1035
+	JL   l1374
 
-l1034:
+l1373:
 	VMOVUPS      (R11), Y12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      32(R11), Y13
@@ -31383,9 +33188,9 @@ l1034:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1034
+	JGE          l1373
 
-l1035:
+l1374:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -31407,7 +33212,7 @@ l1035:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1031
+	JG      l1370
 	VZEROUPPER
 	RET
 
@@ -31438,9 +33243,9 @@ TEXT ·avx2Float64SlabDots1Plain(SB), NOSPLIT, $0-8
 	MOVQ   208(DI), DI
 	SUBQ   DI, SI
 	CMPQ   SI, $0x08
-	JL     l1037
+	JL     l1376
 
-l1036:
+l1375:
 	MOVQ           BX, DI
 	PREFETCHT0     (DI)
 	PREFETCHT0     64(DI)
@@ -31597,13 +33402,13 @@ l1036:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1036
+	JGE            l1375
 
-l1037:
+l1376:
 	CMPQ SI, $0x02
-	JL   l1039
+	JL   l1378
 
-l1038:
+l1377:
 	MOVQ           DX, BX
 	MOVQ           BX, DI
 	LEAQ           (DI)(AX*4), BX
@@ -31641,9 +33446,9 @@ l1038:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x02, SI
 	CMPQ           SI, $0x02
-	JGE            l1038
+	JGE            l1377
 
-l1039:
+l1378:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -31651,9 +33456,9 @@ l1039:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x02
-	JL   l1041
+	JL   l1380
 
-l1040:
+l1379:
 	MOVQ           DX, SI
 	MOVQ           SI, DI
 	LEAQ           (DI)(AX*4), SI
@@ -31671,9 +33476,9 @@ l1040:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x02, BX
 	CMPQ           BX, $0x02
-	JGE            l1040
+	JGE            l1379
 
-l1041:
+l1380:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -31697,7 +33502,7 @@ l1041:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1042
+	JE      l1381
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x03, CX
@@ -31713,7 +33518,7 @@ l1041:
 	VADDPD  (DX), Y1, Y1
 	VMOVUPS Y1, (BX)
 
-l1042:
+l1381:
 	VZEROUPPER
 	RET
 
@@ -31746,9 +33551,9 @@ TEXT ·avx2Float64SlabDots2Plain(SB), NOSPLIT, $0-8
 	MOVQ   208(R9), R9
 	SUBQ   R9, SI
 	CMPQ   SI, $0x08
-	JL     l1044
+	JL     l1383
 
-l1043:
+l1382:
 	MOVQ           BX, R9
 	PREFETCHT0     (R9)
 	PREFETCHT0     64(R9)
@@ -31937,13 +33742,13 @@ l1043:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1043
+	JGE            l1382
 
-l1044:
+l1383:
 	CMPQ SI, $0x02
-	JL   l1046
+	JL   l1385
 
-l1045:
+l1384:
 	MOVQ           DX, BX
 	MOVQ           BX, R9
 	LEAQ           (R9)(AX*4), BX
@@ -31989,9 +33794,9 @@ l1045:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x02, SI
 	CMPQ           SI, $0x02
-	JGE            l1045
+	JGE            l1384
 
-l1046:
+l1385:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -31999,9 +33804,9 @@ l1046:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x02
-	JL   l1048
+	JL   l1387
 
-l1047:
+l1386:
 	MOVQ           DX, SI
 	MOVQ           SI, R9
 	LEAQ           (R9)(AX*4), SI
@@ -32023,9 +33828,9 @@ l1047:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x02, BX
 	CMPQ           BX, $0x02
-	JGE            l1047
+	JGE            l1386
 
-l1048:
+l1387:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -32051,7 +33856,7 @@ l1048:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1049
+	JE      l1388
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x03, CX
@@ -32069,7 +33874,7 @@ l1048:
 	VADDPD  (DX)(CX*1), Y3, Y3
 	VMOVUPS Y3, (SI)(BX*1)
 
-l1049:
+l1388:
 	VZEROUPPER
 	RET
 
@@ -32104,9 +33909,9 @@ TEXT ·avx2Float64SlabDots3Plain(SB), NOSPLIT, $0-8
 	MOVQ   208(R9), R9
 	SUBQ   R9, SI
 	CMPQ   SI, $0x08
-	JL     l1051
+	JL     l1390
 
-l1050:
+l1389:
 	MOVQ           BX, R9
 	PREFETCHT0     (R9)
 	PREFETCHT0     64(R9)
@@ -32327,13 +34132,13 @@ l1050:
 	ADDQ           $0x00000080, BX
 	SUBQ           $0x08, SI
 	CMPQ           SI, $0x08
-	JGE            l1050
+	JGE            l1389
 
-l1051:
+l1390:
 	CMPQ SI, $0x02
-	JL   l1053
+	JL   l1392
 
-l1052:
+l1391:
 	MOVQ           DX, BX
 	MOVQ           BX, R9
 	LEAQ           (R9)(AX*4), BX
@@ -32387,9 +34192,9 @@ l1052:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x02, SI
 	CMPQ           SI, $0x02
-	JGE            l1052
+	JGE            l1391
 
-l1053:
+l1392:
 	MOVQ t+0(FP), BX
 	MOVQ 208(BX), BX
 	ADDQ BX, BX
@@ -32397,9 +34202,9 @@ l1053:
 	MOVQ 96(SI), SI
 	SUBQ SI, BX
 	CMPQ BX, $0x02
-	JL   l1055
+	JL   l1394
 
-l1054:
+l1393:
 	MOVQ           DX, SI
 	MOVQ           SI, R9
 	LEAQ           (R9)(AX*4), SI
@@ -32425,9 +34230,9 @@ l1054:
 	ADDQ           $0x00000010, R8
 	SUBQ           $0x02, BX
 	CMPQ           BX, $0x02
-	JGE            l1054
+	JGE            l1393
 
-l1055:
+l1394:
 	MOVQ    t+0(FP), AX
 	MOVQ    48(AX), AX
 	MOVQ    t+0(FP), CX
@@ -32455,7 +34260,7 @@ l1055:
 	MOVQ    t+0(FP), DX
 	MOVQ    208(DX), DX
 	CMPQ    CX, DX
-	JE      l1056
+	JE      l1395
 	MOVQ    t+0(FP), CX
 	MOVQ    128(CX), CX
 	SHLQ    $0x03, CX
@@ -32475,6 +34280,6 @@ l1055:
 	VADDPD  (DX)(CX*2), Y5, Y5
 	VMOVUPS Y5, (SI)(BX*2)
 
-l1056:
+l1395:
 	VZEROUPPER
 	RET

@@ -14,74 +14,85 @@ TEXT ·avx512Float32MaxRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l1:
-	XORQ         DI, DI
+	XORQ         R8, R8
 	VBROADCASTSS cff800000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
 	JG           l3
 
 l2:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z1
-	VMOVUPS    64(AX)(DI*4), Z2
-	VMOVUPS    128(AX)(DI*4), Z3
-	VMOVUPS    192(AX)(DI*4), Z4
-	VMAXPS     Z3, Z1, Z1
-	VMAXPS     Z4, Z2, Z2
-	VMAXPS     Z2, Z1, Z1
-	VMAXPS     Z0, Z1, Z0
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l2
-
-l3:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l5
+	TESTQ      BX, BX
+	JZ         l4
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
 
 l4:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z1
-	VMAXPS     Z0, Z1, Z0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l4
+	VMOVUPS (AX)(R8*4), Z1
+	VMOVUPS 64(AX)(R8*4), Z2
+	VMOVUPS 128(AX)(R8*4), Z3
+	VMOVUPS 192(AX)(R8*4), Z4
+	VMAXPS  Z3, Z1, Z1
+	VMAXPS  Z4, Z2, Z2
+	VMAXPS  Z2, Z1, Z1
+	VMAXPS  Z0, Z1, Z0
+	ADDQ    $0x40, R8
+	CMPQ    R8, R9
+	JLE     l2
+
+l3:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l6
 
 l5:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l6
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMOVUPS.Z    (AX)(DI*4), K1, Z1
+	TESTQ      BX, BX
+	JZ         l7
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l7:
+	VMOVUPS (AX)(R8*4), Z1
+	VMAXPS  Z0, Z1, Z0
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l5
+
+l6:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l8
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l9
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l9:
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
 	VBROADCASTSS cff800000<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VMAXPS       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l6:
+l8:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMAXPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -93,15 +104,14 @@ l6:
 	VMOVSS        (CX), X1
 	VMAXPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*4), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*4), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x04, CX
-	DECQ          SI
+	DECQ          DI
 	JG            l1
 	VZEROUPPER
 	RET
@@ -119,92 +129,102 @@ TEXT ·avx512Float32MaxColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
-
-l7:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x40, R8
-	CMPQ DI, R8
-	JG   l9
-
-l8:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z0
-	VMOVUPS    64(AX)(DI*4), Z1
-	VMOVUPS    128(AX)(DI*4), Z2
-	VMOVUPS    192(AX)(DI*4), Z3
-	VMOVUPS    (CX)(DI*4), Z4
-	VMAXPS     Z4, Z0, Z0
-	VMOVUPS    64(CX)(DI*4), Z4
-	VMAXPS     Z4, Z1, Z1
-	VMOVUPS    128(CX)(DI*4), Z4
-	VMAXPS     Z4, Z2, Z2
-	VMOVUPS    192(CX)(DI*4), Z4
-	VMAXPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(DI*4)
-	VMOVUPS    Z1, 64(CX)(DI*4)
-	VMOVUPS    Z2, 128(CX)(DI*4)
-	VMOVUPS    Z3, 192(CX)(DI*4)
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l8
-
-l9:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l11
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l10:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z0
-	VMOVUPS    (CX)(DI*4), Z1
-	VMAXPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(DI*4)
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l10
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l12
 
 l11:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l12
-	MOVQ       $-1, R9
-	BZHIQ      R8, R9, R9
-	KMOVW      R9, K1
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS.Z  (AX)(DI*4), K1, Z0
-	VMOVUPS.Z  (CX)(DI*4), K1, Z1
-	VMAXPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (CX)(DI*4)
-	ADDQ       R8, DI
+	TESTQ      BX, BX
+	JZ         l13
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+
+l13:
+	VMOVUPS (AX)(R8*4), Z0
+	VMOVUPS 64(AX)(R8*4), Z1
+	VMOVUPS 128(AX)(R8*4), Z2
+	VMOVUPS 192(AX)(R8*4), Z3
+	VMOVUPS (CX)(R8*4), Z4
+	VMAXPS  Z4, Z0, Z0
+	VMOVUPS 64(CX)(R8*4), Z4
+	VMAXPS  Z4, Z1, Z1
+	VMOVUPS 128(CX)(R8*4), Z4
+	VMAXPS  Z4, Z2, Z2
+	VMOVUPS 192(CX)(R8*4), Z4
+	VMAXPS  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R8*4)
+	VMOVUPS Z1, 64(CX)(R8*4)
+	VMOVUPS Z2, 128(CX)(R8*4)
+	VMOVUPS Z3, 192(CX)(R8*4)
+	ADDQ    $0x40, R8
+	CMPQ    R8, R9
+	JLE     l11
 
 l12:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*4), AX
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l15
+
+l14:
+	TESTQ      BX, BX
+	JZ         l16
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l16:
+	VMOVUPS (AX)(R8*4), Z0
+	VMOVUPS (CX)(R8*4), Z1
+	VMAXPS  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R8*4)
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l14
+
+l15:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l17
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l18
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l18:
+	VMOVUPS.Z (AX)(R8*4), K1, Z0
+	VMOVUPS.Z (CX)(R8*4), K1, Z1
+	VMAXPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R8*4)
+	ADDQ      R9, R8
+
+l17:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l7
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l10
 	VZEROUPPER
 	RET
 
@@ -218,54 +238,62 @@ TEXT ·avx512Float32MaxRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l13:
-	XORQ         DI, DI
+l19:
+	XORQ         R8, R8
 	VBROADCASTSS cff800000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
-	JG           l15
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l21
 
-l14:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Z1
-	VCVTPH2PS  32(AX)(DI*2), Z2
-	VCVTPH2PS  64(AX)(DI*2), Z3
-	VCVTPH2PS  96(AX)(DI*2), Z4
-	VMAXPS     Z3, Z1, Z1
-	VMAXPS     Z4, Z2, Z2
-	VMAXPS     Z2, Z1, Z1
-	VMAXPS     Z0, Z1, Z0
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l14
+l20:
+	TESTQ      BX, BX
+	JZ         l22
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l15:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l17
+l22:
+	VCVTPH2PS (AX)(R8*2), Z1
+	VCVTPH2PS 32(AX)(R8*2), Z2
+	VCVTPH2PS 64(AX)(R8*2), Z3
+	VCVTPH2PS 96(AX)(R8*2), Z4
+	VMAXPS    Z3, Z1, Z1
+	VMAXPS    Z4, Z2, Z2
+	VMAXPS    Z2, Z1, Z1
+	VMAXPS    Z0, Z1, Z0
+	ADDQ      $0x40, R8
+	CMPQ      R8, R9
+	JLE       l20
 
-l16:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Z1
-	VMAXPS     Z0, Z1, Z0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l16
+l21:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l24
 
-l17:
+l23:
+	TESTQ      BX, BX
+	JZ         l25
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l25:
+	VCVTPH2PS (AX)(R8*2), Z1
+	VMAXPS    Z0, Z1, Z0
+	ADDQ      $0x10, R8
+	CMPQ      R8, R9
+	JLE       l23
+
+l24:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMAXPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -277,16 +305,15 @@ l17:
 	VMOVSS        (CX), X1
 	VMAXPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*2), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x04, CX
-	DECQ          SI
-	JG            l13
+	DECQ          DI
+	JG            l19
 	VZEROUPPER
 	RET
 
@@ -300,59 +327,67 @@ TEXT ·avx512Float32MaxRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l18:
-	XORQ         DI, DI
+l26:
+	XORQ         R8, R8
 	VBROADCASTSS cff800000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
-	JG           l20
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l28
 
-l19:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Z1
-	VPSLLD     $0x10, Z1, Z1
-	VPMOVZXWD  32(AX)(DI*2), Z2
-	VPSLLD     $0x10, Z2, Z2
-	VPMOVZXWD  64(AX)(DI*2), Z3
-	VPSLLD     $0x10, Z3, Z3
-	VPMOVZXWD  96(AX)(DI*2), Z4
-	VPSLLD     $0x10, Z4, Z4
-	VMAXPS     Z3, Z1, Z1
-	VMAXPS     Z4, Z2, Z2
-	VMAXPS     Z2, Z1, Z1
-	VMAXPS     Z0, Z1, Z0
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l19
+l27:
+	TESTQ      BX, BX
+	JZ         l29
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l20:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l22
+l29:
+	VPMOVZXWD (AX)(R8*2), Z1
+	VPSLLD    $0x10, Z1, Z1
+	VPMOVZXWD 32(AX)(R8*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD 64(AX)(R8*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD 96(AX)(R8*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMAXPS    Z3, Z1, Z1
+	VMAXPS    Z4, Z2, Z2
+	VMAXPS    Z2, Z1, Z1
+	VMAXPS    Z0, Z1, Z0
+	ADDQ      $0x40, R8
+	CMPQ      R8, R9
+	JLE       l27
 
-l21:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Z1
-	VPSLLD     $0x10, Z1, Z1
-	VMAXPS     Z0, Z1, Z0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l21
+l28:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l31
 
-l22:
+l30:
+	TESTQ      BX, BX
+	JZ         l32
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l32:
+	VPMOVZXWD (AX)(R8*2), Z1
+	VPSLLD    $0x10, Z1, Z1
+	VMAXPS    Z0, Z1, Z0
+	ADDQ      $0x10, R8
+	CMPQ      R8, R9
+	JLE       l30
+
+l31:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMAXPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -364,16 +399,15 @@ l22:
 	VMOVSS        (CX), X1
 	VMAXPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*2), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x04, CX
-	DECQ          SI
-	JG            l18
+	DECQ          DI
+	JG            l26
 	VZEROUPPER
 	RET
 
@@ -387,74 +421,85 @@ TEXT ·avx512Float32MinRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l23:
-	XORQ         DI, DI
+l33:
+	XORQ         R8, R8
 	VBROADCASTSS c7f800000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
-	JG           l25
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l35
 
-l24:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z1
-	VMOVUPS    64(AX)(DI*4), Z2
-	VMOVUPS    128(AX)(DI*4), Z3
-	VMOVUPS    192(AX)(DI*4), Z4
-	VMINPS     Z3, Z1, Z1
-	VMINPS     Z4, Z2, Z2
-	VMINPS     Z2, Z1, Z1
-	VMINPS     Z0, Z1, Z0
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l24
+l34:
+	TESTQ      BX, BX
+	JZ         l36
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
 
-l25:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l27
+l36:
+	VMOVUPS (AX)(R8*4), Z1
+	VMOVUPS 64(AX)(R8*4), Z2
+	VMOVUPS 128(AX)(R8*4), Z3
+	VMOVUPS 192(AX)(R8*4), Z4
+	VMINPS  Z3, Z1, Z1
+	VMINPS  Z4, Z2, Z2
+	VMINPS  Z2, Z1, Z1
+	VMINPS  Z0, Z1, Z0
+	ADDQ    $0x40, R8
+	CMPQ    R8, R9
+	JLE     l34
 
-l26:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z1
-	VMINPS     Z0, Z1, Z0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l26
+l35:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l38
 
-l27:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l28
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMOVUPS.Z    (AX)(DI*4), K1, Z1
+l37:
+	TESTQ      BX, BX
+	JZ         l39
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l39:
+	VMOVUPS (AX)(R8*4), Z1
+	VMINPS  Z0, Z1, Z0
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l37
+
+l38:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l40
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l41
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l41:
+	VMOVUPS.Z    (AX)(R8*4), K1, Z1
 	VBROADCASTSS c7f800000<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VMINPS       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l28:
+l40:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMINPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -466,16 +511,15 @@ l28:
 	VMOVSS        (CX), X1
 	VMINPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*4), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*4), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x04, CX
-	DECQ          SI
-	JG            l23
+	DECQ          DI
+	JG            l33
 	VZEROUPPER
 	RET
 
@@ -492,92 +536,102 @@ TEXT ·avx512Float32MinColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l29:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x40, R8
-	CMPQ DI, R8
-	JG   l31
+l42:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x40, R9
+	CMPQ R8, R9
+	JG   l44
 
-l30:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z0
-	VMOVUPS    64(AX)(DI*4), Z1
-	VMOVUPS    128(AX)(DI*4), Z2
-	VMOVUPS    192(AX)(DI*4), Z3
-	VMOVUPS    (CX)(DI*4), Z4
-	VMINPS     Z4, Z0, Z0
-	VMOVUPS    64(CX)(DI*4), Z4
-	VMINPS     Z4, Z1, Z1
-	VMOVUPS    128(CX)(DI*4), Z4
-	VMINPS     Z4, Z2, Z2
-	VMOVUPS    192(CX)(DI*4), Z4
-	VMINPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(DI*4)
-	VMOVUPS    Z1, 64(CX)(DI*4)
-	VMOVUPS    Z2, 128(CX)(DI*4)
-	VMOVUPS    Z3, 192(CX)(DI*4)
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l30
+l43:
+	TESTQ      BX, BX
+	JZ         l45
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
 
-l31:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l33
+l45:
+	VMOVUPS (AX)(R8*4), Z0
+	VMOVUPS 64(AX)(R8*4), Z1
+	VMOVUPS 128(AX)(R8*4), Z2
+	VMOVUPS 192(AX)(R8*4), Z3
+	VMOVUPS (CX)(R8*4), Z4
+	VMINPS  Z4, Z0, Z0
+	VMOVUPS 64(CX)(R8*4), Z4
+	VMINPS  Z4, Z1, Z1
+	VMOVUPS 128(CX)(R8*4), Z4
+	VMINPS  Z4, Z2, Z2
+	VMOVUPS 192(CX)(R8*4), Z4
+	VMINPS  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R8*4)
+	VMOVUPS Z1, 64(CX)(R8*4)
+	VMOVUPS Z2, 128(CX)(R8*4)
+	VMOVUPS Z3, 192(CX)(R8*4)
+	ADDQ    $0x40, R8
+	CMPQ    R8, R9
+	JLE     l43
 
-l32:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*4), Z0
-	VMOVUPS    (CX)(DI*4), Z1
-	VMINPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(DI*4)
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l32
+l44:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l47
 
-l33:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l34
-	MOVQ       $-1, R9
-	BZHIQ      R8, R9, R9
-	KMOVW      R9, K1
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS.Z  (AX)(DI*4), K1, Z0
-	VMOVUPS.Z  (CX)(DI*4), K1, Z1
-	VMINPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (CX)(DI*4)
-	ADDQ       R8, DI
+l46:
+	TESTQ      BX, BX
+	JZ         l48
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
 
-l34:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*4), AX
+l48:
+	VMOVUPS (AX)(R8*4), Z0
+	VMOVUPS (CX)(R8*4), Z1
+	VMINPS  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R8*4)
+	ADDQ    $0x10, R8
+	CMPQ    R8, R9
+	JLE     l46
+
+l47:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l49
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l50
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l50:
+	VMOVUPS.Z (AX)(R8*4), K1, Z0
+	VMOVUPS.Z (CX)(R8*4), K1, Z1
+	VMINPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R8*4)
+	ADDQ      R9, R8
+
+l49:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l29
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*4), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l42
 	VZEROUPPER
 	RET
 
@@ -591,54 +645,62 @@ TEXT ·avx512Float32MinRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l35:
-	XORQ         DI, DI
+l51:
+	XORQ         R8, R8
 	VBROADCASTSS c7f800000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
-	JG           l37
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l53
 
-l36:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Z1
-	VCVTPH2PS  32(AX)(DI*2), Z2
-	VCVTPH2PS  64(AX)(DI*2), Z3
-	VCVTPH2PS  96(AX)(DI*2), Z4
-	VMINPS     Z3, Z1, Z1
-	VMINPS     Z4, Z2, Z2
-	VMINPS     Z2, Z1, Z1
-	VMINPS     Z0, Z1, Z0
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l36
+l52:
+	TESTQ      BX, BX
+	JZ         l54
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l37:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l39
+l54:
+	VCVTPH2PS (AX)(R8*2), Z1
+	VCVTPH2PS 32(AX)(R8*2), Z2
+	VCVTPH2PS 64(AX)(R8*2), Z3
+	VCVTPH2PS 96(AX)(R8*2), Z4
+	VMINPS    Z3, Z1, Z1
+	VMINPS    Z4, Z2, Z2
+	VMINPS    Z2, Z1, Z1
+	VMINPS    Z0, Z1, Z0
+	ADDQ      $0x40, R8
+	CMPQ      R8, R9
+	JLE       l52
 
-l38:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VCVTPH2PS  (AX)(DI*2), Z1
-	VMINPS     Z0, Z1, Z0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l38
+l53:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l56
 
-l39:
+l55:
+	TESTQ      BX, BX
+	JZ         l57
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l57:
+	VCVTPH2PS (AX)(R8*2), Z1
+	VMINPS    Z0, Z1, Z0
+	ADDQ      $0x10, R8
+	CMPQ      R8, R9
+	JLE       l55
+
+l56:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMINPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -650,16 +712,15 @@ l39:
 	VMOVSS        (CX), X1
 	VMINPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*2), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x04, CX
-	DECQ          SI
-	JG            l35
+	DECQ          DI
+	JG            l51
 	VZEROUPPER
 	RET
 
@@ -673,59 +734,67 @@ TEXT ·avx512Float32MinRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l40:
-	XORQ         DI, DI
+l58:
+	XORQ         R8, R8
 	VBROADCASTSS c7f800000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x40, R8
-	CMPQ         DI, R8
-	JG           l42
+	MOVQ         SI, R9
+	SUBQ         $0x40, R9
+	CMPQ         R8, R9
+	JG           l60
 
-l41:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Z1
-	VPSLLD     $0x10, Z1, Z1
-	VPMOVZXWD  32(AX)(DI*2), Z2
-	VPSLLD     $0x10, Z2, Z2
-	VPMOVZXWD  64(AX)(DI*2), Z3
-	VPSLLD     $0x10, Z3, Z3
-	VPMOVZXWD  96(AX)(DI*2), Z4
-	VPSLLD     $0x10, Z4, Z4
-	VMINPS     Z3, Z1, Z1
-	VMINPS     Z4, Z2, Z2
-	VMINPS     Z2, Z1, Z1
-	VMINPS     Z0, Z1, Z0
-	ADDQ       $0x40, DI
-	CMPQ       DI, R8
-	JLE        l41
+l59:
+	TESTQ      BX, BX
+	JZ         l61
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
 
-l42:
-	MOVQ BX, R8
-	SUBQ $0x10, R8
-	CMPQ DI, R8
-	JG   l44
+l61:
+	VPMOVZXWD (AX)(R8*2), Z1
+	VPSLLD    $0x10, Z1, Z1
+	VPMOVZXWD 32(AX)(R8*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD 64(AX)(R8*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD 96(AX)(R8*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMINPS    Z3, Z1, Z1
+	VMINPS    Z4, Z2, Z2
+	VMINPS    Z2, Z1, Z1
+	VMINPS    Z0, Z1, Z0
+	ADDQ      $0x40, R8
+	CMPQ      R8, R9
+	JLE       l59
 
-l43:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VPMOVZXWD  (AX)(DI*2), Z1
-	VPSLLD     $0x10, Z1, Z1
-	VMINPS     Z0, Z1, Z0
-	ADDQ       $0x10, DI
-	CMPQ       DI, R8
-	JLE        l43
+l60:
+	MOVQ SI, R9
+	SUBQ $0x10, R9
+	CMPQ R8, R9
+	JG   l63
 
-l44:
+l62:
+	TESTQ      BX, BX
+	JZ         l64
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l64:
+	VPMOVZXWD (AX)(R8*2), Z1
+	VPSLLD    $0x10, Z1, Z1
+	VMINPS    Z0, Z1, Z0
+	ADDQ      $0x10, R8
+	CMPQ      R8, R9
+	JLE       l62
+
+l63:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMINPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -737,16 +806,15 @@ l44:
 	VMOVSS        (CX), X1
 	VMINPS        X1, X0, X0
 	VMOVSS        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*2), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*2), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x04, CX
-	DECQ          SI
-	JG            l40
+	DECQ          DI
+	JG            l58
 	VZEROUPPER
 	RET
 
@@ -762,97 +830,106 @@ TEXT ·avx512Float32SumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l45:
-	XORQ         R8, R8
+l65:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l47
+	VBROADCASTSS (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l67
 
-l46:
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	PREFETCHT1    64(BX)(R10*1)
-	PREFETCHT1    128(BX)(R10*1)
-	PREFETCHT1    192(BX)(R10*1)
-	VMOVUPS       (AX)(R8*4), Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
-	VMOVUPS       64(AX)(R8*4), Z3
-	VSUBPS        Z2, Z3, Z3
-	VMOVUPS       128(AX)(R8*4), Z4
-	VSUBPS        Z2, Z4, Z4
-	VMOVUPS       192(AX)(R8*4), Z5
-	VSUBPS        Z2, Z5, Z2
-	VEXTRACTF64X4 $0x01, Z1, Y5
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z1, Z1
-	VEXTRACTF64X4 $0x01, Z3, Y5
+l66:
+	TESTQ      SI, SI
+	JZ         l68
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l68:
+	VMOVUPS       (AX)(R9*4), Z2
+	VSUBPS        Z1, Z2, Z2
+	VMOVUPS       64(AX)(R9*4), Z3
+	VSUBPS        Z1, Z3, Z3
+	VMOVUPS       128(AX)(R9*4), Z4
+	VSUBPS        Z1, Z4, Z4
+	VMOVUPS       192(AX)(R9*4), Z5
+	VSUBPS        Z1, Z5, Z5
+	VEXTRACTF64X4 $0x01, Z2, Y6
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z2, Z2
+	VEXTRACTF64X4 $0x01, Z3, Y6
 	VCVTPS2PD     Y3, Z3
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z3, Z3
-	VEXTRACTF64X4 $0x01, Z4, Y5
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z3, Z3
+	VEXTRACTF64X4 $0x01, Z4, Y6
 	VCVTPS2PD     Y4, Z4
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z4, Z4
+	VEXTRACTF64X4 $0x01, Z5, Y6
 	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z4, Z4
-	VEXTRACTF64X4 $0x01, Z2, Y5
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z5, Z5
+	VADDPD        Z4, Z2, Z2
+	VADDPD        Z5, Z3, Z3
+	VADDPD        Z3, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          $0x40, R9
+	CMPQ          R9, R10
+	JLE           l66
+
+l67:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l70
+
+l69:
+	TESTQ      SI, SI
+	JZ         l71
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l71:
+	VMOVUPS       (AX)(R9*4), Z2
+	VSUBPS        Z1, Z2, Z2
+	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z2
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z2, Z2
-	VADDPD        Z4, Z1, Z1
-	VADDPD        Z2, Z3, Z3
-	VADDPD        Z3, Z1, Z1
-	VADDPD        Z0, Z1, Z0
-	ADDQ          $0x40, R8
-	CMPQ          R8, R9
-	JLE           l46
+	VCVTPS2PD     Y3, Z3
+	VADDPD        Z3, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          $0x10, R9
+	CMPQ          R9, R10
+	JLE           l69
 
-l47:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l49
+l70:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l72
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l73
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
 
-l48:
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	VMOVUPS       (AX)(R8*4), Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
-	VEXTRACTF64X4 $0x01, Z1, Y2
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y2, Z2
-	VADDPD        Z2, Z1, Z1
-	VADDPD        Z0, Z1, Z0
-	ADDQ          $0x10, R8
-	CMPQ          R8, R9
-	JLE           l48
-
-l49:
-	MOVQ          SI, R9
-	SUBQ          R8, R9
-	TESTQ         R9, R9
-	JZ            l50
-	MOVQ          $-1, R10
-	BZHIQ         R9, R10, R10
-	KMOVW         R10, K1
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	VMOVUPS.Z     (AX)(R8*4), K1, Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
+l73:
+	VMOVUPS.Z     (AX)(R9*4), K1, Z2
+	VSUBPS        Z1, Z2, Z1
 	VBROADCASTSS  c0<>+0(SB), Z2
 	VMOVAPS       Z1, K1, Z2
 	VEXTRACTF64X4 $0x01, Z2, Y1
@@ -860,9 +937,9 @@ l49:
 	VCVTPS2PD     Y1, Z1
 	VADDPD        Z1, Z2, Z2
 	VADDPD        Z0, Z2, Z0
-	ADDQ          R9, R8
+	ADDQ          R10, R9
 
-l50:
+l72:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -873,17 +950,16 @@ l50:
 	VMOVSS        (DX), X1
 	VADDSS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*4), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l45
+	DECQ          R8
+	JG            l65
 	VZEROUPPER
 	RET
 
@@ -902,104 +978,114 @@ TEXT ·avx512Float32SumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l51:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l53
+l74:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l76
 
-l52:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (CX)(R8*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z1
-	VMOVUPS    64(CX)(R8*4), Z2
-	VSUBPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z2
-	VMOVUPS    128(CX)(R8*4), Z3
-	VSUBPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z3
-	VMOVUPS    192(CX)(R8*4), Z4
-	VSUBPS     Z4, Z3, Z3
-	VMOVUPS    (DX)(R8*4), Z4
-	VADDPS     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R8*4), Z4
-	VADDPS     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R8*4), Z4
-	VADDPS     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R8*4), Z4
-	VADDPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R8*4)
-	VMOVUPS    Z1, 64(DX)(R8*4)
-	VMOVUPS    Z2, 128(DX)(R8*4)
-	VMOVUPS    Z3, 192(DX)(R8*4)
-	ADDQ       $0x40, R8
-	CMPQ       R8, R9
-	JLE        l52
+l75:
+	TESTQ      SI, SI
+	JZ         l77
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l53:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l55
+l77:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (CX)(R9*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VMOVUPS 64(CX)(R9*4), Z2
+	VSUBPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VMOVUPS 128(CX)(R9*4), Z3
+	VSUBPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VMOVUPS 192(CX)(R9*4), Z4
+	VSUBPS  Z4, Z3, Z3
+	VMOVUPS (DX)(R9*4), Z4
+	VADDPS  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R9*4), Z4
+	VADDPS  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R9*4), Z4
+	VADDPS  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R9*4), Z4
+	VADDPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R9*4)
+	VMOVUPS Z1, 64(DX)(R9*4)
+	VMOVUPS Z2, 128(DX)(R9*4)
+	VMOVUPS Z3, 192(DX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l75
 
-l54:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (CX)(R8*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    (DX)(R8*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R8*4)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l54
+l76:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l79
 
-l55:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l56
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS.Z  (AX)(R8*4), K1, Z0
-	VMOVUPS.Z  (CX)(R8*4), K1, Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS.Z  (DX)(R8*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R8*4)
-	ADDQ       R9, R8
+l78:
+	TESTQ      SI, SI
+	JZ         l80
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
 
-l56:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
+l80:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (CX)(R9*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS (DX)(R9*4), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l78
+
+l79:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l81
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l82
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l82:
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VMOVUPS.Z (CX)(R9*4), K1, Z1
+	VSUBPS    Z1, Z0, Z0
+	VMOVUPS.Z (DX)(R9*4), K1, Z1
+	VADDPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R9*4)
+	ADDQ      R10, R9
+
+l81:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l51
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l74
 	VZEROUPPER
 	RET
 
@@ -1015,81 +1101,88 @@ TEXT ·avx512Float32SumRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l57:
-	XORQ         R8, R8
+l83:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l59
+	VBROADCASTSS (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l85
 
-l58:
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	PREFETCHT1    64(BX)(R10*1)
-	VCVTPH2PS     (AX)(R8*2), Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
-	VCVTPH2PS     32(AX)(R8*2), Z3
-	VSUBPS        Z2, Z3, Z3
-	VCVTPH2PS     64(AX)(R8*2), Z4
-	VSUBPS        Z2, Z4, Z4
-	VCVTPH2PS     96(AX)(R8*2), Z5
-	VSUBPS        Z2, Z5, Z2
-	VEXTRACTF64X4 $0x01, Z1, Y5
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z1, Z1
-	VEXTRACTF64X4 $0x01, Z3, Y5
+l84:
+	TESTQ      SI, SI
+	JZ         l86
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l86:
+	VCVTPH2PS     (AX)(R9*2), Z2
+	VSUBPS        Z1, Z2, Z2
+	VCVTPH2PS     32(AX)(R9*2), Z3
+	VSUBPS        Z1, Z3, Z3
+	VCVTPH2PS     64(AX)(R9*2), Z4
+	VSUBPS        Z1, Z4, Z4
+	VCVTPH2PS     96(AX)(R9*2), Z5
+	VSUBPS        Z1, Z5, Z5
+	VEXTRACTF64X4 $0x01, Z2, Y6
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z2, Z2
+	VEXTRACTF64X4 $0x01, Z3, Y6
 	VCVTPS2PD     Y3, Z3
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z3, Z3
-	VEXTRACTF64X4 $0x01, Z4, Y5
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z3, Z3
+	VEXTRACTF64X4 $0x01, Z4, Y6
 	VCVTPS2PD     Y4, Z4
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z4, Z4
+	VEXTRACTF64X4 $0x01, Z5, Y6
 	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z4, Z4
-	VEXTRACTF64X4 $0x01, Z2, Y5
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z5, Z5
+	VADDPD        Z4, Z2, Z2
+	VADDPD        Z5, Z3, Z3
+	VADDPD        Z3, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          $0x40, R9
+	CMPQ          R9, R10
+	JLE           l84
+
+l85:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l88
+
+l87:
+	TESTQ      SI, SI
+	JZ         l89
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l89:
+	VCVTPH2PS     (AX)(R9*2), Z2
+	VSUBPS        Z1, Z2, Z2
+	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z2
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z2, Z2
-	VADDPD        Z4, Z1, Z1
-	VADDPD        Z2, Z3, Z3
-	VADDPD        Z3, Z1, Z1
-	VADDPD        Z0, Z1, Z0
-	ADDQ          $0x40, R8
-	CMPQ          R8, R9
-	JLE           l58
+	VCVTPS2PD     Y3, Z3
+	VADDPD        Z3, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          $0x10, R9
+	CMPQ          R9, R10
+	JLE           l87
 
-l59:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l61
-
-l60:
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	VCVTPH2PS     (AX)(R8*2), Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
-	VEXTRACTF64X4 $0x01, Z1, Y2
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y2, Z2
-	VADDPD        Z2, Z1, Z1
-	VADDPD        Z0, Z1, Z0
-	ADDQ          $0x10, R8
-	CMPQ          R8, R9
-	JLE           l60
-
-l61:
+l88:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1100,17 +1193,16 @@ l61:
 	VMOVSS        (DX), X1
 	VADDSS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*2), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l57
+	DECQ          R8
+	JG            l83
 	VZEROUPPER
 	RET
 
@@ -1126,86 +1218,93 @@ TEXT ·avx512Float32SumRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l62:
-	XORQ         R8, R8
+l90:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l64
+	VBROADCASTSS (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l92
 
-l63:
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	PREFETCHT1    64(BX)(R10*1)
-	VPMOVZXWD     (AX)(R8*2), Z1
-	VPSLLD        $0x10, Z1, Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
-	VPMOVZXWD     32(AX)(R8*2), Z3
+l91:
+	TESTQ      SI, SI
+	JZ         l93
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l93:
+	VPMOVZXWD     (AX)(R9*2), Z2
+	VPSLLD        $0x10, Z2, Z2
+	VSUBPS        Z1, Z2, Z2
+	VPMOVZXWD     32(AX)(R9*2), Z3
 	VPSLLD        $0x10, Z3, Z3
-	VSUBPS        Z2, Z3, Z3
-	VPMOVZXWD     64(AX)(R8*2), Z4
+	VSUBPS        Z1, Z3, Z3
+	VPMOVZXWD     64(AX)(R9*2), Z4
 	VPSLLD        $0x10, Z4, Z4
-	VSUBPS        Z2, Z4, Z4
-	VPMOVZXWD     96(AX)(R8*2), Z5
+	VSUBPS        Z1, Z4, Z4
+	VPMOVZXWD     96(AX)(R9*2), Z5
 	VPSLLD        $0x10, Z5, Z5
-	VSUBPS        Z2, Z5, Z2
-	VEXTRACTF64X4 $0x01, Z1, Y5
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z1, Z1
-	VEXTRACTF64X4 $0x01, Z3, Y5
+	VSUBPS        Z1, Z5, Z5
+	VEXTRACTF64X4 $0x01, Z2, Y6
+	VCVTPS2PD     Y2, Z2
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z2, Z2
+	VEXTRACTF64X4 $0x01, Z3, Y6
 	VCVTPS2PD     Y3, Z3
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z3, Z3
-	VEXTRACTF64X4 $0x01, Z4, Y5
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z3, Z3
+	VEXTRACTF64X4 $0x01, Z4, Y6
 	VCVTPS2PD     Y4, Z4
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z4, Z4
+	VEXTRACTF64X4 $0x01, Z5, Y6
 	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z4, Z4
-	VEXTRACTF64X4 $0x01, Z2, Y5
+	VCVTPS2PD     Y6, Z6
+	VADDPD        Z6, Z5, Z5
+	VADDPD        Z4, Z2, Z2
+	VADDPD        Z5, Z3, Z3
+	VADDPD        Z3, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          $0x40, R9
+	CMPQ          R9, R10
+	JLE           l91
+
+l92:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l95
+
+l94:
+	TESTQ      SI, SI
+	JZ         l96
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l96:
+	VPMOVZXWD     (AX)(R9*2), Z2
+	VPSLLD        $0x10, Z2, Z2
+	VSUBPS        Z1, Z2, Z2
+	VEXTRACTF64X4 $0x01, Z2, Y3
 	VCVTPS2PD     Y2, Z2
-	VCVTPS2PD     Y5, Z5
-	VADDPD        Z5, Z2, Z2
-	VADDPD        Z4, Z1, Z1
-	VADDPD        Z2, Z3, Z3
-	VADDPD        Z3, Z1, Z1
-	VADDPD        Z0, Z1, Z0
-	ADDQ          $0x40, R8
-	CMPQ          R8, R9
-	JLE           l63
+	VCVTPS2PD     Y3, Z3
+	VADDPD        Z3, Z2, Z2
+	VADDPD        Z0, Z2, Z0
+	ADDQ          $0x10, R9
+	CMPQ          R9, R10
+	JLE           l94
 
-l64:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l66
-
-l65:
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R8, R10
-	PREFETCHT1    (BX)(R10*1)
-	VPMOVZXWD     (AX)(R8*2), Z1
-	VPSLLD        $0x10, Z1, Z1
-	VBROADCASTSS  (CX), Z2
-	VSUBPS        Z2, Z1, Z1
-	VEXTRACTF64X4 $0x01, Z1, Y2
-	VCVTPS2PD     Y1, Z1
-	VCVTPS2PD     Y2, Z2
-	VADDPD        Z2, Z1, Z1
-	VADDPD        Z0, Z1, Z0
-	ADDQ          $0x10, R8
-	CMPQ          R8, R9
-	JLE           l65
-
-l66:
+l95:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1216,17 +1315,16 @@ l66:
 	VMOVSS        (DX), X1
 	VADDSS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*2), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l62
+	DECQ          R8
+	JG            l90
 	VZEROUPPER
 	RET
 
@@ -1244,92 +1342,109 @@ TEXT ·avx512Float32DotRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l67:
-	XORQ         R9, R9
+l97:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x40, R10
-	CMPQ         R9, R10
-	JG           l69
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l99
 
-l68:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z1
-	VMOVUPS    (CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    64(AX)(R9*4), Z2
-	VMOVUPS    64(CX)(R9*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    128(AX)(R9*4), Z3
-	VMOVUPS    128(CX)(R9*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    192(AX)(R9*4), Z4
-	VMOVUPS    192(CX)(R9*4), Z5
-	VMULPS     Z5, Z4, Z4
-	VADDPS     Z3, Z1, Z1
-	VADDPS     Z4, Z2, Z2
-	VADDPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l68
+l98:
+	TESTQ      DI, DI
+	JZ         l100
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l100
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l69:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l71
+l100:
+	VMOVUPS (AX)(R10*4), Z1
+	VMOVUPS (CX)(R10*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VMOVUPS 64(CX)(R10*4), Z3
+	VMULPS  Z3, Z2, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VMOVUPS 128(CX)(R10*4), Z4
+	VMULPS  Z4, Z3, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VMOVUPS 192(CX)(R10*4), Z5
+	VMULPS  Z5, Z4, Z4
+	VADDPS  Z3, Z1, Z1
+	VADDPS  Z4, Z2, Z2
+	VADDPS  Z2, Z1, Z1
+	VADDPS  Z0, Z1, Z0
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l98
 
-l70:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z1
-	VMOVUPS    (CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l70
+l99:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l102
 
-l71:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l72
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VMOVUPS.Z    (CX)(R9*4), K1, Z2
+l101:
+	TESTQ      DI, DI
+	JZ         l103
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l103
+	PREFETCHT1 (SI)(R12*1)
+
+l103:
+	VMOVUPS (AX)(R10*4), Z1
+	VMOVUPS (CX)(R10*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VADDPS  Z0, Z1, Z0
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l101
+
+l102:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l104
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l105
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l105
+	PREFETCHT1 (SI)(R12*1)
+
+l105:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z2
 	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l72:
+l104:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1341,18 +1456,17 @@ l72:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*4), AX
-	LEAQ          (CX)(R9*4), CX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, BX
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	LEAQ          (CX)(R10*4), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, BX
+	ADDQ          R11, SI
 	ADDQ          $0x04, DX
-	DECQ          R8
-	JG            l67
+	DECQ          R9
+	JG            l97
 	VZEROUPPER
 	RET
 
@@ -1370,112 +1484,128 @@ TEXT ·avx512Float32DotColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l73:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l75
+l106:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l108
 
-l74:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    (DX)(R9*4), Z4
-	VADDPS     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R9*4), Z4
-	VADDPS     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R9*4), Z4
-	VADDPS     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R9*4), Z4
-	VADDPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l74
+l107:
+	TESTQ      DI, DI
+	JZ         l109
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l109
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l75:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l77
+l109:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*4), Z1
+	VMOVUPS 64(CX)(R10*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*4), Z2
+	VMOVUPS 128(CX)(R10*4), Z3
+	VMULPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*4), Z3
+	VMOVUPS 192(CX)(R10*4), Z4
+	VMULPS  Z4, Z3, Z3
+	VMOVUPS (DX)(R10*4), Z4
+	VADDPS  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R10*4), Z4
+	VADDPS  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R10*4), Z4
+	VADDPS  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R10*4), Z4
+	VADDPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*4)
+	VMOVUPS Z1, 64(DX)(R10*4)
+	VMOVUPS Z2, 128(DX)(R10*4)
+	VMOVUPS Z3, 192(DX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l107
 
-l76:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    (DX)(R9*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l76
+l108:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l111
 
-l77:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l78
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS.Z  (DX)(R9*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
+l110:
+	TESTQ      DI, DI
+	JZ         l112
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l112
+	PREFETCHT1 (SI)(R12*1)
 
-l78:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l112:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS (DX)(R10*4), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l110
+
+l111:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l113
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l114
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l114
+	PREFETCHT1 (SI)(R12*1)
+
+l114:
+	VMOVUPS.Z (AX)(R10*4), K1, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS.Z (DX)(R10*4), K1, Z1
+	VADDPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R10*4)
+	ADDQ      R11, R10
+
+l113:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l73
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l106
 	VZEROUPPER
 	RET
 
@@ -1493,67 +1623,79 @@ TEXT ·avx512Float32DotRowsFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l79:
-	XORQ         R9, R9
+l115:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x40, R10
-	CMPQ         R9, R10
-	JG           l81
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l117
 
-l80:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VCVTPH2PS  (AX)(R9*2), Z1
-	VCVTPH2PS  (CX)(R9*2), Z2
-	VMULPS     Z2, Z1, Z1
-	VCVTPH2PS  32(AX)(R9*2), Z2
-	VCVTPH2PS  32(CX)(R9*2), Z3
-	VMULPS     Z3, Z2, Z2
-	VCVTPH2PS  64(AX)(R9*2), Z3
-	VCVTPH2PS  64(CX)(R9*2), Z4
-	VMULPS     Z4, Z3, Z3
-	VCVTPH2PS  96(AX)(R9*2), Z4
-	VCVTPH2PS  96(CX)(R9*2), Z5
-	VMULPS     Z5, Z4, Z4
-	VADDPS     Z3, Z1, Z1
-	VADDPS     Z4, Z2, Z2
-	VADDPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l80
+l116:
+	TESTQ      DI, DI
+	JZ         l118
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l118
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l81:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l83
+l118:
+	VCVTPH2PS (AX)(R10*2), Z1
+	VCVTPH2PS (CX)(R10*2), Z2
+	VMULPS    Z2, Z1, Z1
+	VCVTPH2PS 32(AX)(R10*2), Z2
+	VCVTPH2PS 32(CX)(R10*2), Z3
+	VMULPS    Z3, Z2, Z2
+	VCVTPH2PS 64(AX)(R10*2), Z3
+	VCVTPH2PS 64(CX)(R10*2), Z4
+	VMULPS    Z4, Z3, Z3
+	VCVTPH2PS 96(AX)(R10*2), Z4
+	VCVTPH2PS 96(CX)(R10*2), Z5
+	VMULPS    Z5, Z4, Z4
+	VADDPS    Z3, Z1, Z1
+	VADDPS    Z4, Z2, Z2
+	VADDPS    Z2, Z1, Z1
+	VADDPS    Z0, Z1, Z0
+	ADDQ      $0x40, R10
+	CMPQ      R10, R11
+	JLE       l116
 
-l82:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VCVTPH2PS  (AX)(R9*2), Z1
-	VCVTPH2PS  (CX)(R9*2), Z2
-	VMULPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l82
+l117:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l120
 
-l83:
+l119:
+	TESTQ      DI, DI
+	JZ         l121
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l121
+	PREFETCHT1 (SI)(R12*1)
+
+l121:
+	VCVTPH2PS (AX)(R10*2), Z1
+	VCVTPH2PS (CX)(R10*2), Z2
+	VMULPS    Z2, Z1, Z1
+	VADDPS    Z0, Z1, Z0
+	ADDQ      $0x10, R10
+	CMPQ      R10, R11
+	JLE       l119
+
+l120:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1565,18 +1707,17 @@ l83:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*2), AX
-	LEAQ          (CX)(R9*2), CX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, BX
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*2), AX
+	LEAQ          (CX)(R10*2), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, BX
+	ADDQ          R11, SI
 	ADDQ          $0x04, DX
-	DECQ          R8
-	JG            l79
+	DECQ          R9
+	JG            l115
 	VZEROUPPER
 	RET
 
@@ -1594,77 +1735,89 @@ TEXT ·avx512Float32DotRowsBFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l84:
-	XORQ         R9, R9
+l122:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x40, R10
-	CMPQ         R9, R10
-	JG           l86
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l124
 
-l85:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	VPMOVZXWD  (AX)(R9*2), Z1
-	VPSLLD     $0x10, Z1, Z1
-	VPMOVZXWD  (CX)(R9*2), Z2
-	VPSLLD     $0x10, Z2, Z2
-	VMULPS     Z2, Z1, Z1
-	VPMOVZXWD  32(AX)(R9*2), Z2
-	VPSLLD     $0x10, Z2, Z2
-	VPMOVZXWD  32(CX)(R9*2), Z3
-	VPSLLD     $0x10, Z3, Z3
-	VMULPS     Z3, Z2, Z2
-	VPMOVZXWD  64(AX)(R9*2), Z3
-	VPSLLD     $0x10, Z3, Z3
-	VPMOVZXWD  64(CX)(R9*2), Z4
-	VPSLLD     $0x10, Z4, Z4
-	VMULPS     Z4, Z3, Z3
-	VPMOVZXWD  96(AX)(R9*2), Z4
-	VPSLLD     $0x10, Z4, Z4
-	VPMOVZXWD  96(CX)(R9*2), Z5
-	VPSLLD     $0x10, Z5, Z5
-	VMULPS     Z5, Z4, Z4
-	VADDPS     Z3, Z1, Z1
-	VADDPS     Z4, Z2, Z2
-	VADDPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l85
+l123:
+	TESTQ      DI, DI
+	JZ         l125
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l125
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
 
-l86:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l88
+l125:
+	VPMOVZXWD (AX)(R10*2), Z1
+	VPSLLD    $0x10, Z1, Z1
+	VPMOVZXWD (CX)(R10*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VMULPS    Z2, Z1, Z1
+	VPMOVZXWD 32(AX)(R10*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VPMOVZXWD 32(CX)(R10*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VMULPS    Z3, Z2, Z2
+	VPMOVZXWD 64(AX)(R10*2), Z3
+	VPSLLD    $0x10, Z3, Z3
+	VPMOVZXWD 64(CX)(R10*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VMULPS    Z4, Z3, Z3
+	VPMOVZXWD 96(AX)(R10*2), Z4
+	VPSLLD    $0x10, Z4, Z4
+	VPMOVZXWD 96(CX)(R10*2), Z5
+	VPSLLD    $0x10, Z5, Z5
+	VMULPS    Z5, Z4, Z4
+	VADDPS    Z3, Z1, Z1
+	VADDPS    Z4, Z2, Z2
+	VADDPS    Z2, Z1, Z1
+	VADDPS    Z0, Z1, Z0
+	ADDQ      $0x40, R10
+	CMPQ      R10, R11
+	JLE       l123
 
-l87:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VPMOVZXWD  (AX)(R9*2), Z1
-	VPSLLD     $0x10, Z1, Z1
-	VPMOVZXWD  (CX)(R9*2), Z2
-	VPSLLD     $0x10, Z2, Z2
-	VMULPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l87
+l124:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l127
 
-l88:
+l126:
+	TESTQ      DI, DI
+	JZ         l128
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l128
+	PREFETCHT1 (SI)(R12*1)
+
+l128:
+	VPMOVZXWD (AX)(R10*2), Z1
+	VPSLLD    $0x10, Z1, Z1
+	VPMOVZXWD (CX)(R10*2), Z2
+	VPSLLD    $0x10, Z2, Z2
+	VMULPS    Z2, Z1, Z1
+	VADDPS    Z0, Z1, Z0
+	ADDQ      $0x10, R10
+	CMPQ      R10, R11
+	JLE       l126
+
+l127:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1676,18 +1829,17 @@ l88:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*2), AX
-	LEAQ          (CX)(R9*2), CX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, BX
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*2), AX
+	LEAQ          (CX)(R10*2), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, BX
+	ADDQ          R11, SI
 	ADDQ          $0x04, DX
-	DECQ          R8
-	JG            l84
+	DECQ          R9
+	JG            l122
 	VZEROUPPER
 	RET
 
@@ -1707,122 +1859,137 @@ TEXT ·avx512Float32WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l89:
-	XORQ         R10, R10
+l129:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         R8, R11
-	SUBQ         $0x40, R11
-	CMPQ         R10, R11
-	JG           l91
+	VBROADCASTSS (DX), Z1
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l131
 
-l90:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R10*4), Z3
-	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R10*4), Z4
-	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R10*4), Z5
-	VSUBPS       Z2, Z5, Z2
-	VMOVUPS      (CX)(R10*4), Z5
-	VMULPS       Z5, Z1, Z1
-	VMOVUPS      64(CX)(R10*4), Z5
-	VMULPS       Z5, Z3, Z3
-	VMOVUPS      128(CX)(R10*4), Z5
-	VMULPS       Z5, Z4, Z4
-	VMOVUPS      192(CX)(R10*4), Z5
-	VMULPS       Z5, Z2, Z2
-	VBROADCASTSS c0<>+0(SB), Z5
-	VMOVUPS      (CX)(R10*4), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      64(CX)(R10*4), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      128(CX)(R10*4), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      192(CX)(R10*4), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
+l130:
+	TESTQ      R8, R8
+	JZ         l132
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l132
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l132:
+	VMOVUPS      (AX)(R11*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      64(AX)(R11*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      128(AX)(R11*4), Z4
+	VSUBPS       Z1, Z4, Z4
+	VMOVUPS      192(AX)(R11*4), Z5
+	VSUBPS       Z1, Z5, Z5
+	VMOVUPS      (CX)(R11*4), Z6
+	VMULPS       Z6, Z2, Z2
+	VMOVUPS      64(CX)(R11*4), Z6
+	VMULPS       Z6, Z3, Z3
+	VMOVUPS      128(CX)(R11*4), Z6
+	VMULPS       Z6, Z4, Z4
+	VMOVUPS      192(CX)(R11*4), Z6
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMOVUPS      (CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z2, Z3, Z3
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l90
+	VMOVUPS      64(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VMOVUPS      128(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      192(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VADDPS       Z4, Z2, Z2
+	VADDPS       Z5, Z3, Z3
+	VADDPS       Z3, Z2, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l130
 
-l91:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l93
+l131:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l134
 
-l92:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      (CX)(R10*4), Z2
+l133:
+	TESTQ      R8, R8
+	JZ         l135
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l135
+	PREFETCHT1 (DI)(R13*1)
+
+l135:
+	VMOVUPS      (AX)(R11*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      (CX)(R11*4), Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R11*4), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l133
+
+l134:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l136
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l137
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l137
+	PREFETCHT1 (DI)(R13*1)
+
+l137:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
+	VSUBPS       Z1, Z2, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VMULPS       Z2, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (CX)(R10*4), Z3
-	VCMPPS       $0x04, Z2, Z3, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l92
-
-l93:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l94
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (CX)(R10*4), K1, Z3
+	VMOVUPS.Z    (CX)(R11*4), K1, Z3
 	VCMPPS       $0x04, Z2, Z3, K2
 	VMOVAPS.Z    Z1, K2, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R11, R10
+	ADDQ         R12, R11
 
-l94:
+l136:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1834,19 +2001,18 @@ l94:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
-	LEAQ          (AX)(R10*4), AX
-	LEAQ          (CX)(R10*4), CX
 	MOVQ          t+0(FP), R11
-	MOVQ          232(R11), R11
-	IMULQ         R10, R11
-	ADDQ          R11, SI
-	ADDQ          R11, DI
+	MOVQ          208(R11), R11
+	LEAQ          (AX)(R11*4), AX
+	LEAQ          (CX)(R11*4), CX
+	MOVQ          R8, R12
+	IMULQ         R11, R12
+	ADDQ          R12, SI
+	ADDQ          R12, DI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          R9
-	JG            l89
+	DECQ          R10
+	JG            l129
 	VZEROUPPER
 	RET
 
@@ -1866,145 +2032,161 @@ TEXT ·avx512Float32WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l95:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l97
+l138:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l140
 
-l96:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (DX)(R10*4), Z1
+l139:
+	TESTQ      R8, R8
+	JZ         l141
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l141
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l141:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (DX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z1
-	VMOVUPS      64(DX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z1
+	VMOVUPS      64(DX)(R11*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*4), Z2
-	VMOVUPS      128(DX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z2
+	VMOVUPS      128(DX)(R11*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*4), Z3
-	VMOVUPS      192(DX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z3
+	VMOVUPS      192(DX)(R11*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
+	VMOVUPS      64(CX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R10*4), Z4
+	VMOVUPS      128(CX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(CX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
 	VBROADCASTSS c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*4), Z5
+	VMOVUPS      (CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R10*4), Z5
+	VMOVUPS      128(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R10*4), Z5
+	VMOVUPS      192(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      (BX)(R10*4), Z4
+	VMOVUPS      (BX)(R11*4), Z4
 	VADDPS       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R10*4), Z4
+	VMOVUPS      64(BX)(R11*4), Z4
 	VADDPS       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R10*4), Z4
+	VMOVUPS      128(BX)(R11*4), Z4
 	VADDPS       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R10*4), Z4
+	VMOVUPS      192(BX)(R11*4), Z4
 	VADDPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (BX)(R10*4)
-	VMOVUPS      Z1, 64(BX)(R10*4)
-	VMOVUPS      Z2, 128(BX)(R10*4)
-	VMOVUPS      Z3, 192(BX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l96
+	VMOVUPS      Z0, (BX)(R11*4)
+	VMOVUPS      Z1, 64(BX)(R11*4)
+	VMOVUPS      Z2, 128(BX)(R11*4)
+	VMOVUPS      Z3, 192(BX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l139
 
-l97:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l99
+l140:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l143
 
-l98:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (DX)(R10*4), Z1
+l142:
+	TESTQ      R8, R8
+	JZ         l144
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l144
+	PREFETCHT1 (DI)(R13*1)
+
+l144:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (DX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*4), Z2
+	VMOVUPS      (CX)(R11*4), Z2
 	VCMPPS       $0x04, Z1, Z2, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      (BX)(R10*4), Z1
+	VMOVUPS      (BX)(R11*4), Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l98
+	VMOVUPS      Z0, (BX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l142
 
-l99:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l100
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+l143:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l145
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l146
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l146
+	PREFETCHT1 (DI)(R13*1)
+
+l146:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (DX)(R11*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z1, Z2, K2
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l100:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l145:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l95
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l138
 	VZEROUPPER
 	RET
 
@@ -2024,91 +2206,102 @@ TEXT ·avx512Float32WeightedSumRowsFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l101:
-	XORQ         R10, R10
+l147:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         R8, R11
-	SUBQ         $0x40, R11
-	CMPQ         R10, R11
-	JG           l103
+	VBROADCASTSS (DX), Z1
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l149
 
-l102:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VCVTPH2PS    32(AX)(R10*2), Z3
-	VSUBPS       Z2, Z3, Z3
-	VCVTPH2PS    64(AX)(R10*2), Z4
-	VSUBPS       Z2, Z4, Z4
-	VCVTPH2PS    96(AX)(R10*2), Z5
-	VSUBPS       Z2, Z5, Z2
-	VCVTPH2PS    (CX)(R10*2), Z5
-	VMULPS       Z5, Z1, Z1
-	VCVTPH2PS    32(CX)(R10*2), Z5
-	VMULPS       Z5, Z3, Z3
-	VCVTPH2PS    64(CX)(R10*2), Z5
-	VMULPS       Z5, Z4, Z4
-	VCVTPH2PS    96(CX)(R10*2), Z5
-	VMULPS       Z5, Z2, Z2
-	VBROADCASTSS c0<>+0(SB), Z5
-	VCVTPH2PS    (CX)(R10*2), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VCVTPH2PS    32(CX)(R10*2), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z3, K1, Z3
-	VCVTPH2PS    64(CX)(R10*2), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z4, K1, Z4
-	VCVTPH2PS    96(CX)(R10*2), Z6
-	VCMPPS       $0x04, Z5, Z6, K1
+l148:
+	TESTQ      R8, R8
+	JZ         l150
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l150
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l150:
+	VCVTPH2PS    (AX)(R11*2), Z2
+	VSUBPS       Z1, Z2, Z2
+	VCVTPH2PS    32(AX)(R11*2), Z3
+	VSUBPS       Z1, Z3, Z3
+	VCVTPH2PS    64(AX)(R11*2), Z4
+	VSUBPS       Z1, Z4, Z4
+	VCVTPH2PS    96(AX)(R11*2), Z5
+	VSUBPS       Z1, Z5, Z5
+	VCVTPH2PS    (CX)(R11*2), Z6
+	VMULPS       Z6, Z2, Z2
+	VCVTPH2PS    32(CX)(R11*2), Z6
+	VMULPS       Z6, Z3, Z3
+	VCVTPH2PS    64(CX)(R11*2), Z6
+	VMULPS       Z6, Z4, Z4
+	VCVTPH2PS    96(CX)(R11*2), Z6
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VCVTPH2PS    (CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z2, Z3, Z3
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l102
+	VCVTPH2PS    32(CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VCVTPH2PS    64(CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VCVTPH2PS    96(CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VADDPS       Z4, Z2, Z2
+	VADDPS       Z5, Z3, Z3
+	VADDPS       Z3, Z2, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l148
 
-l103:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l105
+l149:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l152
 
-l104:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VCVTPH2PS    (CX)(R10*2), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z2
-	VCVTPH2PS    (CX)(R10*2), Z3
-	VCMPPS       $0x04, Z2, Z3, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l104
+l151:
+	TESTQ      R8, R8
+	JZ         l153
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l153
+	PREFETCHT1 (DI)(R13*1)
 
-l105:
+l153:
+	VCVTPH2PS    (AX)(R11*2), Z2
+	VSUBPS       Z1, Z2, Z2
+	VCVTPH2PS    (CX)(R11*2), Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VCVTPH2PS    (CX)(R11*2), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l151
+
+l152:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -2120,19 +2313,18 @@ l105:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
-	LEAQ          (AX)(R10*2), AX
-	LEAQ          (CX)(R10*2), CX
 	MOVQ          t+0(FP), R11
-	MOVQ          232(R11), R11
-	IMULQ         R10, R11
-	ADDQ          R11, SI
-	ADDQ          R11, DI
+	MOVQ          208(R11), R11
+	LEAQ          (AX)(R11*2), AX
+	LEAQ          (CX)(R11*2), CX
+	MOVQ          R8, R12
+	IMULQ         R11, R12
+	ADDQ          R12, SI
+	ADDQ          R12, DI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          R9
-	JG            l101
+	DECQ          R10
+	JG            l147
 	VZEROUPPER
 	RET
 
@@ -2152,106 +2344,117 @@ TEXT ·avx512Float32WeightedSumRowsBFloat16XY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l106:
-	XORQ         R10, R10
+l154:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         R8, R11
-	SUBQ         $0x40, R11
-	CMPQ         R10, R11
-	JG           l108
+	VBROADCASTSS (DX), Z1
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l156
 
-l107:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z1
-	VPSLLD       $0x10, Z1, Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VPMOVZXWD    32(AX)(R10*2), Z3
-	VPSLLD       $0x10, Z3, Z3
-	VSUBPS       Z2, Z3, Z3
-	VPMOVZXWD    64(AX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VSUBPS       Z2, Z4, Z4
-	VPMOVZXWD    96(AX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VSUBPS       Z2, Z5, Z2
-	VPMOVZXWD    (CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VMULPS       Z5, Z1, Z1
-	VPMOVZXWD    32(CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VMULPS       Z5, Z3, Z3
-	VPMOVZXWD    64(CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VMULPS       Z5, Z4, Z4
-	VPMOVZXWD    96(CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VMULPS       Z5, Z2, Z2
-	VBROADCASTSS c0<>+0(SB), Z5
-	VPMOVZXWD    (CX)(R10*2), Z6
-	VPSLLD       $0x10, Z6, Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VPMOVZXWD    32(CX)(R10*2), Z6
-	VPSLLD       $0x10, Z6, Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z3, K1, Z3
-	VPMOVZXWD    64(CX)(R10*2), Z6
-	VPSLLD       $0x10, Z6, Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z4, K1, Z4
-	VPMOVZXWD    96(CX)(R10*2), Z6
-	VPSLLD       $0x10, Z6, Z6
-	VCMPPS       $0x04, Z5, Z6, K1
-	VMOVAPS.Z    Z2, K1, Z2
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z2, Z3, Z3
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l107
+l155:
+	TESTQ      R8, R8
+	JZ         l157
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l157
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l108:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l110
-
-l109:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z1
-	VPSLLD       $0x10, Z1, Z1
-	VBROADCASTSS (DX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VPMOVZXWD    (CX)(R10*2), Z2
+l157:
+	VPMOVZXWD    (AX)(R11*2), Z2
 	VPSLLD       $0x10, Z2, Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z2
-	VPMOVZXWD    (CX)(R10*2), Z3
+	VSUBPS       Z1, Z2, Z2
+	VPMOVZXWD    32(AX)(R11*2), Z3
 	VPSLLD       $0x10, Z3, Z3
-	VCMPPS       $0x04, Z2, Z3, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l109
+	VSUBPS       Z1, Z3, Z3
+	VPMOVZXWD    64(AX)(R11*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z1, Z4, Z4
+	VPMOVZXWD    96(AX)(R11*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z1, Z5, Z5
+	VPMOVZXWD    (CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z2, Z2
+	VPMOVZXWD    32(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z3, Z3
+	VPMOVZXWD    64(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z4, Z4
+	VPMOVZXWD    96(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VPMOVZXWD    (CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VPMOVZXWD    32(CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VPMOVZXWD    64(CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VPMOVZXWD    96(CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VADDPS       Z4, Z2, Z2
+	VADDPS       Z5, Z3, Z3
+	VADDPS       Z3, Z2, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l155
 
-l110:
+l156:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l159
+
+l158:
+	TESTQ      R8, R8
+	JZ         l160
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l160
+	PREFETCHT1 (DI)(R13*1)
+
+l160:
+	VPMOVZXWD    (AX)(R11*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VPMOVZXWD    (CX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VPMOVZXWD    (CX)(R11*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l158
+
+l159:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -2263,19 +2466,18 @@ l110:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
-	LEAQ          (AX)(R10*2), AX
-	LEAQ          (CX)(R10*2), CX
 	MOVQ          t+0(FP), R11
-	MOVQ          232(R11), R11
-	IMULQ         R10, R11
-	ADDQ          R11, SI
-	ADDQ          R11, DI
+	MOVQ          208(R11), R11
+	LEAQ          (AX)(R11*2), AX
+	LEAQ          (CX)(R11*2), CX
+	MOVQ          R8, R12
+	IMULQ         R11, R12
+	ADDQ          R12, SI
+	ADDQ          R12, DI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          R9
-	JG            l106
+	DECQ          R10
+	JG            l154
 	VZEROUPPER
 	RET
 
@@ -2293,63 +2495,61 @@ TEXT ·avx512Float32CountEqualRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l111:
+l161:
 	XORQ         DI, DI
 	VBROADCASTSS c0<>+0(SB), Z0
+	VBROADCASTSS (CX), Z1
 	MOVQ         BX, R8
 	SUBQ         $0x40, R8
 	CMPQ         DI, R8
-	JG           l113
+	JG           l163
 
-l112:
-	VBROADCASTSS (CX), Z2
-	VMOVUPS      (AX)(DI*4), Z1
-	VCMPPS       $0x00, Z2, Z1, K1
+l162:
+	VMOVUPS      (AX)(DI*4), Z2
+	VCMPPS       $0x00, Z1, Z2, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VMOVAPS.Z    Z3, K1, Z1
+	VMOVAPS.Z    Z3, K1, Z2
 	VMOVUPS      64(AX)(DI*4), Z4
-	VCMPPS       $0x00, Z2, Z4, K1
+	VCMPPS       $0x00, Z1, Z4, K1
 	VMOVAPS.Z    Z3, K1, Z4
 	VMOVUPS      128(AX)(DI*4), Z5
-	VCMPPS       $0x00, Z2, Z5, K1
+	VCMPPS       $0x00, Z1, Z5, K1
 	VMOVAPS.Z    Z3, K1, Z5
 	VMOVUPS      192(AX)(DI*4), Z6
-	VCMPPS       $0x00, Z2, Z6, K1
-	VMOVAPS.Z    Z3, K1, Z2
-	VADDPS       Z5, Z1, Z1
-	VADDPS       Z2, Z4, Z4
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z0, Z1, Z0
+	VCMPPS       $0x00, Z1, Z6, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VADDPS       Z5, Z2, Z2
+	VADDPS       Z3, Z4, Z4
+	VADDPS       Z4, Z2, Z2
+	VADDPS       Z0, Z2, Z0
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l112
+	JLE          l162
 
-l113:
+l163:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l115
+	JG   l165
 
-l114:
-	VBROADCASTSS (CX), Z1
+l164:
 	VMOVUPS      (AX)(DI*4), Z2
 	VCMPPS       $0x00, Z1, Z2, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z1
-	VMOVAPS.Z    Z1, K1, Z1
-	VADDPS       Z0, Z1, Z0
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VADDPS       Z0, Z2, Z0
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l114
+	JLE          l164
 
-l115:
+l165:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l116
+	JZ           l166
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
-	VBROADCASTSS (CX), Z1
 	VMOVUPS.Z    (AX)(DI*4), K1, Z2
 	VCMPPS       $0x00, Z1, Z2, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z1
@@ -2359,7 +2559,7 @@ l115:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R8, DI
 
-l116:
+l166:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -2377,7 +2577,7 @@ l116:
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
 	DECQ          SI
-	JG            l111
+	JG            l161
 	VZEROUPPER
 	RET
 
@@ -2398,14 +2598,14 @@ TEXT ·avx512Float32CountEqualColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l117:
+l167:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l119
+	JG   l169
 
-l118:
+l168:
 	VMOVUPS      (CX)(DI*4), Z0
 	VMOVUPS      (AX)(DI*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
@@ -2437,15 +2637,15 @@ l118:
 	VMOVUPS      Z1, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l118
+	JLE          l168
 
-l119:
+l169:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l121
+	JG   l171
 
-l120:
+l170:
 	VMOVUPS      (CX)(DI*4), Z0
 	VMOVUPS      (AX)(DI*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
@@ -2456,13 +2656,13 @@ l120:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l120
+	JLE          l170
 
-l121:
+l171:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l122
+	JZ           l172
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -2476,12 +2676,12 @@ l121:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l122:
+l172:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*4), AX
 	DECQ SI
-	JG   l117
+	JG   l167
 	VZEROUPPER
 	RET
 
@@ -2497,821 +2697,33 @@ TEXT ·avx512Float32ExpSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l123:
-	XORQ         R8, R8
-	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l125
-
-l124:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*4), Z3
-	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
-	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
-	VSUBPS       Z2, Z5, Z2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z5
-	VBROADCASTSS 240(R10), Z6
-	VFMADD231PS  Z1, Z6, Z5
-	VBROADCASTSS c4b400000<>+0(SB), Z7
-	VFMADD231PS  Z3, Z6, Z7
-	VBROADCASTSS c4b400000<>+0(SB), Z8
-	VFMADD231PS  Z4, Z6, Z8
-	VBROADCASTSS c4b400000<>+0(SB), Z9
-	VFMADD231PS  Z2, Z6, Z9
-	VBROADCASTSS c4b400000<>+0(SB), Z10
-	VSUBPS       Z10, Z5, Z5
-	VSUBPS       Z10, Z7, Z7
-	VSUBPS       Z10, Z8, Z8
-	VSUBPS       Z10, Z9, Z9
-	VFMSUB213PS  Z5, Z6, Z1
-	VFMSUB213PS  Z7, Z6, Z3
-	VFMSUB213PS  Z8, Z6, Z4
-	VFMSUB213PS  Z9, Z6, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
-	VBROADCASTSS c3c1e7544<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3d635ba9<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3e75fcde<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3f317215<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3f800000<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z5, K1
-	VSCALEFPS.Z  Z5, Z6, K1, Z6
-	VCMPPS       $0x06, Z1, Z7, K1
-	VSCALEFPS.Z  Z7, Z10, K1, Z10
-	VCMPPS       $0x06, Z1, Z8, K1
-	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VCMPPS       $0x06, Z1, Z9, K1
-	VSCALEFPS.Z  Z9, Z12, K1, Z12
-	VADDPS       Z11, Z6, Z6
-	VADDPS       Z12, Z10, Z10
-	VADDPS       Z10, Z6, Z6
-	VADDPS       Z0, Z6, Z0
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l124
-
-l125:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l127
-
-l126:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z2
-	VBROADCASTSS 240(R10), Z3
-	VFMADD231PS  Z1, Z3, Z2
-	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z2, Z2
-	VFMSUB213PS  Z2, Z3, Z1
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
-	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z2, K1
-	VSCALEFPS.Z  Z2, Z3, K1, Z3
-	VADDPS       Z0, Z3, Z0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l126
-
-l127:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l128
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z2
-	VBROADCASTSS 240(R10), Z3
-	VFMADD231PS  Z1, Z3, Z2
-	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z2, Z2
-	VFMSUB213PS  Z2, Z3, Z1
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
-	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z2, K2
-	VSCALEFPS.Z  Z2, Z3, K2, Z3
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVAPS      Z3, K1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         R9, R8
-
-l128:
-	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPS        Y1, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPS        X1, X0, X0
-	VUNPCKHPD     X0, X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSHDUP     X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSS        (DX), X1
-	VADDPS        X1, X0, X0
-	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*4), AX
-	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
-	ADDQ          $0x04, CX
-	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l123
-	VZEROUPPER
-	RET
-
-DATA c4b400000<>+0(SB)/8, $0x000000004b400000
-GLOBL c4b400000<>(SB), RODATA|NOPTR, $8
-
-DATA c3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
-GLOBL c3aaddd0a<>(SB), RODATA|NOPTR, $8
-
-DATA c3c1e7544<>+0(SB)/8, $0x000000003c1e7544
-GLOBL c3c1e7544<>(SB), RODATA|NOPTR, $8
-
-DATA c3d635ba9<>+0(SB)/8, $0x000000003d635ba9
-GLOBL c3d635ba9<>(SB), RODATA|NOPTR, $8
-
-DATA c3e75fcde<>+0(SB)/8, $0x000000003e75fcde
-GLOBL c3e75fcde<>(SB), RODATA|NOPTR, $8
-
-DATA c3f317215<>+0(SB)/8, $0x000000003f317215
-GLOBL c3f317215<>(SB), RODATA|NOPTR, $8
-
-DATA cc2fc0000<>+0(SB)/8, $0x00000000c2fc0000
-GLOBL cc2fc0000<>(SB), RODATA|NOPTR, $8
-
-// func avx512Float32ExpSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l129:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l131
-
-l130:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
-	VMOVUPS      (CX)(R8*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z1
-	VMOVUPS      64(CX)(R8*4), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R8*4), Z2
-	VMOVUPS      128(CX)(R8*4), Z3
-	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R8*4), Z3
-	VMOVUPS      192(CX)(R8*4), Z4
-	VSUBPS       Z4, Z3, Z3
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R10), Z5
-	VFMADD231PS  Z0, Z5, Z4
-	VBROADCASTSS c4b400000<>+0(SB), Z6
-	VFMADD231PS  Z1, Z5, Z6
-	VBROADCASTSS c4b400000<>+0(SB), Z7
-	VFMADD231PS  Z2, Z5, Z7
-	VBROADCASTSS c4b400000<>+0(SB), Z8
-	VFMADD231PS  Z3, Z5, Z8
-	VBROADCASTSS c4b400000<>+0(SB), Z9
-	VSUBPS       Z9, Z4, Z4
-	VSUBPS       Z9, Z6, Z6
-	VSUBPS       Z9, Z7, Z7
-	VSUBPS       Z9, Z8, Z8
-	VFMSUB213PS  Z4, Z5, Z0
-	VFMSUB213PS  Z6, Z5, Z1
-	VFMSUB213PS  Z7, Z5, Z2
-	VFMSUB213PS  Z8, Z5, Z3
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z1, Z9
-	VFMADD213PS  Z12, Z2, Z10
-	VFMADD213PS  Z12, Z3, Z11
-	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z1, Z9
-	VFMADD213PS  Z12, Z2, Z10
-	VFMADD213PS  Z12, Z3, Z11
-	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z1, Z9
-	VFMADD213PS  Z12, Z2, Z10
-	VFMADD213PS  Z12, Z3, Z11
-	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z1, Z9
-	VFMADD213PS  Z12, Z2, Z10
-	VFMADD213PS  Z12, Z3, Z11
-	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z1, Z9
-	VFMADD213PS  Z12, Z2, Z10
-	VFMADD213PS  Z12, Z3, Z11
-	VBROADCASTSS cc2fc0000<>+0(SB), Z0
-	VCMPPS       $0x06, Z0, Z4, K1
-	VSCALEFPS.Z  Z4, Z5, K1, Z5
-	VCMPPS       $0x06, Z0, Z6, K1
-	VSCALEFPS.Z  Z6, Z9, K1, Z9
-	VCMPPS       $0x06, Z0, Z7, K1
-	VSCALEFPS.Z  Z7, Z10, K1, Z10
-	VCMPPS       $0x06, Z0, Z8, K1
-	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (DX)(R8*4), Z0
-	VADDPS       Z0, Z5, Z0
-	VMOVUPS      64(DX)(R8*4), Z1
-	VADDPS       Z1, Z9, Z1
-	VMOVUPS      128(DX)(R8*4), Z2
-	VADDPS       Z2, Z10, Z2
-	VMOVUPS      192(DX)(R8*4), Z3
-	VADDPS       Z3, Z11, Z3
-	VMOVUPS      Z0, (DX)(R8*4)
-	VMOVUPS      Z1, 64(DX)(R8*4)
-	VMOVUPS      Z2, 128(DX)(R8*4)
-	VMOVUPS      Z3, 192(DX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l130
-
-l131:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l133
-
-l132:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
-	VMOVUPS      (CX)(R8*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R10), Z2
-	VFMADD231PS  Z0, Z2, Z1
-	VBROADCASTSS c4b400000<>+0(SB), Z3
-	VSUBPS       Z3, Z1, Z1
-	VFMSUB213PS  Z1, Z2, Z0
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS cc2fc0000<>+0(SB), Z0
-	VCMPPS       $0x06, Z0, Z1, K1
-	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (DX)(R8*4), Z0
-	VADDPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l132
-
-l133:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l134
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
-	VMOVUPS.Z    (CX)(R8*4), K1, Z1
-	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R10), Z2
-	VFMADD231PS  Z0, Z2, Z1
-	VBROADCASTSS c4b400000<>+0(SB), Z3
-	VSUBPS       Z3, Z1, Z1
-	VFMSUB213PS  Z1, Z2, Z0
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS cc2fc0000<>+0(SB), Z0
-	VCMPPS       $0x06, Z0, Z1, K2
-	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (DX)(R8*4), K1, Z0
-	VADDPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (DX)(R8*4)
-	ADDQ         R9, R8
-
-l134:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l129
-	VZEROUPPER
-	RET
-
-// func avx512Float32ExpSumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32ExpSumRowsFloat16X(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l135:
-	XORQ         R8, R8
-	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l137
-
-l136:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VCVTPH2PS    32(AX)(R8*2), Z3
-	VSUBPS       Z2, Z3, Z3
-	VCVTPH2PS    64(AX)(R8*2), Z4
-	VSUBPS       Z2, Z4, Z4
-	VCVTPH2PS    96(AX)(R8*2), Z5
-	VSUBPS       Z2, Z5, Z2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z5
-	VBROADCASTSS 240(R10), Z6
-	VFMADD231PS  Z1, Z6, Z5
-	VBROADCASTSS c4b400000<>+0(SB), Z7
-	VFMADD231PS  Z3, Z6, Z7
-	VBROADCASTSS c4b400000<>+0(SB), Z8
-	VFMADD231PS  Z4, Z6, Z8
-	VBROADCASTSS c4b400000<>+0(SB), Z9
-	VFMADD231PS  Z2, Z6, Z9
-	VBROADCASTSS c4b400000<>+0(SB), Z10
-	VSUBPS       Z10, Z5, Z5
-	VSUBPS       Z10, Z7, Z7
-	VSUBPS       Z10, Z8, Z8
-	VSUBPS       Z10, Z9, Z9
-	VFMSUB213PS  Z5, Z6, Z1
-	VFMSUB213PS  Z7, Z6, Z3
-	VFMSUB213PS  Z8, Z6, Z4
-	VFMSUB213PS  Z9, Z6, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
-	VBROADCASTSS c3c1e7544<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3d635ba9<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3e75fcde<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3f317215<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3f800000<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z5, K1
-	VSCALEFPS.Z  Z5, Z6, K1, Z6
-	VCMPPS       $0x06, Z1, Z7, K1
-	VSCALEFPS.Z  Z7, Z10, K1, Z10
-	VCMPPS       $0x06, Z1, Z8, K1
-	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VCMPPS       $0x06, Z1, Z9, K1
-	VSCALEFPS.Z  Z9, Z12, K1, Z12
-	VADDPS       Z11, Z6, Z6
-	VADDPS       Z12, Z10, Z10
-	VADDPS       Z10, Z6, Z6
-	VADDPS       Z0, Z6, Z0
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l136
-
-l137:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l139
-
-l138:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z2
-	VBROADCASTSS 240(R10), Z3
-	VFMADD231PS  Z1, Z3, Z2
-	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z2, Z2
-	VFMSUB213PS  Z2, Z3, Z1
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
-	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z2, K1
-	VSCALEFPS.Z  Z2, Z3, K1, Z3
-	VADDPS       Z0, Z3, Z0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l138
-
-l139:
-	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPS        Y1, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPS        X1, X0, X0
-	VUNPCKHPD     X0, X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSHDUP     X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSS        (DX), X1
-	VADDPS        X1, X0, X0
-	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*2), AX
-	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
-	ADDQ          $0x04, CX
-	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l135
-	VZEROUPPER
-	RET
-
-// func avx512Float32ExpSumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32ExpSumRowsBFloat16X(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l140:
-	XORQ         R8, R8
-	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l142
-
-l141:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Z1
-	VPSLLD       $0x10, Z1, Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VPMOVZXWD    32(AX)(R8*2), Z3
-	VPSLLD       $0x10, Z3, Z3
-	VSUBPS       Z2, Z3, Z3
-	VPMOVZXWD    64(AX)(R8*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VSUBPS       Z2, Z4, Z4
-	VPMOVZXWD    96(AX)(R8*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VSUBPS       Z2, Z5, Z2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z5
-	VBROADCASTSS 240(R10), Z6
-	VFMADD231PS  Z1, Z6, Z5
-	VBROADCASTSS c4b400000<>+0(SB), Z7
-	VFMADD231PS  Z3, Z6, Z7
-	VBROADCASTSS c4b400000<>+0(SB), Z8
-	VFMADD231PS  Z4, Z6, Z8
-	VBROADCASTSS c4b400000<>+0(SB), Z9
-	VFMADD231PS  Z2, Z6, Z9
-	VBROADCASTSS c4b400000<>+0(SB), Z10
-	VSUBPS       Z10, Z5, Z5
-	VSUBPS       Z10, Z7, Z7
-	VSUBPS       Z10, Z8, Z8
-	VSUBPS       Z10, Z9, Z9
-	VFMSUB213PS  Z5, Z6, Z1
-	VFMSUB213PS  Z7, Z6, Z3
-	VFMSUB213PS  Z8, Z6, Z4
-	VFMSUB213PS  Z9, Z6, Z2
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
-	VBROADCASTSS c3c1e7544<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3d635ba9<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3e75fcde<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3f317215<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS c3f800000<>+0(SB), Z13
-	VFMADD213PS  Z13, Z1, Z6
-	VFMADD213PS  Z13, Z3, Z10
-	VFMADD213PS  Z13, Z4, Z11
-	VFMADD213PS  Z13, Z2, Z12
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z5, K1
-	VSCALEFPS.Z  Z5, Z6, K1, Z6
-	VCMPPS       $0x06, Z1, Z7, K1
-	VSCALEFPS.Z  Z7, Z10, K1, Z10
-	VCMPPS       $0x06, Z1, Z8, K1
-	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VCMPPS       $0x06, Z1, Z9, K1
-	VSCALEFPS.Z  Z9, Z12, K1, Z12
-	VADDPS       Z11, Z6, Z6
-	VADDPS       Z12, Z10, Z10
-	VADDPS       Z10, Z6, Z6
-	VADDPS       Z0, Z6, Z0
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l141
-
-l142:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l144
-
-l143:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Z1
-	VPSLLD       $0x10, Z1, Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSS c4b400000<>+0(SB), Z2
-	VBROADCASTSS 240(R10), Z3
-	VFMADD231PS  Z1, Z3, Z2
-	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VSUBPS       Z4, Z2, Z2
-	VFMSUB213PS  Z2, Z3, Z1
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
-	VBROADCASTSS c3c1e7544<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3d635ba9<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3e75fcde<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f317215<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS c3f800000<>+0(SB), Z4
-	VFMADD213PS  Z4, Z1, Z3
-	VBROADCASTSS cc2fc0000<>+0(SB), Z1
-	VCMPPS       $0x06, Z1, Z2, K1
-	VSCALEFPS.Z  Z2, Z3, K1, Z3
-	VADDPS       Z0, Z3, Z0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l143
-
-l144:
-	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPS        Y1, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPS        X1, X0, X0
-	VUNPCKHPD     X0, X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSHDUP     X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSS        (DX), X1
-	VADDPS        X1, X0, X0
-	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*2), AX
-	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
-	ADDQ          $0x04, CX
-	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l140
-	VZEROUPPER
-	RET
-
-// func avx512Float32ExpStoreRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float32ExpStoreRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l145:
+l173:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JG           l147
+	JG           l175
 
-l146:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l174:
+	TESTQ      SI, SI
+	JZ         l176
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l176:
 	VMOVUPS      (AX)(R9*4), Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	VMOVUPS      64(AX)(R9*4), Z3
 	VSUBPS       Z2, Z3, Z3
@@ -3376,31 +2788,30 @@ l146:
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
 	VCMPPS       $0x06, Z1, Z9, K1
 	VSCALEFPS.Z  Z9, Z12, K1, Z12
-	VMOVUPS      Z6, (CX)(R9*4)
-	VMOVUPS      Z10, 64(CX)(R9*4)
-	VMOVUPS      Z11, 128(CX)(R9*4)
-	VMOVUPS      Z12, 192(CX)(R9*4)
 	VADDPS       Z11, Z6, Z6
 	VADDPS       Z12, Z10, Z10
 	VADDPS       Z10, Z6, Z6
 	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l146
+	JLE          l174
 
-l147:
+l175:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l149
+	JG   l178
 
-l148:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l177:
+	TESTQ      SI, SI
+	JZ         l179
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l179:
 	VMOVUPS      (AX)(R9*4), Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z2
@@ -3423,26 +2834,28 @@ l148:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z1
 	VCMPPS       $0x06, Z1, Z2, K1
 	VSCALEFPS.Z  Z2, Z3, K1, Z3
-	VMOVUPS      Z3, (CX)(R9*4)
 	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l148
+	JLE          l177
 
-l149:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l150
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l178:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l180
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l181
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l181:
 	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z2
@@ -3465,13 +2878,12 @@ l149:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z1
 	VCMPPS       $0x06, Z1, Z2, K2
 	VSCALEFPS.Z  Z2, Z3, K2, Z3
-	VMOVUPS      Z3, K1, (CX)(R9*4)
 	VBROADCASTSS c0<>+0(SB), Z1
 	VMOVAPS      Z3, K1, Z1
 	VADDPS       Z0, Z1, Z0
 	ADDQ         R10, R9
 
-l150:
+l180:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -3480,68 +2892,90 @@ l150:
 	VADDPS        X1, X0, X0
 	VMOVSHDUP     X0, X1
 	VADDPS        X1, X0, X0
-	VMOVSS        (BX), X1
+	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
-	VMOVSS        X0, (BX)
+	VMOVSS        X0, (DX)
 	MOVQ          t+0(FP), R9
 	MOVQ          208(R9), R9
 	LEAQ          (AX)(R9*4), AX
-	LEAQ          (CX)(R9*4), CX
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
+	MOVQ          SI, R10
 	IMULQ         R9, R10
-	ADDQ          R10, SI
+	ADDQ          R10, BX
+	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	ADDQ          $0x04, BX
 	DECQ          R8
-	JG            l145
+	JG            l173
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpStoreColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+DATA c4b400000<>+0(SB)/8, $0x000000004b400000
+GLOBL c4b400000<>(SB), RODATA|NOPTR, $8
+
+DATA c3aaddd0a<>+0(SB)/8, $0x000000003aaddd0a
+GLOBL c3aaddd0a<>(SB), RODATA|NOPTR, $8
+
+DATA c3c1e7544<>+0(SB)/8, $0x000000003c1e7544
+GLOBL c3c1e7544<>(SB), RODATA|NOPTR, $8
+
+DATA c3d635ba9<>+0(SB)/8, $0x000000003d635ba9
+GLOBL c3d635ba9<>(SB), RODATA|NOPTR, $8
+
+DATA c3e75fcde<>+0(SB)/8, $0x000000003e75fcde
+GLOBL c3e75fcde<>(SB), RODATA|NOPTR, $8
+
+DATA c3f317215<>+0(SB)/8, $0x000000003f317215
+GLOBL c3f317215<>(SB), RODATA|NOPTR, $8
+
+DATA cc2fc0000<>+0(SB)/8, $0x00000000c2fc0000
+GLOBL cc2fc0000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float32ExpSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpStoreColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32ExpSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l151:
+l182:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l153
+	JG   l184
 
-l152:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l183:
+	TESTQ      SI, SI
+	JZ         l185
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l185:
 	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (DX)(R9*4), Z1
+	VMOVUPS      (CX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
 	VMOVUPS      64(AX)(R9*4), Z1
-	VMOVUPS      64(DX)(R9*4), Z2
+	VMOVUPS      64(CX)(R9*4), Z2
 	VSUBPS       Z2, Z1, Z1
 	VMOVUPS      128(AX)(R9*4), Z2
-	VMOVUPS      128(DX)(R9*4), Z3
+	VMOVUPS      128(CX)(R9*4), Z3
 	VSUBPS       Z3, Z2, Z2
 	VMOVUPS      192(AX)(R9*4), Z3
-	VMOVUPS      192(DX)(R9*4), Z4
+	VMOVUPS      192(CX)(R9*4), Z4
 	VSUBPS       Z4, Z3, Z3
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z4
@@ -3600,39 +3034,38 @@ l152:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      Z5, (CX)(R9*4)
-	VMOVUPS      Z9, 64(CX)(R9*4)
-	VMOVUPS      Z10, 128(CX)(R9*4)
-	VMOVUPS      Z11, 192(CX)(R9*4)
-	VMOVUPS      (BX)(R9*4), Z0
+	VMOVUPS      (DX)(R9*4), Z0
 	VADDPS       Z0, Z5, Z0
-	VMOVUPS      64(BX)(R9*4), Z1
+	VMOVUPS      64(DX)(R9*4), Z1
 	VADDPS       Z1, Z9, Z1
-	VMOVUPS      128(BX)(R9*4), Z2
+	VMOVUPS      128(DX)(R9*4), Z2
 	VADDPS       Z2, Z10, Z2
-	VMOVUPS      192(BX)(R9*4), Z3
+	VMOVUPS      192(DX)(R9*4), Z3
 	VADDPS       Z3, Z11, Z3
-	VMOVUPS      Z0, (BX)(R9*4)
-	VMOVUPS      Z1, 64(BX)(R9*4)
-	VMOVUPS      Z2, 128(BX)(R9*4)
-	VMOVUPS      Z3, 192(BX)(R9*4)
+	VMOVUPS      Z0, (DX)(R9*4)
+	VMOVUPS      Z1, 64(DX)(R9*4)
+	VMOVUPS      Z2, 128(DX)(R9*4)
+	VMOVUPS      Z3, 192(DX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l152
+	JLE          l183
 
-l153:
+l184:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l155
+	JG   l187
 
-l154:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l186:
+	TESTQ      SI, SI
+	JZ         l188
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l188:
 	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (DX)(R9*4), Z1
+	VMOVUPS      (CX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z1
@@ -3655,28 +3088,30 @@ l154:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      Z2, (CX)(R9*4)
-	VMOVUPS      (BX)(R9*4), Z0
+	VMOVUPS      (DX)(R9*4), Z0
 	VADDPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (BX)(R9*4)
+	VMOVUPS      Z0, (DX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l154
+	JLE          l186
 
-l155:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l156
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l187:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l189
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l190
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l190:
 	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VMOVUPS.Z    (DX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R9*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z1
@@ -3699,60 +3134,60 @@ l155:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS      Z2, K1, (CX)(R9*4)
-	VMOVUPS.Z    (BX)(R9*4), K1, Z0
+	VMOVUPS.Z    (DX)(R9*4), K1, Z0
 	VADDPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (BX)(R9*4)
+	VMOVUPS      Z0, K1, (DX)(R9*4)
 	ADDQ         R10, R9
 
-l156:
+l189:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l151
+	JG    l182
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpStoreRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32ExpSumRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32ExpStoreRowsFloat16X(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32ExpSumRowsFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l157:
+l191:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JG           l159
+	JG           l193
 
-l158:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l192:
+	TESTQ      SI, SI
+	JZ         l194
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l194:
 	VCVTPH2PS    (AX)(R9*2), Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	VCVTPH2PS    32(AX)(R9*2), Z3
 	VSUBPS       Z2, Z3, Z3
@@ -3817,31 +3252,30 @@ l158:
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
 	VCMPPS       $0x06, Z1, Z9, K1
 	VSCALEFPS.Z  Z9, Z12, K1, Z12
-	VMOVUPS      Z6, (CX)(R9*4)
-	VMOVUPS      Z10, 64(CX)(R9*4)
-	VMOVUPS      Z11, 128(CX)(R9*4)
-	VMOVUPS      Z12, 192(CX)(R9*4)
 	VADDPS       Z11, Z6, Z6
 	VADDPS       Z12, Z10, Z10
 	VADDPS       Z10, Z6, Z6
 	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l158
+	JLE          l192
 
-l159:
+l193:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l161
+	JG   l196
 
-l160:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l195:
+	TESTQ      SI, SI
+	JZ         l197
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l197:
 	VCVTPH2PS    (AX)(R9*2), Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z2
@@ -3864,13 +3298,12 @@ l160:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z1
 	VCMPPS       $0x06, Z1, Z2, K1
 	VSCALEFPS.Z  Z2, Z3, K1, Z3
-	VMOVUPS      Z3, (CX)(R9*4)
 	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l160
+	JLE          l195
 
-l161:
+l196:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -3879,59 +3312,60 @@ l161:
 	VADDPS        X1, X0, X0
 	VMOVSHDUP     X0, X1
 	VADDPS        X1, X0, X0
-	VMOVSS        (BX), X1
+	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
-	VMOVSS        X0, (BX)
+	VMOVSS        X0, (DX)
 	MOVQ          t+0(FP), R9
 	MOVQ          208(R9), R9
 	LEAQ          (AX)(R9*2), AX
-	LEAQ          (CX)(R9*4), CX
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
+	MOVQ          SI, R10
 	IMULQ         R9, R10
-	ADDQ          R10, SI
+	ADDQ          R10, BX
+	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	ADDQ          $0x04, BX
 	DECQ          R8
-	JG            l157
+	JG            l191
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpStoreRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32ExpSumRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, AVX512VL, MMX+
-TEXT ·avx512Float32ExpStoreRowsBFloat16X(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32ExpSumRowsBFloat16X(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l162:
+l198:
 	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JG           l164
+	JG           l200
 
-l163:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
+l199:
+	TESTQ      SI, SI
+	JZ         l201
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l201:
 	VPMOVZXWD    (AX)(R9*2), Z1
 	VPSLLD       $0x10, Z1, Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	VPMOVZXWD    32(AX)(R9*2), Z3
 	VPSLLD       $0x10, Z3, Z3
@@ -3999,32 +3433,31 @@ l163:
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
 	VCMPPS       $0x06, Z1, Z9, K1
 	VSCALEFPS.Z  Z9, Z12, K1, Z12
-	VMOVUPS      Z6, (CX)(R9*4)
-	VMOVUPS      Z10, 64(CX)(R9*4)
-	VMOVUPS      Z11, 128(CX)(R9*4)
-	VMOVUPS      Z12, 192(CX)(R9*4)
 	VADDPS       Z11, Z6, Z6
 	VADDPS       Z12, Z10, Z10
 	VADDPS       Z10, Z6, Z6
 	VADDPS       Z0, Z6, Z0
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l163
+	JLE          l199
 
-l164:
+l200:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l166
+	JG   l203
 
-l165:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l202:
+	TESTQ      SI, SI
+	JZ         l204
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l204:
 	VPMOVZXWD    (AX)(R9*2), Z1
 	VPSLLD       $0x10, Z1, Z1
-	VBROADCASTSS (DX), Z2
+	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSS c4b400000<>+0(SB), Z2
@@ -4047,13 +3480,243 @@ l165:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z1
 	VCMPPS       $0x06, Z1, Z2, K1
 	VSCALEFPS.Z  Z2, Z3, K1, Z3
-	VMOVUPS      Z3, (CX)(R9*4)
 	VADDPS       Z0, Z3, Z0
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l165
+	JLE          l202
 
-l166:
+l203:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (DX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (DX)
+	MOVQ          t+0(FP), R9
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*2), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
+	ADDQ          $0x04, CX
+	ADDQ          $0x04, DX
+	DECQ          R8
+	JG            l198
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpStoreRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32ExpStoreRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 232(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l205:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l207
+
+l206:
+	TESTQ      DI, DI
+	JZ         l208
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l208:
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VSUBPS       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VSUBPS       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R12), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R10*4)
+	VMOVUPS      Z10, 64(CX)(R10*4)
+	VMOVUPS      Z11, 128(CX)(R10*4)
+	VMOVUPS      Z12, 192(CX)(R10*4)
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l206
+
+l207:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l210
+
+l209:
+	TESTQ      DI, DI
+	JZ         l211
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l211:
+	VMOVUPS      (AX)(R10*4), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R12), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R10*4)
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l209
+
+l210:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l212
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l213
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l213:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R12), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K2
+	VSCALEFPS.Z  Z2, Z3, K2, Z3
+	VMOVUPS      Z3, K1, (CX)(R10*4)
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVAPS      Z3, K1, Z1
+	VADDPS       Z0, Z1, Z0
+	ADDQ         R11, R10
+
+l212:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -4065,24 +3728,23 @@ l166:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*2), AX
-	LEAQ          (CX)(R9*4), CX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	LEAQ          (CX)(R10*4), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          R8
-	JG            l162
+	DECQ          R9
+	JG            l205
 	VZEROUPPER
 	RET
 
-// func avx512Float32ExpAffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// func avx512Float32ExpStoreColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpAffineRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32ExpStoreColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -4090,278 +3752,49 @@ TEXT ·avx512Float32ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l167:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x40, R12
-	CMPQ R11, R12
-	JG   l169
+l214:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l216
 
-l168:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   128(DI)(R13*1)
-	PREFETCHT1   192(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	PREFETCHT1   128(R8)(R13*1)
-	PREFETCHT1   192(R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Z0
-	VBROADCASTSS (DX), Z1
+l215:
+	TESTQ      DI, DI
+	JZ         l217
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l217:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R11*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R11*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R11*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R13), Z5
-	VFMADD231PS  Z0, Z5, Z4
-	VBROADCASTSS c4b400000<>+0(SB), Z6
-	VFMADD231PS  Z2, Z5, Z6
-	VBROADCASTSS c4b400000<>+0(SB), Z7
-	VFMADD231PS  Z3, Z5, Z7
-	VBROADCASTSS c4b400000<>+0(SB), Z8
-	VFMADD231PS  Z1, Z5, Z8
-	VBROADCASTSS c4b400000<>+0(SB), Z9
-	VSUBPS       Z9, Z4, Z4
-	VSUBPS       Z9, Z6, Z6
-	VSUBPS       Z9, Z7, Z7
-	VSUBPS       Z9, Z8, Z8
-	VFMSUB213PS  Z4, Z5, Z0
-	VFMSUB213PS  Z6, Z5, Z2
-	VFMSUB213PS  Z7, Z5, Z3
-	VFMSUB213PS  Z8, Z5, Z1
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
-	VBROADCASTSS c3c1e7544<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3d635ba9<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3e75fcde<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3f317215<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS c3f800000<>+0(SB), Z12
-	VFMADD213PS  Z12, Z0, Z5
-	VFMADD213PS  Z12, Z2, Z9
-	VFMADD213PS  Z12, Z3, Z10
-	VFMADD213PS  Z12, Z1, Z11
-	VBROADCASTSS cc2fc0000<>+0(SB), Z0
-	VCMPPS       $0x06, Z0, Z4, K1
-	VSCALEFPS.Z  Z4, Z5, K1, Z5
-	VCMPPS       $0x06, Z0, Z6, K1
-	VSCALEFPS.Z  Z6, Z9, K1, Z9
-	VCMPPS       $0x06, Z0, Z7, K1
-	VSCALEFPS.Z  Z7, Z10, K1, Z10
-	VCMPPS       $0x06, Z0, Z8, K1
-	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VBROADCASTSS (SI), Z0
-	VBROADCASTSS (BX), Z1
-	VFMADD213PS  Z0, Z1, Z5
-	VFMADD213PS  Z0, Z1, Z9
-	VFMADD213PS  Z0, Z1, Z10
-	VFMADD213PS  Z0, Z1, Z11
-	VMOVUPS      Z5, (CX)(R11*4)
-	VMOVUPS      Z9, 64(CX)(R11*4)
-	VMOVUPS      Z10, 128(CX)(R11*4)
-	VMOVUPS      Z11, 192(CX)(R11*4)
-	ADDQ         $0x40, R11
-	CMPQ         R11, R12
-	JLE          l168
-
-l169:
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l171
-
-l170:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
-	VFMADD231PS  Z0, Z2, Z1
-	VBROADCASTSS c4b400000<>+0(SB), Z3
-	VSUBPS       Z3, Z1, Z1
-	VFMSUB213PS  Z1, Z2, Z0
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS cc2fc0000<>+0(SB), Z0
-	VCMPPS       $0x06, Z0, Z1, K1
-	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VBROADCASTSS (SI), Z0
-	VBROADCASTSS (BX), Z1
-	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, (CX)(R11*4)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l170
-
-l171:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l172
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS.Z    (AX)(R11*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
-	VFMADD231PS  Z0, Z2, Z1
-	VBROADCASTSS c4b400000<>+0(SB), Z3
-	VSUBPS       Z3, Z1, Z1
-	VFMSUB213PS  Z1, Z2, Z0
-	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
-	VBROADCASTSS c3c1e7544<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3d635ba9<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3e75fcde<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f317215<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS c3f800000<>+0(SB), Z3
-	VFMADD213PS  Z3, Z0, Z2
-	VBROADCASTSS cc2fc0000<>+0(SB), Z0
-	VCMPPS       $0x06, Z0, Z1, K2
-	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VBROADCASTSS (SI), Z0
-	VBROADCASTSS (BX), Z1
-	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R11*4)
-	ADDQ         R12, R11
-
-l172:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*4), AX
-	LEAQ  (CX)(R11*4), CX
-	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	ADDQ  $0x04, DX
-	ADDQ  $0x04, BX
-	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l167
-	VZEROUPPER
-	RET
-
-// func avx512Float32ExpAffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ExpAffineColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
-	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
-
-l173:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x40, R12
-	CMPQ R11, R12
-	JG   l175
-
-l174:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   128(DI)(R13*1)
-	PREFETCHT1   192(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	PREFETCHT1   128(R8)(R13*1)
-	PREFETCHT1   192(R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Z0
-	VMOVUPS      (DX)(R11*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R11*4), Z1
-	VMOVUPS      64(DX)(R11*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(DX)(R10*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R11*4), Z2
-	VMOVUPS      128(DX)(R11*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(DX)(R10*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R11*4), Z3
-	VMOVUPS      192(DX)(R11*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(DX)(R10*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R12
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R13), Z5
+	VBROADCASTSS 240(R12), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z1, Z5, Z6
@@ -4416,44 +3849,46 @@ l174:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (SI)(R11*4), Z0
-	VMOVUPS      (BX)(R11*4), Z1
-	VFMADD213PS  Z0, Z1, Z5
-	VMOVUPS      64(SI)(R11*4), Z0
-	VMOVUPS      64(BX)(R11*4), Z1
-	VFMADD213PS  Z0, Z1, Z9
-	VMOVUPS      128(SI)(R11*4), Z0
-	VMOVUPS      128(BX)(R11*4), Z1
-	VFMADD213PS  Z0, Z1, Z10
-	VMOVUPS      192(SI)(R11*4), Z0
-	VMOVUPS      192(BX)(R11*4), Z1
-	VFMADD213PS  Z0, Z1, Z11
-	VMOVUPS      Z5, (CX)(R11*4)
-	VMOVUPS      Z9, 64(CX)(R11*4)
-	VMOVUPS      Z10, 128(CX)(R11*4)
-	VMOVUPS      Z11, 192(CX)(R11*4)
-	ADDQ         $0x40, R11
-	CMPQ         R11, R12
-	JLE          l174
+	VMOVUPS      Z5, (CX)(R10*4)
+	VMOVUPS      Z9, 64(CX)(R10*4)
+	VMOVUPS      Z10, 128(CX)(R10*4)
+	VMOVUPS      Z11, 192(CX)(R10*4)
+	VMOVUPS      (BX)(R10*4), Z0
+	VADDPS       Z0, Z5, Z0
+	VMOVUPS      64(BX)(R10*4), Z1
+	VADDPS       Z1, Z9, Z1
+	VMOVUPS      128(BX)(R10*4), Z2
+	VADDPS       Z2, Z10, Z2
+	VMOVUPS      192(BX)(R10*4), Z3
+	VADDPS       Z3, Z11, Z3
+	VMOVUPS      Z0, (BX)(R10*4)
+	VMOVUPS      Z1, 64(BX)(R10*4)
+	VMOVUPS      Z2, 128(BX)(R10*4)
+	VMOVUPS      Z3, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l215
 
-l175:
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l177
+l216:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l219
 
-l176:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Z0
-	VMOVUPS      (DX)(R11*4), Z1
+l218:
+	TESTQ      DI, DI
+	JZ         l220
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l220:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R12
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R12), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -4472,33 +3907,35 @@ l176:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (SI)(R11*4), Z0
-	VMOVUPS      (BX)(R11*4), Z1
-	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, (CX)(R11*4)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l176
+	VMOVUPS      Z2, (CX)(R10*4)
+	VMOVUPS      (BX)(R10*4), Z0
+	VADDPS       Z0, Z2, Z0
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l218
 
-l177:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l178
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS.Z    (AX)(R11*4), K1, Z0
-	VMOVUPS.Z    (DX)(R11*4), K1, Z1
+l219:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l221
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l222
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l222:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R12
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R12), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -4517,24 +3954,887 @@ l177:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (SI)(R11*4), K1, Z0
-	VMOVUPS.Z    (BX)(R11*4), K1, Z1
-	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMOVUPS      Z2, K1, (CX)(R10*4)
+	VMOVUPS.Z    (BX)(R10*4), K1, Z0
+	VADDPS       Z0, Z2, Z0
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
 
-l178:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*4), AX
-	LEAQ  (CX)(R11*4), CX
+l221:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l214
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpStoreRowsFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32ExpStoreRowsFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 232(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l223:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l225
+
+l224:
+	TESTQ      DI, DI
+	JZ         l226
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l226:
+	VCVTPH2PS    (AX)(R10*2), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VCVTPH2PS    32(AX)(R10*2), Z3
+	VSUBPS       Z2, Z3, Z3
+	VCVTPH2PS    64(AX)(R10*2), Z4
+	VSUBPS       Z2, Z4, Z4
+	VCVTPH2PS    96(AX)(R10*2), Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R12), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R10*4)
+	VMOVUPS      Z10, 64(CX)(R10*4)
+	VMOVUPS      Z11, 128(CX)(R10*4)
+	VMOVUPS      Z12, 192(CX)(R10*4)
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l224
+
+l225:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l228
+
+l227:
+	TESTQ      DI, DI
+	JZ         l229
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l229:
+	VCVTPH2PS    (AX)(R10*2), Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R12), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R10*4)
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l227
+
+l228:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*2), AX
+	LEAQ          (CX)(R10*4), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R9
+	JG            l223
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpStoreRowsBFloat16X(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, MMX+
+TEXT ·avx512Float32ExpStoreRowsBFloat16X(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 168(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 216(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 232(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
+
+l230:
+	XORQ         R10, R10
+	VBROADCASTSS c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l232
+
+l231:
+	TESTQ      DI, DI
+	JZ         l233
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l233:
+	VPMOVZXWD    (AX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	VPMOVZXWD    32(AX)(R10*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z2, Z3, Z3
+	VPMOVZXWD    64(AX)(R10*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z2, Z4, Z4
+	VPMOVZXWD    96(AX)(R10*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z2, Z5, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z5
+	VBROADCASTSS 240(R12), Z6
+	VFMADD231PS  Z1, Z6, Z5
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z6, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z4, Z6, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VFMADD231PS  Z2, Z6, Z9
+	VBROADCASTSS c4b400000<>+0(SB), Z10
+	VSUBPS       Z10, Z5, Z5
+	VSUBPS       Z10, Z7, Z7
+	VSUBPS       Z10, Z8, Z8
+	VSUBPS       Z10, Z9, Z9
+	VFMSUB213PS  Z5, Z6, Z1
+	VFMSUB213PS  Z7, Z6, Z3
+	VFMSUB213PS  Z8, Z6, Z4
+	VFMSUB213PS  Z9, Z6, Z2
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z6
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z12
+	VBROADCASTSS c3c1e7544<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3d635ba9<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3e75fcde<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f317215<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS c3f800000<>+0(SB), Z13
+	VFMADD213PS  Z13, Z1, Z6
+	VFMADD213PS  Z13, Z3, Z10
+	VFMADD213PS  Z13, Z4, Z11
+	VFMADD213PS  Z13, Z2, Z12
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z5, K1
+	VSCALEFPS.Z  Z5, Z6, K1, Z6
+	VCMPPS       $0x06, Z1, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z1, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VCMPPS       $0x06, Z1, Z9, K1
+	VSCALEFPS.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R10*4)
+	VMOVUPS      Z10, 64(CX)(R10*4)
+	VMOVUPS      Z11, 128(CX)(R10*4)
+	VMOVUPS      Z12, 192(CX)(R10*4)
+	VADDPS       Z11, Z6, Z6
+	VADDPS       Z12, Z10, Z10
+	VADDPS       Z10, Z6, Z6
+	VADDPS       Z0, Z6, Z0
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l231
+
+l232:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l235
+
+l234:
+	TESTQ      DI, DI
+	JZ         l236
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l236:
+	VPMOVZXWD    (AX)(R10*2), Z1
+	VPSLLD       $0x10, Z1, Z1
+	VBROADCASTSS (DX), Z2
+	VSUBPS       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS c4b400000<>+0(SB), Z2
+	VBROADCASTSS 240(R12), Z3
+	VFMADD231PS  Z1, Z3, Z2
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VSUBPS       Z4, Z2, Z2
+	VFMSUB213PS  Z2, Z3, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z3
+	VBROADCASTSS c3c1e7544<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3d635ba9<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3e75fcde<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f317215<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS c3f800000<>+0(SB), Z4
+	VFMADD213PS  Z4, Z1, Z3
+	VBROADCASTSS cc2fc0000<>+0(SB), Z1
+	VCMPPS       $0x06, Z1, Z2, K1
+	VSCALEFPS.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R10*4)
+	VADDPS       Z0, Z3, Z0
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l234
+
+l235:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (BX), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*2), AX
+	LEAQ          (CX)(R10*4), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          $0x04, DX
+	ADDQ          $0x04, BX
+	DECQ          R9
+	JG            l230
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpAffineRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32ExpAffineRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l237:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l239
+
+l238:
+	TESTQ      R9, R9
+	JZ         l240
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	PREFETCHT1 128(DI)(R14*1)
+	PREFETCHT1 192(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l240
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+	PREFETCHT1 128(R8)(R14*1)
+	PREFETCHT1 192(R8)(R14*1)
+
+l240:
+	VMOVUPS      (AX)(R12*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R12*4), Z2
+	VSUBPS       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R12*4), Z3
+	VSUBPS       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R12*4), Z4
+	VSUBPS       Z1, Z4, Z1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R14), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z2, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z3, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z1, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z2
+	VFMSUB213PS  Z7, Z5, Z3
+	VFMSUB213PS  Z8, Z5, Z1
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3c1e7544<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3d635ba9<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3e75fcde<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3f317215<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS c3f800000<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z2, Z9
+	VFMADD213PS  Z12, Z3, Z10
+	VFMADD213PS  Z12, Z1, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VFMADD213PS  Z0, Z1, Z9
+	VFMADD213PS  Z0, Z1, Z10
+	VFMADD213PS  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R12*4)
+	VMOVUPS      Z9, 64(CX)(R12*4)
+	VMOVUPS      Z10, 128(CX)(R12*4)
+	VMOVUPS      Z11, 192(CX)(R12*4)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l238
+
+l239:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l242
+
+l241:
+	TESTQ      R9, R9
+	JZ         l243
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l243
+	PREFETCHT1 (R8)(R14*1)
+
+l243:
+	VMOVUPS      (AX)(R12*4), Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R14), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS c3c1e7544<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d635ba9<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fcde<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317215<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R12*4)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l241
+
+l242:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l244
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l245
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l245
+	PREFETCHT1 (R8)(R14*1)
+
+l245:
+	VMOVUPS.Z    (AX)(R12*4), K1, Z0
+	VBROADCASTSS (DX), Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R14), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS c3c1e7544<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d635ba9<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fcde<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317215<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (BX), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R12*4)
+	ADDQ         R13, R12
+
+l244:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	DECQ  R10
-	JG    l173
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	ADDQ  $0x04, DX
+	ADDQ  $0x04, BX
+	ADDQ  $0x04, SI
+	DECQ  R11
+	JG    l237
+	VZEROUPPER
+	RET
+
+// func avx512Float32ExpAffineColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l246:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l248
+
+l247:
+	TESTQ      R9, R9
+	JZ         l249
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	PREFETCHT1 128(DI)(R14*1)
+	PREFETCHT1 192(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l249
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+	PREFETCHT1 128(R8)(R14*1)
+	PREFETCHT1 192(R8)(R14*1)
+
+l249:
+	VMOVUPS      (AX)(R12*4), Z0
+	VMOVUPS      (DX)(R12*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R12*4), Z1
+	VMOVUPS      64(DX)(R12*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R12*4), Z2
+	VMOVUPS      128(DX)(R12*4), Z3
+	VSUBPS       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R12*4), Z3
+	VMOVUPS      192(DX)(R12*4), Z4
+	VSUBPS       Z4, Z3, Z3
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS c4b400000<>+0(SB), Z4
+	VBROADCASTSS 240(R14), Z5
+	VFMADD231PS  Z0, Z5, Z4
+	VBROADCASTSS c4b400000<>+0(SB), Z6
+	VFMADD231PS  Z1, Z5, Z6
+	VBROADCASTSS c4b400000<>+0(SB), Z7
+	VFMADD231PS  Z2, Z5, Z7
+	VBROADCASTSS c4b400000<>+0(SB), Z8
+	VFMADD231PS  Z3, Z5, Z8
+	VBROADCASTSS c4b400000<>+0(SB), Z9
+	VSUBPS       Z9, Z4, Z4
+	VSUBPS       Z9, Z6, Z6
+	VSUBPS       Z9, Z7, Z7
+	VSUBPS       Z9, Z8, Z8
+	VFMSUB213PS  Z4, Z5, Z0
+	VFMSUB213PS  Z6, Z5, Z1
+	VFMSUB213PS  Z7, Z5, Z2
+	VFMSUB213PS  Z8, Z5, Z3
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z5
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z9
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z10
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z11
+	VBROADCASTSS c3c1e7544<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3d635ba9<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3e75fcde<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f317215<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS c3f800000<>+0(SB), Z12
+	VFMADD213PS  Z12, Z0, Z5
+	VFMADD213PS  Z12, Z1, Z9
+	VFMADD213PS  Z12, Z2, Z10
+	VFMADD213PS  Z12, Z3, Z11
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z4, K1
+	VSCALEFPS.Z  Z4, Z5, K1, Z5
+	VCMPPS       $0x06, Z0, Z6, K1
+	VSCALEFPS.Z  Z6, Z9, K1, Z9
+	VCMPPS       $0x06, Z0, Z7, K1
+	VSCALEFPS.Z  Z7, Z10, K1, Z10
+	VCMPPS       $0x06, Z0, Z8, K1
+	VSCALEFPS.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (SI)(R12*4), Z0
+	VMOVUPS      (BX)(R12*4), Z1
+	VFMADD213PS  Z0, Z1, Z5
+	VMOVUPS      64(SI)(R12*4), Z0
+	VMOVUPS      64(BX)(R12*4), Z1
+	VFMADD213PS  Z0, Z1, Z9
+	VMOVUPS      128(SI)(R12*4), Z0
+	VMOVUPS      128(BX)(R12*4), Z1
+	VFMADD213PS  Z0, Z1, Z10
+	VMOVUPS      192(SI)(R12*4), Z0
+	VMOVUPS      192(BX)(R12*4), Z1
+	VFMADD213PS  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R12*4)
+	VMOVUPS      Z9, 64(CX)(R12*4)
+	VMOVUPS      Z10, 128(CX)(R12*4)
+	VMOVUPS      Z11, 192(CX)(R12*4)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l247
+
+l248:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l251
+
+l250:
+	TESTQ      R9, R9
+	JZ         l252
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l252
+	PREFETCHT1 (R8)(R14*1)
+
+l252:
+	VMOVUPS      (AX)(R12*4), Z0
+	VMOVUPS      (DX)(R12*4), Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R14), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS c3c1e7544<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d635ba9<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fcde<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317215<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K1
+	VSCALEFPS.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (SI)(R12*4), Z0
+	VMOVUPS      (BX)(R12*4), Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R12*4)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l250
+
+l251:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l253
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l254
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l254
+	PREFETCHT1 (R8)(R14*1)
+
+l254:
+	VMOVUPS.Z    (AX)(R12*4), K1, Z0
+	VMOVUPS.Z    (DX)(R12*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS c4b400000<>+0(SB), Z1
+	VBROADCASTSS 240(R14), Z2
+	VFMADD231PS  Z0, Z2, Z1
+	VBROADCASTSS c4b400000<>+0(SB), Z3
+	VSUBPS       Z3, Z1, Z1
+	VFMSUB213PS  Z1, Z2, Z0
+	VBROADCASTSS c3aaddd0a<>+0(SB), Z2
+	VBROADCASTSS c3c1e7544<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3d635ba9<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3e75fcde<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f317215<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS c3f800000<>+0(SB), Z3
+	VFMADD213PS  Z3, Z0, Z2
+	VBROADCASTSS cc2fc0000<>+0(SB), Z0
+	VCMPPS       $0x06, Z0, Z1, K2
+	VSCALEFPS.Z  Z1, Z2, K2, Z2
+	VMOVUPS.Z    (SI)(R12*4), K1, Z0
+	VMOVUPS.Z    (BX)(R12*4), K1, Z1
+	VFMADD213PS  Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (CX)(R12*4)
+	ADDQ         R13, R12
+
+l253:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	DECQ  R11
+	JG    l246
 	VZEROUPPER
 	RET
 
@@ -4556,34 +4856,41 @@ TEXT ·avx512Float32ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l179:
-	XORQ         R11, R11
-	MOVQ         CX, R12
-	NEGQ         R12
-	ANDQ         $0x3f, R12
-	SHRQ         $0x02, R12
-	CMPQ         R12, R9
-	CMOVQGT      R9, R12
-	TESTQ        R12, R12
-	JZ           l180
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+l255:
+	XORQ       R12, R12
+	MOVQ       CX, R13
+	NEGQ       R13
+	ANDQ       $0x3f, R13
+	SHRQ       $0x02, R13
+	CMPQ       R13, R10
+	CMOVQGT    R10, R13
+	TESTQ      R13, R13
+	JZ         l256
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l257
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l257
+	PREFETCHT1 (R8)(R14*1)
+
+l257:
+	VMOVUPS.Z    (AX)(R12*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R14), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -4605,39 +4912,44 @@ l179:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMOVUPS      Z2, K1, (CX)(R12*4)
+	ADDQ         R13, R12
 
-l180:
-	MOVQ R9, R12
-	SUBQ $0x40, R12
-	CMPQ R11, R12
-	JG   l182
+l256:
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l259
 
-l181:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   128(DI)(R13*1)
-	PREFETCHT1   192(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	PREFETCHT1   128(R8)(R13*1)
-	PREFETCHT1   192(R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Z0
+l258:
+	TESTQ      R9, R9
+	JZ         l260
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	PREFETCHT1 128(DI)(R14*1)
+	PREFETCHT1 192(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l260
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+	PREFETCHT1 128(R8)(R14*1)
+	PREFETCHT1 192(R8)(R14*1)
+
+l260:
+	VMOVUPS      (AX)(R12*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R11*4), Z2
+	VMOVUPS      64(AX)(R12*4), Z2
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R11*4), Z3
+	VMOVUPS      128(AX)(R12*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R11*4), Z4
+	VMOVUPS      192(AX)(R12*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R13), Z5
+	VBROADCASTSS 240(R14), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z2, Z5, Z6
@@ -4698,32 +5010,37 @@ l181:
 	VFMADD213PS  Z0, Z1, Z9
 	VFMADD213PS  Z0, Z1, Z10
 	VFMADD213PS  Z0, Z1, Z11
-	VMOVNTPS     Z5, (CX)(R11*4)
-	VMOVNTPS     Z9, 64(CX)(R11*4)
-	VMOVNTPS     Z10, 128(CX)(R11*4)
-	VMOVNTPS     Z11, 192(CX)(R11*4)
-	ADDQ         $0x40, R11
-	CMPQ         R11, R12
-	JLE          l181
+	VMOVNTPS     Z5, (CX)(R12*4)
+	VMOVNTPS     Z9, 64(CX)(R12*4)
+	VMOVNTPS     Z10, 128(CX)(R12*4)
+	VMOVNTPS     Z11, 192(CX)(R12*4)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l258
 
-l182:
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l184
+l259:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l262
 
-l183:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*4), Z0
+l261:
+	TESTQ      R9, R9
+	JZ         l263
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l263
+	PREFETCHT1 (R8)(R14*1)
+
+l263:
+	VMOVUPS      (AX)(R12*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R14), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -4745,30 +5062,35 @@ l183:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVNTPS     Z2, (CX)(R11*4)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l183
+	VMOVNTPS     Z2, (CX)(R12*4)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l261
 
-l184:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l185
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+l262:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l264
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l265
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l265
+	PREFETCHT1 (R8)(R14*1)
+
+l265:
+	VMOVUPS.Z    (AX)(R12*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R14), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -4790,24 +5112,23 @@ l184:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VMOVUPS      Z2, K1, (CX)(R11*4)
-	ADDQ         R12, R11
+	VMOVUPS      Z2, K1, (CX)(R12*4)
+	ADDQ         R13, R12
 
-l185:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*4), AX
-	LEAQ  (CX)(R11*4), CX
+l264:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*4), AX
+	LEAQ  (CX)(R12*4), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l179
+	DECQ  R11
+	JG    l255
 	VZEROUPPER
 	RET
 
@@ -4829,37 +5150,44 @@ TEXT ·avx512Float32ExpAffineRowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l186:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x40, R12
-	CMPQ R11, R12
-	JG   l188
+l266:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l268
 
-l187:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VCVTPH2PS    (AX)(R11*2), Z0
+l267:
+	TESTQ      R9, R9
+	JZ         l269
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l269
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l269:
+	VCVTPH2PS    (AX)(R12*2), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R11*2), Z2
+	VCVTPH2PS    32(AX)(R12*2), Z2
 	VSUBPS       Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R11*2), Z3
+	VCVTPH2PS    64(AX)(R12*2), Z3
 	VSUBPS       Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R11*2), Z4
+	VCVTPH2PS    96(AX)(R12*2), Z4
 	VSUBPS       Z1, Z4, Z1
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R13), Z5
+	VBROADCASTSS 240(R14), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z2, Z5, Z6
@@ -4920,32 +5248,37 @@ l187:
 	VFMADD213PS  Z0, Z1, Z9
 	VFMADD213PS  Z0, Z1, Z10
 	VFMADD213PS  Z0, Z1, Z11
-	VCVTPS2PH    $0x00, Z5, (CX)(R11*2)
-	VCVTPS2PH    $0x00, Z9, 32(CX)(R11*2)
-	VCVTPS2PH    $0x00, Z10, 64(CX)(R11*2)
-	VCVTPS2PH    $0x00, Z11, 96(CX)(R11*2)
-	ADDQ         $0x40, R11
-	CMPQ         R11, R12
-	JLE          l187
+	VCVTPS2PH    $0x00, Z5, (CX)(R12*2)
+	VCVTPS2PH    $0x00, Z9, 32(CX)(R12*2)
+	VCVTPS2PH    $0x00, Z10, 64(CX)(R12*2)
+	VCVTPS2PH    $0x00, Z11, 96(CX)(R12*2)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l267
 
-l188:
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l190
+l268:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l271
 
-l189:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VCVTPH2PS    (AX)(R11*2), Z0
+l270:
+	TESTQ      R9, R9
+	JZ         l272
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l272
+	PREFETCHT1 (R8)(R14*1)
+
+l272:
+	VCVTPH2PS    (AX)(R12*2), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R14), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -4967,26 +5300,25 @@ l189:
 	VBROADCASTSS (SI), Z0
 	VBROADCASTSS (BX), Z1
 	VFMADD213PS  Z0, Z1, Z2
-	VCVTPS2PH    $0x00, Z2, (CX)(R11*2)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l189
+	VCVTPS2PH    $0x00, Z2, (CX)(R12*2)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l270
 
-l190:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*2), AX
-	LEAQ  (CX)(R11*2), CX
+l271:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*2), AX
+	LEAQ  (CX)(R12*2), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l186
+	DECQ  R11
+	JG    l266
 	VZEROUPPER
 	RET
 
@@ -5008,41 +5340,48 @@ TEXT ·avx512Float32ExpAffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l191:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x40, R12
-	CMPQ R11, R12
-	JG   l193
+l273:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x40, R13
+	CMPQ R12, R13
+	JG   l275
 
-l192:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	VPMOVZXWD    (AX)(R11*2), Z0
+l274:
+	TESTQ      R9, R9
+	JZ         l276
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l276
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+
+l276:
+	VPMOVZXWD    (AX)(R12*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R11*2), Z2
+	VPMOVZXWD    32(AX)(R12*2), Z2
 	VPSLLD       $0x10, Z2, Z2
 	VSUBPS       Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R11*2), Z3
+	VPMOVZXWD    64(AX)(R12*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VSUBPS       Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R11*2), Z4
+	VPMOVZXWD    96(AX)(R12*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VSUBPS       Z1, Z4, Z1
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z4
-	VBROADCASTSS 240(R13), Z5
+	VBROADCASTSS 240(R14), Z5
 	VFMADD231PS  Z0, Z5, Z4
 	VBROADCASTSS c4b400000<>+0(SB), Z6
 	VFMADD231PS  Z2, Z5, Z6
@@ -5113,7 +5452,7 @@ l192:
 	VCMPPS       $0x03, Z5, Z5, K1
 	VORPS        Z1, Z5, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, (CX)(R11*2)
+	VPMOVDW      Z0, (CX)(R12*2)
 	VPSRLD       $0x10, Z9, Z0
 	VBROADCASTSS c1<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -5124,7 +5463,7 @@ l192:
 	VCMPPS       $0x03, Z9, Z9, K1
 	VORPS        Z1, Z9, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(CX)(R11*2)
+	VPMOVDW      Z0, 32(CX)(R12*2)
 	VPSRLD       $0x10, Z10, Z0
 	VBROADCASTSS c1<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -5135,7 +5474,7 @@ l192:
 	VCMPPS       $0x03, Z10, Z10, K1
 	VORPS        Z1, Z10, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(CX)(R11*2)
+	VPMOVDW      Z0, 64(CX)(R12*2)
 	VPSRLD       $0x10, Z11, Z0
 	VBROADCASTSS c1<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -5146,30 +5485,35 @@ l192:
 	VCMPPS       $0x03, Z11, Z11, K1
 	VORPS        Z1, Z11, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(CX)(R11*2)
-	ADDQ         $0x40, R11
-	CMPQ         R11, R12
-	JLE          l192
+	VPMOVDW      Z0, 96(CX)(R12*2)
+	ADDQ         $0x40, R12
+	CMPQ         R12, R13
+	JLE          l274
 
-l193:
-	MOVQ R9, R12
-	SUBQ $0x10, R12
-	CMPQ R11, R12
-	JG   l195
+l275:
+	MOVQ R10, R13
+	SUBQ $0x10, R13
+	CMPQ R12, R13
+	JG   l278
 
-l194:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VPMOVZXWD    (AX)(R11*2), Z0
+l277:
+	TESTQ      R9, R9
+	JZ         l279
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l279
+	PREFETCHT1 (R8)(R14*1)
+
+l279:
+	VPMOVZXWD    (AX)(R12*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSS c4b400000<>+0(SB), Z1
-	VBROADCASTSS 240(R13), Z2
+	VBROADCASTSS 240(R14), Z2
 	VFMADD231PS  Z0, Z2, Z1
 	VBROADCASTSS c4b400000<>+0(SB), Z3
 	VSUBPS       Z3, Z1, Z1
@@ -5201,26 +5545,25 @@ l194:
 	VCMPPS       $0x03, Z2, Z2, K1
 	VORPS        Z1, Z2, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, (CX)(R11*2)
-	ADDQ         $0x10, R11
-	CMPQ         R11, R12
-	JLE          l194
+	VPMOVDW      Z0, (CX)(R12*2)
+	ADDQ         $0x10, R12
+	CMPQ         R12, R13
+	JLE          l277
 
-l195:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*2), AX
-	LEAQ  (CX)(R11*2), CX
+l278:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*2), AX
+	LEAQ  (CX)(R12*2), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R10
-	JG    l191
+	DECQ  R11
+	JG    l273
 	VZEROUPPER
 	RET
 
@@ -5251,14 +5594,14 @@ TEXT ·avx512Float32ExpAndTiesRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l196:
+l280:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l198
+	JG   l282
 
-l197:
+l281:
 	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -5350,15 +5693,15 @@ l197:
 	VMOVUPS      Z11, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l197
+	JLE          l281
 
-l198:
+l282:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l200
+	JG   l284
 
-l199:
+l283:
 	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS (DX), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -5393,13 +5736,13 @@ l199:
 	VMOVUPS      Z2, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l199
+	JLE          l283
 
-l200:
+l284:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l201
+	JZ           l285
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -5437,7 +5780,7 @@ l200:
 	VMOVUPS      Z2, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l201:
+l285:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -5446,7 +5789,7 @@ l201:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l196
+	JG   l280
 	VZEROUPPER
 	RET
 
@@ -5468,14 +5811,14 @@ TEXT ·avx512Float32ExpAndTiesColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l202:
+l286:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l204
+	JG   l288
 
-l203:
+l287:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -5579,15 +5922,15 @@ l203:
 	VMOVUPS      Z11, 192(CX)(R9*4)
 	ADDQ         $0x40, R9
 	CMPQ         R9, R10
-	JLE          l203
+	JLE          l287
 
-l204:
+l288:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l206
+	JG   l290
 
-l205:
+l289:
 	VMOVUPS      (AX)(R9*4), Z0
 	VMOVUPS      (DX)(R9*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -5622,13 +5965,13 @@ l205:
 	VMOVUPS      Z2, (CX)(R9*4)
 	ADDQ         $0x10, R9
 	CMPQ         R9, R10
-	JLE          l205
+	JLE          l289
 
-l206:
+l290:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l207
+	JZ           l291
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -5666,13 +6009,13 @@ l206:
 	VMOVUPS      Z2, K1, (CX)(R9*4)
 	ADDQ         R10, R9
 
-l207:
+l291:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	DECQ R8
-	JG   l202
+	JG   l286
 	VZEROUPPER
 	RET
 
@@ -5692,105 +6035,109 @@ TEXT ·avx512Float32AffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l208:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l210
+l292:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l294
 
-l209:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VMOVUPS      Z0, (CX)(R10*4)
-	VMOVUPS      Z2, 64(CX)(R10*4)
-	VMOVUPS      Z3, 128(CX)(R10*4)
-	VMOVUPS      Z1, 192(CX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l209
+l293:
+	TESTQ      R8, R8
+	JZ         l295
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l210:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l212
+l295:
+	VMOVUPS     (AX)(R11*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R11*4), Z4
+	VSUBPS      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R11*4), Z5
+	VSUBPS      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R11*4), Z6
+	VSUBPS      Z0, Z6, Z6
+	VFMADD213PS Z2, Z1, Z3
+	VFMADD213PS Z2, Z1, Z4
+	VFMADD213PS Z2, Z1, Z5
+	VFMADD213PS Z2, Z1, Z6
+	VMOVUPS     Z3, (CX)(R11*4)
+	VMOVUPS     Z4, 64(CX)(R11*4)
+	VMOVUPS     Z5, 128(CX)(R11*4)
+	VMOVUPS     Z6, 192(CX)(R11*4)
+	ADDQ        $0x40, R11
+	CMPQ        R11, R12
+	JLE         l293
 
-l211:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l211
+l294:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l297
 
-l212:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l213
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+l296:
+	TESTQ      R8, R8
+	JZ         l298
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
 
-l213:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l298:
+	VMOVUPS     (AX)(R11*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     Z3, (CX)(R11*4)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l296
+
+l297:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l299
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l300
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l300:
+	VMOVUPS.Z   (AX)(R11*4), K1, Z3
+	VSUBPS      Z0, Z3, Z0
+	VFMADD213PS Z2, Z1, Z0
+	VMOVUPS     Z0, K1, (CX)(R11*4)
+	ADDQ        R12, R11
+
+l299:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l208
+	DECQ  R10
+	JG    l292
 	VZEROUPPER
 	RET
 
@@ -5810,111 +6157,121 @@ TEXT ·avx512Float32AffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l214:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l216
+l301:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l303
 
-l215:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	PREFETCHT1  64(DI)(R12*1)
-	PREFETCHT1  128(DI)(R12*1)
-	PREFETCHT1  192(DI)(R12*1)
-	VMOVUPS     (AX)(R10*4), Z0
-	VMOVUPS     (DX)(R10*4), Z1
+l302:
+	TESTQ      R8, R8
+	JZ         l304
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l304:
+	VMOVUPS     (AX)(R11*4), Z0
+	VMOVUPS     (DX)(R11*4), Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS     64(AX)(R10*4), Z1
-	VMOVUPS     64(DX)(R10*4), Z2
+	VMOVUPS     64(AX)(R11*4), Z1
+	VMOVUPS     64(DX)(R11*4), Z2
 	VSUBPS      Z2, Z1, Z1
-	VMOVUPS     128(AX)(R10*4), Z2
-	VMOVUPS     128(DX)(R10*4), Z3
+	VMOVUPS     128(AX)(R11*4), Z2
+	VMOVUPS     128(DX)(R11*4), Z3
 	VSUBPS      Z3, Z2, Z2
-	VMOVUPS     192(AX)(R10*4), Z3
-	VMOVUPS     192(DX)(R10*4), Z4
+	VMOVUPS     192(AX)(R11*4), Z3
+	VMOVUPS     192(DX)(R11*4), Z4
 	VSUBPS      Z4, Z3, Z3
-	VMOVUPS     (SI)(R10*4), Z4
-	VMOVUPS     (BX)(R10*4), Z5
+	VMOVUPS     (SI)(R11*4), Z4
+	VMOVUPS     (BX)(R11*4), Z5
 	VFMADD213PS Z4, Z5, Z0
-	VMOVUPS     64(SI)(R10*4), Z4
-	VMOVUPS     64(BX)(R10*4), Z5
+	VMOVUPS     64(SI)(R11*4), Z4
+	VMOVUPS     64(BX)(R11*4), Z5
 	VFMADD213PS Z4, Z5, Z1
-	VMOVUPS     128(SI)(R10*4), Z4
-	VMOVUPS     128(BX)(R10*4), Z5
+	VMOVUPS     128(SI)(R11*4), Z4
+	VMOVUPS     128(BX)(R11*4), Z5
 	VFMADD213PS Z4, Z5, Z2
-	VMOVUPS     192(SI)(R10*4), Z4
-	VMOVUPS     192(BX)(R10*4), Z5
+	VMOVUPS     192(SI)(R11*4), Z4
+	VMOVUPS     192(BX)(R11*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     Z0, (CX)(R10*4)
-	VMOVUPS     Z1, 64(CX)(R10*4)
-	VMOVUPS     Z2, 128(CX)(R10*4)
-	VMOVUPS     Z3, 192(CX)(R10*4)
-	ADDQ        $0x40, R10
-	CMPQ        R10, R11
-	JLE         l215
+	VMOVUPS     Z0, (CX)(R11*4)
+	VMOVUPS     Z1, 64(CX)(R11*4)
+	VMOVUPS     Z2, 128(CX)(R11*4)
+	VMOVUPS     Z3, 192(CX)(R11*4)
+	ADDQ        $0x40, R11
+	CMPQ        R11, R12
+	JLE         l302
 
-l216:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l218
+l303:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l306
 
-l217:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMOVUPS     (AX)(R10*4), Z0
-	VMOVUPS     (DX)(R10*4), Z1
+l305:
+	TESTQ      R8, R8
+	JZ         l307
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l307:
+	VMOVUPS     (AX)(R11*4), Z0
+	VMOVUPS     (DX)(R11*4), Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS     (SI)(R10*4), Z1
-	VMOVUPS     (BX)(R10*4), Z2
+	VMOVUPS     (SI)(R11*4), Z1
+	VMOVUPS     (BX)(R11*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, (CX)(R10*4)
-	ADDQ        $0x10, R10
-	CMPQ        R10, R11
-	JLE         l217
+	VMOVUPS     Z0, (CX)(R11*4)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l305
 
-l218:
-	MOVQ        R8, R11
-	SUBQ        R10, R11
-	TESTQ       R11, R11
-	JZ          l219
-	MOVQ        $-1, R12
-	BZHIQ       R11, R12, R12
-	KMOVW       R12, K1
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMOVUPS.Z   (AX)(R10*4), K1, Z0
-	VMOVUPS.Z   (DX)(R10*4), K1, Z1
+l306:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l308
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l309
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l309:
+	VMOVUPS.Z   (AX)(R11*4), K1, Z0
+	VMOVUPS.Z   (DX)(R11*4), K1, Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS.Z   (SI)(R10*4), K1, Z1
-	VMOVUPS.Z   (BX)(R10*4), K1, Z2
+	VMOVUPS.Z   (SI)(R11*4), K1, Z1
+	VMOVUPS.Z   (BX)(R11*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, K1, (CX)(R10*4)
-	ADDQ        R11, R10
+	VMOVUPS     Z0, K1, (CX)(R11*4)
+	ADDQ        R12, R11
 
-l219:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l308:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l214
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l301
 	VZEROUPPER
 	RET
 
@@ -5934,130 +6291,134 @@ TEXT ·avx512Float32AffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l220:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l221
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+l310:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l311
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	TESTQ        R8, R8
+	JZ           l312
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
 
-l221:
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l223
+l312:
+	VMOVUPS.Z   (AX)(R11*4), K1, Z3
+	VSUBPS      Z0, Z3, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     Z3, K1, (CX)(R11*4)
+	ADDQ        R12, R11
 
-l222:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VMOVNTPS     Z0, (CX)(R10*4)
-	VMOVNTPS     Z2, 64(CX)(R10*4)
-	VMOVNTPS     Z3, 128(CX)(R10*4)
-	VMOVNTPS     Z1, 192(CX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l222
+l311:
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l314
 
-l223:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l225
+l313:
+	TESTQ      R8, R8
+	JZ         l315
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l224:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVNTPS     Z0, (CX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l224
+l315:
+	VMOVUPS     (AX)(R11*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R11*4), Z4
+	VSUBPS      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R11*4), Z5
+	VSUBPS      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R11*4), Z6
+	VSUBPS      Z0, Z6, Z6
+	VFMADD213PS Z2, Z1, Z3
+	VFMADD213PS Z2, Z1, Z4
+	VFMADD213PS Z2, Z1, Z5
+	VFMADD213PS Z2, Z1, Z6
+	VMOVNTPS    Z3, (CX)(R11*4)
+	VMOVNTPS    Z4, 64(CX)(R11*4)
+	VMOVNTPS    Z5, 128(CX)(R11*4)
+	VMOVNTPS    Z6, 192(CX)(R11*4)
+	ADDQ        $0x40, R11
+	CMPQ        R11, R12
+	JLE         l313
 
-l225:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l226
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+l314:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l317
 
-l226:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l316:
+	TESTQ      R8, R8
+	JZ         l318
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l318:
+	VMOVUPS     (AX)(R11*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVNTPS    Z3, (CX)(R11*4)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l316
+
+l317:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l319
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l320
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l320:
+	VMOVUPS.Z   (AX)(R11*4), K1, Z3
+	VSUBPS      Z0, Z3, Z0
+	VFMADD213PS Z2, Z1, Z0
+	VMOVUPS     Z0, K1, (CX)(R11*4)
+	ADDQ        R12, R11
+
+l319:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l220
+	DECQ  R10
+	JG    l310
 	VZEROUPPER
 	RET
 
@@ -6077,82 +6438,86 @@ TEXT ·avx512Float32AffineRowsFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l227:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l229
+l321:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l323
 
-l228:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
-	VCVTPS2PH    $0x00, Z2, 32(CX)(R10*2)
-	VCVTPS2PH    $0x00, Z3, 64(CX)(R10*2)
-	VCVTPS2PH    $0x00, Z1, 96(CX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l228
+l322:
+	TESTQ      R8, R8
+	JZ         l324
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l229:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l231
+l324:
+	VMOVUPS     (AX)(R11*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R11*4), Z4
+	VSUBPS      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R11*4), Z5
+	VSUBPS      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R11*4), Z6
+	VSUBPS      Z0, Z6, Z6
+	VFMADD213PS Z2, Z1, Z3
+	VFMADD213PS Z2, Z1, Z4
+	VFMADD213PS Z2, Z1, Z5
+	VFMADD213PS Z2, Z1, Z6
+	VCVTPS2PH   $0x00, Z3, (CX)(R11*2)
+	VCVTPS2PH   $0x00, Z4, 32(CX)(R11*2)
+	VCVTPS2PH   $0x00, Z5, 64(CX)(R11*2)
+	VCVTPS2PH   $0x00, Z6, 96(CX)(R11*2)
+	ADDQ        $0x40, R11
+	CMPQ        R11, R12
+	JLE         l322
 
-l230:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l230
+l323:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l326
 
-l231:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*2), CX
+l325:
+	TESTQ      R8, R8
+	JZ         l327
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l327:
+	VMOVUPS     (AX)(R11*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VCVTPS2PH   $0x00, Z3, (CX)(R11*2)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l325
+
+l326:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l227
+	DECQ  R10
+	JG    l321
 	VZEROUPPER
 	RET
 
@@ -6172,82 +6537,86 @@ TEXT ·avx512Float32AffineRowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l232:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l234
+l328:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l330
 
-l233:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R10*2), Z2
-	VSUBPS       Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R10*2), Z3
-	VSUBPS       Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R10*2), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
-	VCVTPS2PH    $0x00, Z2, 32(CX)(R10*2)
-	VCVTPS2PH    $0x00, Z3, 64(CX)(R10*2)
-	VCVTPS2PH    $0x00, Z1, 96(CX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l233
+l329:
+	TESTQ      R8, R8
+	JZ         l331
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
 
-l234:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l236
+l331:
+	VCVTPH2PS   (AX)(R11*2), Z3
+	VSUBPS      Z0, Z3, Z3
+	VCVTPH2PS   32(AX)(R11*2), Z4
+	VSUBPS      Z0, Z4, Z4
+	VCVTPH2PS   64(AX)(R11*2), Z5
+	VSUBPS      Z0, Z5, Z5
+	VCVTPH2PS   96(AX)(R11*2), Z6
+	VSUBPS      Z0, Z6, Z6
+	VFMADD213PS Z2, Z1, Z3
+	VFMADD213PS Z2, Z1, Z4
+	VFMADD213PS Z2, Z1, Z5
+	VFMADD213PS Z2, Z1, Z6
+	VCVTPS2PH   $0x00, Z3, (CX)(R11*2)
+	VCVTPS2PH   $0x00, Z4, 32(CX)(R11*2)
+	VCVTPS2PH   $0x00, Z5, 64(CX)(R11*2)
+	VCVTPS2PH   $0x00, Z6, 96(CX)(R11*2)
+	ADDQ        $0x40, R11
+	CMPQ        R11, R12
+	JLE         l329
 
-l235:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VCVTPS2PH    $0x00, Z0, (CX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l235
+l330:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l333
 
-l236:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
+l332:
+	TESTQ      R8, R8
+	JZ         l334
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l334:
+	VCVTPH2PS   (AX)(R11*2), Z3
+	VSUBPS      Z0, Z3, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VCVTPS2PH   $0x00, Z3, (CX)(R11*2)
+	ADDQ        $0x10, R11
+	CMPQ        R11, R12
+	JLE         l332
+
+l333:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l232
+	DECQ  R10
+	JG    l328
 	VZEROUPPER
 	RET
 
@@ -6267,132 +6636,136 @@ TEXT ·avx512Float32AffineRowsBFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l237:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l239
+l335:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l337
 
-l238:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VPSRLD       $0x10, Z0, Z4
+l336:
+	TESTQ      R8, R8
+	JZ         l338
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l338:
+	VMOVUPS      (AX)(R11*4), Z3
+	VSUBPS       Z0, Z3, Z3
+	VMOVUPS      64(AX)(R11*4), Z4
+	VSUBPS       Z0, Z4, Z4
+	VMOVUPS      128(AX)(R11*4), Z5
+	VSUBPS       Z0, Z5, Z5
+	VMOVUPS      192(AX)(R11*4), Z6
+	VSUBPS       Z0, Z6, Z6
+	VFMADD213PS  Z2, Z1, Z3
+	VFMADD213PS  Z2, Z1, Z4
+	VFMADD213PS  Z2, Z1, Z5
+	VFMADD213PS  Z2, Z1, Z6
+	VPSRLD       $0x10, Z3, Z7
+	VBROADCASTSS c1<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z7
+	VBROADCASTSS c7fff<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VPADDD       Z3, Z7, Z7
+	VBROADCASTSS c400000<>+0(SB), Z8
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z8, Z3, K1, Z7
+	VPSRLD       $0x10, Z7, Z7
+	VPMOVDW      Z7, (CX)(R11*2)
+	VPSRLD       $0x10, Z4, Z3
+	VBROADCASTSS c1<>+0(SB), Z7
+	VANDPS       Z7, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z7
+	VPADDD       Z7, Z3, Z3
+	VPADDD       Z4, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z7
+	VCMPPS       $0x03, Z4, Z4, K1
+	VORPS        Z7, Z4, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 32(CX)(R11*2)
+	VPSRLD       $0x10, Z5, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z5, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z5, Z5, K1
+	VORPS        Z4, Z5, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 64(CX)(R11*2)
+	VPSRLD       $0x10, Z6, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z6, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z6, Z6, K1
+	VORPS        Z4, Z6, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 96(CX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l336
+
+l337:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l340
+
+l339:
+	TESTQ      R8, R8
+	JZ         l341
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l341:
+	VMOVUPS      (AX)(R11*4), Z3
+	VSUBPS       Z0, Z3, Z3
+	VFMADD213PS  Z2, Z1, Z3
+	VPSRLD       $0x10, Z3, Z4
 	VBROADCASTSS c1<>+0(SB), Z5
 	VANDPS       Z5, Z4, Z4
 	VBROADCASTSS c7fff<>+0(SB), Z5
 	VPADDD       Z5, Z4, Z4
-	VPADDD       Z0, Z4, Z4
+	VPADDD       Z3, Z4, Z4
 	VBROADCASTSS c400000<>+0(SB), Z5
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z5, Z0, K1, Z4
-	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (CX)(R10*2)
-	VPSRLD       $0x10, Z2, Z0
-	VBROADCASTSS c1<>+0(SB), Z4
-	VANDPS       Z4, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z4
-	VPADDD       Z4, Z0, Z0
-	VPADDD       Z2, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z4
-	VCMPPS       $0x03, Z2, Z2, K1
-	VORPS        Z4, Z2, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(CX)(R10*2)
-	VPSRLD       $0x10, Z3, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
 	VCMPPS       $0x03, Z3, Z3, K1
-	VORPS        Z2, Z3, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(CX)(R10*2)
-	VPSRLD       $0x10, Z1, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z1, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z1, Z1, K1
-	VORPS        Z2, Z1, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(CX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l238
+	VORPS        Z5, Z3, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (CX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l339
 
-l239:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l241
-
-l240:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VPSRLD       $0x10, Z0, Z1
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VPADDD       Z0, Z1, Z1
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z2, Z0, K1, Z1
-	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (CX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l240
-
-l241:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*2), CX
+l340:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l237
+	DECQ  R10
+	JG    l335
 	VZEROUPPER
 	RET
 
@@ -6412,137 +6785,141 @@ TEXT ·avx512Float32AffineRowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l242:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l244
+l342:
+	XORQ         R11, R11
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l344
 
-l243:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z0
-	VPSLLD       $0x10, Z0, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R10*2), Z2
-	VPSLLD       $0x10, Z2, Z2
-	VSUBPS       Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R10*2), Z3
+l343:
+	TESTQ      R8, R8
+	JZ         l345
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l345:
+	VPMOVZXWD    (AX)(R11*2), Z3
 	VPSLLD       $0x10, Z3, Z3
-	VSUBPS       Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R10*2), Z4
+	VSUBPS       Z0, Z3, Z3
+	VPMOVZXWD    32(AX)(R11*2), Z4
 	VPSLLD       $0x10, Z4, Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (SI), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VPSRLD       $0x10, Z0, Z4
+	VSUBPS       Z0, Z4, Z4
+	VPMOVZXWD    64(AX)(R11*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z0, Z5, Z5
+	VPMOVZXWD    96(AX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VSUBPS       Z0, Z6, Z6
+	VFMADD213PS  Z2, Z1, Z3
+	VFMADD213PS  Z2, Z1, Z4
+	VFMADD213PS  Z2, Z1, Z5
+	VFMADD213PS  Z2, Z1, Z6
+	VPSRLD       $0x10, Z3, Z7
+	VBROADCASTSS c1<>+0(SB), Z8
+	VANDPS       Z8, Z7, Z7
+	VBROADCASTSS c7fff<>+0(SB), Z8
+	VPADDD       Z8, Z7, Z7
+	VPADDD       Z3, Z7, Z7
+	VBROADCASTSS c400000<>+0(SB), Z8
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z8, Z3, K1, Z7
+	VPSRLD       $0x10, Z7, Z7
+	VPMOVDW      Z7, (CX)(R11*2)
+	VPSRLD       $0x10, Z4, Z3
+	VBROADCASTSS c1<>+0(SB), Z7
+	VANDPS       Z7, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z7
+	VPADDD       Z7, Z3, Z3
+	VPADDD       Z4, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z7
+	VCMPPS       $0x03, Z4, Z4, K1
+	VORPS        Z7, Z4, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 32(CX)(R11*2)
+	VPSRLD       $0x10, Z5, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z5, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z5, Z5, K1
+	VORPS        Z4, Z5, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 64(CX)(R11*2)
+	VPSRLD       $0x10, Z6, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z6, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z6, Z6, K1
+	VORPS        Z4, Z6, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 96(CX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l343
+
+l344:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l347
+
+l346:
+	TESTQ      R8, R8
+	JZ         l348
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l348:
+	VPMOVZXWD    (AX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z0, Z3, Z3
+	VFMADD213PS  Z2, Z1, Z3
+	VPSRLD       $0x10, Z3, Z4
 	VBROADCASTSS c1<>+0(SB), Z5
 	VANDPS       Z5, Z4, Z4
 	VBROADCASTSS c7fff<>+0(SB), Z5
 	VPADDD       Z5, Z4, Z4
-	VPADDD       Z0, Z4, Z4
+	VPADDD       Z3, Z4, Z4
 	VBROADCASTSS c400000<>+0(SB), Z5
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z5, Z0, K1, Z4
-	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (CX)(R10*2)
-	VPSRLD       $0x10, Z2, Z0
-	VBROADCASTSS c1<>+0(SB), Z4
-	VANDPS       Z4, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z4
-	VPADDD       Z4, Z0, Z0
-	VPADDD       Z2, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z4
-	VCMPPS       $0x03, Z2, Z2, K1
-	VORPS        Z4, Z2, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(CX)(R10*2)
-	VPSRLD       $0x10, Z3, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
 	VCMPPS       $0x03, Z3, Z3, K1
-	VORPS        Z2, Z3, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(CX)(R10*2)
-	VPSRLD       $0x10, Z1, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z1, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z1, Z1, K1
-	VORPS        Z2, Z1, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(CX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l243
+	VORPS        Z5, Z3, K1, Z4
+	VPSRLD       $0x10, Z4, Z4
+	VPMOVDW      Z4, (CX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l346
 
-l244:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l246
-
-l245:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z0
-	VPSLLD       $0x10, Z0, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (SI), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VPSRLD       $0x10, Z0, Z1
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VPADDD       Z0, Z1, Z1
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z2, Z0, K1, Z1
-	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (CX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l245
-
-l246:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
+l347:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
-	DECQ  R9
-	JG    l242
+	DECQ  R10
+	JG    l342
 	VZEROUPPER
 	RET
 
@@ -6562,123 +6939,133 @@ TEXT ·avx512Float32ProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l247:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l249
-
-l248:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*4), Z4
-	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
-	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z4
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z2, 64(DX)(R10*4)
-	VMOVUPS      Z3, 128(DX)(R10*4)
-	VMOVUPS      Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l248
-
-l249:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l251
-
-l250:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
-	VMULPS       Z1, Z0, Z0
+l349:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l250
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l351
 
-l251:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l252
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+l350:
+	TESTQ      R8, R8
+	JZ         l352
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l352
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l252:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l352:
+	VMOVUPS (AX)(R11*4), Z2
+	VSUBPS  Z0, Z2, Z2
+	VMOVUPS 64(AX)(R11*4), Z3
+	VSUBPS  Z0, Z3, Z3
+	VMOVUPS 128(AX)(R11*4), Z4
+	VSUBPS  Z0, Z4, Z4
+	VMOVUPS 192(AX)(R11*4), Z5
+	VSUBPS  Z0, Z5, Z5
+	VMOVUPS (CX)(R11*4), Z6
+	VMULPS  Z6, Z2, Z2
+	VMOVUPS 64(CX)(R11*4), Z6
+	VMULPS  Z6, Z3, Z3
+	VMOVUPS 128(CX)(R11*4), Z6
+	VMULPS  Z6, Z4, Z4
+	VMOVUPS 192(CX)(R11*4), Z6
+	VMULPS  Z6, Z5, Z5
+	VMULPS  Z1, Z2, Z2
+	VMULPS  Z1, Z3, Z3
+	VMULPS  Z1, Z4, Z4
+	VMULPS  Z1, Z5, Z5
+	VMOVUPS Z2, (DX)(R11*4)
+	VMOVUPS Z3, 64(DX)(R11*4)
+	VMOVUPS Z4, 128(DX)(R11*4)
+	VMOVUPS Z5, 192(DX)(R11*4)
+	ADDQ    $0x40, R11
+	CMPQ    R11, R12
+	JLE     l350
+
+l351:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l354
+
+l353:
+	TESTQ      R8, R8
+	JZ         l355
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l355
+	PREFETCHT1 (DI)(R13*1)
+
+l355:
+	VMOVUPS (AX)(R11*4), Z2
+	VSUBPS  Z0, Z2, Z2
+	VMOVUPS (CX)(R11*4), Z3
+	VMULPS  Z3, Z2, Z2
+	VMULPS  Z1, Z2, Z2
+	VMOVUPS Z2, (DX)(R11*4)
+	ADDQ    $0x10, R11
+	CMPQ    R11, R12
+	JLE     l353
+
+l354:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l356
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l357
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l357
+	PREFETCHT1 (DI)(R13*1)
+
+l357:
+	VMOVUPS.Z (AX)(R11*4), K1, Z2
+	VSUBPS    Z0, Z2, Z0
+	VMOVUPS.Z (CX)(R11*4), K1, Z2
+	VMULPS    Z2, Z0, Z0
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R11*4)
+	ADDQ      R12, R11
+
+l356:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l247
+	DECQ  R10
+	JG    l349
 	VZEROUPPER
 	RET
 
@@ -6698,125 +7085,141 @@ TEXT ·avx512Float32ProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l253:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l255
+l358:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l360
 
-l254:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+l359:
+	TESTQ      R8, R8
+	JZ         l361
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l361
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l361:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z1
-	VMOVUPS      64(BX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z1
+	VMOVUPS      64(BX)(R11*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*4), Z2
-	VMOVUPS      128(BX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z2
+	VMOVUPS      128(BX)(R11*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*4), Z3
-	VMOVUPS      192(BX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z3
+	VMOVUPS      192(BX)(R11*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
+	VMOVUPS      64(CX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R10*4), Z4
+	VMOVUPS      128(CX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(CX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z4
 	VMULPS       Z4, Z0, Z0
 	VMULPS       Z4, Z1, Z1
 	VMULPS       Z4, Z2, Z2
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z1, 64(DX)(R10*4)
-	VMOVUPS      Z2, 128(DX)(R10*4)
-	VMOVUPS      Z3, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l254
+	VMOVUPS      Z0, (DX)(R11*4)
+	VMOVUPS      Z1, 64(DX)(R11*4)
+	VMOVUPS      Z2, 128(DX)(R11*4)
+	VMOVUPS      Z3, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l359
 
-l255:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l257
+l360:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l363
 
-l256:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+l362:
+	TESTQ      R8, R8
+	JZ         l364
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l364
+	PREFETCHT1 (DI)(R13*1)
+
+l364:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l256
+	VMOVUPS      Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l362
 
-l257:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l258
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+l363:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l365
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l366
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l366
+	PREFETCHT1 (DI)(R13*1)
+
+l366:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l258:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l365:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l253
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l358
 	VZEROUPPER
 	RET
 
@@ -6836,151 +7239,163 @@ TEXT ·avx512Float32ProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l259:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l260
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
+l367:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l368
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	TESTQ        R8, R8
+	JZ           l369
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l369
+	PREFETCHT1   (DI)(R13*1)
 
-l260:
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l262
+l369:
+	VMOVUPS.Z (AX)(R11*4), K1, Z2
+	VSUBPS    Z0, Z2, Z2
+	VMOVUPS.Z (CX)(R11*4), K1, Z3
+	VMULPS    Z3, Z2, Z2
+	VMULPS    Z1, Z2, Z2
+	VMOVUPS   Z2, K1, (DX)(R11*4)
+	ADDQ      R12, R11
 
-l261:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*4), Z4
-	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
-	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z4
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VMOVNTPS     Z0, (DX)(R10*4)
-	VMOVNTPS     Z2, 64(DX)(R10*4)
-	VMOVNTPS     Z3, 128(DX)(R10*4)
-	VMOVNTPS     Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l261
+l368:
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l371
 
-l262:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l264
+l370:
+	TESTQ      R8, R8
+	JZ         l372
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l372
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l263:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVNTPS     Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l263
+l372:
+	VMOVUPS  (AX)(R11*4), Z2
+	VSUBPS   Z0, Z2, Z2
+	VMOVUPS  64(AX)(R11*4), Z3
+	VSUBPS   Z0, Z3, Z3
+	VMOVUPS  128(AX)(R11*4), Z4
+	VSUBPS   Z0, Z4, Z4
+	VMOVUPS  192(AX)(R11*4), Z5
+	VSUBPS   Z0, Z5, Z5
+	VMOVUPS  (CX)(R11*4), Z6
+	VMULPS   Z6, Z2, Z2
+	VMOVUPS  64(CX)(R11*4), Z6
+	VMULPS   Z6, Z3, Z3
+	VMOVUPS  128(CX)(R11*4), Z6
+	VMULPS   Z6, Z4, Z4
+	VMOVUPS  192(CX)(R11*4), Z6
+	VMULPS   Z6, Z5, Z5
+	VMULPS   Z1, Z2, Z2
+	VMULPS   Z1, Z3, Z3
+	VMULPS   Z1, Z4, Z4
+	VMULPS   Z1, Z5, Z5
+	VMOVNTPS Z2, (DX)(R11*4)
+	VMOVNTPS Z3, 64(DX)(R11*4)
+	VMOVNTPS Z4, 128(DX)(R11*4)
+	VMOVNTPS Z5, 192(DX)(R11*4)
+	ADDQ     $0x40, R11
+	CMPQ     R11, R12
+	JLE      l370
 
-l264:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l265
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+l371:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l374
 
-l265:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l373:
+	TESTQ      R8, R8
+	JZ         l375
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l375
+	PREFETCHT1 (DI)(R13*1)
+
+l375:
+	VMOVUPS  (AX)(R11*4), Z2
+	VSUBPS   Z0, Z2, Z2
+	VMOVUPS  (CX)(R11*4), Z3
+	VMULPS   Z3, Z2, Z2
+	VMULPS   Z1, Z2, Z2
+	VMOVNTPS Z2, (DX)(R11*4)
+	ADDQ     $0x10, R11
+	CMPQ     R11, R12
+	JLE      l373
+
+l374:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l376
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l377
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l377
+	PREFETCHT1 (DI)(R13*1)
+
+l377:
+	VMOVUPS.Z (AX)(R11*4), K1, Z2
+	VSUBPS    Z0, Z2, Z0
+	VMOVUPS.Z (CX)(R11*4), K1, Z2
+	VMULPS    Z2, Z0, Z0
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R11*4)
+	ADDQ      R12, R11
+
+l376:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l259
+	DECQ  R10
+	JG    l367
 	VZEROUPPER
 	RET
 
@@ -7000,95 +7415,103 @@ TEXT ·avx512Float32ProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l266:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l268
-
-l267:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R10*2), Z2
-	VSUBPS       Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R10*2), Z3
-	VSUBPS       Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R10*2), Z4
-	VSUBPS       Z1, Z4, Z1
-	VCVTPH2PS    (CX)(R10*2), Z4
-	VMULPS       Z4, Z0, Z0
-	VCVTPH2PS    32(CX)(R10*2), Z4
-	VMULPS       Z4, Z2, Z2
-	VCVTPH2PS    64(CX)(R10*2), Z4
-	VMULPS       Z4, Z3, Z3
-	VCVTPH2PS    96(CX)(R10*2), Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
-	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
-	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
-	VCVTPS2PH    $0x00, Z1, 96(DX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l267
-
-l268:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l270
-
-l269:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VCVTPH2PS    (CX)(R10*2), Z1
-	VMULPS       Z1, Z0, Z0
+l378:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l269
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l380
 
-l270:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l379:
+	TESTQ      R8, R8
+	JZ         l381
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l381
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l381:
+	VCVTPH2PS (AX)(R11*2), Z2
+	VSUBPS    Z0, Z2, Z2
+	VCVTPH2PS 32(AX)(R11*2), Z3
+	VSUBPS    Z0, Z3, Z3
+	VCVTPH2PS 64(AX)(R11*2), Z4
+	VSUBPS    Z0, Z4, Z4
+	VCVTPH2PS 96(AX)(R11*2), Z5
+	VSUBPS    Z0, Z5, Z5
+	VCVTPH2PS (CX)(R11*2), Z6
+	VMULPS    Z6, Z2, Z2
+	VCVTPH2PS 32(CX)(R11*2), Z6
+	VMULPS    Z6, Z3, Z3
+	VCVTPH2PS 64(CX)(R11*2), Z6
+	VMULPS    Z6, Z4, Z4
+	VCVTPH2PS 96(CX)(R11*2), Z6
+	VMULPS    Z6, Z5, Z5
+	VMULPS    Z1, Z2, Z2
+	VMULPS    Z1, Z3, Z3
+	VMULPS    Z1, Z4, Z4
+	VMULPS    Z1, Z5, Z5
+	VCVTPS2PH $0x00, Z2, (DX)(R11*2)
+	VCVTPS2PH $0x00, Z3, 32(DX)(R11*2)
+	VCVTPS2PH $0x00, Z4, 64(DX)(R11*2)
+	VCVTPS2PH $0x00, Z5, 96(DX)(R11*2)
+	ADDQ      $0x40, R11
+	CMPQ      R11, R12
+	JLE       l379
+
+l380:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l383
+
+l382:
+	TESTQ      R8, R8
+	JZ         l384
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l384
+	PREFETCHT1 (DI)(R13*1)
+
+l384:
+	VCVTPH2PS (AX)(R11*2), Z2
+	VSUBPS    Z0, Z2, Z2
+	VCVTPH2PS (CX)(R11*2), Z3
+	VMULPS    Z3, Z2, Z2
+	VMULPS    Z1, Z2, Z2
+	VCVTPS2PH $0x00, Z2, (DX)(R11*2)
+	ADDQ      $0x10, R11
+	CMPQ      R11, R12
+	JLE       l382
+
+l383:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l266
+	DECQ  R10
+	JG    l378
 	VZEROUPPER
 	RET
 
@@ -7108,155 +7531,163 @@ TEXT ·avx512Float32ProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l271:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l273
-
-l272:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z0
-	VPSLLD       $0x10, Z0, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R10*2), Z2
-	VPSLLD       $0x10, Z2, Z2
-	VSUBPS       Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R10*2), Z3
-	VPSLLD       $0x10, Z3, Z3
-	VSUBPS       Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VSUBPS       Z1, Z4, Z1
-	VPMOVZXWD    (CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z0, Z0
-	VPMOVZXWD    32(CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z2, Z2
-	VPMOVZXWD    64(CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z3, Z3
-	VPMOVZXWD    96(CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VPSRLD       $0x10, Z0, Z4
-	VBROADCASTSS c1<>+0(SB), Z5
-	VANDPS       Z5, Z4, Z4
-	VBROADCASTSS c7fff<>+0(SB), Z5
-	VPADDD       Z5, Z4, Z4
-	VPADDD       Z0, Z4, Z4
-	VBROADCASTSS c400000<>+0(SB), Z5
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z5, Z0, K1, Z4
-	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (DX)(R10*2)
-	VPSRLD       $0x10, Z2, Z0
-	VBROADCASTSS c1<>+0(SB), Z4
-	VANDPS       Z4, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z4
-	VPADDD       Z4, Z0, Z0
-	VPADDD       Z2, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z4
-	VCMPPS       $0x03, Z2, Z2, K1
-	VORPS        Z4, Z2, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(DX)(R10*2)
-	VPSRLD       $0x10, Z3, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z3, Z3, K1
-	VORPS        Z2, Z3, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(DX)(R10*2)
-	VPSRLD       $0x10, Z1, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z1, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z1, Z1, K1
-	VORPS        Z2, Z1, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(DX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l272
-
-l273:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l275
-
-l274:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z0
-	VPSLLD       $0x10, Z0, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VPMOVZXWD    (CX)(R10*2), Z1
-	VPSLLD       $0x10, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+l385:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VPSRLD       $0x10, Z0, Z1
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VPADDD       Z0, Z1, Z1
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z2, Z0, K1, Z1
-	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (DX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l274
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l387
 
-l275:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l386:
+	TESTQ      R8, R8
+	JZ         l388
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l388
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l388:
+	VPMOVZXWD    (AX)(R11*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z0, Z2, Z2
+	VPMOVZXWD    32(AX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z0, Z3, Z3
+	VPMOVZXWD    64(AX)(R11*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z0, Z4, Z4
+	VPMOVZXWD    96(AX)(R11*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z0, Z5, Z5
+	VPMOVZXWD    (CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z2, Z2
+	VPMOVZXWD    32(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z3, Z3
+	VPMOVZXWD    64(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z4, Z4
+	VPMOVZXWD    96(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z5, Z5
+	VMULPS       Z1, Z2, Z2
+	VMULPS       Z1, Z3, Z3
+	VMULPS       Z1, Z4, Z4
+	VMULPS       Z1, Z5, Z5
+	VPSRLD       $0x10, Z2, Z6
+	VBROADCASTSS c1<>+0(SB), Z7
+	VANDPS       Z7, Z6, Z6
+	VBROADCASTSS c7fff<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VPADDD       Z2, Z6, Z6
+	VBROADCASTSS c400000<>+0(SB), Z7
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z7, Z2, K1, Z6
+	VPSRLD       $0x10, Z6, Z6
+	VPMOVDW      Z6, (DX)(R11*2)
+	VPSRLD       $0x10, Z3, Z2
+	VBROADCASTSS c1<>+0(SB), Z6
+	VANDPS       Z6, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z6
+	VPADDD       Z6, Z2, Z2
+	VPADDD       Z3, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z6
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z6, Z3, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, 32(DX)(R11*2)
+	VPSRLD       $0x10, Z4, Z2
+	VBROADCASTSS c1<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VPADDD       Z4, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z3
+	VCMPPS       $0x03, Z4, Z4, K1
+	VORPS        Z3, Z4, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, 64(DX)(R11*2)
+	VPSRLD       $0x10, Z5, Z2
+	VBROADCASTSS c1<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VPADDD       Z5, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z3
+	VCMPPS       $0x03, Z5, Z5, K1
+	VORPS        Z3, Z5, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, 96(DX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l386
+
+l387:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l390
+
+l389:
+	TESTQ      R8, R8
+	JZ         l391
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l391
+	PREFETCHT1 (DI)(R13*1)
+
+l391:
+	VPMOVZXWD    (AX)(R11*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z0, Z2, Z2
+	VPMOVZXWD    (CX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VPSRLD       $0x10, Z2, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z2, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, (DX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l389
+
+l390:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l271
+	DECQ  R10
+	JG    l385
 	VZEROUPPER
 	RET
 
@@ -7276,144 +7707,154 @@ TEXT ·avx512Float32KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l276:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l278
+l392:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSS 240(R12), Z1
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l394
 
-l277:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*4), Z4
-	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
-	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z4
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
+l393:
+	TESTQ      R8, R8
+	JZ         l395
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l395
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l395:
+	VMOVUPS      (AX)(R11*4), Z2
+	VSUBPS       Z0, Z2, Z2
+	VMOVUPS      64(AX)(R11*4), Z3
+	VSUBPS       Z0, Z3, Z3
+	VMOVUPS      128(AX)(R11*4), Z4
+	VSUBPS       Z0, Z4, Z4
+	VMOVUPS      192(AX)(R11*4), Z5
+	VSUBPS       Z0, Z5, Z5
+	VMOVUPS      (CX)(R11*4), Z6
+	VMULPS       Z6, Z2, Z2
+	VMOVUPS      64(CX)(R11*4), Z6
+	VMULPS       Z6, Z3, Z3
+	VMOVUPS      128(CX)(R11*4), Z6
+	VMULPS       Z6, Z4, Z4
+	VMOVUPS      192(CX)(R11*4), Z6
+	VMULPS       Z6, Z5, Z5
+	VMULPS       Z1, Z2, Z2
+	VMULPS       Z1, Z3, Z3
+	VMULPS       Z1, Z4, Z4
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMOVUPS      (CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      128(CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVUPS      64(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      192(CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z2, 64(DX)(R10*4)
-	VMOVUPS      Z3, 128(DX)(R10*4)
-	VMOVUPS      Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l277
+	VMOVUPS      128(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      192(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VMOVUPS      Z2, (DX)(R11*4)
+	VMOVUPS      Z3, 64(DX)(R11*4)
+	VMOVUPS      Z4, 128(DX)(R11*4)
+	VMOVUPS      Z5, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l393
 
-l278:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l280
+l394:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l397
 
-l279:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
+l396:
+	TESTQ      R8, R8
+	JZ         l398
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l398
+	PREFETCHT1 (DI)(R13*1)
+
+l398:
+	VMOVUPS      (AX)(R11*4), Z2
+	VSUBPS       Z0, Z2, Z2
+	VMOVUPS      (CX)(R11*4), Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R11*4), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      Z2, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l396
+
+l397:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l399
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l400
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l400
+	PREFETCHT1 (DI)(R13*1)
+
+l400:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
+	VSUBPS       Z0, Z2, Z0
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
+	VMULPS       Z2, Z0, Z0
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*4), Z2
-	VCMPPS       $0x04, Z1, Z2, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l279
-
-l280:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l281
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z1, Z2, K2
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l281:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l399:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l276
+	DECQ  R10
+	JG    l392
 	VZEROUPPER
 	RET
 
@@ -7433,146 +7874,162 @@ TEXT ·avx512Float32KeptProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l282:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l284
+l401:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l403
 
-l283:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+l402:
+	TESTQ      R8, R8
+	JZ         l404
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l404
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l404:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z1
-	VMOVUPS      64(BX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z1
+	VMOVUPS      64(BX)(R11*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*4), Z2
-	VMOVUPS      128(BX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z2
+	VMOVUPS      128(BX)(R11*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*4), Z3
-	VMOVUPS      192(BX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z3
+	VMOVUPS      192(BX)(R11*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
+	VMOVUPS      64(CX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R10*4), Z4
+	VMOVUPS      128(CX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(CX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z4
 	VMULPS       Z4, Z0, Z0
 	VMULPS       Z4, Z1, Z1
 	VMULPS       Z4, Z2, Z2
 	VMULPS       Z4, Z3, Z3
 	VBROADCASTSS c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*4), Z5
+	VMOVUPS      (CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R10*4), Z5
+	VMOVUPS      128(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R10*4), Z5
+	VMOVUPS      192(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z1, 64(DX)(R10*4)
-	VMOVUPS      Z2, 128(DX)(R10*4)
-	VMOVUPS      Z3, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l283
+	VMOVUPS      Z0, (DX)(R11*4)
+	VMOVUPS      Z1, 64(DX)(R11*4)
+	VMOVUPS      Z2, 128(DX)(R11*4)
+	VMOVUPS      Z3, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l402
 
-l284:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l286
+l403:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l406
 
-l285:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+l405:
+	TESTQ      R8, R8
+	JZ         l407
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l407
+	PREFETCHT1 (DI)(R13*1)
+
+l407:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*4), Z2
+	VMOVUPS      (CX)(R11*4), Z2
 	VCMPPS       $0x04, Z1, Z2, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l285
+	VMOVUPS      Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l405
 
-l286:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l287
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+l406:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l408
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l409
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l409
+	PREFETCHT1 (DI)(R13*1)
+
+l409:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z1
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z1, Z2, K2
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l287:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l408:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l282
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l401
 	VZEROUPPER
 	RET
 
@@ -7592,176 +8049,188 @@ TEXT ·avx512Float32KeptProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l288:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l289
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
+l410:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
-	VCMPPS       $0x04, Z1, Z2, K2
-	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x02, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l411
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	TESTQ        R8, R8
+	JZ           l412
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l412
+	PREFETCHT1   (DI)(R13*1)
 
-l289:
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l291
+l412:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
+	VSUBPS       Z0, Z2, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS.Z    (CX)(R11*4), K1, Z4
+	VCMPPS       $0x04, Z3, Z4, K2
+	VMOVAPS.Z    Z2, K2, Z2
+	VMOVUPS      Z2, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l290:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*4), Z4
-	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*4), Z4
-	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z4
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
+l411:
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l414
+
+l413:
+	TESTQ      R8, R8
+	JZ         l415
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l415
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l415:
+	VMOVUPS      (AX)(R11*4), Z2
+	VSUBPS       Z0, Z2, Z2
+	VMOVUPS      64(AX)(R11*4), Z3
+	VSUBPS       Z0, Z3, Z3
+	VMOVUPS      128(AX)(R11*4), Z4
+	VSUBPS       Z0, Z4, Z4
+	VMOVUPS      192(AX)(R11*4), Z5
+	VSUBPS       Z0, Z5, Z5
+	VMOVUPS      (CX)(R11*4), Z6
+	VMULPS       Z6, Z2, Z2
+	VMOVUPS      64(CX)(R11*4), Z6
+	VMULPS       Z6, Z3, Z3
+	VMOVUPS      128(CX)(R11*4), Z6
+	VMULPS       Z6, Z4, Z4
+	VMOVUPS      192(CX)(R11*4), Z6
+	VMULPS       Z6, Z5, Z5
+	VMULPS       Z1, Z2, Z2
+	VMULPS       Z1, Z3, Z3
+	VMULPS       Z1, Z4, Z4
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMOVUPS      (CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      128(CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
+	VMOVUPS      64(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      192(CX)(R10*4), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VMOVNTPS     Z0, (DX)(R10*4)
-	VMOVNTPS     Z2, 64(DX)(R10*4)
-	VMOVNTPS     Z3, 128(DX)(R10*4)
-	VMOVNTPS     Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l290
+	VMOVUPS      128(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      192(CX)(R11*4), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VMOVNTPS     Z2, (DX)(R11*4)
+	VMOVNTPS     Z3, 64(DX)(R11*4)
+	VMOVNTPS     Z4, 128(DX)(R11*4)
+	VMOVNTPS     Z5, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l413
 
-l291:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l293
+l414:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l417
 
-l292:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
+l416:
+	TESTQ      R8, R8
+	JZ         l418
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l418
+	PREFETCHT1 (DI)(R13*1)
+
+l418:
+	VMOVUPS      (AX)(R11*4), Z2
+	VSUBPS       Z0, Z2, Z2
+	VMOVUPS      (CX)(R11*4), Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R11*4), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVNTPS     Z2, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l416
+
+l417:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l419
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l420
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l420
+	PREFETCHT1 (DI)(R13*1)
+
+l420:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
+	VSUBPS       Z0, Z2, Z0
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
+	VMULPS       Z2, Z0, Z0
 	VMULPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*4), Z2
-	VCMPPS       $0x04, Z1, Z2, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVNTPS     Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l292
-
-l293:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l294
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z1, Z2, K2
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l294:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l419:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l288
+	DECQ  R10
+	JG    l410
 	VZEROUPPER
 	RET
 
@@ -7781,112 +8250,120 @@ TEXT ·avx512Float32KeptProductRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l295:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l297
-
-l296:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R10*2), Z2
-	VSUBPS       Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R10*2), Z3
-	VSUBPS       Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R10*2), Z4
-	VSUBPS       Z1, Z4, Z1
-	VCVTPH2PS    (CX)(R10*2), Z4
-	VMULPS       Z4, Z0, Z0
-	VCVTPH2PS    32(CX)(R10*2), Z4
-	VMULPS       Z4, Z2, Z2
-	VCVTPH2PS    64(CX)(R10*2), Z4
-	VMULPS       Z4, Z3, Z3
-	VCVTPH2PS    96(CX)(R10*2), Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z4
-	VCVTPH2PS    (CX)(R10*2), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VCVTPH2PS    32(CX)(R10*2), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z2
-	VCVTPH2PS    64(CX)(R10*2), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z3, K1, Z3
-	VCVTPH2PS    96(CX)(R10*2), Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
-	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
-	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
-	VCVTPS2PH    $0x00, Z1, 96(DX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l296
-
-l297:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l299
-
-l298:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (AX)(R10*2), Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VCVTPH2PS    (CX)(R10*2), Z1
-	VMULPS       Z1, Z0, Z0
+l421:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VCVTPH2PS    (CX)(R10*2), Z2
-	VCMPPS       $0x04, Z1, Z2, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l298
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l423
 
-l299:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l422:
+	TESTQ      R8, R8
+	JZ         l424
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l424
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l424:
+	VCVTPH2PS    (AX)(R11*2), Z2
+	VSUBPS       Z0, Z2, Z2
+	VCVTPH2PS    32(AX)(R11*2), Z3
+	VSUBPS       Z0, Z3, Z3
+	VCVTPH2PS    64(AX)(R11*2), Z4
+	VSUBPS       Z0, Z4, Z4
+	VCVTPH2PS    96(AX)(R11*2), Z5
+	VSUBPS       Z0, Z5, Z5
+	VCVTPH2PS    (CX)(R11*2), Z6
+	VMULPS       Z6, Z2, Z2
+	VCVTPH2PS    32(CX)(R11*2), Z6
+	VMULPS       Z6, Z3, Z3
+	VCVTPH2PS    64(CX)(R11*2), Z6
+	VMULPS       Z6, Z4, Z4
+	VCVTPH2PS    96(CX)(R11*2), Z6
+	VMULPS       Z6, Z5, Z5
+	VMULPS       Z1, Z2, Z2
+	VMULPS       Z1, Z3, Z3
+	VMULPS       Z1, Z4, Z4
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VCVTPH2PS    (CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VCVTPH2PS    32(CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VCVTPH2PS    64(CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VCVTPH2PS    96(CX)(R11*2), Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VCVTPS2PH    $0x00, Z2, (DX)(R11*2)
+	VCVTPS2PH    $0x00, Z3, 32(DX)(R11*2)
+	VCVTPS2PH    $0x00, Z4, 64(DX)(R11*2)
+	VCVTPS2PH    $0x00, Z5, 96(DX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l422
+
+l423:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l426
+
+l425:
+	TESTQ      R8, R8
+	JZ         l427
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l427
+	PREFETCHT1 (DI)(R13*1)
+
+l427:
+	VCVTPH2PS    (AX)(R11*2), Z2
+	VSUBPS       Z0, Z2, Z2
+	VCVTPH2PS    (CX)(R11*2), Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VCVTPH2PS    (CX)(R11*2), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VCVTPS2PH    $0x00, Z2, (DX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l425
+
+l426:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l295
+	DECQ  R10
+	JG    l421
 	VZEROUPPER
 	RET
 
@@ -7906,177 +8383,185 @@ TEXT ·avx512Float32KeptProductRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l300:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l302
-
-l301:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z0
-	VPSLLD       $0x10, Z0, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R10*2), Z2
-	VPSLLD       $0x10, Z2, Z2
-	VSUBPS       Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R10*2), Z3
-	VPSLLD       $0x10, Z3, Z3
-	VSUBPS       Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VSUBPS       Z1, Z4, Z1
-	VPMOVZXWD    (CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z0, Z0
-	VPMOVZXWD    32(CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z2, Z2
-	VPMOVZXWD    64(CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z3, Z3
-	VPMOVZXWD    96(CX)(R10*2), Z4
-	VPSLLD       $0x10, Z4, Z4
-	VMULPS       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z4
-	VMULPS       Z4, Z0, Z0
-	VMULPS       Z4, Z2, Z2
-	VMULPS       Z4, Z3, Z3
-	VMULPS       Z4, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z4
-	VPMOVZXWD    (CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VPMOVZXWD    32(CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z2
-	VPMOVZXWD    64(CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z3, K1, Z3
-	VPMOVZXWD    96(CX)(R10*2), Z5
-	VPSLLD       $0x10, Z5, Z5
-	VCMPPS       $0x04, Z4, Z5, K1
-	VMOVAPS.Z    Z1, K1, Z1
-	VPSRLD       $0x10, Z0, Z4
-	VBROADCASTSS c1<>+0(SB), Z5
-	VANDPS       Z5, Z4, Z4
-	VBROADCASTSS c7fff<>+0(SB), Z5
-	VPADDD       Z5, Z4, Z4
-	VPADDD       Z0, Z4, Z4
-	VBROADCASTSS c400000<>+0(SB), Z5
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z5, Z0, K1, Z4
-	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (DX)(R10*2)
-	VPSRLD       $0x10, Z2, Z0
-	VBROADCASTSS c1<>+0(SB), Z4
-	VANDPS       Z4, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z4
-	VPADDD       Z4, Z0, Z0
-	VPADDD       Z2, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z4
-	VCMPPS       $0x03, Z2, Z2, K1
-	VORPS        Z4, Z2, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(DX)(R10*2)
-	VPSRLD       $0x10, Z3, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z3, Z3, K1
-	VORPS        Z2, Z3, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(DX)(R10*2)
-	VPSRLD       $0x10, Z1, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z1, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z1, Z1, K1
-	VORPS        Z2, Z1, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(DX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l301
-
-l302:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l304
-
-l303:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (AX)(R10*2), Z0
-	VPSLLD       $0x10, Z0, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VPMOVZXWD    (CX)(R10*2), Z1
-	VPSLLD       $0x10, Z1, Z1
-	VMULPS       Z1, Z0, Z0
+l428:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSS 240(R12), Z1
-	VMULPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VPMOVZXWD    (CX)(R10*2), Z2
-	VPSLLD       $0x10, Z2, Z2
-	VCMPPS       $0x04, Z1, Z2, K1
-	VMOVAPS.Z    Z0, K1, Z0
-	VPSRLD       $0x10, Z0, Z1
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VPADDD       Z0, Z1, Z1
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z2, Z0, K1, Z1
-	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (DX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l303
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l430
 
-l304:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l429:
+	TESTQ      R8, R8
+	JZ         l431
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l431
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l431:
+	VPMOVZXWD    (AX)(R11*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z0, Z2, Z2
+	VPMOVZXWD    32(AX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VSUBPS       Z0, Z3, Z3
+	VPMOVZXWD    64(AX)(R11*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VSUBPS       Z0, Z4, Z4
+	VPMOVZXWD    96(AX)(R11*2), Z5
+	VPSLLD       $0x10, Z5, Z5
+	VSUBPS       Z0, Z5, Z5
+	VPMOVZXWD    (CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z2, Z2
+	VPMOVZXWD    32(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z3, Z3
+	VPMOVZXWD    64(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z4, Z4
+	VPMOVZXWD    96(CX)(R11*2), Z6
+	VPSLLD       $0x10, Z6, Z6
+	VMULPS       Z6, Z5, Z5
+	VMULPS       Z1, Z2, Z2
+	VMULPS       Z1, Z3, Z3
+	VMULPS       Z1, Z4, Z4
+	VMULPS       Z1, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VPMOVZXWD    (CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VPMOVZXWD    32(CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z3, K1, Z3
+	VPMOVZXWD    64(CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z4, K1, Z4
+	VPMOVZXWD    96(CX)(R11*2), Z7
+	VPSLLD       $0x10, Z7, Z7
+	VCMPPS       $0x04, Z6, Z7, K1
+	VMOVAPS.Z    Z5, K1, Z5
+	VPSRLD       $0x10, Z2, Z6
+	VBROADCASTSS c1<>+0(SB), Z7
+	VANDPS       Z7, Z6, Z6
+	VBROADCASTSS c7fff<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VPADDD       Z2, Z6, Z6
+	VBROADCASTSS c400000<>+0(SB), Z7
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z7, Z2, K1, Z6
+	VPSRLD       $0x10, Z6, Z6
+	VPMOVDW      Z6, (DX)(R11*2)
+	VPSRLD       $0x10, Z3, Z2
+	VBROADCASTSS c1<>+0(SB), Z6
+	VANDPS       Z6, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z6
+	VPADDD       Z6, Z2, Z2
+	VPADDD       Z3, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z6
+	VCMPPS       $0x03, Z3, Z3, K1
+	VORPS        Z6, Z3, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, 32(DX)(R11*2)
+	VPSRLD       $0x10, Z4, Z2
+	VBROADCASTSS c1<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VPADDD       Z4, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z3
+	VCMPPS       $0x03, Z4, Z4, K1
+	VORPS        Z3, Z4, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, 64(DX)(R11*2)
+	VPSRLD       $0x10, Z5, Z2
+	VBROADCASTSS c1<>+0(SB), Z3
+	VANDPS       Z3, Z2, Z2
+	VBROADCASTSS c7fff<>+0(SB), Z3
+	VPADDD       Z3, Z2, Z2
+	VPADDD       Z5, Z2, Z2
+	VBROADCASTSS c400000<>+0(SB), Z3
+	VCMPPS       $0x03, Z5, Z5, K1
+	VORPS        Z3, Z5, K1, Z2
+	VPSRLD       $0x10, Z2, Z2
+	VPMOVDW      Z2, 96(DX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l429
+
+l430:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l433
+
+l432:
+	TESTQ      R8, R8
+	JZ         l434
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l434
+	PREFETCHT1 (DI)(R13*1)
+
+l434:
+	VPMOVZXWD    (AX)(R11*2), Z2
+	VPSLLD       $0x10, Z2, Z2
+	VSUBPS       Z0, Z2, Z2
+	VPMOVZXWD    (CX)(R11*2), Z3
+	VPSLLD       $0x10, Z3, Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z1, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VPMOVZXWD    (CX)(R11*2), Z4
+	VPSLLD       $0x10, Z4, Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VPSRLD       $0x10, Z2, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z2, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z2, Z2, K1
+	VORPS        Z4, Z2, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, (DX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l432
+
+l433:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l300
+	DECQ  R10
+	JG    l428
 	VZEROUPPER
 	RET
 
@@ -8098,76 +8583,72 @@ TEXT ·avx512Float32HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l305:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l307
-
-l306:
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (BX), Z1
-	VMOVUPS      (CX)(R9*4), Z2
-	VCMPPS       $0x0e, Z1, Z2, K1
-	VBROADCASTSS (SI), Z2
-	VMOVAPS      Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VMOVUPS      64(CX)(R9*4), Z4
-	VCMPPS       $0x0e, Z1, Z4, K1
-	VMOVAPS      Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VMOVUPS      128(CX)(R9*4), Z5
-	VCMPPS       $0x0e, Z1, Z5, K1
-	VMOVAPS      Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VMOVUPS      192(CX)(R9*4), Z6
-	VCMPPS       $0x0e, Z1, Z6, K1
-	VMOVAPS      Z2, K1, Z5
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z3, 64(DX)(R9*4)
-	VMOVUPS      Z4, 128(DX)(R9*4)
-	VMOVUPS      Z5, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
+l435:
+	XORQ         R9, R9
+	VBROADCASTSS (BX), Z0
+	VBROADCASTSS (SI), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JLE          l306
+	JG           l437
 
-l307:
+l436:
+	VMOVUPS (AX)(R9*4), Z2
+	VMOVUPS (CX)(R9*4), Z3
+	VCMPPS  $0x0e, Z0, Z3, K1
+	VMOVAPS Z1, K1, Z2
+	VMOVUPS 64(AX)(R9*4), Z3
+	VMOVUPS 64(CX)(R9*4), Z4
+	VCMPPS  $0x0e, Z0, Z4, K1
+	VMOVAPS Z1, K1, Z3
+	VMOVUPS 128(AX)(R9*4), Z4
+	VMOVUPS 128(CX)(R9*4), Z5
+	VCMPPS  $0x0e, Z0, Z5, K1
+	VMOVAPS Z1, K1, Z4
+	VMOVUPS 192(AX)(R9*4), Z5
+	VMOVUPS 192(CX)(R9*4), Z6
+	VCMPPS  $0x0e, Z0, Z6, K1
+	VMOVAPS Z1, K1, Z5
+	VMOVUPS Z2, (DX)(R9*4)
+	VMOVUPS Z3, 64(DX)(R9*4)
+	VMOVUPS Z4, 128(DX)(R9*4)
+	VMOVUPS Z5, 192(DX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l436
+
+l437:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l309
+	JG   l439
 
-l308:
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (BX), Z1
-	VMOVUPS      (CX)(R9*4), Z2
-	VCMPPS       $0x0e, Z1, Z2, K1
-	VBROADCASTSS (SI), Z1
-	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l308
+l438:
+	VMOVUPS (AX)(R9*4), Z2
+	VMOVUPS (CX)(R9*4), Z3
+	VCMPPS  $0x0e, Z0, Z3, K1
+	VMOVAPS Z1, K1, Z2
+	VMOVUPS Z2, (DX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l438
 
-l309:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l310
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (BX), Z1
-	VMOVUPS.Z    (CX)(R9*4), K1, Z2
-	VCMPPS       $0x0e, Z1, Z2, K2
-	VBROADCASTSS (SI), Z1
-	VMOVAPS      Z1, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+l439:
+	MOVQ      DI, R10
+	SUBQ      R9, R10
+	TESTQ     R10, R10
+	JZ        l440
+	MOVQ      $-1, R11
+	BZHIQ     R10, R11, R11
+	KMOVW     R11, K1
+	VMOVUPS.Z (AX)(R9*4), K1, Z2
+	VMOVUPS.Z (CX)(R9*4), K1, Z3
+	VCMPPS    $0x0e, Z0, Z3, K2
+	VMOVAPS   Z1, K2, Z2
+	VMOVUPS   Z2, K1, (DX)(R9*4)
+	ADDQ      R10, R9
 
-l310:
+l440:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -8176,7 +8657,7 @@ l310:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l305
+	JG   l435
 	VZEROUPPER
 	RET
 
@@ -8198,14 +8679,14 @@ TEXT ·avx512Float32HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l311:
+l441:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l313
+	JG   l443
 
-l312:
+l442:
 	VMOVUPS (AX)(R9*4), Z0
 	VMOVUPS (BX)(R9*4), Z1
 	VMOVUPS (CX)(R9*4), Z2
@@ -8236,15 +8717,15 @@ l312:
 	VMOVUPS Z3, 192(DX)(R9*4)
 	ADDQ    $0x40, R9
 	CMPQ    R9, R10
-	JLE     l312
+	JLE     l442
 
-l313:
+l443:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l315
+	JG   l445
 
-l314:
+l444:
 	VMOVUPS (AX)(R9*4), Z0
 	VMOVUPS (BX)(R9*4), Z1
 	VMOVUPS (CX)(R9*4), Z2
@@ -8254,13 +8735,13 @@ l314:
 	VMOVUPS Z0, (DX)(R9*4)
 	ADDQ    $0x10, R9
 	CMPQ    R9, R10
-	JLE     l314
+	JLE     l444
 
-l315:
+l445:
 	MOVQ      DI, R10
 	SUBQ      R9, R10
 	TESTQ     R10, R10
-	JZ        l316
+	JZ        l446
 	MOVQ      $-1, R11
 	BZHIQ     R10, R11, R11
 	KMOVW     R11, K1
@@ -8273,14 +8754,14 @@ l315:
 	VMOVUPS   Z0, K1, (DX)(R9*4)
 	ADDQ      R10, R9
 
-l316:
+l446:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l311
+	JG   l441
 	VZEROUPPER
 	RET
 
@@ -8300,33 +8781,40 @@ TEXT ·avx512Float32MinusExpRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l317:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l319
+l447:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l449
 
-l318:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Z0
-	VMOVUPS      64(CX)(R10*4), Z1
-	VMOVUPS      128(CX)(R10*4), Z2
-	VMOVUPS      192(CX)(R10*4), Z3
+l448:
+	TESTQ      R8, R8
+	JZ         l450
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l450
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l450:
+	VMOVUPS      (CX)(R11*4), Z0
+	VMOVUPS      64(CX)(R11*4), Z1
+	VMOVUPS      128(CX)(R11*4), Z2
+	VMOVUPS      192(CX)(R11*4), Z3
 	VBROADCASTSS c4b400000<>+0(SB), Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
 	VFMADD231PS  Z0, Z5, Z4
@@ -8388,42 +8876,47 @@ l318:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z5
-	VMOVUPS      64(AX)(R10*4), Z0
+	VMOVUPS      64(AX)(R11*4), Z0
 	VFNMADD213PS Z0, Z1, Z9
-	VMOVUPS      128(AX)(R10*4), Z0
+	VMOVUPS      128(AX)(R11*4), Z0
 	VFNMADD213PS Z0, Z1, Z10
-	VMOVUPS      192(AX)(R10*4), Z0
+	VMOVUPS      192(AX)(R11*4), Z0
 	VFNMADD213PS Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z5, Z1
 	VMULPS       Z0, Z9, Z2
 	VMULPS       Z0, Z10, Z3
 	VMULPS       Z0, Z11, Z0
-	VMOVUPS      Z1, (DX)(R10*4)
-	VMOVUPS      Z2, 64(DX)(R10*4)
-	VMOVUPS      Z3, 128(DX)(R10*4)
-	VMOVUPS      Z0, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l318
+	VMOVUPS      Z1, (DX)(R11*4)
+	VMOVUPS      Z2, 64(DX)(R11*4)
+	VMOVUPS      Z3, 128(DX)(R11*4)
+	VMOVUPS      Z0, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l448
 
-l319:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l321
+l449:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l452
 
-l320:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Z0
+l451:
+	TESTQ      R8, R8
+	JZ         l453
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l453
+	PREFETCHT1 (DI)(R13*1)
+
+l453:
+	VMOVUPS      (CX)(R11*4), Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -8446,31 +8939,36 @@ l320:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l320
+	VMOVUPS      Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l451
 
-l321:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l322
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+l452:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l454
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l455
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l455
+	PREFETCHT1 (DI)(R13*1)
+
+l455:
+	VMOVUPS.Z    (CX)(R11*4), K1, Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -8493,29 +8991,28 @@ l321:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l322:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l454:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l317
+	DECQ  R10
+	JG    l447
 	VZEROUPPER
 	RET
 
@@ -8556,33 +9053,40 @@ TEXT ·avx512Float32MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l323:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l325
+l456:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l458
 
-l324:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Z0
-	VMOVUPS      64(CX)(R10*4), Z1
-	VMOVUPS      128(CX)(R10*4), Z2
-	VMOVUPS      192(CX)(R10*4), Z3
+l457:
+	TESTQ      R8, R8
+	JZ         l459
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l459
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l459:
+	VMOVUPS      (CX)(R11*4), Z0
+	VMOVUPS      64(CX)(R11*4), Z1
+	VMOVUPS      128(CX)(R11*4), Z2
+	VMOVUPS      192(CX)(R11*4), Z3
 	VBROADCASTSS c4b400000<>+0(SB), Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
 	VFMADD231PS  Z0, Z5, Z4
@@ -8644,45 +9148,50 @@ l324:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VFNMADD213PS Z0, Z1, Z5
-	VMOVUPS      64(AX)(R10*4), Z0
-	VMOVUPS      64(BX)(R10*4), Z1
+	VMOVUPS      64(AX)(R11*4), Z0
+	VMOVUPS      64(BX)(R11*4), Z1
 	VFNMADD213PS Z0, Z1, Z9
-	VMOVUPS      128(AX)(R10*4), Z0
-	VMOVUPS      128(BX)(R10*4), Z1
+	VMOVUPS      128(AX)(R11*4), Z0
+	VMOVUPS      128(BX)(R11*4), Z1
 	VFNMADD213PS Z0, Z1, Z10
-	VMOVUPS      192(AX)(R10*4), Z0
-	VMOVUPS      192(BX)(R10*4), Z1
+	VMOVUPS      192(AX)(R11*4), Z0
+	VMOVUPS      192(BX)(R11*4), Z1
 	VFNMADD213PS Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z5, Z1
 	VMULPS       Z0, Z9, Z2
 	VMULPS       Z0, Z10, Z3
 	VMULPS       Z0, Z11, Z0
-	VMOVUPS      Z1, (DX)(R10*4)
-	VMOVUPS      Z2, 64(DX)(R10*4)
-	VMOVUPS      Z3, 128(DX)(R10*4)
-	VMOVUPS      Z0, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l324
+	VMOVUPS      Z1, (DX)(R11*4)
+	VMOVUPS      Z2, 64(DX)(R11*4)
+	VMOVUPS      Z3, 128(DX)(R11*4)
+	VMOVUPS      Z0, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l457
 
-l325:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l327
+l458:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l461
 
-l326:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Z0
+l460:
+	TESTQ      R8, R8
+	JZ         l462
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l462
+	PREFETCHT1 (DI)(R13*1)
+
+l462:
+	VMOVUPS      (CX)(R11*4), Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -8705,31 +9214,36 @@ l326:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l326
+	VMOVUPS      Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l460
 
-l327:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l328
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+l461:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l463
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l464
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l464
+	PREFETCHT1 (DI)(R13*1)
+
+l464:
+	VMOVUPS.Z    (CX)(R11*4), K1, Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -8752,28 +9266,27 @@ l327:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l328:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l463:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l323
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l456
 	VZEROUPPER
 	RET
 
@@ -8793,29 +9306,36 @@ TEXT ·avx512Float32MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l329:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x02, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l330
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+l465:
+	XORQ       R11, R11
+	MOVQ       DX, R12
+	NEGQ       R12
+	ANDQ       $0x3f, R12
+	SHRQ       $0x02, R12
+	CMPQ       R12, R9
+	CMOVQGT    R9, R12
+	TESTQ      R12, R12
+	JZ         l466
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l467
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l467
+	PREFETCHT1 (DI)(R13*1)
+
+l467:
+	VMOVUPS.Z    (CX)(R11*4), K1, Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -8838,37 +9358,42 @@ l329:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l330:
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l332
+l466:
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l469
 
-l331:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Z0
-	VMOVUPS      64(CX)(R10*4), Z1
-	VMOVUPS      128(CX)(R10*4), Z2
-	VMOVUPS      192(CX)(R10*4), Z3
+l468:
+	TESTQ      R8, R8
+	JZ         l470
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l470
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l470:
+	VMOVUPS      (CX)(R11*4), Z0
+	VMOVUPS      64(CX)(R11*4), Z1
+	VMOVUPS      128(CX)(R11*4), Z2
+	VMOVUPS      192(CX)(R11*4), Z3
 	VBROADCASTSS c4b400000<>+0(SB), Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
 	VFMADD231PS  Z0, Z5, Z4
@@ -8930,42 +9455,47 @@ l331:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z5
-	VMOVUPS      64(AX)(R10*4), Z0
+	VMOVUPS      64(AX)(R11*4), Z0
 	VFNMADD213PS Z0, Z1, Z9
-	VMOVUPS      128(AX)(R10*4), Z0
+	VMOVUPS      128(AX)(R11*4), Z0
 	VFNMADD213PS Z0, Z1, Z10
-	VMOVUPS      192(AX)(R10*4), Z0
+	VMOVUPS      192(AX)(R11*4), Z0
 	VFNMADD213PS Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z5, Z1
 	VMULPS       Z0, Z9, Z2
 	VMULPS       Z0, Z10, Z3
 	VMULPS       Z0, Z11, Z0
-	VMOVNTPS     Z1, (DX)(R10*4)
-	VMOVNTPS     Z2, 64(DX)(R10*4)
-	VMOVNTPS     Z3, 128(DX)(R10*4)
-	VMOVNTPS     Z0, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l331
+	VMOVNTPS     Z1, (DX)(R11*4)
+	VMOVNTPS     Z2, 64(DX)(R11*4)
+	VMOVNTPS     Z3, 128(DX)(R11*4)
+	VMOVNTPS     Z0, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l468
 
-l332:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l334
+l469:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l472
 
-l333:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*4), Z0
+l471:
+	TESTQ      R8, R8
+	JZ         l473
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l473
+	PREFETCHT1 (DI)(R13*1)
+
+l473:
+	VMOVUPS      (CX)(R11*4), Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -8988,31 +9518,36 @@ l333:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVNTPS     Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l333
+	VMOVNTPS     Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l471
 
-l334:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l335
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+l472:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l474
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l475
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l475
+	PREFETCHT1 (DI)(R13*1)
+
+l475:
+	VMOVUPS.Z    (CX)(R11*4), K1, Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -9035,29 +9570,28 @@ l334:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K2
 	VSCALEFPS.Z  Z1, Z2, K2, Z2
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l335:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l474:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l329
+	DECQ  R10
+	JG    l465
 	VZEROUPPER
 	RET
 
@@ -9077,29 +9611,36 @@ TEXT ·avx512Float32MinusExpRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l336:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l338
+l476:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l478
 
-l337:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VCVTPH2PS    (CX)(R10*2), Z0
-	VCVTPH2PS    32(CX)(R10*2), Z1
-	VCVTPH2PS    64(CX)(R10*2), Z2
-	VCVTPH2PS    96(CX)(R10*2), Z3
+l477:
+	TESTQ      R8, R8
+	JZ         l479
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l479
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l479:
+	VCVTPH2PS    (CX)(R11*2), Z0
+	VCVTPH2PS    32(CX)(R11*2), Z1
+	VCVTPH2PS    64(CX)(R11*2), Z2
+	VCVTPH2PS    96(CX)(R11*2), Z3
 	VBROADCASTSS c4b400000<>+0(SB), Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
 	VFMADD231PS  Z0, Z5, Z4
@@ -9161,42 +9702,47 @@ l337:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VCVTPH2PS    (AX)(R10*2), Z0
+	VCVTPH2PS    (AX)(R11*2), Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z5
-	VCVTPH2PS    32(AX)(R10*2), Z0
+	VCVTPH2PS    32(AX)(R11*2), Z0
 	VFNMADD213PS Z0, Z1, Z9
-	VCVTPH2PS    64(AX)(R10*2), Z0
+	VCVTPH2PS    64(AX)(R11*2), Z0
 	VFNMADD213PS Z0, Z1, Z10
-	VCVTPH2PS    96(AX)(R10*2), Z0
+	VCVTPH2PS    96(AX)(R11*2), Z0
 	VFNMADD213PS Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z5, Z1
 	VMULPS       Z0, Z9, Z2
 	VMULPS       Z0, Z10, Z3
 	VMULPS       Z0, Z11, Z0
-	VCVTPS2PH    $0x00, Z1, (DX)(R10*2)
-	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
-	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
-	VCVTPS2PH    $0x00, Z0, 96(DX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l337
+	VCVTPS2PH    $0x00, Z1, (DX)(R11*2)
+	VCVTPS2PH    $0x00, Z2, 32(DX)(R11*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R11*2)
+	VCVTPS2PH    $0x00, Z0, 96(DX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l477
 
-l338:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l340
+l478:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l481
 
-l339:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VCVTPH2PS    (CX)(R10*2), Z0
+l480:
+	TESTQ      R8, R8
+	JZ         l482
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l482
+	PREFETCHT1 (DI)(R13*1)
+
+l482:
+	VCVTPH2PS    (CX)(R11*2), Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
 	VFMADD231PS  Z0, Z2, Z1
@@ -9219,31 +9765,30 @@ l339:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VCVTPH2PS    (AX)(R10*2), Z0
+	VCVTPH2PS    (AX)(R11*2), Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
-	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l339
+	VCVTPS2PH    $0x00, Z0, (DX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l480
 
-l340:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l481:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l336
+	DECQ  R10
+	JG    l476
 	VZEROUPPER
 	RET
 
@@ -9263,32 +9808,39 @@ TEXT ·avx512Float32MinusExpRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l341:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l343
+l483:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l485
 
-l342:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	VPMOVZXWD    (CX)(R10*2), Z0
+l484:
+	TESTQ      R8, R8
+	JZ         l486
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l486
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+
+l486:
+	VPMOVZXWD    (CX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
-	VPMOVZXWD    32(CX)(R10*2), Z1
+	VPMOVZXWD    32(CX)(R11*2), Z1
 	VPSLLD       $0x10, Z1, Z1
-	VPMOVZXWD    64(CX)(R10*2), Z2
+	VPMOVZXWD    64(CX)(R11*2), Z2
 	VPSLLD       $0x10, Z2, Z2
-	VPMOVZXWD    96(CX)(R10*2), Z3
+	VPMOVZXWD    96(CX)(R11*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VBROADCASTSS c4b400000<>+0(SB), Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z5
@@ -9351,21 +9903,21 @@ l342:
 	VSCALEFPS.Z  Z7, Z10, K1, Z10
 	VCMPPS       $0x06, Z0, Z8, K1
 	VSCALEFPS.Z  Z8, Z11, K1, Z11
-	VPMOVZXWD    (AX)(R10*2), Z0
+	VPMOVZXWD    (AX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z5
-	VPMOVZXWD    32(AX)(R10*2), Z0
+	VPMOVZXWD    32(AX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VFNMADD213PS Z0, Z1, Z9
-	VPMOVZXWD    64(AX)(R10*2), Z0
+	VPMOVZXWD    64(AX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VFNMADD213PS Z0, Z1, Z10
-	VPMOVZXWD    96(AX)(R10*2), Z0
+	VPMOVZXWD    96(AX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VFNMADD213PS Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z5, Z1
 	VMULPS       Z0, Z9, Z2
 	VMULPS       Z0, Z10, Z3
@@ -9380,7 +9932,7 @@ l342:
 	VCMPPS       $0x03, Z1, Z1, K1
 	VORPS        Z5, Z1, K1, Z4
 	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (DX)(R10*2)
+	VPMOVDW      Z4, (DX)(R11*2)
 	VPSRLD       $0x10, Z2, Z1
 	VBROADCASTSS c1<>+0(SB), Z4
 	VANDPS       Z4, Z1, Z1
@@ -9391,7 +9943,7 @@ l342:
 	VCMPPS       $0x03, Z2, Z2, K1
 	VORPS        Z4, Z2, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 32(DX)(R10*2)
+	VPMOVDW      Z1, 32(DX)(R11*2)
 	VPSRLD       $0x10, Z3, Z1
 	VBROADCASTSS c1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -9402,7 +9954,7 @@ l342:
 	VCMPPS       $0x03, Z3, Z3, K1
 	VORPS        Z2, Z3, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 64(DX)(R10*2)
+	VPMOVDW      Z1, 64(DX)(R11*2)
 	VPSRLD       $0x10, Z0, Z1
 	VBROADCASTSS c1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -9413,24 +9965,29 @@ l342:
 	VCMPPS       $0x03, Z0, Z0, K1
 	VORPS        Z2, Z0, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 96(DX)(R10*2)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l342
+	VPMOVDW      Z1, 96(DX)(R11*2)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l484
 
-l343:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l345
+l485:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l488
 
-l344:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VPMOVZXWD    (CX)(R10*2), Z0
+l487:
+	TESTQ      R8, R8
+	JZ         l489
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l489
+	PREFETCHT1 (DI)(R13*1)
+
+l489:
+	VPMOVZXWD    (CX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c4b400000<>+0(SB), Z1
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z2
@@ -9454,12 +10011,12 @@ l344:
 	VBROADCASTSS cc2fc0000<>+0(SB), Z0
 	VCMPPS       $0x06, Z0, Z1, K1
 	VSCALEFPS.Z  Z1, Z2, K1, Z2
-	VPMOVZXWD    (AX)(R10*2), Z0
+	VPMOVZXWD    (AX)(R11*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS (BX), Z1
 	VFNMADD213PS Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSS 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSS 240(R13), Z0
 	VMULPS       Z0, Z2, Z0
 	VPSRLD       $0x10, Z0, Z1
 	VBROADCASTSS c1<>+0(SB), Z2
@@ -9471,25 +10028,24 @@ l344:
 	VCMPPS       $0x03, Z0, Z0, K1
 	VORPS        Z2, Z0, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (DX)(R10*2)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l344
+	VPMOVDW      Z1, (DX)(R11*2)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l487
 
-l345:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*2), AX
-	LEAQ  (CX)(R10*2), CX
-	LEAQ  (DX)(R10*2), DX
+l488:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*2), AX
+	LEAQ  (CX)(R11*2), CX
+	LEAQ  (DX)(R11*2), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l341
+	DECQ  R10
+	JG    l483
 	VZEROUPPER
 	RET
 
@@ -9511,76 +10067,72 @@ TEXT ·avx512Float32AxpbyRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l346:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l348
-
-l347:
-	VMOVUPS      (CX)(R9*4), Z0
+l490:
+	XORQ         R9, R9
+	VBROADCASTSS (BX), Z0
 	VBROADCASTSS (SI), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VMOVUPS      (AX)(R9*4), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z0, Z5, Z4
-	VMOVUPS      64(AX)(R9*4), Z0
-	VFMADD213PS  Z2, Z5, Z0
-	VMOVUPS      128(AX)(R9*4), Z2
-	VFMADD213PS  Z3, Z5, Z2
-	VMOVUPS      192(AX)(R9*4), Z3
-	VFMADD213PS  Z1, Z5, Z3
-	VMOVUPS      Z4, (DX)(R9*4)
-	VMOVUPS      Z0, 64(DX)(R9*4)
-	VMOVUPS      Z2, 128(DX)(R9*4)
-	VMOVUPS      Z3, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JLE          l347
+	JG           l492
 
-l348:
+l491:
+	VMOVUPS     (CX)(R9*4), Z2
+	VMULPS      Z1, Z2, Z2
+	VMOVUPS     64(CX)(R9*4), Z3
+	VMULPS      Z1, Z3, Z3
+	VMOVUPS     128(CX)(R9*4), Z4
+	VMULPS      Z1, Z4, Z4
+	VMOVUPS     192(CX)(R9*4), Z5
+	VMULPS      Z1, Z5, Z5
+	VMOVUPS     (AX)(R9*4), Z6
+	VFMADD213PS Z2, Z0, Z6
+	VMOVUPS     64(AX)(R9*4), Z2
+	VFMADD213PS Z3, Z0, Z2
+	VMOVUPS     128(AX)(R9*4), Z3
+	VFMADD213PS Z4, Z0, Z3
+	VMOVUPS     192(AX)(R9*4), Z4
+	VFMADD213PS Z5, Z0, Z4
+	VMOVUPS     Z6, (DX)(R9*4)
+	VMOVUPS     Z2, 64(DX)(R9*4)
+	VMOVUPS     Z3, 128(DX)(R9*4)
+	VMOVUPS     Z4, 192(DX)(R9*4)
+	ADDQ        $0x40, R9
+	CMPQ        R9, R10
+	JLE         l491
+
+l492:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l350
+	JG   l494
 
-l349:
-	VMOVUPS      (CX)(R9*4), Z0
-	VBROADCASTSS (SI), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l349
+l493:
+	VMOVUPS     (CX)(R9*4), Z2
+	VMULPS      Z1, Z2, Z2
+	VMOVUPS     (AX)(R9*4), Z3
+	VFMADD213PS Z2, Z0, Z3
+	VMOVUPS     Z3, (DX)(R9*4)
+	ADDQ        $0x10, R9
+	CMPQ        R9, R10
+	JLE         l493
 
-l350:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l351
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VBROADCASTSS (SI), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+l494:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l495
+	MOVQ        $-1, R11
+	BZHIQ       R10, R11, R11
+	KMOVW       R11, K1
+	VMOVUPS.Z   (CX)(R9*4), K1, Z2
+	VMULPS      Z1, Z2, Z1
+	VMOVUPS.Z   (AX)(R9*4), K1, Z2
+	VFMADD213PS Z1, Z0, Z2
+	VMOVUPS     Z2, K1, (DX)(R9*4)
+	ADDQ        R10, R9
 
-l351:
+l495:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -9589,7 +10141,7 @@ l351:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l346
+	JG   l490
 	VZEROUPPER
 	RET
 
@@ -9611,14 +10163,14 @@ TEXT ·avx512Float32AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l352:
+l496:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l354
+	JG   l498
 
-l353:
+l497:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -9649,15 +10201,15 @@ l353:
 	VMOVUPS     Z2, 192(DX)(R9*4)
 	ADDQ        $0x40, R9
 	CMPQ        R9, R10
-	JLE         l353
+	JLE         l497
 
-l354:
+l498:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l356
+	JG   l500
 
-l355:
+l499:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -9667,13 +10219,13 @@ l355:
 	VMOVUPS     Z1, (DX)(R9*4)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l355
+	JLE         l499
 
-l356:
+l500:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l357
+	JZ          l501
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -9686,14 +10238,14 @@ l356:
 	VMOVUPS     Z1, K1, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l357:
+l501:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l352
+	JG   l496
 	VZEROUPPER
 	RET
 
@@ -9715,88 +10267,84 @@ TEXT ·avx512Float32AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l358:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l360
-
-l359:
-	VMOVUPS      (CX)(R9*4), Z0
+l502:
+	XORQ         R9, R9
+	VBROADCASTSS (BX), Z0
 	VBROADCASTSS (SI), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VMOVUPS      (CX)(R9*4), Z4
-	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R9*4), Z4
-	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z4
-	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMULPS       Z4, Z1, Z1
-	VMOVUPS      (AX)(R9*4), Z4
-	VBROADCASTSS (BX), Z5
-	VFMADD213PS  Z0, Z5, Z4
-	VMOVUPS      64(AX)(R9*4), Z0
-	VFMADD213PS  Z2, Z5, Z0
-	VMOVUPS      128(AX)(R9*4), Z2
-	VFMADD213PS  Z3, Z5, Z2
-	VMOVUPS      192(AX)(R9*4), Z3
-	VFMADD213PS  Z1, Z5, Z3
-	VMOVUPS      Z4, (DX)(R9*4)
-	VMOVUPS      Z0, 64(DX)(R9*4)
-	VMOVUPS      Z2, 128(DX)(R9*4)
-	VMOVUPS      Z3, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
 	CMPQ         R9, R10
-	JLE          l359
+	JG           l504
 
-l360:
+l503:
+	VMOVUPS     (CX)(R9*4), Z2
+	VMULPS      Z1, Z2, Z2
+	VMOVUPS     64(CX)(R9*4), Z3
+	VMULPS      Z1, Z3, Z3
+	VMOVUPS     128(CX)(R9*4), Z4
+	VMULPS      Z1, Z4, Z4
+	VMOVUPS     192(CX)(R9*4), Z5
+	VMULPS      Z1, Z5, Z5
+	VMOVUPS     (CX)(R9*4), Z6
+	VMULPS      Z6, Z2, Z2
+	VMOVUPS     64(CX)(R9*4), Z6
+	VMULPS      Z6, Z3, Z3
+	VMOVUPS     128(CX)(R9*4), Z6
+	VMULPS      Z6, Z4, Z4
+	VMOVUPS     192(CX)(R9*4), Z6
+	VMULPS      Z6, Z5, Z5
+	VMOVUPS     (AX)(R9*4), Z6
+	VFMADD213PS Z2, Z0, Z6
+	VMOVUPS     64(AX)(R9*4), Z2
+	VFMADD213PS Z3, Z0, Z2
+	VMOVUPS     128(AX)(R9*4), Z3
+	VFMADD213PS Z4, Z0, Z3
+	VMOVUPS     192(AX)(R9*4), Z4
+	VFMADD213PS Z5, Z0, Z4
+	VMOVUPS     Z6, (DX)(R9*4)
+	VMOVUPS     Z2, 64(DX)(R9*4)
+	VMOVUPS     Z3, 128(DX)(R9*4)
+	VMOVUPS     Z4, 192(DX)(R9*4)
+	ADDQ        $0x40, R9
+	CMPQ        R9, R10
+	JLE         l503
+
+l504:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l362
+	JG   l506
 
-l361:
-	VMOVUPS      (CX)(R9*4), Z0
-	VBROADCASTSS (SI), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R9*4), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l361
+l505:
+	VMOVUPS     (CX)(R9*4), Z2
+	VMULPS      Z1, Z2, Z2
+	VMOVUPS     (CX)(R9*4), Z3
+	VMULPS      Z3, Z2, Z2
+	VMOVUPS     (AX)(R9*4), Z3
+	VFMADD213PS Z2, Z0, Z3
+	VMOVUPS     Z3, (DX)(R9*4)
+	ADDQ        $0x10, R9
+	CMPQ        R9, R10
+	JLE         l505
 
-l362:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l363
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VBROADCASTSS (SI), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+l506:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l507
+	MOVQ        $-1, R11
+	BZHIQ       R10, R11, R11
+	KMOVW       R11, K1
+	VMOVUPS.Z   (CX)(R9*4), K1, Z2
+	VMULPS      Z1, Z2, Z1
+	VMOVUPS.Z   (CX)(R9*4), K1, Z2
+	VMULPS      Z2, Z1, Z1
+	VMOVUPS.Z   (AX)(R9*4), K1, Z2
+	VFMADD213PS Z1, Z0, Z2
+	VMOVUPS     Z2, K1, (DX)(R9*4)
+	ADDQ        R10, R9
 
-l363:
+l507:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
@@ -9805,7 +10353,7 @@ l363:
 	ADDQ $0x04, BX
 	ADDQ $0x04, SI
 	DECQ R8
-	JG   l358
+	JG   l502
 	VZEROUPPER
 	RET
 
@@ -9827,14 +10375,14 @@ TEXT ·avx512Float32AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l364:
+l508:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l366
+	JG   l510
 
-l365:
+l509:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -9873,15 +10421,15 @@ l365:
 	VMOVUPS     Z2, 192(DX)(R9*4)
 	ADDQ        $0x40, R9
 	CMPQ        R9, R10
-	JLE         l365
+	JLE         l509
 
-l366:
+l510:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l368
+	JG   l512
 
-l367:
+l511:
 	VMOVUPS     (CX)(R9*4), Z0
 	VMOVUPS     (SI)(R9*4), Z1
 	VMULPS      Z1, Z0, Z0
@@ -9893,13 +10441,13 @@ l367:
 	VMOVUPS     Z1, (DX)(R9*4)
 	ADDQ        $0x10, R9
 	CMPQ        R9, R10
-	JLE         l367
+	JLE         l511
 
-l368:
+l512:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l369
+	JZ          l513
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -9914,20 +10462,20 @@ l368:
 	VMOVUPS     Z1, K1, (DX)(R9*4)
 	ADDQ        R10, R9
 
-l369:
+l513:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*4), AX
 	LEAQ (CX)(R9*4), CX
 	LEAQ (DX)(R9*4), DX
 	DECQ R8
-	JG   l364
+	JG   l508
 	VZEROUPPER
 	RET
 
 // func avx512Float32AdamStepRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -9947,156 +10495,162 @@ TEXT ·avx512Float32AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l370:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x40, R14
-	CMPQ R13, R14
-	JG   l372
-
-l371:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   128(R9)(R15*1)
-	PREFETCHT1   192(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	PREFETCHT1   128(R10)(R15*1)
-	PREFETCHT1   192(R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Z0
-	VSQRTPS      Z0, Z0
-	VMOVUPS      64(DX)(R13*4), Z1
-	VSQRTPS      Z1, Z1
-	VMOVUPS      128(DX)(R13*4), Z2
-	VSQRTPS      Z2, Z2
-	VMOVUPS      192(DX)(R13*4), Z3
-	VSQRTPS      Z3, Z3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Z4
-	VBROADCASTSS (R8), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z1
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VMOVUPS      (CX)(R13*4), Z4
-	VDIVPS       Z0, Z4, Z0
-	VMOVUPS      64(CX)(R13*4), Z4
-	VDIVPS       Z1, Z4, Z1
-	VMOVUPS      128(CX)(R13*4), Z4
-	VDIVPS       Z2, Z4, Z2
-	VMOVUPS      192(CX)(R13*4), Z4
-	VDIVPS       Z3, Z4, Z3
-	VMOVUPS      (AX)(R13*4), Z4
-	VBROADCASTSS (SI), Z5
-	VMULPS       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R13*4), Z6
-	VMULPS       Z5, Z6, Z6
-	VMOVUPS      128(AX)(R13*4), Z7
-	VMULPS       Z5, Z7, Z7
-	VMOVUPS      192(AX)(R13*4), Z8
-	VMULPS       Z5, Z8, Z5
-	VBROADCASTSS (DI), Z8
-	VFNMADD213PS Z4, Z8, Z0
-	VFNMADD213PS Z6, Z8, Z1
-	VFNMADD213PS Z7, Z8, Z2
-	VFNMADD213PS Z5, Z8, Z3
-	VMOVUPS      Z0, (BX)(R13*4)
-	VMOVUPS      Z1, 64(BX)(R13*4)
-	VMOVUPS      Z2, 128(BX)(R13*4)
-	VMOVUPS      Z3, 192(BX)(R13*4)
-	ADDQ         $0x40, R13
-	CMPQ         R13, R14
-	JLE          l371
-
-l372:
-	MOVQ R11, R14
-	SUBQ $0x10, R14
-	CMPQ R13, R14
-	JG   l374
-
-l373:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Z0
-	VSQRTPS      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Z1
+l514:
+	XORQ         R14, R14
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (DI), Z1
 	VBROADCASTSS (R8), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (CX)(R13*4), Z1
-	VDIVPS       Z0, Z1, Z0
-	VMOVUPS      (AX)(R13*4), Z1
-	VBROADCASTSS (SI), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS (DI), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VMOVUPS      Z0, (BX)(R13*4)
-	ADDQ         $0x10, R13
-	CMPQ         R13, R14
-	JLE          l373
-
-l374:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l375
-	MOVQ         $-1, R15
-	BZHIQ        R14, R15, R15
-	KMOVW        R15, K1
 	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS.Z    (DX)(R13*4), K1, Z0
-	VSQRTPS      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Z1
-	VBROADCASTSS (R8), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS.Z    (CX)(R13*4), K1, Z1
-	VDIVPS       Z0, Z1, Z0
-	VMOVUPS.Z    (AX)(R13*4), K1, Z1
-	VBROADCASTSS (SI), Z2
-	VMULPS       Z2, Z1, Z1
-	VBROADCASTSS (DI), Z2
-	VFNMADD213PS Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (BX)(R13*4)
-	ADDQ         R14, R13
+	VBROADCASTSS 240(R15), Z3
+	MOVQ         R12, R15
+	SUBQ         $0x40, R15
+	CMPQ         R14, R15
+	JG           l516
 
-l375:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*4), AX
-	LEAQ  (CX)(R13*4), CX
-	LEAQ  (DX)(R13*4), DX
-	LEAQ  (BX)(R13*4), BX
+l515:
+	TESTQ      R11, R11
+	JZ         l517
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	PREFETCHT1 128(R9)(BP*1)
+	PREFETCHT1 192(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l517
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+	PREFETCHT1 128(R10)(BP*1)
+	PREFETCHT1 192(R10)(BP*1)
+
+l517:
+	VMOVUPS      (DX)(R14*4), Z4
+	VSQRTPS      Z4, Z4
+	VMOVUPS      64(DX)(R14*4), Z5
+	VSQRTPS      Z5, Z5
+	VMOVUPS      128(DX)(R14*4), Z6
+	VSQRTPS      Z6, Z6
+	VMOVUPS      192(DX)(R14*4), Z7
+	VSQRTPS      Z7, Z7
+	VFMADD213PS  Z3, Z2, Z4
+	VFMADD213PS  Z3, Z2, Z5
+	VFMADD213PS  Z3, Z2, Z6
+	VFMADD213PS  Z3, Z2, Z7
+	VMOVUPS      (CX)(R14*4), Z8
+	VDIVPS       Z4, Z8, Z4
+	VMOVUPS      64(CX)(R14*4), Z8
+	VDIVPS       Z5, Z8, Z5
+	VMOVUPS      128(CX)(R14*4), Z8
+	VDIVPS       Z6, Z8, Z6
+	VMOVUPS      192(CX)(R14*4), Z8
+	VDIVPS       Z7, Z8, Z7
+	VMOVUPS      (AX)(R14*4), Z8
+	VMULPS       Z0, Z8, Z8
+	VMOVUPS      64(AX)(R14*4), Z9
+	VMULPS       Z0, Z9, Z9
+	VMOVUPS      128(AX)(R14*4), Z10
+	VMULPS       Z0, Z10, Z10
+	VMOVUPS      192(AX)(R14*4), Z11
+	VMULPS       Z0, Z11, Z11
+	VFNMADD213PS Z8, Z1, Z4
+	VFNMADD213PS Z9, Z1, Z5
+	VFNMADD213PS Z10, Z1, Z6
+	VFNMADD213PS Z11, Z1, Z7
+	VMOVUPS      Z4, (BX)(R14*4)
+	VMOVUPS      Z5, 64(BX)(R14*4)
+	VMOVUPS      Z6, 128(BX)(R14*4)
+	VMOVUPS      Z7, 192(BX)(R14*4)
+	ADDQ         $0x40, R14
+	CMPQ         R14, R15
+	JLE          l515
+
+l516:
+	MOVQ R12, R15
+	SUBQ $0x10, R15
+	CMPQ R14, R15
+	JG   l519
+
+l518:
+	TESTQ      R11, R11
+	JZ         l520
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l520
+	PREFETCHT1 (R10)(BP*1)
+
+l520:
+	VMOVUPS      (DX)(R14*4), Z4
+	VSQRTPS      Z4, Z4
+	VFMADD213PS  Z3, Z2, Z4
+	VMOVUPS      (CX)(R14*4), Z5
+	VDIVPS       Z4, Z5, Z4
+	VMOVUPS      (AX)(R14*4), Z5
+	VMULPS       Z0, Z5, Z5
+	VFNMADD213PS Z5, Z1, Z4
+	VMOVUPS      Z4, (BX)(R14*4)
+	ADDQ         $0x10, R14
+	CMPQ         R14, R15
+	JLE          l518
+
+l519:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l521
+	MOVQ       $-1, BP
+	BZHIQ      R15, BP, BP
+	KMOVW      BP, K1
+	TESTQ      R11, R11
+	JZ         l522
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l522
+	PREFETCHT1 (R10)(BP*1)
+
+l522:
+	VMOVUPS.Z    (DX)(R14*4), K1, Z4
+	VSQRTPS      Z4, Z4
+	VFMADD213PS  Z3, Z2, Z4
+	VMOVUPS.Z    (CX)(R14*4), K1, Z2
+	VDIVPS       Z4, Z2, Z2
+	VMOVUPS.Z    (AX)(R14*4), K1, Z3
+	VMULPS       Z0, Z3, Z0
+	VFNMADD213PS Z0, Z1, Z2
+	VMOVUPS      Z2, K1, (BX)(R14*4)
+	ADDQ         R15, R14
+
+l521:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*4), AX
+	LEAQ  (CX)(R14*4), CX
+	LEAQ  (DX)(R14*4), DX
+	LEAQ  (BX)(R14*4), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
 	ADDQ  $0x04, R8
-	DECQ  R12
-	JG    l370
+	DECQ  R13
+	JG    l514
 	VZEROUPPER
 	RET
 
 // func avx512Float32AdamStepColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -10116,156 +10670,172 @@ TEXT ·avx512Float32AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l376:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x40, R14
-	CMPQ R13, R14
-	JG   l378
+l523:
+	XORQ R14, R14
+	MOVQ R12, R15
+	SUBQ $0x40, R15
+	CMPQ R14, R15
+	JG   l525
 
-l377:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   128(R9)(R15*1)
-	PREFETCHT1   192(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	PREFETCHT1   128(R10)(R15*1)
-	PREFETCHT1   192(R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Z0
+l524:
+	TESTQ      R11, R11
+	JZ         l526
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	PREFETCHT1 128(R9)(BP*1)
+	PREFETCHT1 192(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l526
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+	PREFETCHT1 128(R10)(BP*1)
+	PREFETCHT1 192(R10)(BP*1)
+
+l526:
+	VMOVUPS      (DX)(R14*4), Z0
 	VSQRTPS      Z0, Z0
-	VMOVUPS      64(DX)(R13*4), Z1
+	VMOVUPS      64(DX)(R14*4), Z1
 	VSQRTPS      Z1, Z1
-	VMOVUPS      128(DX)(R13*4), Z2
+	VMOVUPS      128(DX)(R14*4), Z2
 	VSQRTPS      Z2, Z2
-	VMOVUPS      192(DX)(R13*4), Z3
+	VMOVUPS      192(DX)(R14*4), Z3
 	VSQRTPS      Z3, Z3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Z4
-	VMOVUPS      (R8)(R13*4), Z5
+	MOVQ         t+0(FP), BP
+	VBROADCASTSS 240(BP), Z4
+	VMOVUPS      (R8)(R14*4), Z5
 	VFMADD213PS  Z4, Z5, Z0
-	VMOVUPS      64(R8)(R13*4), Z5
+	VMOVUPS      64(R8)(R14*4), Z5
 	VFMADD213PS  Z4, Z5, Z1
-	VMOVUPS      128(R8)(R13*4), Z5
+	VMOVUPS      128(R8)(R14*4), Z5
 	VFMADD213PS  Z4, Z5, Z2
-	VMOVUPS      192(R8)(R13*4), Z5
+	VMOVUPS      192(R8)(R14*4), Z5
 	VFMADD213PS  Z4, Z5, Z3
-	VMOVUPS      (CX)(R13*4), Z4
+	VMOVUPS      (CX)(R14*4), Z4
 	VDIVPS       Z0, Z4, Z0
-	VMOVUPS      64(CX)(R13*4), Z4
+	VMOVUPS      64(CX)(R14*4), Z4
 	VDIVPS       Z1, Z4, Z1
-	VMOVUPS      128(CX)(R13*4), Z4
+	VMOVUPS      128(CX)(R14*4), Z4
 	VDIVPS       Z2, Z4, Z2
-	VMOVUPS      192(CX)(R13*4), Z4
+	VMOVUPS      192(CX)(R14*4), Z4
 	VDIVPS       Z3, Z4, Z3
-	VMOVUPS      (AX)(R13*4), Z4
-	VMOVUPS      (SI)(R13*4), Z5
+	VMOVUPS      (AX)(R14*4), Z4
+	VMOVUPS      (SI)(R14*4), Z5
 	VMULPS       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R13*4), Z5
-	VMOVUPS      64(SI)(R13*4), Z6
+	VMOVUPS      64(AX)(R14*4), Z5
+	VMOVUPS      64(SI)(R14*4), Z6
 	VMULPS       Z6, Z5, Z5
-	VMOVUPS      128(AX)(R13*4), Z6
-	VMOVUPS      128(SI)(R13*4), Z7
+	VMOVUPS      128(AX)(R14*4), Z6
+	VMOVUPS      128(SI)(R14*4), Z7
 	VMULPS       Z7, Z6, Z6
-	VMOVUPS      192(AX)(R13*4), Z7
-	VMOVUPS      192(SI)(R13*4), Z8
+	VMOVUPS      192(AX)(R14*4), Z7
+	VMOVUPS      192(SI)(R14*4), Z8
 	VMULPS       Z8, Z7, Z7
-	VMOVUPS      (DI)(R13*4), Z8
+	VMOVUPS      (DI)(R14*4), Z8
 	VFNMADD213PS Z4, Z8, Z0
-	VMOVUPS      64(DI)(R13*4), Z4
+	VMOVUPS      64(DI)(R14*4), Z4
 	VFNMADD213PS Z5, Z4, Z1
-	VMOVUPS      128(DI)(R13*4), Z4
+	VMOVUPS      128(DI)(R14*4), Z4
 	VFNMADD213PS Z6, Z4, Z2
-	VMOVUPS      192(DI)(R13*4), Z4
+	VMOVUPS      192(DI)(R14*4), Z4
 	VFNMADD213PS Z7, Z4, Z3
-	VMOVUPS      Z0, (BX)(R13*4)
-	VMOVUPS      Z1, 64(BX)(R13*4)
-	VMOVUPS      Z2, 128(BX)(R13*4)
-	VMOVUPS      Z3, 192(BX)(R13*4)
-	ADDQ         $0x40, R13
-	CMPQ         R13, R14
-	JLE          l377
+	VMOVUPS      Z0, (BX)(R14*4)
+	VMOVUPS      Z1, 64(BX)(R14*4)
+	VMOVUPS      Z2, 128(BX)(R14*4)
+	VMOVUPS      Z3, 192(BX)(R14*4)
+	ADDQ         $0x40, R14
+	CMPQ         R14, R15
+	JLE          l524
 
-l378:
-	MOVQ R11, R14
-	SUBQ $0x10, R14
-	CMPQ R13, R14
-	JG   l380
+l525:
+	MOVQ R12, R15
+	SUBQ $0x10, R15
+	CMPQ R14, R15
+	JG   l528
 
-l379:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*4), Z0
+l527:
+	TESTQ      R11, R11
+	JZ         l529
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l529
+	PREFETCHT1 (R10)(BP*1)
+
+l529:
+	VMOVUPS      (DX)(R14*4), Z0
 	VSQRTPS      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Z1
-	VMOVUPS      (R8)(R13*4), Z2
+	MOVQ         t+0(FP), BP
+	VBROADCASTSS 240(BP), Z1
+	VMOVUPS      (R8)(R14*4), Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (CX)(R13*4), Z1
+	VMOVUPS      (CX)(R14*4), Z1
 	VDIVPS       Z0, Z1, Z0
-	VMOVUPS      (AX)(R13*4), Z1
-	VMOVUPS      (SI)(R13*4), Z2
+	VMOVUPS      (AX)(R14*4), Z1
+	VMOVUPS      (SI)(R14*4), Z2
 	VMULPS       Z2, Z1, Z1
-	VMOVUPS      (DI)(R13*4), Z2
+	VMOVUPS      (DI)(R14*4), Z2
 	VFNMADD213PS Z1, Z2, Z0
-	VMOVUPS      Z0, (BX)(R13*4)
-	ADDQ         $0x10, R13
-	CMPQ         R13, R14
-	JLE          l379
+	VMOVUPS      Z0, (BX)(R14*4)
+	ADDQ         $0x10, R14
+	CMPQ         R14, R15
+	JLE          l527
 
-l380:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l381
-	MOVQ         $-1, R15
-	BZHIQ        R14, R15, R15
-	KMOVW        R15, K1
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS.Z    (DX)(R13*4), K1, Z0
+l528:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l530
+	MOVQ       $-1, BP
+	BZHIQ      R15, BP, BP
+	KMOVW      BP, K1
+	TESTQ      R11, R11
+	JZ         l531
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l531
+	PREFETCHT1 (R10)(BP*1)
+
+l531:
+	VMOVUPS.Z    (DX)(R14*4), K1, Z0
 	VSQRTPS      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSS 240(R15), Z1
-	VMOVUPS.Z    (R8)(R13*4), K1, Z2
+	MOVQ         t+0(FP), BP
+	VBROADCASTSS 240(BP), Z1
+	VMOVUPS.Z    (R8)(R14*4), K1, Z2
 	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS.Z    (CX)(R13*4), K1, Z1
+	VMOVUPS.Z    (CX)(R14*4), K1, Z1
 	VDIVPS       Z0, Z1, Z0
-	VMOVUPS.Z    (AX)(R13*4), K1, Z1
-	VMOVUPS.Z    (SI)(R13*4), K1, Z2
+	VMOVUPS.Z    (AX)(R14*4), K1, Z1
+	VMOVUPS.Z    (SI)(R14*4), K1, Z2
 	VMULPS       Z2, Z1, Z1
-	VMOVUPS.Z    (DI)(R13*4), K1, Z2
+	VMOVUPS.Z    (DI)(R14*4), K1, Z2
 	VFNMADD213PS Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (BX)(R13*4)
-	ADDQ         R14, R13
+	VMOVUPS      Z0, K1, (BX)(R14*4)
+	ADDQ         R15, R14
 
-l381:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*4), AX
-	LEAQ  (CX)(R13*4), CX
-	LEAQ  (DX)(R13*4), DX
-	LEAQ  (BX)(R13*4), BX
+l530:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
-	DECQ  R12
-	JG    l376
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*4), AX
+	LEAQ  (CX)(R14*4), CX
+	LEAQ  (DX)(R14*4), DX
+	LEAQ  (BX)(R14*4), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
+	DECQ  R13
+	JG    l523
 	VZEROUPPER
 	RET
 
@@ -10281,14 +10851,14 @@ TEXT ·avx512Float32TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l382:
+l532:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l384
+	JG   l534
 
-l383:
+l533:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -10407,15 +10977,15 @@ l383:
 	VMOVUPS      Z1, 192(CX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l383
+	JLE          l533
 
-l384:
+l534:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l386
+	JG   l536
 
-l385:
+l535:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -10459,13 +11029,13 @@ l385:
 	VMOVUPS      Z0, (CX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l385
+	JLE          l535
 
-l386:
+l536:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l387
+	JZ           l537
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -10512,13 +11082,13 @@ l386:
 	VMOVUPS      Z0, K1, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l387:
+l537:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l382
+	JG   l532
 	VZEROUPPER
 	RET
 
@@ -10546,14 +11116,14 @@ TEXT ·avx512Float32TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l388:
+l538:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x40, DI
 	CMPQ SI, DI
-	JG   l390
+	JG   l540
 
-l389:
+l539:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -10672,15 +11242,15 @@ l389:
 	VMOVUPS      Z1, 192(CX)(SI*4)
 	ADDQ         $0x40, SI
 	CMPQ         SI, DI
-	JLE          l389
+	JLE          l539
 
-l390:
+l540:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l392
+	JG   l542
 
-l391:
+l541:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*4), Z0
 	VBROADCASTSS 240(R8), Z1
@@ -10724,13 +11294,13 @@ l391:
 	VMOVUPS      Z0, (CX)(SI*4)
 	ADDQ         $0x10, SI
 	CMPQ         SI, DI
-	JLE          l391
+	JLE          l541
 
-l392:
+l542:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l393
+	JZ           l543
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -10777,13 +11347,13 @@ l392:
 	VMOVUPS      Z0, K1, (CX)(SI*4)
 	ADDQ         DI, SI
 
-l393:
+l543:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	LEAQ (CX)(SI*4), CX
 	DECQ BX
-	JG   l388
+	JG   l538
 	VZEROUPPER
 	RET
 
@@ -10801,14 +11371,14 @@ TEXT ·avx512Float32TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l394:
+l544:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l396
+	JG   l546
 
-l395:
+l545:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -10836,15 +11406,15 @@ l395:
 	VMOVUPS      Z3, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l395
+	JLE          l545
 
-l396:
+l546:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l398
+	JG   l548
 
-l397:
+l547:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -10854,13 +11424,13 @@ l397:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l397
+	JLE          l547
 
-l398:
+l548:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l399
+	JZ           l549
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -10873,14 +11443,14 @@ l398:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l399:
+l549:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*4), AX
 	LEAQ (CX)(DI*4), CX
 	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l394
+	JG   l544
 	VZEROUPPER
 	RET
 
@@ -10898,14 +11468,14 @@ TEXT ·avx512Float32TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l400:
+l550:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l402
+	JG   l552
 
-l401:
+l551:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -10933,15 +11503,15 @@ l401:
 	VMOVUPS      Z3, 192(DX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l401
+	JLE          l551
 
-l402:
+l552:
 	MOVQ BX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l404
+	JG   l554
 
-l403:
+l553:
 	VMOVUPS      (CX)(DI*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*4), Z2
@@ -10951,13 +11521,13 @@ l403:
 	VMOVUPS      Z0, (DX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l403
+	JLE          l553
 
-l404:
+l554:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l405
+	JZ           l555
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -10970,14 +11540,14 @@ l404:
 	VMOVUPS      Z0, K1, (DX)(DI*4)
 	ADDQ         R8, DI
 
-l405:
+l555:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*4), AX
 	LEAQ (CX)(DI*4), CX
 	LEAQ (DX)(DI*4), DX
 	DECQ SI
-	JG   l400
+	JG   l550
 	VZEROUPPER
 	RET
 
@@ -10993,89 +11563,98 @@ TEXT ·avx512Float32SquareSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l406:
-	XORQ         R8, R8
+l556:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l408
+	VBROADCASTSS (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l558
 
-l407:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*4), Z3
-	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
-	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
-	VSUBPS       Z2, Z5, Z2
-	VMULPS       Z1, Z1, Z1
-	VMULPS       Z3, Z3, Z3
-	VMULPS       Z4, Z4, Z4
-	VMULPS       Z2, Z2, Z2
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z2, Z3, Z3
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l407
+l557:
+	TESTQ      SI, SI
+	JZ         l559
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l408:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l410
+l559:
+	VMOVUPS (AX)(R9*4), Z2
+	VSUBPS  Z1, Z2, Z2
+	VMOVUPS 64(AX)(R9*4), Z3
+	VSUBPS  Z1, Z3, Z3
+	VMOVUPS 128(AX)(R9*4), Z4
+	VSUBPS  Z1, Z4, Z4
+	VMOVUPS 192(AX)(R9*4), Z5
+	VSUBPS  Z1, Z5, Z5
+	VMULPS  Z2, Z2, Z2
+	VMULPS  Z3, Z3, Z3
+	VMULPS  Z4, Z4, Z4
+	VMULPS  Z5, Z5, Z5
+	VADDPS  Z4, Z2, Z2
+	VADDPS  Z5, Z3, Z3
+	VADDPS  Z3, Z2, Z2
+	VADDPS  Z0, Z2, Z0
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l557
 
-l409:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMULPS       Z1, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l409
+l558:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l561
 
-l410:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l411
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
+l560:
+	TESTQ      SI, SI
+	JZ         l562
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l562:
+	VMOVUPS (AX)(R9*4), Z2
+	VSUBPS  Z1, Z2, Z2
+	VMULPS  Z2, Z2, Z2
+	VADDPS  Z0, Z2, Z0
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l560
+
+l561:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l563
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l564
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l564:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VSUBPS       Z1, Z2, Z1
 	VMULPS       Z1, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l411:
+l563:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -11087,17 +11666,16 @@ l411:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*4), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l406
+	DECQ          R8
+	JG            l556
 	VZEROUPPER
 	RET
 
@@ -11113,110 +11691,120 @@ TEXT ·avx512Float32SquareSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l412:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l414
+l565:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l567
 
-l413:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (CX)(R8*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z1
-	VMOVUPS    64(CX)(R8*4), Z2
-	VSUBPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z2
-	VMOVUPS    128(CX)(R8*4), Z3
-	VSUBPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z3
-	VMOVUPS    192(CX)(R8*4), Z4
-	VSUBPS     Z4, Z3, Z3
-	VMULPS     Z0, Z0, Z0
-	VMULPS     Z1, Z1, Z1
-	VMULPS     Z2, Z2, Z2
-	VMULPS     Z3, Z3, Z3
-	VMOVUPS    (DX)(R8*4), Z4
-	VADDPS     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R8*4), Z4
-	VADDPS     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R8*4), Z4
-	VADDPS     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R8*4), Z4
-	VADDPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R8*4)
-	VMOVUPS    Z1, 64(DX)(R8*4)
-	VMOVUPS    Z2, 128(DX)(R8*4)
-	VMOVUPS    Z3, 192(DX)(R8*4)
-	ADDQ       $0x40, R8
-	CMPQ       R8, R9
-	JLE        l413
+l566:
+	TESTQ      SI, SI
+	JZ         l568
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l414:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l416
+l568:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (CX)(R9*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VMOVUPS 64(CX)(R9*4), Z2
+	VSUBPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VMOVUPS 128(CX)(R9*4), Z3
+	VSUBPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VMOVUPS 192(CX)(R9*4), Z4
+	VSUBPS  Z4, Z3, Z3
+	VMULPS  Z0, Z0, Z0
+	VMULPS  Z1, Z1, Z1
+	VMULPS  Z2, Z2, Z2
+	VMULPS  Z3, Z3, Z3
+	VMOVUPS (DX)(R9*4), Z4
+	VADDPS  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R9*4), Z4
+	VADDPS  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R9*4), Z4
+	VADDPS  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R9*4), Z4
+	VADDPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R9*4)
+	VMOVUPS Z1, 64(DX)(R9*4)
+	VMOVUPS Z2, 128(DX)(R9*4)
+	VMOVUPS Z3, 192(DX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l566
 
-l415:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (CX)(R8*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMULPS     Z0, Z0, Z0
-	VMOVUPS    (DX)(R8*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R8*4)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l415
+l567:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l570
 
-l416:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l417
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS.Z  (AX)(R8*4), K1, Z0
-	VMOVUPS.Z  (CX)(R8*4), K1, Z1
-	VSUBPS     Z1, Z0, Z0
-	VMULPS     Z0, Z0, Z0
-	VMOVUPS.Z  (DX)(R8*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R8*4)
-	ADDQ       R9, R8
+l569:
+	TESTQ      SI, SI
+	JZ         l571
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
 
-l417:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
+l571:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (CX)(R9*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMULPS  Z0, Z0, Z0
+	VMOVUPS (DX)(R9*4), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l569
+
+l570:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l572
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l573
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l573:
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VMOVUPS.Z (CX)(R9*4), K1, Z1
+	VSUBPS    Z1, Z0, Z0
+	VMULPS    Z0, Z0, Z0
+	VMOVUPS.Z (DX)(R9*4), K1, Z1
+	VADDPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R9*4)
+	ADDQ      R10, R9
+
+l572:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l412
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l565
 	VZEROUPPER
 	RET
 
@@ -11234,101 +11822,111 @@ TEXT ·avx512Float32MulAddRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l418:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l420
+l574:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l576
 
-l419:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	PREFETCHT1  128(SI)(R11*1)
-	PREFETCHT1  192(SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Z0
-	VMOVUPS     (DX)(R9*4), Z1
-	VMOVUPS     (CX)(R9*4), Z2
+l575:
+	TESTQ      DI, DI
+	JZ         l577
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l577:
+	VMOVUPS     (AX)(R10*4), Z0
+	VMOVUPS     (DX)(R10*4), Z1
+	VMOVUPS     (CX)(R10*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     64(AX)(R9*4), Z1
-	VMOVUPS     64(DX)(R9*4), Z2
-	VMOVUPS     64(CX)(R9*4), Z3
+	VMOVUPS     64(AX)(R10*4), Z1
+	VMOVUPS     64(DX)(R10*4), Z2
+	VMOVUPS     64(CX)(R10*4), Z3
 	VFMADD213PS Z2, Z3, Z1
-	VMOVUPS     128(AX)(R9*4), Z2
-	VMOVUPS     128(DX)(R9*4), Z3
-	VMOVUPS     128(CX)(R9*4), Z4
+	VMOVUPS     128(AX)(R10*4), Z2
+	VMOVUPS     128(DX)(R10*4), Z3
+	VMOVUPS     128(CX)(R10*4), Z4
 	VFMADD213PS Z3, Z4, Z2
-	VMOVUPS     192(AX)(R9*4), Z3
-	VMOVUPS     192(DX)(R9*4), Z4
-	VMOVUPS     192(CX)(R9*4), Z5
+	VMOVUPS     192(AX)(R10*4), Z3
+	VMOVUPS     192(DX)(R10*4), Z4
+	VMOVUPS     192(CX)(R10*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     Z0, (BX)(R9*4)
-	VMOVUPS     Z1, 64(BX)(R9*4)
-	VMOVUPS     Z2, 128(BX)(R9*4)
-	VMOVUPS     Z3, 192(BX)(R9*4)
-	ADDQ        $0x40, R9
-	CMPQ        R9, R10
-	JLE         l419
+	VMOVUPS     Z0, (BX)(R10*4)
+	VMOVUPS     Z1, 64(BX)(R10*4)
+	VMOVUPS     Z2, 128(BX)(R10*4)
+	VMOVUPS     Z3, 192(BX)(R10*4)
+	ADDQ        $0x40, R10
+	CMPQ        R10, R11
+	JLE         l575
 
-l420:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l422
+l576:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l579
 
-l421:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Z0
-	VMOVUPS     (DX)(R9*4), Z1
-	VMOVUPS     (CX)(R9*4), Z2
+l578:
+	TESTQ      DI, DI
+	JZ         l580
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l580:
+	VMOVUPS     (AX)(R10*4), Z0
+	VMOVUPS     (DX)(R10*4), Z1
+	VMOVUPS     (CX)(R10*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, (BX)(R9*4)
-	ADDQ        $0x10, R9
-	CMPQ        R9, R10
-	JLE         l421
+	VMOVUPS     Z0, (BX)(R10*4)
+	ADDQ        $0x10, R10
+	CMPQ        R10, R11
+	JLE         l578
 
-l422:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l423
-	MOVQ        $-1, R11
-	BZHIQ       R10, R11, R11
-	KMOVW       R11, K1
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS.Z   (AX)(R9*4), K1, Z0
-	VMOVUPS.Z   (DX)(R9*4), K1, Z1
-	VMOVUPS.Z   (CX)(R9*4), K1, Z2
+l579:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l581
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l582
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l582:
+	VMOVUPS.Z   (AX)(R10*4), K1, Z0
+	VMOVUPS.Z   (DX)(R10*4), K1, Z1
+	VMOVUPS.Z   (CX)(R10*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, K1, (BX)(R9*4)
-	ADDQ        R10, R9
+	VMOVUPS     Z0, K1, (BX)(R10*4)
+	ADDQ        R11, R10
 
-l423:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	LEAQ  (BX)(R9*4), BX
+l581:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l418
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	LEAQ  (BX)(R10*4), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l574
 	VZEROUPPER
 	RET
 
@@ -11346,101 +11944,111 @@ TEXT ·avx512Float32MulAddColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l424:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l426
+l583:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l585
 
-l425:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	PREFETCHT1  128(SI)(R11*1)
-	PREFETCHT1  192(SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Z0
-	VMOVUPS     (DX)(R9*4), Z1
-	VMOVUPS     (CX)(R9*4), Z2
+l584:
+	TESTQ      DI, DI
+	JZ         l586
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l586:
+	VMOVUPS     (AX)(R10*4), Z0
+	VMOVUPS     (DX)(R10*4), Z1
+	VMOVUPS     (CX)(R10*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     64(AX)(R9*4), Z1
-	VMOVUPS     64(DX)(R9*4), Z2
-	VMOVUPS     64(CX)(R9*4), Z3
+	VMOVUPS     64(AX)(R10*4), Z1
+	VMOVUPS     64(DX)(R10*4), Z2
+	VMOVUPS     64(CX)(R10*4), Z3
 	VFMADD213PS Z2, Z3, Z1
-	VMOVUPS     128(AX)(R9*4), Z2
-	VMOVUPS     128(DX)(R9*4), Z3
-	VMOVUPS     128(CX)(R9*4), Z4
+	VMOVUPS     128(AX)(R10*4), Z2
+	VMOVUPS     128(DX)(R10*4), Z3
+	VMOVUPS     128(CX)(R10*4), Z4
 	VFMADD213PS Z3, Z4, Z2
-	VMOVUPS     192(AX)(R9*4), Z3
-	VMOVUPS     192(DX)(R9*4), Z4
-	VMOVUPS     192(CX)(R9*4), Z5
+	VMOVUPS     192(AX)(R10*4), Z3
+	VMOVUPS     192(DX)(R10*4), Z4
+	VMOVUPS     192(CX)(R10*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     Z0, (BX)(R9*4)
-	VMOVUPS     Z1, 64(BX)(R9*4)
-	VMOVUPS     Z2, 128(BX)(R9*4)
-	VMOVUPS     Z3, 192(BX)(R9*4)
-	ADDQ        $0x40, R9
-	CMPQ        R9, R10
-	JLE         l425
+	VMOVUPS     Z0, (BX)(R10*4)
+	VMOVUPS     Z1, 64(BX)(R10*4)
+	VMOVUPS     Z2, 128(BX)(R10*4)
+	VMOVUPS     Z3, 192(BX)(R10*4)
+	ADDQ        $0x40, R10
+	CMPQ        R10, R11
+	JLE         l584
 
-l426:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l428
+l585:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l588
 
-l427:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*4), Z0
-	VMOVUPS     (DX)(R9*4), Z1
-	VMOVUPS     (CX)(R9*4), Z2
+l587:
+	TESTQ      DI, DI
+	JZ         l589
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l589:
+	VMOVUPS     (AX)(R10*4), Z0
+	VMOVUPS     (DX)(R10*4), Z1
+	VMOVUPS     (CX)(R10*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, (BX)(R9*4)
-	ADDQ        $0x10, R9
-	CMPQ        R9, R10
-	JLE         l427
+	VMOVUPS     Z0, (BX)(R10*4)
+	ADDQ        $0x10, R10
+	CMPQ        R10, R11
+	JLE         l587
 
-l428:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l429
-	MOVQ        $-1, R11
-	BZHIQ       R10, R11, R11
-	KMOVW       R11, K1
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS.Z   (AX)(R9*4), K1, Z0
-	VMOVUPS.Z   (DX)(R9*4), K1, Z1
-	VMOVUPS.Z   (CX)(R9*4), K1, Z2
+l588:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l590
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l591
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l591:
+	VMOVUPS.Z   (AX)(R10*4), K1, Z0
+	VMOVUPS.Z   (DX)(R10*4), K1, Z1
+	VMOVUPS.Z   (CX)(R10*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, K1, (BX)(R9*4)
-	ADDQ        R10, R9
+	VMOVUPS     Z0, K1, (BX)(R10*4)
+	ADDQ        R11, R10
 
-l429:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	LEAQ  (BX)(R9*4), BX
+l590:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l424
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	LEAQ  (BX)(R10*4), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l583
 	VZEROUPPER
 	RET
 
@@ -11464,119 +12072,129 @@ TEXT ·avx512Float32CombineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l430:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l432
+l592:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (DI), Z2
+	MOVQ         R11, R14
+	SUBQ         $0x40, R14
+	CMPQ         R13, R14
+	JG           l594
 
-l431:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   128(R8)(R14*1)
-	PREFETCHT1   192(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	PREFETCHT1   128(R9)(R14*1)
-	PREFETCHT1   192(R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      64(CX)(R12*4), Z3
-	VFMADD213PS  Z1, Z2, Z3
-	VMOVUPS      128(CX)(R12*4), Z4
-	VFMADD213PS  Z1, Z2, Z4
-	VMOVUPS      192(CX)(R12*4), Z5
-	VFMADD213PS  Z1, Z2, Z5
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      64(AX)(R12*4), Z0
-	VFMADD213PS  Z3, Z2, Z0
-	VMOVUPS      128(AX)(R12*4), Z3
-	VFMADD213PS  Z4, Z2, Z3
-	VMOVUPS      192(AX)(R12*4), Z4
-	VFMADD213PS  Z5, Z2, Z4
-	VMOVUPS      Z1, (DX)(R12*4)
-	VMOVUPS      Z0, 64(DX)(R12*4)
-	VMOVUPS      Z3, 128(DX)(R12*4)
-	VMOVUPS      Z4, 192(DX)(R12*4)
-	ADDQ         $0x40, R12
-	CMPQ         R12, R13
-	JLE          l431
+l593:
+	TESTQ      R10, R10
+	JZ         l595
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	PREFETCHT1 128(R8)(R15*1)
+	PREFETCHT1 192(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l595
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
 
-l432:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l434
+l595:
+	VMOVUPS     (CX)(R13*4), Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     64(CX)(R13*4), Z4
+	VFMADD213PS Z2, Z1, Z4
+	VMOVUPS     128(CX)(R13*4), Z5
+	VFMADD213PS Z2, Z1, Z5
+	VMOVUPS     192(CX)(R13*4), Z6
+	VFMADD213PS Z2, Z1, Z6
+	VMOVUPS     (AX)(R13*4), Z7
+	VFMADD213PS Z3, Z0, Z7
+	VMOVUPS     64(AX)(R13*4), Z3
+	VFMADD213PS Z4, Z0, Z3
+	VMOVUPS     128(AX)(R13*4), Z4
+	VFMADD213PS Z5, Z0, Z4
+	VMOVUPS     192(AX)(R13*4), Z5
+	VFMADD213PS Z6, Z0, Z5
+	VMOVUPS     Z7, (DX)(R13*4)
+	VMOVUPS     Z3, 64(DX)(R13*4)
+	VMOVUPS     Z4, 128(DX)(R13*4)
+	VMOVUPS     Z5, 192(DX)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l593
 
-l433:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, (DX)(R12*4)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l433
+l594:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l597
 
-l434:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l435
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS.Z    (CX)(R12*4), K1, Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS.Z    (AX)(R12*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, K1, (DX)(R12*4)
-	ADDQ         R13, R12
+l596:
+	TESTQ      R10, R10
+	JZ         l598
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l598
+	PREFETCHT1 (R9)(R15*1)
 
-l435:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
+l598:
+	VMOVUPS     (CX)(R13*4), Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     (AX)(R13*4), Z4
+	VFMADD213PS Z3, Z0, Z4
+	VMOVUPS     Z4, (DX)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l596
+
+l597:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l599
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l600
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l600
+	PREFETCHT1 (R9)(R15*1)
+
+l600:
+	VMOVUPS.Z   (CX)(R13*4), K1, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS.Z   (AX)(R13*4), K1, Z1
+	VFMADD213PS Z3, Z0, Z1
+	VMOVUPS     Z1, K1, (DX)(R13*4)
+	ADDQ        R14, R13
+
+l599:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l430
+	DECQ  R12
+	JG    l592
 	VZEROUPPER
 	RET
 
@@ -11600,125 +12218,141 @@ TEXT ·avx512Float32CombineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l436:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l438
+l601:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x40, R14
+	CMPQ R13, R14
+	JG   l603
 
-l437:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  64(R8)(R14*1)
-	PREFETCHT1  128(R8)(R14*1)
-	PREFETCHT1  192(R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	PREFETCHT1  128(R9)(R14*1)
-	PREFETCHT1  192(R9)(R14*1)
-	VMOVUPS     (CX)(R12*4), Z0
-	VMOVUPS     (DI)(R12*4), Z1
-	VMOVUPS     (SI)(R12*4), Z2
+l602:
+	TESTQ      R10, R10
+	JZ         l604
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	PREFETCHT1 128(R8)(R15*1)
+	PREFETCHT1 192(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l604
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l604:
+	VMOVUPS     (CX)(R13*4), Z0
+	VMOVUPS     (DI)(R13*4), Z1
+	VMOVUPS     (SI)(R13*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     64(CX)(R12*4), Z1
-	VMOVUPS     64(DI)(R12*4), Z2
-	VMOVUPS     64(SI)(R12*4), Z3
+	VMOVUPS     64(CX)(R13*4), Z1
+	VMOVUPS     64(DI)(R13*4), Z2
+	VMOVUPS     64(SI)(R13*4), Z3
 	VFMADD213PS Z2, Z3, Z1
-	VMOVUPS     128(CX)(R12*4), Z2
-	VMOVUPS     128(DI)(R12*4), Z3
-	VMOVUPS     128(SI)(R12*4), Z4
+	VMOVUPS     128(CX)(R13*4), Z2
+	VMOVUPS     128(DI)(R13*4), Z3
+	VMOVUPS     128(SI)(R13*4), Z4
 	VFMADD213PS Z3, Z4, Z2
-	VMOVUPS     192(CX)(R12*4), Z3
-	VMOVUPS     192(DI)(R12*4), Z4
-	VMOVUPS     192(SI)(R12*4), Z5
+	VMOVUPS     192(CX)(R13*4), Z3
+	VMOVUPS     192(DI)(R13*4), Z4
+	VMOVUPS     192(SI)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     (AX)(R12*4), Z4
-	VMOVUPS     (BX)(R12*4), Z5
+	VMOVUPS     (AX)(R13*4), Z4
+	VMOVUPS     (BX)(R13*4), Z5
 	VFMADD213PS Z0, Z5, Z4
-	VMOVUPS     64(AX)(R12*4), Z0
-	VMOVUPS     64(BX)(R12*4), Z5
+	VMOVUPS     64(AX)(R13*4), Z0
+	VMOVUPS     64(BX)(R13*4), Z5
 	VFMADD213PS Z1, Z5, Z0
-	VMOVUPS     128(AX)(R12*4), Z1
-	VMOVUPS     128(BX)(R12*4), Z5
+	VMOVUPS     128(AX)(R13*4), Z1
+	VMOVUPS     128(BX)(R13*4), Z5
 	VFMADD213PS Z2, Z5, Z1
-	VMOVUPS     192(AX)(R12*4), Z2
-	VMOVUPS     192(BX)(R12*4), Z5
+	VMOVUPS     192(AX)(R13*4), Z2
+	VMOVUPS     192(BX)(R13*4), Z5
 	VFMADD213PS Z3, Z5, Z2
-	VMOVUPS     Z4, (DX)(R12*4)
-	VMOVUPS     Z0, 64(DX)(R12*4)
-	VMOVUPS     Z1, 128(DX)(R12*4)
-	VMOVUPS     Z2, 192(DX)(R12*4)
-	ADDQ        $0x40, R12
-	CMPQ        R12, R13
-	JLE         l437
+	VMOVUPS     Z4, (DX)(R13*4)
+	VMOVUPS     Z0, 64(DX)(R13*4)
+	VMOVUPS     Z1, 128(DX)(R13*4)
+	VMOVUPS     Z2, 192(DX)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l602
 
-l438:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l440
+l603:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l606
 
-l439:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (CX)(R12*4), Z0
-	VMOVUPS     (DI)(R12*4), Z1
-	VMOVUPS     (SI)(R12*4), Z2
+l605:
+	TESTQ      R10, R10
+	JZ         l607
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l607
+	PREFETCHT1 (R9)(R15*1)
+
+l607:
+	VMOVUPS     (CX)(R13*4), Z0
+	VMOVUPS     (DI)(R13*4), Z1
+	VMOVUPS     (SI)(R13*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     (AX)(R12*4), Z1
-	VMOVUPS     (BX)(R12*4), Z2
+	VMOVUPS     (AX)(R13*4), Z1
+	VMOVUPS     (BX)(R13*4), Z2
 	VFMADD213PS Z0, Z2, Z1
-	VMOVUPS     Z1, (DX)(R12*4)
-	ADDQ        $0x10, R12
-	CMPQ        R12, R13
-	JLE         l439
+	VMOVUPS     Z1, (DX)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l605
 
-l440:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l441
-	MOVQ        $-1, R14
-	BZHIQ       R13, R14, R14
-	KMOVW       R14, K1
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS.Z   (CX)(R12*4), K1, Z0
-	VMOVUPS.Z   (DI)(R12*4), K1, Z1
-	VMOVUPS.Z   (SI)(R12*4), K1, Z2
+l606:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l608
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l609
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l609
+	PREFETCHT1 (R9)(R15*1)
+
+l609:
+	VMOVUPS.Z   (CX)(R13*4), K1, Z0
+	VMOVUPS.Z   (DI)(R13*4), K1, Z1
+	VMOVUPS.Z   (SI)(R13*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS.Z   (AX)(R12*4), K1, Z1
-	VMOVUPS.Z   (BX)(R12*4), K1, Z2
+	VMOVUPS.Z   (AX)(R13*4), K1, Z1
+	VMOVUPS.Z   (BX)(R13*4), K1, Z2
 	VFMADD213PS Z0, Z2, Z1
-	VMOVUPS     Z1, K1, (DX)(R12*4)
-	ADDQ        R13, R12
+	VMOVUPS     Z1, K1, (DX)(R13*4)
+	ADDQ        R14, R13
 
-l441:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
+l608:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l436
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l601
 	VZEROUPPER
 	RET
 
@@ -11742,146 +12376,158 @@ TEXT ·avx512Float32CombineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l442:
-	XORQ         R12, R12
-	MOVQ         DX, R13
-	NEGQ         R13
-	ANDQ         $0x3f, R13
-	SHRQ         $0x02, R13
-	CMPQ         R13, R10
-	CMOVQGT      R10, R13
-	TESTQ        R13, R13
-	JZ           l443
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS.Z    (CX)(R12*4), K1, Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS.Z    (AX)(R12*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, K1, (DX)(R12*4)
-	ADDQ         R13, R12
+l610:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (DI), Z2
+	MOVQ         DX, R14
+	NEGQ         R14
+	ANDQ         $0x3f, R14
+	SHRQ         $0x02, R14
+	CMPQ         R14, R11
+	CMOVQGT      R11, R14
+	TESTQ        R14, R14
+	JZ           l611
+	MOVQ         $-1, R15
+	BZHIQ        R14, R15, R15
+	KMOVW        R15, K1
+	TESTQ        R10, R10
+	JZ           l612
+	MOVQ         R10, R15
+	IMULQ        R13, R15
+	PREFETCHT1   (R8)(R15*1)
+	CMPQ         R9, R8
+	JE           l612
+	PREFETCHT1   (R9)(R15*1)
 
-l443:
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l445
+l612:
+	VMOVUPS.Z   (CX)(R13*4), K1, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS.Z   (AX)(R13*4), K1, Z4
+	VFMADD213PS Z3, Z0, Z4
+	VMOVUPS     Z4, K1, (DX)(R13*4)
+	ADDQ        R14, R13
 
-l444:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   128(R8)(R14*1)
-	PREFETCHT1   192(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	PREFETCHT1   128(R9)(R14*1)
-	PREFETCHT1   192(R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      64(CX)(R12*4), Z3
-	VFMADD213PS  Z1, Z2, Z3
-	VMOVUPS      128(CX)(R12*4), Z4
-	VFMADD213PS  Z1, Z2, Z4
-	VMOVUPS      192(CX)(R12*4), Z5
-	VFMADD213PS  Z1, Z2, Z5
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      64(AX)(R12*4), Z0
-	VFMADD213PS  Z3, Z2, Z0
-	VMOVUPS      128(AX)(R12*4), Z3
-	VFMADD213PS  Z4, Z2, Z3
-	VMOVUPS      192(AX)(R12*4), Z4
-	VFMADD213PS  Z5, Z2, Z4
-	VMOVNTPS     Z1, (DX)(R12*4)
-	VMOVNTPS     Z0, 64(DX)(R12*4)
-	VMOVNTPS     Z3, 128(DX)(R12*4)
-	VMOVNTPS     Z4, 192(DX)(R12*4)
-	ADDQ         $0x40, R12
-	CMPQ         R12, R13
-	JLE          l444
+l611:
+	MOVQ R11, R14
+	SUBQ $0x40, R14
+	CMPQ R13, R14
+	JG   l614
 
-l445:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l447
+l613:
+	TESTQ      R10, R10
+	JZ         l615
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	PREFETCHT1 128(R8)(R15*1)
+	PREFETCHT1 192(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l615
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
 
-l446:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVNTPS     Z1, (DX)(R12*4)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l446
+l615:
+	VMOVUPS     (CX)(R13*4), Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     64(CX)(R13*4), Z4
+	VFMADD213PS Z2, Z1, Z4
+	VMOVUPS     128(CX)(R13*4), Z5
+	VFMADD213PS Z2, Z1, Z5
+	VMOVUPS     192(CX)(R13*4), Z6
+	VFMADD213PS Z2, Z1, Z6
+	VMOVUPS     (AX)(R13*4), Z7
+	VFMADD213PS Z3, Z0, Z7
+	VMOVUPS     64(AX)(R13*4), Z3
+	VFMADD213PS Z4, Z0, Z3
+	VMOVUPS     128(AX)(R13*4), Z4
+	VFMADD213PS Z5, Z0, Z4
+	VMOVUPS     192(AX)(R13*4), Z5
+	VFMADD213PS Z6, Z0, Z5
+	VMOVNTPS    Z7, (DX)(R13*4)
+	VMOVNTPS    Z3, 64(DX)(R13*4)
+	VMOVNTPS    Z4, 128(DX)(R13*4)
+	VMOVNTPS    Z5, 192(DX)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l613
 
-l447:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l448
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS.Z    (CX)(R12*4), K1, Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS.Z    (AX)(R12*4), K1, Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      Z1, K1, (DX)(R12*4)
-	ADDQ         R13, R12
+l614:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l617
 
-l448:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
+l616:
+	TESTQ      R10, R10
+	JZ         l618
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l618
+	PREFETCHT1 (R9)(R15*1)
+
+l618:
+	VMOVUPS     (CX)(R13*4), Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     (AX)(R13*4), Z4
+	VFMADD213PS Z3, Z0, Z4
+	VMOVNTPS    Z4, (DX)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l616
+
+l617:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l619
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l620
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l620
+	PREFETCHT1 (R9)(R15*1)
+
+l620:
+	VMOVUPS.Z   (CX)(R13*4), K1, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS.Z   (AX)(R13*4), K1, Z1
+	VFMADD213PS Z3, Z0, Z1
+	VMOVUPS     Z1, K1, (DX)(R13*4)
+	ADDQ        R14, R13
+
+l619:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l442
+	DECQ  R12
+	JG    l610
 	VZEROUPPER
 	RET
 
@@ -11905,92 +12551,100 @@ TEXT ·avx512Float32CombineRowsFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l449:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l451
+l621:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (DI), Z2
+	MOVQ         R11, R14
+	SUBQ         $0x40, R14
+	CMPQ         R13, R14
+	JG           l623
 
-l450:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      64(CX)(R12*4), Z3
-	VFMADD213PS  Z1, Z2, Z3
-	VMOVUPS      128(CX)(R12*4), Z4
-	VFMADD213PS  Z1, Z2, Z4
-	VMOVUPS      192(CX)(R12*4), Z5
-	VFMADD213PS  Z1, Z2, Z5
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      64(AX)(R12*4), Z0
-	VFMADD213PS  Z3, Z2, Z0
-	VMOVUPS      128(AX)(R12*4), Z3
-	VFMADD213PS  Z4, Z2, Z3
-	VMOVUPS      192(AX)(R12*4), Z4
-	VFMADD213PS  Z5, Z2, Z4
-	VCVTPS2PH    $0x00, Z1, (DX)(R12*2)
-	VCVTPS2PH    $0x00, Z0, 32(DX)(R12*2)
-	VCVTPS2PH    $0x00, Z3, 64(DX)(R12*2)
-	VCVTPS2PH    $0x00, Z4, 96(DX)(R12*2)
-	ADDQ         $0x40, R12
-	CMPQ         R12, R13
-	JLE          l450
+l622:
+	TESTQ      R10, R10
+	JZ         l624
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l624
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
 
-l451:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l453
+l624:
+	VMOVUPS     (CX)(R13*4), Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     64(CX)(R13*4), Z4
+	VFMADD213PS Z2, Z1, Z4
+	VMOVUPS     128(CX)(R13*4), Z5
+	VFMADD213PS Z2, Z1, Z5
+	VMOVUPS     192(CX)(R13*4), Z6
+	VFMADD213PS Z2, Z1, Z6
+	VMOVUPS     (AX)(R13*4), Z7
+	VFMADD213PS Z3, Z0, Z7
+	VMOVUPS     64(AX)(R13*4), Z3
+	VFMADD213PS Z4, Z0, Z3
+	VMOVUPS     128(AX)(R13*4), Z4
+	VFMADD213PS Z5, Z0, Z4
+	VMOVUPS     192(AX)(R13*4), Z5
+	VFMADD213PS Z6, Z0, Z5
+	VCVTPS2PH   $0x00, Z7, (DX)(R13*2)
+	VCVTPS2PH   $0x00, Z3, 32(DX)(R13*2)
+	VCVTPS2PH   $0x00, Z4, 64(DX)(R13*2)
+	VCVTPS2PH   $0x00, Z5, 96(DX)(R13*2)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l622
 
-l452:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VCVTPS2PH    $0x00, Z1, (DX)(R12*2)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l452
+l623:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l626
 
-l453:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*2), DX
+l625:
+	TESTQ      R10, R10
+	JZ         l627
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l627
+	PREFETCHT1 (R9)(R15*1)
+
+l627:
+	VMOVUPS     (CX)(R13*4), Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     (AX)(R13*4), Z4
+	VFMADD213PS Z3, Z0, Z4
+	VCVTPS2PH   $0x00, Z4, (DX)(R13*2)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l625
+
+l626:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*2), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l449
+	DECQ  R12
+	JG    l621
 	VZEROUPPER
 	RET
 
@@ -12014,142 +12668,150 @@ TEXT ·avx512Float32CombineRowsBFloat16Out(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l454:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l456
+l628:
+	XORQ         R13, R13
+	VBROADCASTSS (BX), Z0
+	VBROADCASTSS (SI), Z1
+	VBROADCASTSS (DI), Z2
+	MOVQ         R11, R14
+	SUBQ         $0x40, R14
+	CMPQ         R13, R14
+	JG           l630
 
-l455:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      64(CX)(R12*4), Z3
-	VFMADD213PS  Z1, Z2, Z3
-	VMOVUPS      128(CX)(R12*4), Z4
-	VFMADD213PS  Z1, Z2, Z4
-	VMOVUPS      192(CX)(R12*4), Z5
-	VFMADD213PS  Z1, Z2, Z5
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VMOVUPS      64(AX)(R12*4), Z0
-	VFMADD213PS  Z3, Z2, Z0
-	VMOVUPS      128(AX)(R12*4), Z3
-	VFMADD213PS  Z4, Z2, Z3
-	VMOVUPS      192(AX)(R12*4), Z4
-	VFMADD213PS  Z5, Z2, Z4
-	VPSRLD       $0x10, Z1, Z2
-	VBROADCASTSS c1<>+0(SB), Z5
-	VANDPS       Z5, Z2, Z2
-	VBROADCASTSS c7fff<>+0(SB), Z5
-	VPADDD       Z5, Z2, Z2
-	VPADDD       Z1, Z2, Z2
-	VBROADCASTSS c400000<>+0(SB), Z5
-	VCMPPS       $0x03, Z1, Z1, K1
-	VORPS        Z5, Z1, K1, Z2
-	VPSRLD       $0x10, Z2, Z2
-	VPMOVDW      Z2, (DX)(R12*2)
-	VPSRLD       $0x10, Z0, Z1
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z1, Z1
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z1, Z1
-	VPADDD       Z0, Z1, Z1
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z0, Z0, K1
-	VORPS        Z2, Z0, K1, Z1
-	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 32(DX)(R12*2)
-	VPSRLD       $0x10, Z3, Z0
-	VBROADCASTSS c1<>+0(SB), Z1
-	VANDPS       Z1, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z1
-	VPADDD       Z1, Z0, Z0
-	VPADDD       Z3, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z1
+l629:
+	TESTQ      R10, R10
+	JZ         l631
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l631
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+
+l631:
+	VMOVUPS      (CX)(R13*4), Z3
+	VFMADD213PS  Z2, Z1, Z3
+	VMOVUPS      64(CX)(R13*4), Z4
+	VFMADD213PS  Z2, Z1, Z4
+	VMOVUPS      128(CX)(R13*4), Z5
+	VFMADD213PS  Z2, Z1, Z5
+	VMOVUPS      192(CX)(R13*4), Z6
+	VFMADD213PS  Z2, Z1, Z6
+	VMOVUPS      (AX)(R13*4), Z7
+	VFMADD213PS  Z3, Z0, Z7
+	VMOVUPS      64(AX)(R13*4), Z3
+	VFMADD213PS  Z4, Z0, Z3
+	VMOVUPS      128(AX)(R13*4), Z4
+	VFMADD213PS  Z5, Z0, Z4
+	VMOVUPS      192(AX)(R13*4), Z5
+	VFMADD213PS  Z6, Z0, Z5
+	VPSRLD       $0x10, Z7, Z6
+	VBROADCASTSS c1<>+0(SB), Z8
+	VANDPS       Z8, Z6, Z6
+	VBROADCASTSS c7fff<>+0(SB), Z8
+	VPADDD       Z8, Z6, Z6
+	VPADDD       Z7, Z6, Z6
+	VBROADCASTSS c400000<>+0(SB), Z8
+	VCMPPS       $0x03, Z7, Z7, K1
+	VORPS        Z8, Z7, K1, Z6
+	VPSRLD       $0x10, Z6, Z6
+	VPMOVDW      Z6, (DX)(R13*2)
+	VPSRLD       $0x10, Z3, Z6
+	VBROADCASTSS c1<>+0(SB), Z7
+	VANDPS       Z7, Z6, Z6
+	VBROADCASTSS c7fff<>+0(SB), Z7
+	VPADDD       Z7, Z6, Z6
+	VPADDD       Z3, Z6, Z6
+	VBROADCASTSS c400000<>+0(SB), Z7
 	VCMPPS       $0x03, Z3, Z3, K1
-	VORPS        Z1, Z3, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(DX)(R12*2)
-	VPSRLD       $0x10, Z4, Z0
-	VBROADCASTSS c1<>+0(SB), Z1
-	VANDPS       Z1, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z1
-	VPADDD       Z1, Z0, Z0
-	VPADDD       Z4, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z1
+	VORPS        Z7, Z3, K1, Z6
+	VPSRLD       $0x10, Z6, Z6
+	VPMOVDW      Z6, 32(DX)(R13*2)
+	VPSRLD       $0x10, Z4, Z3
+	VBROADCASTSS c1<>+0(SB), Z6
+	VANDPS       Z6, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z6
+	VPADDD       Z6, Z3, Z3
+	VPADDD       Z4, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z6
 	VCMPPS       $0x03, Z4, Z4, K1
-	VORPS        Z1, Z4, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(DX)(R12*2)
-	ADDQ         $0x40, R12
-	CMPQ         R12, R13
-	JLE          l455
+	VORPS        Z6, Z4, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 64(DX)(R13*2)
+	VPSRLD       $0x10, Z5, Z3
+	VBROADCASTSS c1<>+0(SB), Z4
+	VANDPS       Z4, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z4
+	VPADDD       Z4, Z3, Z3
+	VPADDD       Z5, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z4
+	VCMPPS       $0x03, Z5, Z5, K1
+	VORPS        Z4, Z5, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, 96(DX)(R13*2)
+	ADDQ         $0x40, R13
+	CMPQ         R13, R14
+	JLE          l629
 
-l456:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l458
+l630:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l633
 
-l457:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*4), Z0
-	VBROADCASTSS (DI), Z1
-	VBROADCASTSS (SI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (AX)(R12*4), Z1
-	VBROADCASTSS (BX), Z2
-	VFMADD213PS  Z0, Z2, Z1
-	VPSRLD       $0x10, Z1, Z0
-	VBROADCASTSS c1<>+0(SB), Z2
-	VANDPS       Z2, Z0, Z0
-	VBROADCASTSS c7fff<>+0(SB), Z2
-	VPADDD       Z2, Z0, Z0
-	VPADDD       Z1, Z0, Z0
-	VBROADCASTSS c400000<>+0(SB), Z2
-	VCMPPS       $0x03, Z1, Z1, K1
-	VORPS        Z2, Z1, K1, Z0
-	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, (DX)(R12*2)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l457
+l632:
+	TESTQ      R10, R10
+	JZ         l634
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l634
+	PREFETCHT1 (R9)(R15*1)
 
-l458:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*2), DX
+l634:
+	VMOVUPS      (CX)(R13*4), Z3
+	VFMADD213PS  Z2, Z1, Z3
+	VMOVUPS      (AX)(R13*4), Z4
+	VFMADD213PS  Z3, Z0, Z4
+	VPSRLD       $0x10, Z4, Z3
+	VBROADCASTSS c1<>+0(SB), Z5
+	VANDPS       Z5, Z3, Z3
+	VBROADCASTSS c7fff<>+0(SB), Z5
+	VPADDD       Z5, Z3, Z3
+	VPADDD       Z4, Z3, Z3
+	VBROADCASTSS c400000<>+0(SB), Z5
+	VCMPPS       $0x03, Z4, Z4, K1
+	VORPS        Z5, Z4, K1, Z3
+	VPSRLD       $0x10, Z3, Z3
+	VPMOVDW      Z3, (DX)(R13*2)
+	ADDQ         $0x10, R13
+	CMPQ         R13, R14
+	JLE          l632
+
+l633:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*2), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x04, BX
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
-	DECQ  R11
-	JG    l454
+	DECQ  R12
+	JG    l628
 	VZEROUPPER
 	RET
 
@@ -12173,14 +12835,14 @@ TEXT ·avx512Float32GapRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l459:
+l635:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l461
+	JG   l637
 
-l460:
+l636:
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (SI), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -12230,15 +12892,15 @@ l460:
 	VMOVUPS      Z1, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l460
+	JLE          l636
 
-l461:
+l637:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l463
+	JG   l639
 
-l462:
+l638:
 	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (SI), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -12255,13 +12917,13 @@ l462:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l462
+	JLE          l638
 
-l463:
+l639:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l464
+	JZ           l640
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -12281,7 +12943,7 @@ l463:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l464:
+l640:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
@@ -12291,7 +12953,7 @@ l464:
 	ADDQ $0x04, SI
 	ADDQ $0x04, DI
 	DECQ R9
-	JG   l459
+	JG   l635
 	VZEROUPPER
 	RET
 
@@ -12315,14 +12977,14 @@ TEXT ·avx512Float32GapColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l465:
+l641:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l467
+	JG   l643
 
-l466:
+l642:
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (SI)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -12378,15 +13040,15 @@ l466:
 	VMOVUPS      Z3, 192(BX)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l466
+	JLE          l642
 
-l467:
+l643:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l469
+	JG   l645
 
-l468:
+l644:
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (SI)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -12403,13 +13065,13 @@ l468:
 	VMOVUPS      Z0, (BX)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l468
+	JLE          l644
 
-l469:
+l645:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l470
+	JZ           l646
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -12429,7 +13091,7 @@ l469:
 	VMOVUPS      Z0, K1, (BX)(R10*4)
 	ADDQ         R11, R10
 
-l470:
+l646:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
@@ -12437,7 +13099,7 @@ l470:
 	LEAQ (DX)(R10*4), DX
 	LEAQ (BX)(R10*4), BX
 	DECQ R9
-	JG   l465
+	JG   l641
 	VZEROUPPER
 	RET
 
@@ -12461,15 +13123,15 @@ TEXT ·avx512Float32GapSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l471:
+l647:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x40, R11
 	CMPQ         R10, R11
-	JG           l473
+	JG           l649
 
-l472:
+l648:
 	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (BX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -12519,15 +13181,15 @@ l472:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l472
+	JLE          l648
 
-l473:
+l649:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l475
+	JG   l651
 
-l474:
+l650:
 	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (BX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -12544,13 +13206,13 @@ l474:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l474
+	JLE          l650
 
-l475:
+l651:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l476
+	JZ           l652
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -12572,7 +13234,7 @@ l475:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l476:
+l652:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -12593,7 +13255,7 @@ l476:
 	ADDQ          $0x04, SI
 	ADDQ          $0x04, DI
 	DECQ          R9
-	JG            l471
+	JG            l647
 	VZEROUPPER
 	RET
 
@@ -12617,14 +13279,14 @@ TEXT ·avx512Float32GapSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l477:
+l653:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l479
+	JG   l655
 
-l478:
+l654:
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (BX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -12688,15 +13350,15 @@ l478:
 	VMOVUPS      Z3, 192(DI)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l478
+	JLE          l654
 
-l479:
+l655:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l481
+	JG   l657
 
-l480:
+l656:
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (BX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -12715,13 +13377,13 @@ l480:
 	VMOVUPS      Z0, (DI)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l480
+	JLE          l656
 
-l481:
+l657:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l482
+	JZ           l658
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -12743,14 +13405,14 @@ l481:
 	VMOVUPS      Z0, K1, (DI)(R10*4)
 	ADDQ         R11, R10
 
-l482:
+l658:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
 	LEAQ (CX)(R10*4), CX
 	LEAQ (DX)(R10*4), DX
 	DECQ R9
-	JG   l477
+	JG   l653
 	VZEROUPPER
 	RET
 
@@ -12774,15 +13436,15 @@ TEXT ·avx512Float32MixtureLogRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l483:
+l659:
 	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x40, R11
 	CMPQ         R10, R11
-	JG           l485
+	JG           l661
 
-l484:
+l660:
 	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (BX), Z2
 	VMULPS       Z2, Z1, Z1
@@ -12974,15 +13636,15 @@ l484:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l484
+	JLE          l660
 
-l485:
+l661:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l487
+	JG   l663
 
-l486:
+l662:
 	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (BX), Z2
 	VMULPS       Z2, Z1, Z1
@@ -13051,13 +13713,13 @@ l486:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l486
+	JLE          l662
 
-l487:
+l663:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l488
+	JZ           l664
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -13131,7 +13793,7 @@ l487:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l488:
+l664:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -13152,7 +13814,7 @@ l488:
 	ADDQ          $0x04, SI
 	ADDQ          $0x04, DI
 	DECQ          R9
-	JG            l483
+	JG            l659
 	VZEROUPPER
 	RET
 
@@ -13215,14 +13877,14 @@ TEXT ·avx512Float32MixtureLogColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l489:
+l665:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x40, R11
 	CMPQ R10, R11
-	JG   l491
+	JG   l667
 
-l490:
+l666:
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (BX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
@@ -13434,15 +14096,15 @@ l490:
 	VMOVUPS      Z3, 192(DI)(R10*4)
 	ADDQ         $0x40, R10
 	CMPQ         R10, R11
-	JLE          l490
+	JLE          l666
 
-l491:
+l667:
 	MOVQ R8, R11
 	SUBQ $0x10, R11
 	CMPQ R10, R11
-	JG   l493
+	JG   l669
 
-l492:
+l668:
 	VMOVUPS      (AX)(R10*4), Z0
 	VMOVUPS      (BX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
@@ -13513,13 +14175,13 @@ l492:
 	VMOVUPS      Z0, (DI)(R10*4)
 	ADDQ         $0x10, R10
 	CMPQ         R10, R11
-	JLE          l492
+	JLE          l668
 
-l493:
+l669:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l494
+	JZ           l670
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -13593,14 +14255,14 @@ l493:
 	VMOVUPS      Z0, K1, (DI)(R10*4)
 	ADDQ         R11, R10
 
-l494:
+l670:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*4), AX
 	LEAQ (CX)(R10*4), CX
 	LEAQ (DX)(R10*4), DX
 	DECQ R9
-	JG   l489
+	JG   l665
 	VZEROUPPER
 	RET
 
@@ -13616,83 +14278,92 @@ TEXT ·avx512Float32ShortSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l495:
-	XORQ         R8, R8
+l671:
+	XORQ         R9, R9
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x40, R9
-	CMPQ         R8, R9
-	JG           l497
+	VBROADCASTSS (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x40, R10
+	CMPQ         R9, R10
+	JG           l673
 
-l496:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*4), Z3
-	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
-	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
-	VSUBPS       Z2, Z5, Z2
-	VADDPS       Z4, Z1, Z1
-	VADDPS       Z2, Z3, Z3
-	VADDPS       Z3, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l496
+l672:
+	TESTQ      SI, SI
+	JZ         l674
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l497:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l499
+l674:
+	VMOVUPS (AX)(R9*4), Z2
+	VSUBPS  Z1, Z2, Z2
+	VMOVUPS 64(AX)(R9*4), Z3
+	VSUBPS  Z1, Z3, Z3
+	VMOVUPS 128(AX)(R9*4), Z4
+	VSUBPS  Z1, Z4, Z4
+	VMOVUPS 192(AX)(R9*4), Z5
+	VSUBPS  Z1, Z5, Z5
+	VADDPS  Z4, Z2, Z2
+	VADDPS  Z5, Z3, Z3
+	VADDPS  Z3, Z2, Z2
+	VADDPS  Z0, Z2, Z0
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l672
 
-l498:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
-	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l498
+l673:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l676
 
-l499:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l500
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
-	VBROADCASTSS (CX), Z2
-	VSUBPS       Z2, Z1, Z1
+l675:
+	TESTQ      SI, SI
+	JZ         l677
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l677:
+	VMOVUPS (AX)(R9*4), Z2
+	VSUBPS  Z1, Z2, Z2
+	VADDPS  Z0, Z2, Z0
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l675
+
+l676:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l678
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l679
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l679:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VSUBPS       Z1, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l500:
+l678:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -13704,17 +14375,16 @@ l500:
 	VMOVSS        (DX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*4), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*4), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
-	DECQ          DI
-	JG            l495
+	DECQ          R8
+	JG            l671
 	VZEROUPPER
 	RET
 
@@ -13730,353 +14400,114 @@ TEXT ·avx512Float32ShortSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l501:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l503
-
-l502:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (CX)(R8*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z1
-	VMOVUPS    64(CX)(R8*4), Z2
-	VSUBPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z2
-	VMOVUPS    128(CX)(R8*4), Z3
-	VSUBPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z3
-	VMOVUPS    192(CX)(R8*4), Z4
-	VSUBPS     Z4, Z3, Z3
-	VMOVUPS    (DX)(R8*4), Z4
-	VADDPS     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R8*4), Z4
-	VADDPS     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R8*4), Z4
-	VADDPS     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R8*4), Z4
-	VADDPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R8*4)
-	VMOVUPS    Z1, 64(DX)(R8*4)
-	VMOVUPS    Z2, 128(DX)(R8*4)
-	VMOVUPS    Z3, 192(DX)(R8*4)
-	ADDQ       $0x40, R8
-	CMPQ       R8, R9
-	JLE        l502
-
-l503:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l505
-
-l504:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (CX)(R8*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    (DX)(R8*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R8*4)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l504
-
-l505:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l506
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS.Z  (AX)(R8*4), K1, Z0
-	VMOVUPS.Z  (CX)(R8*4), K1, Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS.Z  (DX)(R8*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R8*4)
-	ADDQ       R9, R8
-
-l506:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l501
-	VZEROUPPER
-	RET
-
-// func avx512Float32ProductSumRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float32ProductSumRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l507:
-	XORQ         R9, R9
-	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x40, R10
-	CMPQ         R9, R10
-	JG           l509
-
-l508:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z1
-	VMOVUPS    (CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    64(AX)(R9*4), Z2
-	VMOVUPS    64(CX)(R9*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    128(AX)(R9*4), Z3
-	VMOVUPS    128(CX)(R9*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    192(AX)(R9*4), Z4
-	VMOVUPS    192(CX)(R9*4), Z5
-	VMULPS     Z5, Z4, Z4
-	VMOVUPS    Z1, (DX)(R9*4)
-	VMOVUPS    Z2, 64(DX)(R9*4)
-	VMOVUPS    Z3, 128(DX)(R9*4)
-	VMOVUPS    Z4, 192(DX)(R9*4)
-	VADDPS     Z3, Z1, Z1
-	VADDPS     Z4, Z2, Z2
-	VADDPS     Z2, Z1, Z1
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l508
-
-l509:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l511
-
-l510:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z1
-	VMOVUPS    (CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    Z1, (DX)(R9*4)
-	VADDPS     Z0, Z1, Z0
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l510
-
-l511:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l512
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VMOVUPS.Z    (CX)(R9*4), K1, Z2
-	VMULPS       Z2, Z1, Z1
-	VMOVUPS      Z1, K1, (DX)(R9*4)
-	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVAPS      Z1, K1, Z2
-	VADDPS       Z0, Z2, Z0
-	ADDQ         R10, R9
-
-l512:
-	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPS        Y1, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPS        X1, X0, X0
-	VUNPCKHPD     X0, X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSHDUP     X0, X1
-	VADDPS        X1, X0, X0
-	VMOVSS        (BX), X1
-	VADDPS        X1, X0, X0
-	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*4), AX
-	LEAQ          (CX)(R9*4), CX
-	LEAQ          (DX)(R9*4), DX
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, SI
-	ADDQ          $0x04, BX
-	DECQ          R8
-	JG            l507
-	VZEROUPPER
-	RET
-
-// func avx512Float32ProductSumColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float32ProductSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l513:
+l680:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x40, R10
 	CMPQ R9, R10
-	JG   l515
+	JG   l682
 
-l514:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l681:
+	TESTQ      SI, SI
+	JZ         l683
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	VMOVUPS    (BX)(R9*4), Z4
-	VADDPS     Z4, Z0, Z0
-	VMOVUPS    64(BX)(R9*4), Z4
-	VADDPS     Z4, Z1, Z1
-	VMOVUPS    128(BX)(R9*4), Z4
-	VADDPS     Z4, Z2, Z2
-	VMOVUPS    192(BX)(R9*4), Z4
-	VADDPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (BX)(R9*4)
-	VMOVUPS    Z1, 64(BX)(R9*4)
-	VMOVUPS    Z2, 128(BX)(R9*4)
-	VMOVUPS    Z3, 192(BX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l514
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l515:
+l683:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (CX)(R9*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VMOVUPS 64(CX)(R9*4), Z2
+	VSUBPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VMOVUPS 128(CX)(R9*4), Z3
+	VSUBPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VMOVUPS 192(CX)(R9*4), Z4
+	VSUBPS  Z4, Z3, Z3
+	VMOVUPS (DX)(R9*4), Z4
+	VADDPS  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R9*4), Z4
+	VADDPS  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R9*4), Z4
+	VADDPS  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R9*4), Z4
+	VADDPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R9*4)
+	VMOVUPS Z1, 64(DX)(R9*4)
+	VMOVUPS Z2, 128(DX)(R9*4)
+	VMOVUPS Z3, 192(DX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l681
+
+l682:
 	MOVQ DI, R10
 	SUBQ $0x10, R10
 	CMPQ R9, R10
-	JG   l517
+	JG   l685
 
-l516:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l684:
+	TESTQ      SI, SI
+	JZ         l686
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    (BX)(R9*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (BX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l516
+	PREFETCHT1 (BX)(R11*1)
 
-l517:
+l686:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (CX)(R9*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS (DX)(R9*4), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l684
+
+l685:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l518
+	JZ         l687
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+	TESTQ      SI, SI
+	JZ         l688
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	VMOVUPS.Z  (BX)(R9*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (BX)(R9*4)
-	ADDQ       R10, R9
+	PREFETCHT1 (BX)(R11*1)
 
-l518:
+l688:
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VMOVUPS.Z (CX)(R9*4), K1, Z1
+	VSUBPS    Z1, Z0, Z0
+	VMOVUPS.Z (DX)(R9*4), K1, Z1
+	VADDPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R9*4)
+	ADDQ      R10, R9
+
+l687:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l513
+	JG    l680
 	VZEROUPPER
 	RET
 
@@ -14100,125 +14531,129 @@ TEXT ·avx512Float32NormalizeRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l519:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l521
+l689:
+	XORQ         R13, R13
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (R8), Z2
+	MOVQ         R11, R14
+	SUBQ         $0x40, R14
+	CMPQ         R13, R14
+	JG           l691
 
-l520:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	PREFETCHT1   128(R9)(R14*1)
-	PREFETCHT1   192(R9)(R14*1)
-	VMOVUPS      (AX)(R12*4), Z0
-	VBROADCASTSS (SI), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R12*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R12*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R12*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (R8), Z4
-	VBROADCASTSS (DI), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VFMADD213PS  Z4, Z5, Z2
-	VFMADD213PS  Z4, Z5, Z3
-	VFMADD213PS  Z4, Z5, Z1
-	VMOVUPS      (DX)(R12*4), Z4
-	VMOVUPS      (CX)(R12*4), Z5
-	VFMADD213PS  Z4, Z5, Z0
-	VMOVUPS      64(DX)(R12*4), Z4
-	VMOVUPS      64(CX)(R12*4), Z5
-	VFMADD213PS  Z4, Z5, Z2
-	VMOVUPS      128(DX)(R12*4), Z4
-	VMOVUPS      128(CX)(R12*4), Z5
-	VFMADD213PS  Z4, Z5, Z3
-	VMOVUPS      192(DX)(R12*4), Z4
-	VMOVUPS      192(CX)(R12*4), Z5
-	VFMADD213PS  Z4, Z5, Z1
-	VMOVUPS      Z0, (BX)(R12*4)
-	VMOVUPS      Z2, 64(BX)(R12*4)
-	VMOVUPS      Z3, 128(BX)(R12*4)
-	VMOVUPS      Z1, 192(BX)(R12*4)
-	ADDQ         $0x40, R12
-	CMPQ         R12, R13
-	JLE          l520
+l690:
+	TESTQ      R10, R10
+	JZ         l692
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
 
-l521:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l523
+l692:
+	VMOVUPS     (AX)(R13*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R13*4), Z4
+	VSUBPS      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R13*4), Z5
+	VSUBPS      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R13*4), Z6
+	VSUBPS      Z0, Z6, Z6
+	VFMADD213PS Z2, Z1, Z3
+	VFMADD213PS Z2, Z1, Z4
+	VFMADD213PS Z2, Z1, Z5
+	VFMADD213PS Z2, Z1, Z6
+	VMOVUPS     (DX)(R13*4), Z7
+	VMOVUPS     (CX)(R13*4), Z8
+	VFMADD213PS Z7, Z8, Z3
+	VMOVUPS     64(DX)(R13*4), Z7
+	VMOVUPS     64(CX)(R13*4), Z8
+	VFMADD213PS Z7, Z8, Z4
+	VMOVUPS     128(DX)(R13*4), Z7
+	VMOVUPS     128(CX)(R13*4), Z8
+	VFMADD213PS Z7, Z8, Z5
+	VMOVUPS     192(DX)(R13*4), Z7
+	VMOVUPS     192(CX)(R13*4), Z8
+	VFMADD213PS Z7, Z8, Z6
+	VMOVUPS     Z3, (BX)(R13*4)
+	VMOVUPS     Z4, 64(BX)(R13*4)
+	VMOVUPS     Z5, 128(BX)(R13*4)
+	VMOVUPS     Z6, 192(BX)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l690
 
-l522:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (AX)(R12*4), Z0
-	VBROADCASTSS (SI), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (R8), Z1
-	VBROADCASTSS (DI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      (DX)(R12*4), Z1
-	VMOVUPS      (CX)(R12*4), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, (BX)(R12*4)
-	ADDQ         $0x10, R12
-	CMPQ         R12, R13
-	JLE          l522
+l691:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l694
 
-l523:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l524
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS.Z    (AX)(R12*4), K1, Z0
-	VBROADCASTSS (SI), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (R8), Z1
-	VBROADCASTSS (DI), Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS.Z    (DX)(R12*4), K1, Z1
-	VMOVUPS.Z    (CX)(R12*4), K1, Z2
-	VFMADD213PS  Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (BX)(R12*4)
-	ADDQ         R13, R12
+l693:
+	TESTQ      R10, R10
+	JZ         l695
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
 
-l524:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
-	LEAQ  (BX)(R12*4), BX
+l695:
+	VMOVUPS     (AX)(R13*4), Z3
+	VSUBPS      Z0, Z3, Z3
+	VFMADD213PS Z2, Z1, Z3
+	VMOVUPS     (DX)(R13*4), Z4
+	VMOVUPS     (CX)(R13*4), Z5
+	VFMADD213PS Z4, Z5, Z3
+	VMOVUPS     Z3, (BX)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l693
+
+l694:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l696
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l697
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l697:
+	VMOVUPS.Z   (AX)(R13*4), K1, Z3
+	VSUBPS      Z0, Z3, Z0
+	VFMADD213PS Z2, Z1, Z0
+	VMOVUPS.Z   (DX)(R13*4), K1, Z1
+	VMOVUPS.Z   (CX)(R13*4), K1, Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS     Z0, K1, (BX)(R13*4)
+	ADDQ        R14, R13
+
+l696:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
 	ADDQ  $0x04, SI
 	ADDQ  $0x04, DI
 	ADDQ  $0x04, R8
-	DECQ  R11
-	JG    l519
+	DECQ  R12
+	JG    l689
 	VZEROUPPER
 	RET
 
@@ -14242,131 +14677,818 @@ TEXT ·avx512Float32NormalizeColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l525:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x40, R13
-	CMPQ R12, R13
-	JG   l527
+l698:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x40, R14
+	CMPQ R13, R14
+	JG   l700
 
-l526:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	PREFETCHT1  128(R9)(R14*1)
-	PREFETCHT1  192(R9)(R14*1)
-	VMOVUPS     (AX)(R12*4), Z0
-	VMOVUPS     (SI)(R12*4), Z1
+l699:
+	TESTQ      R10, R10
+	JZ         l701
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l701:
+	VMOVUPS     (AX)(R13*4), Z0
+	VMOVUPS     (SI)(R13*4), Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS     64(AX)(R12*4), Z1
-	VMOVUPS     64(SI)(R12*4), Z2
+	VMOVUPS     64(AX)(R13*4), Z1
+	VMOVUPS     64(SI)(R13*4), Z2
 	VSUBPS      Z2, Z1, Z1
-	VMOVUPS     128(AX)(R12*4), Z2
-	VMOVUPS     128(SI)(R12*4), Z3
+	VMOVUPS     128(AX)(R13*4), Z2
+	VMOVUPS     128(SI)(R13*4), Z3
 	VSUBPS      Z3, Z2, Z2
-	VMOVUPS     192(AX)(R12*4), Z3
-	VMOVUPS     192(SI)(R12*4), Z4
+	VMOVUPS     192(AX)(R13*4), Z3
+	VMOVUPS     192(SI)(R13*4), Z4
 	VSUBPS      Z4, Z3, Z3
-	VMOVUPS     (R8)(R12*4), Z4
-	VMOVUPS     (DI)(R12*4), Z5
+	VMOVUPS     (R8)(R13*4), Z4
+	VMOVUPS     (DI)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z0
-	VMOVUPS     64(R8)(R12*4), Z4
-	VMOVUPS     64(DI)(R12*4), Z5
+	VMOVUPS     64(R8)(R13*4), Z4
+	VMOVUPS     64(DI)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z1
-	VMOVUPS     128(R8)(R12*4), Z4
-	VMOVUPS     128(DI)(R12*4), Z5
+	VMOVUPS     128(R8)(R13*4), Z4
+	VMOVUPS     128(DI)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z2
-	VMOVUPS     192(R8)(R12*4), Z4
-	VMOVUPS     192(DI)(R12*4), Z5
+	VMOVUPS     192(R8)(R13*4), Z4
+	VMOVUPS     192(DI)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     (DX)(R12*4), Z4
-	VMOVUPS     (CX)(R12*4), Z5
+	VMOVUPS     (DX)(R13*4), Z4
+	VMOVUPS     (CX)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z0
-	VMOVUPS     64(DX)(R12*4), Z4
-	VMOVUPS     64(CX)(R12*4), Z5
+	VMOVUPS     64(DX)(R13*4), Z4
+	VMOVUPS     64(CX)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z1
-	VMOVUPS     128(DX)(R12*4), Z4
-	VMOVUPS     128(CX)(R12*4), Z5
+	VMOVUPS     128(DX)(R13*4), Z4
+	VMOVUPS     128(CX)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z2
-	VMOVUPS     192(DX)(R12*4), Z4
-	VMOVUPS     192(CX)(R12*4), Z5
+	VMOVUPS     192(DX)(R13*4), Z4
+	VMOVUPS     192(CX)(R13*4), Z5
 	VFMADD213PS Z4, Z5, Z3
-	VMOVUPS     Z0, (BX)(R12*4)
-	VMOVUPS     Z1, 64(BX)(R12*4)
-	VMOVUPS     Z2, 128(BX)(R12*4)
-	VMOVUPS     Z3, 192(BX)(R12*4)
-	ADDQ        $0x40, R12
-	CMPQ        R12, R13
-	JLE         l526
+	VMOVUPS     Z0, (BX)(R13*4)
+	VMOVUPS     Z1, 64(BX)(R13*4)
+	VMOVUPS     Z2, 128(BX)(R13*4)
+	VMOVUPS     Z3, 192(BX)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l699
 
-l527:
-	MOVQ R10, R13
-	SUBQ $0x10, R13
-	CMPQ R12, R13
-	JG   l529
+l700:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l703
 
-l528:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (AX)(R12*4), Z0
-	VMOVUPS     (SI)(R12*4), Z1
+l702:
+	TESTQ      R10, R10
+	JZ         l704
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l704:
+	VMOVUPS     (AX)(R13*4), Z0
+	VMOVUPS     (SI)(R13*4), Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS     (R8)(R12*4), Z1
-	VMOVUPS     (DI)(R12*4), Z2
+	VMOVUPS     (R8)(R13*4), Z1
+	VMOVUPS     (DI)(R13*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     (DX)(R12*4), Z1
-	VMOVUPS     (CX)(R12*4), Z2
+	VMOVUPS     (DX)(R13*4), Z1
+	VMOVUPS     (CX)(R13*4), Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, (BX)(R12*4)
-	ADDQ        $0x10, R12
-	CMPQ        R12, R13
-	JLE         l528
+	VMOVUPS     Z0, (BX)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l702
 
-l529:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l530
-	MOVQ        $-1, R14
-	BZHIQ       R13, R14, R14
-	KMOVW       R14, K1
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS.Z   (AX)(R12*4), K1, Z0
-	VMOVUPS.Z   (SI)(R12*4), K1, Z1
+l703:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l705
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l706
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l706:
+	VMOVUPS.Z   (AX)(R13*4), K1, Z0
+	VMOVUPS.Z   (SI)(R13*4), K1, Z1
 	VSUBPS      Z1, Z0, Z0
-	VMOVUPS.Z   (R8)(R12*4), K1, Z1
-	VMOVUPS.Z   (DI)(R12*4), K1, Z2
+	VMOVUPS.Z   (R8)(R13*4), K1, Z1
+	VMOVUPS.Z   (DI)(R13*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS.Z   (DX)(R12*4), K1, Z1
-	VMOVUPS.Z   (CX)(R12*4), K1, Z2
+	VMOVUPS.Z   (DX)(R13*4), K1, Z1
+	VMOVUPS.Z   (CX)(R13*4), K1, Z2
 	VFMADD213PS Z1, Z2, Z0
-	VMOVUPS     Z0, K1, (BX)(R12*4)
-	ADDQ        R13, R12
+	VMOVUPS     Z0, K1, (BX)(R13*4)
+	ADDQ        R14, R13
 
-l530:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*4), AX
-	LEAQ  (CX)(R12*4), CX
-	LEAQ  (DX)(R12*4), DX
-	LEAQ  (BX)(R12*4), BX
+l705:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l525
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l698
+	VZEROUPPER
+	RET
+
+// func avx512Float32NormalizedDotRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float32NormalizedDotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l707:
+	XORQ         R13, R13
+	VBROADCASTSS c0<>+0(SB), Z0
+	VBROADCASTSS (BX), Z1
+	VBROADCASTSS (SI), Z2
+	VBROADCASTSS (DI), Z3
+	MOVQ         R11, R14
+	SUBQ         $0x40, R14
+	CMPQ         R13, R14
+	JG           l709
+
+l708:
+	TESTQ      R10, R10
+	JZ         l710
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l710:
+	VMOVUPS     (AX)(R13*4), Z4
+	VSUBPS      Z1, Z4, Z4
+	VMOVUPS     64(AX)(R13*4), Z5
+	VSUBPS      Z1, Z5, Z5
+	VMOVUPS     128(AX)(R13*4), Z6
+	VSUBPS      Z1, Z6, Z6
+	VMOVUPS     192(AX)(R13*4), Z7
+	VSUBPS      Z1, Z7, Z7
+	VFMADD213PS Z3, Z2, Z4
+	VFMADD213PS Z3, Z2, Z5
+	VFMADD213PS Z3, Z2, Z6
+	VFMADD213PS Z3, Z2, Z7
+	VMOVUPS     (CX)(R13*4), Z8
+	VMOVUPS     (DX)(R13*4), Z9
+	VMULPS      Z9, Z8, Z8
+	VMOVUPS     64(CX)(R13*4), Z9
+	VMOVUPS     64(DX)(R13*4), Z10
+	VMULPS      Z10, Z9, Z9
+	VMOVUPS     128(CX)(R13*4), Z10
+	VMOVUPS     128(DX)(R13*4), Z11
+	VMULPS      Z11, Z10, Z10
+	VMOVUPS     192(CX)(R13*4), Z11
+	VMOVUPS     192(DX)(R13*4), Z12
+	VMULPS      Z12, Z11, Z11
+	VMULPS      Z8, Z4, Z4
+	VMULPS      Z9, Z5, Z5
+	VMULPS      Z10, Z6, Z6
+	VMULPS      Z11, Z7, Z7
+	VADDPS      Z6, Z4, Z4
+	VADDPS      Z7, Z5, Z5
+	VADDPS      Z5, Z4, Z4
+	VADDPS      Z0, Z4, Z0
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l708
+
+l709:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l712
+
+l711:
+	TESTQ      R10, R10
+	JZ         l713
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l713:
+	VMOVUPS     (AX)(R13*4), Z4
+	VSUBPS      Z1, Z4, Z4
+	VFMADD213PS Z3, Z2, Z4
+	VMOVUPS     (CX)(R13*4), Z5
+	VMOVUPS     (DX)(R13*4), Z6
+	VMULPS      Z6, Z5, Z5
+	VMULPS      Z5, Z4, Z4
+	VADDPS      Z0, Z4, Z0
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l711
+
+l712:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l714
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l715
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l715:
+	VMOVUPS.Z    (AX)(R13*4), K1, Z4
+	VSUBPS       Z1, Z4, Z1
+	VFMADD213PS  Z3, Z2, Z1
+	VMOVUPS.Z    (CX)(R13*4), K1, Z2
+	VMOVUPS.Z    (DX)(R13*4), K1, Z3
+	VMULPS       Z3, Z2, Z2
+	VMULPS       Z2, Z1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVAPS      Z1, K1, Z2
+	VADDPS       Z0, Z2, Z0
+	ADDQ         R14, R13
+
+l714:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPS        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPS        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSHDUP     X0, X1
+	VADDPS        X1, X0, X0
+	VMOVSS        (R8), X1
+	VADDPS        X1, X0, X0
+	VMOVSS        X0, (R8)
+	MOVQ          t+0(FP), R13
+	MOVQ          208(R13), R13
+	LEAQ          (AX)(R13*4), AX
+	LEAQ          (CX)(R13*4), CX
+	LEAQ          (DX)(R13*4), DX
+	MOVQ          R10, R14
+	IMULQ         R13, R14
+	ADDQ          R14, R9
+	ADDQ          $0x04, BX
+	ADDQ          $0x04, SI
+	ADDQ          $0x04, DI
+	ADDQ          $0x04, R8
+	DECQ          R12
+	JG            l707
+	VZEROUPPER
+	RET
+
+// func avx512Float32NormalizedDotColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32NormalizedDotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l716:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x40, R14
+	CMPQ R13, R14
+	JG   l718
+
+l717:
+	TESTQ      R10, R10
+	JZ         l719
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l719:
+	VMOVUPS     (AX)(R13*4), Z0
+	VMOVUPS     (BX)(R13*4), Z1
+	VSUBPS      Z1, Z0, Z0
+	VMOVUPS     64(AX)(R13*4), Z1
+	VMOVUPS     64(BX)(R13*4), Z2
+	VSUBPS      Z2, Z1, Z1
+	VMOVUPS     128(AX)(R13*4), Z2
+	VMOVUPS     128(BX)(R13*4), Z3
+	VSUBPS      Z3, Z2, Z2
+	VMOVUPS     192(AX)(R13*4), Z3
+	VMOVUPS     192(BX)(R13*4), Z4
+	VSUBPS      Z4, Z3, Z3
+	VMOVUPS     (DI)(R13*4), Z4
+	VMOVUPS     (SI)(R13*4), Z5
+	VFMADD213PS Z4, Z5, Z0
+	VMOVUPS     64(DI)(R13*4), Z4
+	VMOVUPS     64(SI)(R13*4), Z5
+	VFMADD213PS Z4, Z5, Z1
+	VMOVUPS     128(DI)(R13*4), Z4
+	VMOVUPS     128(SI)(R13*4), Z5
+	VFMADD213PS Z4, Z5, Z2
+	VMOVUPS     192(DI)(R13*4), Z4
+	VMOVUPS     192(SI)(R13*4), Z5
+	VFMADD213PS Z4, Z5, Z3
+	VMOVUPS     (CX)(R13*4), Z4
+	VMOVUPS     (DX)(R13*4), Z5
+	VMULPS      Z5, Z4, Z4
+	VMOVUPS     64(CX)(R13*4), Z5
+	VMOVUPS     64(DX)(R13*4), Z6
+	VMULPS      Z6, Z5, Z5
+	VMOVUPS     128(CX)(R13*4), Z6
+	VMOVUPS     128(DX)(R13*4), Z7
+	VMULPS      Z7, Z6, Z6
+	VMOVUPS     192(CX)(R13*4), Z7
+	VMOVUPS     192(DX)(R13*4), Z8
+	VMULPS      Z8, Z7, Z7
+	VMULPS      Z4, Z0, Z0
+	VMULPS      Z5, Z1, Z1
+	VMULPS      Z6, Z2, Z2
+	VMULPS      Z7, Z3, Z3
+	VMOVUPS     (R8)(R13*4), Z4
+	VADDPS      Z4, Z0, Z0
+	VMOVUPS     64(R8)(R13*4), Z4
+	VADDPS      Z4, Z1, Z1
+	VMOVUPS     128(R8)(R13*4), Z4
+	VADDPS      Z4, Z2, Z2
+	VMOVUPS     192(R8)(R13*4), Z4
+	VADDPS      Z4, Z3, Z3
+	VMOVUPS     Z0, (R8)(R13*4)
+	VMOVUPS     Z1, 64(R8)(R13*4)
+	VMOVUPS     Z2, 128(R8)(R13*4)
+	VMOVUPS     Z3, 192(R8)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l717
+
+l718:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l721
+
+l720:
+	TESTQ      R10, R10
+	JZ         l722
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l722:
+	VMOVUPS     (AX)(R13*4), Z0
+	VMOVUPS     (BX)(R13*4), Z1
+	VSUBPS      Z1, Z0, Z0
+	VMOVUPS     (DI)(R13*4), Z1
+	VMOVUPS     (SI)(R13*4), Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS     (CX)(R13*4), Z1
+	VMOVUPS     (DX)(R13*4), Z2
+	VMULPS      Z2, Z1, Z1
+	VMULPS      Z1, Z0, Z0
+	VMOVUPS     (R8)(R13*4), Z1
+	VADDPS      Z1, Z0, Z0
+	VMOVUPS     Z0, (R8)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l720
+
+l721:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l723
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l724
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l724:
+	VMOVUPS.Z   (AX)(R13*4), K1, Z0
+	VMOVUPS.Z   (BX)(R13*4), K1, Z1
+	VSUBPS      Z1, Z0, Z0
+	VMOVUPS.Z   (DI)(R13*4), K1, Z1
+	VMOVUPS.Z   (SI)(R13*4), K1, Z2
+	VFMADD213PS Z1, Z2, Z0
+	VMOVUPS.Z   (CX)(R13*4), K1, Z1
+	VMOVUPS.Z   (DX)(R13*4), K1, Z2
+	VMULPS      Z2, Z1, Z1
+	VMULPS      Z1, Z0, Z0
+	VMOVUPS.Z   (R8)(R13*4), K1, Z1
+	VADDPS      Z1, Z0, Z0
+	VMOVUPS     Z0, K1, (R8)(R13*4)
+	ADDQ        R14, R13
+
+l723:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l716
+	VZEROUPPER
+	RET
+
+// func avx512Float32NormalizeGradRows(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32NormalizeGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l725:
+	XORQ         R13, R13
+	VBROADCASTSS (SI), Z0
+	VBROADCASTSS (DI), Z1
+	VBROADCASTSS (R8), Z2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSS 240(R14), Z3
+	MOVQ         R11, R14
+	SUBQ         $0x40, R14
+	CMPQ         R13, R14
+	JG           l727
+
+l726:
+	TESTQ      R10, R10
+	JZ         l728
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l728:
+	VMOVUPS     (CX)(R13*4), Z4
+	VMOVUPS     (DX)(R13*4), Z5
+	VMULPS      Z5, Z4, Z4
+	VMOVUPS     64(CX)(R13*4), Z5
+	VMOVUPS     64(DX)(R13*4), Z6
+	VMULPS      Z6, Z5, Z5
+	VMOVUPS     128(CX)(R13*4), Z6
+	VMOVUPS     128(DX)(R13*4), Z7
+	VMULPS      Z7, Z6, Z6
+	VMOVUPS     192(CX)(R13*4), Z7
+	VMOVUPS     192(DX)(R13*4), Z8
+	VMULPS      Z8, Z7, Z7
+	VMOVUPS     (AX)(R13*4), Z8
+	VSUBPS      Z0, Z8, Z8
+	VMOVUPS     64(AX)(R13*4), Z9
+	VSUBPS      Z0, Z9, Z9
+	VMOVUPS     128(AX)(R13*4), Z10
+	VSUBPS      Z0, Z10, Z10
+	VMOVUPS     192(AX)(R13*4), Z11
+	VSUBPS      Z0, Z11, Z11
+	VFMADD213PS Z2, Z1, Z8
+	VFMADD213PS Z2, Z1, Z9
+	VFMADD213PS Z2, Z1, Z10
+	VFMADD213PS Z2, Z1, Z11
+	VSUBPS      Z8, Z4, Z4
+	VSUBPS      Z9, Z5, Z5
+	VSUBPS      Z10, Z6, Z6
+	VSUBPS      Z11, Z7, Z7
+	VMULPS      Z3, Z4, Z4
+	VMULPS      Z3, Z5, Z5
+	VMULPS      Z3, Z6, Z6
+	VMULPS      Z3, Z7, Z7
+	VMOVUPS     Z4, (BX)(R13*4)
+	VMOVUPS     Z5, 64(BX)(R13*4)
+	VMOVUPS     Z6, 128(BX)(R13*4)
+	VMOVUPS     Z7, 192(BX)(R13*4)
+	ADDQ        $0x40, R13
+	CMPQ        R13, R14
+	JLE         l726
+
+l727:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l730
+
+l729:
+	TESTQ      R10, R10
+	JZ         l731
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l731:
+	VMOVUPS     (CX)(R13*4), Z4
+	VMOVUPS     (DX)(R13*4), Z5
+	VMULPS      Z5, Z4, Z4
+	VMOVUPS     (AX)(R13*4), Z5
+	VSUBPS      Z0, Z5, Z5
+	VFMADD213PS Z2, Z1, Z5
+	VSUBPS      Z5, Z4, Z4
+	VMULPS      Z3, Z4, Z4
+	VMOVUPS     Z4, (BX)(R13*4)
+	ADDQ        $0x10, R13
+	CMPQ        R13, R14
+	JLE         l729
+
+l730:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l732
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l733
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l733:
+	VMOVUPS.Z   (CX)(R13*4), K1, Z4
+	VMOVUPS.Z   (DX)(R13*4), K1, Z5
+	VMULPS      Z5, Z4, Z4
+	VMOVUPS.Z   (AX)(R13*4), K1, Z5
+	VSUBPS      Z0, Z5, Z0
+	VFMADD213PS Z2, Z1, Z0
+	VSUBPS      Z0, Z4, Z0
+	VMULPS      Z3, Z0, Z0
+	VMOVUPS     Z0, K1, (BX)(R13*4)
+	ADDQ        R14, R13
+
+l732:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	ADDQ  $0x04, SI
+	ADDQ  $0x04, DI
+	ADDQ  $0x04, R8
+	DECQ  R12
+	JG    l725
+	VZEROUPPER
+	RET
+
+// func avx512Float32NormalizeGradColumns(t *struct{X []float32; Y []float32; Z []float32; Out []float32; A []float32; B []float32; C []float32; Acc []float32; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float32})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float32NormalizeGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l734:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x40, R14
+	CMPQ R13, R14
+	JG   l736
+
+l735:
+	TESTQ      R10, R10
+	JZ         l737
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l737:
+	VMOVUPS      (CX)(R13*4), Z0
+	VMOVUPS      (DX)(R13*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      64(CX)(R13*4), Z1
+	VMOVUPS      64(DX)(R13*4), Z2
+	VMULPS       Z2, Z1, Z1
+	VMOVUPS      128(CX)(R13*4), Z2
+	VMOVUPS      128(DX)(R13*4), Z3
+	VMULPS       Z3, Z2, Z2
+	VMOVUPS      192(CX)(R13*4), Z3
+	VMOVUPS      192(DX)(R13*4), Z4
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      (AX)(R13*4), Z4
+	VMOVUPS      (SI)(R13*4), Z5
+	VSUBPS       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R13*4), Z5
+	VMOVUPS      64(SI)(R13*4), Z6
+	VSUBPS       Z6, Z5, Z5
+	VMOVUPS      128(AX)(R13*4), Z6
+	VMOVUPS      128(SI)(R13*4), Z7
+	VSUBPS       Z7, Z6, Z6
+	VMOVUPS      192(AX)(R13*4), Z7
+	VMOVUPS      192(SI)(R13*4), Z8
+	VSUBPS       Z8, Z7, Z7
+	VMOVUPS      (R8)(R13*4), Z8
+	VMOVUPS      (DI)(R13*4), Z9
+	VFMADD213PS  Z8, Z9, Z4
+	VMOVUPS      64(R8)(R13*4), Z8
+	VMOVUPS      64(DI)(R13*4), Z9
+	VFMADD213PS  Z8, Z9, Z5
+	VMOVUPS      128(R8)(R13*4), Z8
+	VMOVUPS      128(DI)(R13*4), Z9
+	VFMADD213PS  Z8, Z9, Z6
+	VMOVUPS      192(R8)(R13*4), Z8
+	VMOVUPS      192(DI)(R13*4), Z9
+	VFMADD213PS  Z8, Z9, Z7
+	VSUBPS       Z4, Z0, Z0
+	VSUBPS       Z5, Z1, Z1
+	VSUBPS       Z6, Z2, Z2
+	VSUBPS       Z7, Z3, Z3
+	MOVQ         t+0(FP), R15
+	VBROADCASTSS 240(R15), Z4
+	VMULPS       Z4, Z0, Z0
+	VMULPS       Z4, Z1, Z1
+	VMULPS       Z4, Z2, Z2
+	VMULPS       Z4, Z3, Z3
+	VMOVUPS      Z0, (BX)(R13*4)
+	VMOVUPS      Z1, 64(BX)(R13*4)
+	VMOVUPS      Z2, 128(BX)(R13*4)
+	VMOVUPS      Z3, 192(BX)(R13*4)
+	ADDQ         $0x40, R13
+	CMPQ         R13, R14
+	JLE          l735
+
+l736:
+	MOVQ R11, R14
+	SUBQ $0x10, R14
+	CMPQ R13, R14
+	JG   l739
+
+l738:
+	TESTQ      R10, R10
+	JZ         l740
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l740:
+	VMOVUPS      (CX)(R13*4), Z0
+	VMOVUPS      (DX)(R13*4), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      (AX)(R13*4), Z1
+	VMOVUPS      (SI)(R13*4), Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS      (R8)(R13*4), Z2
+	VMOVUPS      (DI)(R13*4), Z3
+	VFMADD213PS  Z2, Z3, Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R15
+	VBROADCASTSS 240(R15), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R13*4)
+	ADDQ         $0x10, R13
+	CMPQ         R13, R14
+	JLE          l738
+
+l739:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l741
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l742
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l742:
+	VMOVUPS.Z    (CX)(R13*4), K1, Z0
+	VMOVUPS.Z    (DX)(R13*4), K1, Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS.Z    (AX)(R13*4), K1, Z1
+	VMOVUPS.Z    (SI)(R13*4), K1, Z2
+	VSUBPS       Z2, Z1, Z1
+	VMOVUPS.Z    (R8)(R13*4), K1, Z2
+	VMOVUPS.Z    (DI)(R13*4), K1, Z3
+	VFMADD213PS  Z2, Z3, Z1
+	VSUBPS       Z1, Z0, Z0
+	MOVQ         t+0(FP), R15
+	VBROADCASTSS 240(R15), Z1
+	VMULPS       Z1, Z0, Z0
+	VMOVUPS      Z0, K1, (BX)(R13*4)
+	ADDQ         R14, R13
+
+l741:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*4), AX
+	LEAQ  (CX)(R13*4), CX
+	LEAQ  (DX)(R13*4), DX
+	LEAQ  (BX)(R13*4), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l734
 	VZEROUPPER
 	RET
 
@@ -14384,34 +15506,39 @@ TEXT ·avx512Float32SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l531:
-	XORQ         R9, R9
+l743:
+	XORQ         R10, R10
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x40, R10
-	CMPQ         R9, R10
-	JG           l533
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l745
 
-l532:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z1
+l744:
+	TESTQ      DI, DI
+	JZ         l746
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l746:
+	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R9*4), Z3
+	VMOVUPS      64(AX)(R10*4), Z3
 	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
+	VMOVUPS      128(AX)(R10*4), Z4
 	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(AX)(R10*4), Z5
 	VSUBPS       Z2, Z5, Z2
 	VBROADCASTSS (DX), Z5
 	VCMPPS       $0x0e, Z1, Z5, K1
@@ -14427,22 +15554,25 @@ l532:
 	VADDPS       Z2, Z3, Z3
 	VADDPS       Z3, Z1, Z1
 	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l532
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l744
 
-l533:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l535
+l745:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l748
 
-l534:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z1
+l747:
+	TESTQ      DI, DI
+	JZ         l749
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l749:
+	VMOVUPS      (AX)(R10*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	VBROADCASTSS (DX), Z2
@@ -14450,23 +15580,26 @@ l534:
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z2, K1, Z1
 	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l534
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l747
 
-l535:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l536
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l748:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l750
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l751
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l751:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
 	VBROADCASTSS (DX), Z2
@@ -14476,9 +15609,9 @@ l535:
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l536:
+l750:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -14490,18 +15623,17 @@ l536:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*4), AX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*4), AX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
 	ADDQ          $0x04, CX
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          R8
-	JG            l531
+	DECQ          R9
+	JG            l743
 	VZEROUPPER
 	RET
 
@@ -14519,125 +15651,135 @@ TEXT ·avx512Float32SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l537:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l539
+l752:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l754
 
-l538:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (CX)(R9*4), Z1
+l753:
+	TESTQ      DI, DI
+	JZ         l755
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l755:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (CX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z1
-	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(CX)(R10*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R9*4), Z2
-	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(CX)(R10*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R9*4), Z3
-	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(CX)(R10*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (DX)(R9*4), Z4
+	VMOVUPS      (DX)(R10*4), Z4
 	VCMPPS       $0x0e, Z0, Z4, K1
 	VBROADCASTSS c0<>+0(SB), Z4
 	VMOVAPS      Z4, K1, Z0
-	VMOVUPS      64(DX)(R9*4), Z5
+	VMOVUPS      64(DX)(R10*4), Z5
 	VCMPPS       $0x0e, Z1, Z5, K1
 	VMOVAPS      Z4, K1, Z1
-	VMOVUPS      128(DX)(R9*4), Z5
+	VMOVUPS      128(DX)(R10*4), Z5
 	VCMPPS       $0x0e, Z2, Z5, K1
 	VMOVAPS      Z4, K1, Z2
-	VMOVUPS      192(DX)(R9*4), Z5
+	VMOVUPS      192(DX)(R10*4), Z5
 	VCMPPS       $0x0e, Z3, Z5, K1
 	VMOVAPS      Z4, K1, Z3
-	VMOVUPS      (BX)(R9*4), Z4
+	VMOVUPS      (BX)(R10*4), Z4
 	VADDPS       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R9*4), Z4
+	VMOVUPS      64(BX)(R10*4), Z4
 	VADDPS       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R9*4), Z4
+	VMOVUPS      128(BX)(R10*4), Z4
 	VADDPS       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R9*4), Z4
+	VMOVUPS      192(BX)(R10*4), Z4
 	VADDPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (BX)(R9*4)
-	VMOVUPS      Z1, 64(BX)(R9*4)
-	VMOVUPS      Z2, 128(BX)(R9*4)
-	VMOVUPS      Z3, 192(BX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l538
+	VMOVUPS      Z0, (BX)(R10*4)
+	VMOVUPS      Z1, 64(BX)(R10*4)
+	VMOVUPS      Z2, 128(BX)(R10*4)
+	VMOVUPS      Z3, 192(BX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l753
 
-l539:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l541
+l754:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l757
 
-l540:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (CX)(R9*4), Z1
+l756:
+	TESTQ      DI, DI
+	JZ         l758
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l758:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (CX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (DX)(R9*4), Z1
+	VMOVUPS      (DX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c0<>+0(SB), Z1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      (BX)(R9*4), Z1
+	VMOVUPS      (BX)(R10*4), Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l540
+	VMOVUPS      Z0, (BX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l756
 
-l541:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l542
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+l757:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l759
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l760
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l760:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (DX)(R9*4), K1, Z1
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c0<>+0(SB), Z1
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS.Z    (BX)(R9*4), K1, Z1
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (BX)(R10*4)
+	ADDQ         R11, R10
 
-l542:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
+l759:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l537
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l752
 	VZEROUPPER
 	RET
 
@@ -14657,15 +15799,15 @@ TEXT ·avx512Float32CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l543:
+l761:
 	XORQ         R8, R8
 	VBROADCASTSS c0<>+0(SB), Z0
 	MOVQ         SI, R9
 	SUBQ         $0x40, R9
 	CMPQ         R8, R9
-	JG           l545
+	JG           l763
 
-l544:
+l762:
 	VMOVUPS      (AX)(R8*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -14696,15 +15838,15 @@ l544:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l544
+	JLE          l762
 
-l545:
+l763:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l547
+	JG   l765
 
-l546:
+l764:
 	VMOVUPS      (AX)(R8*4), Z1
 	VBROADCASTSS (CX), Z2
 	VSUBPS       Z2, Z1, Z1
@@ -14717,13 +15859,13 @@ l546:
 	VADDPS       Z0, Z1, Z0
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l546
+	JLE          l764
 
-l547:
+l765:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l548
+	JZ           l766
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14741,7 +15883,7 @@ l547:
 	VADDPS       Z0, Z2, Z0
 	ADDQ         R9, R8
 
-l548:
+l766:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -14760,7 +15902,7 @@ l548:
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
 	DECQ          DI
-	JG            l543
+	JG            l761
 	VZEROUPPER
 	RET
 
@@ -14780,14 +15922,14 @@ TEXT ·avx512Float32CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l549:
+l767:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x40, R9
 	CMPQ R8, R9
-	JG   l551
+	JG   l769
 
-l550:
+l768:
 	VMOVUPS      (AX)(R8*4), Z0
 	VMOVUPS      (CX)(R8*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -14832,15 +15974,15 @@ l550:
 	VMOVUPS      Z3, 192(BX)(R8*4)
 	ADDQ         $0x40, R8
 	CMPQ         R8, R9
-	JLE          l550
+	JLE          l768
 
-l551:
+l769:
 	MOVQ SI, R9
 	SUBQ $0x10, R9
 	CMPQ R8, R9
-	JG   l553
+	JG   l771
 
-l552:
+l770:
 	VMOVUPS      (AX)(R8*4), Z0
 	VMOVUPS      (CX)(R8*4), Z1
 	VSUBPS       Z1, Z0, Z0
@@ -14855,13 +15997,13 @@ l552:
 	VMOVUPS      Z0, (BX)(R8*4)
 	ADDQ         $0x10, R8
 	CMPQ         R8, R9
-	JLE          l552
+	JLE          l770
 
-l553:
+l771:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l554
+	JZ           l772
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -14879,12 +16021,12 @@ l553:
 	VMOVUPS      Z0, K1, (BX)(R8*4)
 	ADDQ         R9, R8
 
-l554:
+l772:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*4), AX
 	DECQ DI
-	JG   l549
+	JG   l767
 	VZEROUPPER
 	RET
 
@@ -14902,110 +16044,116 @@ TEXT ·avx512Float32ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l555:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l557
+l773:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	VBROADCASTSS (BX), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l775
 
-l556:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+l774:
+	TESTQ      DI, DI
+	JZ         l776
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l776:
+	VMOVUPS      (AX)(R10*4), Z2
+	VSUBPS       Z0, Z2, Z2
+	VMOVUPS      64(AX)(R10*4), Z3
+	VSUBPS       Z0, Z3, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VSUBPS       Z0, Z4, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VSUBPS       Z0, Z5, Z5
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VBROADCASTSS (BX), Z4
-	VSUBPS       Z4, Z0, Z0
-	VSUBPS       Z4, Z2, Z2
-	VSUBPS       Z4, Z3, Z3
-	VSUBPS       Z4, Z1, Z1
-	VBROADCASTSS c0<>+0(SB), Z4
-	VMAXPS       Z0, Z4, Z0
-	VMAXPS       Z2, Z4, Z2
-	VMAXPS       Z3, Z4, Z3
-	VMAXPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l556
+	VSUBPS       Z1, Z4, Z4
+	VSUBPS       Z1, Z5, Z5
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMAXPS       Z2, Z6, Z2
+	VMAXPS       Z3, Z6, Z3
+	VMAXPS       Z4, Z6, Z4
+	VMAXPS       Z5, Z6, Z5
+	VMOVUPS      Z2, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z5, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l774
 
-l557:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l559
+l775:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l778
 
-l558:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (BX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l558
+l777:
+	TESTQ      DI, DI
+	JZ         l779
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l559:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l560
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS (BX), Z1
+l779:
+	VMOVUPS      (AX)(R10*4), Z2
+	VSUBPS       Z0, Z2, Z2
+	VSUBPS       Z1, Z2, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMAXPS       Z2, Z3, Z2
+	VMOVUPS      Z2, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l777
+
+l778:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l780
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l781
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l781:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VSUBPS       Z0, Z2, Z0
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l560:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l780:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
-	DECQ  R8
-	JG    l555
+	DECQ  R9
+	JG    l773
 	VZEROUPPER
 	RET
 
@@ -15023,114 +16171,124 @@ TEXT ·avx512Float32ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l561:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l563
+l782:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l784
 
-l562:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (DX)(R9*4), Z1
+l783:
+	TESTQ      DI, DI
+	JZ         l785
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l785:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z1
-	VMOVUPS      64(DX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(DX)(R10*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R9*4), Z2
-	VMOVUPS      128(DX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(DX)(R10*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R9*4), Z3
-	VMOVUPS      192(DX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(DX)(R10*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (BX)(R9*4), Z4
+	VMOVUPS      (BX)(R10*4), Z4
 	VSUBPS       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R9*4), Z4
+	VMOVUPS      64(BX)(R10*4), Z4
 	VSUBPS       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R9*4), Z4
+	VMOVUPS      128(BX)(R10*4), Z4
 	VSUBPS       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R9*4), Z4
+	VMOVUPS      192(BX)(R10*4), Z4
 	VSUBPS       Z4, Z3, Z3
 	VBROADCASTSS c0<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
 	VMAXPS       Z1, Z4, Z1
 	VMAXPS       Z2, Z4, Z2
 	VMAXPS       Z3, Z4, Z3
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z1, 64(CX)(R9*4)
-	VMOVUPS      Z2, 128(CX)(R9*4)
-	VMOVUPS      Z3, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l562
+	VMOVUPS      Z0, (CX)(R10*4)
+	VMOVUPS      Z1, 64(CX)(R10*4)
+	VMOVUPS      Z2, 128(CX)(R10*4)
+	VMOVUPS      Z3, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l783
 
-l563:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l565
+l784:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l787
 
-l564:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (DX)(R9*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (BX)(R9*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMAXPS       Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l564
+l786:
+	TESTQ      DI, DI
+	JZ         l788
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l565:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l566
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VMOVUPS.Z    (DX)(R9*4), K1, Z1
+l788:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (DX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (BX)(R9*4), K1, Z1
+	VMOVUPS      (BX)(R10*4), Z1
 	VSUBPS       Z1, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l786
 
-l566:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l787:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l789
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l790
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l790:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VSUBPS       Z1, Z0, Z0
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMAXPS       Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
+
+l789:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l561
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l782
 	VZEROUPPER
 	RET
 
@@ -15150,135 +16308,151 @@ TEXT ·avx512Float32KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l567:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l569
+l791:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l793
 
-l568:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l792:
+	TESTQ      R8, R8
+	JZ         l794
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l794
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l794:
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z2
 	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z3
 	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z4
 	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VBROADCASTSS c0<>+0(SB), Z5
 	VFMADD213PS  Z0, Z5, Z4
-	VMOVUPS      64(CX)(R10*4), Z0
+	VMOVUPS      64(CX)(R11*4), Z0
 	VFMADD213PS  Z2, Z5, Z0
-	VMOVUPS      128(CX)(R10*4), Z2
+	VMOVUPS      128(CX)(R11*4), Z2
 	VFMADD213PS  Z3, Z5, Z2
-	VMOVUPS      192(CX)(R10*4), Z3
+	VMOVUPS      192(CX)(R11*4), Z3
 	VFMADD213PS  Z1, Z5, Z3
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*4), Z5
+	VMOVUPS      (CX)(R11*4), Z5
 	VCMPPS       $0x04, Z1, Z5, K1
 	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z1, Z5, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      128(CX)(R10*4), Z5
+	VMOVUPS      128(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z1, Z5, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R10*4), Z5
+	VMOVUPS      192(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z1, Z5, K1
 	VMOVAPS.Z    Z3, K1, Z1
-	VMOVUPS      Z4, (DX)(R10*4)
-	VMOVUPS      Z0, 64(DX)(R10*4)
-	VMOVUPS      Z2, 128(DX)(R10*4)
-	VMOVUPS      Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l568
+	VMOVUPS      Z4, (DX)(R11*4)
+	VMOVUPS      Z0, 64(DX)(R11*4)
+	VMOVUPS      Z2, 128(DX)(R11*4)
+	VMOVUPS      Z1, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l792
 
-l569:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l571
+l793:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l796
 
-l570:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l795:
+	TESTQ      R8, R8
+	JZ         l797
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l797
+	PREFETCHT1 (DI)(R13*1)
+
+l797:
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VFMADD213PS  Z0, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (CX)(R10*4), Z2
+	VMOVUPS      (CX)(R11*4), Z2
 	VCMPPS       $0x04, Z0, Z2, K1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l570
+	VMOVUPS      Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l795
 
-l571:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l572
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+l796:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l798
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l799
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l799
+	PREFETCHT1 (DI)(R13*1)
+
+l799:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS (BX), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VFMADD213PS  Z0, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z0, Z2, K2
 	VMOVAPS.Z    Z1, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l572:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l798:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l567
+	DECQ  R10
+	JG    l791
 	VZEROUPPER
 	RET
 
@@ -15298,137 +16472,153 @@ TEXT ·avx512Float32KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l573:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l575
+l800:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l802
 
-l574:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+l801:
+	TESTQ      R8, R8
+	JZ         l803
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l803
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l803:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z1
-	VMOVUPS      64(BX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z1
+	VMOVUPS      64(BX)(R11*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*4), Z2
-	VMOVUPS      128(BX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z2
+	VMOVUPS      128(BX)(R11*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*4), Z3
-	VMOVUPS      192(BX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z3
+	VMOVUPS      192(BX)(R11*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VBROADCASTSS c0<>+0(SB), Z5
 	VFMADD213PS  Z0, Z5, Z4
-	VMOVUPS      64(CX)(R10*4), Z0
+	VMOVUPS      64(CX)(R11*4), Z0
 	VFMADD213PS  Z1, Z5, Z0
-	VMOVUPS      128(CX)(R10*4), Z1
+	VMOVUPS      128(CX)(R11*4), Z1
 	VFMADD213PS  Z2, Z5, Z1
-	VMOVUPS      192(CX)(R10*4), Z2
+	VMOVUPS      192(CX)(R11*4), Z2
 	VFMADD213PS  Z3, Z5, Z2
 	VBROADCASTSS c0<>+0(SB), Z3
-	VMOVUPS      (CX)(R10*4), Z5
+	VMOVUPS      (CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      128(CX)(R10*4), Z5
+	VMOVUPS      128(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      192(CX)(R10*4), Z5
+	VMOVUPS      192(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      Z4, (DX)(R10*4)
-	VMOVUPS      Z0, 64(DX)(R10*4)
-	VMOVUPS      Z1, 128(DX)(R10*4)
-	VMOVUPS      Z2, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l574
+	VMOVUPS      Z4, (DX)(R11*4)
+	VMOVUPS      Z0, 64(DX)(R11*4)
+	VMOVUPS      Z1, 128(DX)(R11*4)
+	VMOVUPS      Z2, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l801
 
-l575:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l577
+l802:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l805
 
-l576:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (BX)(R10*4), Z1
+l804:
+	TESTQ      R8, R8
+	JZ         l806
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l806
+	PREFETCHT1 (DI)(R13*1)
+
+l806:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (BX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VFMADD213PS  Z0, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (CX)(R10*4), Z2
+	VMOVUPS      (CX)(R11*4), Z2
 	VCMPPS       $0x04, Z0, Z2, K1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l576
+	VMOVUPS      Z0, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l804
 
-l577:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l578
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+l805:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l807
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l808
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l808
+	PREFETCHT1 (DI)(R13*1)
+
+l808:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VFMADD213PS  Z0, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z0, Z2, K2
 	VMOVAPS.Z    Z1, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l578:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l807:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l573
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l800
 	VZEROUPPER
 	RET
 
@@ -15448,125 +16638,142 @@ TEXT ·avx512Float32KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l579:
-	XORQ         R10, R10
+l809:
+	XORQ         R11, R11
 	VBROADCASTSS c0<>+0(SB), Z0
-	MOVQ         R8, R11
-	SUBQ         $0x40, R11
-	CMPQ         R10, R11
-	JG           l581
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l811
 
-l580:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z1
+l810:
+	TESTQ      R8, R8
+	JZ         l812
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l812
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l812:
+	VMOVUPS      (AX)(R11*4), Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R10*4), Z3
+	VMOVUPS      64(AX)(R11*4), Z3
 	VSUBPS       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R10*4), Z4
+	VMOVUPS      128(AX)(R11*4), Z4
 	VSUBPS       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R10*4), Z5
+	VMOVUPS      192(AX)(R11*4), Z5
 	VSUBPS       Z2, Z5, Z2
-	VMOVUPS      (CX)(R10*4), Z5
+	VMOVUPS      (CX)(R11*4), Z5
 	VBROADCASTSS c0<>+0(SB), Z6
 	VFMADD213PS  Z1, Z6, Z5
-	VMOVUPS      64(CX)(R10*4), Z1
+	VMOVUPS      64(CX)(R11*4), Z1
 	VFMADD213PS  Z3, Z6, Z1
-	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVUPS      128(CX)(R11*4), Z3
 	VFMADD213PS  Z4, Z6, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(CX)(R11*4), Z4
 	VFMADD213PS  Z2, Z6, Z4
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (CX)(R10*4), Z6
+	VMOVUPS      (CX)(R11*4), Z6
 	VCMPPS       $0x04, Z2, Z6, K1
 	VMOVAPS.Z    Z5, K1, Z5
-	VMOVUPS      64(CX)(R10*4), Z6
+	VMOVUPS      64(CX)(R11*4), Z6
 	VCMPPS       $0x04, Z2, Z6, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R10*4), Z6
+	VMOVUPS      128(CX)(R11*4), Z6
 	VCMPPS       $0x04, Z2, Z6, K1
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      192(CX)(R10*4), Z6
+	VMOVUPS      192(CX)(R11*4), Z6
 	VCMPPS       $0x04, Z2, Z6, K1
 	VMOVAPS.Z    Z4, K1, Z2
 	VADDPS       Z3, Z5, Z5
 	VADDPS       Z2, Z1, Z1
 	VADDPS       Z1, Z5, Z5
 	VADDPS       Z0, Z5, Z0
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l580
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l810
 
-l581:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l583
+l811:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l814
 
-l582:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z1
+l813:
+	TESTQ      R8, R8
+	JZ         l815
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l815
+	PREFETCHT1 (DI)(R13*1)
+
+l815:
+	VMOVUPS      (AX)(R11*4), Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      (CX)(R10*4), Z2
+	VMOVUPS      (CX)(R11*4), Z2
 	VBROADCASTSS c0<>+0(SB), Z3
 	VFMADD213PS  Z1, Z3, Z2
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*4), Z3
+	VMOVUPS      (CX)(R11*4), Z3
 	VCMPPS       $0x04, Z1, Z3, K1
 	VMOVAPS.Z    Z2, K1, Z1
 	VADDPS       Z0, Z1, Z0
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l582
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l813
 
-l583:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l584
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+l814:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l816
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l817
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l817
+	PREFETCHT1 (DI)(R13*1)
+
+l817:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z1
 	VBROADCASTSS (DX), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VBROADCASTSS c0<>+0(SB), Z3
 	VFMADD213PS  Z1, Z3, Z2
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (CX)(R10*4), K1, Z3
+	VMOVUPS.Z    (CX)(R11*4), K1, Z3
 	VCMPPS       $0x04, Z1, Z3, K2
 	VMOVAPS.Z    Z2, K2, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VMOVAPS      Z1, K1, Z2
 	VADDPS       Z0, Z2, Z0
-	ADDQ         R11, R10
+	ADDQ         R12, R11
 
-l584:
+l816:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPS        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -15578,19 +16785,18 @@ l584:
 	VMOVSS        (BX), X1
 	VADDPS        X1, X0, X0
 	VMOVSS        X0, (BX)
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
-	LEAQ          (AX)(R10*4), AX
-	LEAQ          (CX)(R10*4), CX
 	MOVQ          t+0(FP), R11
-	MOVQ          232(R11), R11
-	IMULQ         R10, R11
-	ADDQ          R11, SI
-	ADDQ          R11, DI
+	MOVQ          208(R11), R11
+	LEAQ          (AX)(R11*4), AX
+	LEAQ          (CX)(R11*4), CX
+	MOVQ          R8, R12
+	IMULQ         R11, R12
+	ADDQ          R12, SI
+	ADDQ          R12, DI
 	ADDQ          $0x04, DX
 	ADDQ          $0x04, BX
-	DECQ          R9
-	JG            l579
+	DECQ          R10
+	JG            l809
 	VZEROUPPER
 	RET
 
@@ -15610,148 +16816,164 @@ TEXT ·avx512Float32KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l585:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l587
+l818:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l820
 
-l586:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (DX)(R10*4), Z1
+l819:
+	TESTQ      R8, R8
+	JZ         l821
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l821
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l821:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (DX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z1
-	VMOVUPS      64(DX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z1
+	VMOVUPS      64(DX)(R11*4), Z2
 	VSUBPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*4), Z2
-	VMOVUPS      128(DX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z2
+	VMOVUPS      128(DX)(R11*4), Z3
 	VSUBPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*4), Z3
-	VMOVUPS      192(DX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z3
+	VMOVUPS      192(DX)(R11*4), Z4
 	VSUBPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VBROADCASTSS c0<>+0(SB), Z5
 	VFMADD213PS  Z0, Z5, Z4
-	VMOVUPS      64(CX)(R10*4), Z0
+	VMOVUPS      64(CX)(R11*4), Z0
 	VFMADD213PS  Z1, Z5, Z0
-	VMOVUPS      128(CX)(R10*4), Z1
+	VMOVUPS      128(CX)(R11*4), Z1
 	VFMADD213PS  Z2, Z5, Z1
-	VMOVUPS      192(CX)(R10*4), Z2
+	VMOVUPS      192(CX)(R11*4), Z2
 	VFMADD213PS  Z3, Z5, Z2
 	VBROADCASTSS c0<>+0(SB), Z3
-	VMOVUPS      (CX)(R10*4), Z5
+	VMOVUPS      (CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      128(CX)(R10*4), Z5
+	VMOVUPS      128(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      192(CX)(R10*4), Z5
+	VMOVUPS      192(CX)(R11*4), Z5
 	VCMPPS       $0x04, Z3, Z5, K1
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      (BX)(R10*4), Z3
+	VMOVUPS      (BX)(R11*4), Z3
 	VADDPS       Z3, Z4, Z3
-	VMOVUPS      64(BX)(R10*4), Z4
+	VMOVUPS      64(BX)(R11*4), Z4
 	VADDPS       Z4, Z0, Z0
-	VMOVUPS      128(BX)(R10*4), Z4
+	VMOVUPS      128(BX)(R11*4), Z4
 	VADDPS       Z4, Z1, Z1
-	VMOVUPS      192(BX)(R10*4), Z4
+	VMOVUPS      192(BX)(R11*4), Z4
 	VADDPS       Z4, Z2, Z2
-	VMOVUPS      Z3, (BX)(R10*4)
-	VMOVUPS      Z0, 64(BX)(R10*4)
-	VMOVUPS      Z1, 128(BX)(R10*4)
-	VMOVUPS      Z2, 192(BX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l586
+	VMOVUPS      Z3, (BX)(R11*4)
+	VMOVUPS      Z0, 64(BX)(R11*4)
+	VMOVUPS      Z1, 128(BX)(R11*4)
+	VMOVUPS      Z2, 192(BX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l819
 
-l587:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l589
+l820:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l823
 
-l588:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
-	VMOVUPS      (DX)(R10*4), Z1
+l822:
+	TESTQ      R8, R8
+	JZ         l824
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l824
+	PREFETCHT1 (DI)(R13*1)
+
+l824:
+	VMOVUPS      (AX)(R11*4), Z0
+	VMOVUPS      (DX)(R11*4), Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VFMADD213PS  Z0, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (CX)(R10*4), Z2
+	VMOVUPS      (CX)(R11*4), Z2
 	VCMPPS       $0x04, Z0, Z2, K1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      (BX)(R10*4), Z1
+	VMOVUPS      (BX)(R11*4), Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l588
+	VMOVUPS      Z0, (BX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l822
 
-l589:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l590
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
-	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+l823:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l825
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l826
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l826
+	PREFETCHT1 (DI)(R13*1)
+
+l826:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
+	VMOVUPS.Z    (DX)(R11*4), K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VFMADD213PS  Z0, Z2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z2
 	VCMPPS       $0x04, Z0, Z2, K2
 	VMOVAPS.Z    Z1, K2, Z0
-	VMOVUPS.Z    (BX)(R10*4), K1, Z1
+	VMOVUPS.Z    (BX)(R11*4), K1, Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l590:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l825:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l585
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l818
 	VZEROUPPER
 	RET
 
@@ -15767,37 +16989,44 @@ TEXT ·avx512Float32GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l591:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l593
+l827:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l829
 
-l592:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l828:
+	TESTQ      SI, SI
+	JZ         l830
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l830
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l830:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -15937,39 +17166,44 @@ l592:
 	VMULPS       Z18, Z7, Z7
 	VMULPS       Z19, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R8*4), Z9
+	VMOVUPS      (AX)(R9*4), Z9
 	VMAXPS       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R8*4), Z10
+	VMOVUPS      64(AX)(R9*4), Z10
 	VMAXPS       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R8*4), Z11
+	VMOVUPS      128(AX)(R9*4), Z11
 	VMAXPS       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R8*4), Z12
+	VMOVUPS      192(AX)(R9*4), Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z0, Z5
 	VFMADD213PS  Z10, Z2, Z6
 	VFMADD213PS  Z11, Z3, Z7
 	VFMADD213PS  Z8, Z1, Z4
-	VMOVUPS      Z5, (CX)(R8*4)
-	VMOVUPS      Z6, 64(CX)(R8*4)
-	VMOVUPS      Z7, 128(CX)(R8*4)
-	VMOVUPS      Z4, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l592
+	VMOVUPS      Z5, (CX)(R9*4)
+	VMOVUPS      Z6, 64(CX)(R9*4)
+	VMOVUPS      Z7, 128(CX)(R9*4)
+	VMOVUPS      Z4, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l828
 
-l593:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l595
+l829:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l832
 
-l594:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l831:
+	TESTQ      SI, SI
+	JZ         l833
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l833
+	PREFETCHT1 (BX)(R11*1)
+
+l833:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -16023,28 +17257,33 @@ l594:
 	VSCALEFPS.Z  Z3, Z4, K1, Z4
 	VMULPS       Z4, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R8*4), Z3
+	VMOVUPS      (AX)(R9*4), Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z0, Z1
-	VMOVUPS      Z1, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l594
+	VMOVUPS      Z1, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l831
 
-l595:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l596
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l832:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l834
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l835
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l835
+	PREFETCHT1 (BX)(R11*1)
+
+l835:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -16098,24 +17337,23 @@ l595:
 	VSCALEFPS.Z  Z3, Z4, K2, Z4
 	VMULPS       Z4, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VMOVUPS.Z    (AX)(R9*4), K1, Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z0, Z1
-	VMOVUPS      Z1, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z1, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l596:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l834:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l591
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l827
 	VZEROUPPER
 	RET
 
@@ -16170,37 +17408,44 @@ TEXT ·avx512Float32GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l597:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l599
+l836:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l838
 
-l598:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l837:
+	TESTQ      SI, SI
+	JZ         l839
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l839
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l839:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -16340,39 +17585,44 @@ l598:
 	VMULPS       Z18, Z7, Z7
 	VMULPS       Z19, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R8*4), Z9
+	VMOVUPS      (AX)(R9*4), Z9
 	VMAXPS       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R8*4), Z10
+	VMOVUPS      64(AX)(R9*4), Z10
 	VMAXPS       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R8*4), Z11
+	VMOVUPS      128(AX)(R9*4), Z11
 	VMAXPS       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R8*4), Z12
+	VMOVUPS      192(AX)(R9*4), Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z0, Z5
 	VFMADD213PS  Z10, Z2, Z6
 	VFMADD213PS  Z11, Z3, Z7
 	VFMADD213PS  Z8, Z1, Z4
-	VMOVUPS      Z5, (CX)(R8*4)
-	VMOVUPS      Z6, 64(CX)(R8*4)
-	VMOVUPS      Z7, 128(CX)(R8*4)
-	VMOVUPS      Z4, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l598
+	VMOVUPS      Z5, (CX)(R9*4)
+	VMOVUPS      Z6, 64(CX)(R9*4)
+	VMOVUPS      Z7, 128(CX)(R9*4)
+	VMOVUPS      Z4, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l837
 
-l599:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l601
+l838:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l841
 
-l600:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l840:
+	TESTQ      SI, SI
+	JZ         l842
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l842
+	PREFETCHT1 (BX)(R11*1)
+
+l842:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -16426,28 +17676,33 @@ l600:
 	VSCALEFPS.Z  Z3, Z4, K1, Z4
 	VMULPS       Z4, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R8*4), Z3
+	VMOVUPS      (AX)(R9*4), Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z0, Z1
-	VMOVUPS      Z1, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l600
+	VMOVUPS      Z1, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l840
 
-l601:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l602
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l841:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l843
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l844
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l844
+	PREFETCHT1 (BX)(R11*1)
+
+l844:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -16501,24 +17756,23 @@ l601:
 	VSCALEFPS.Z  Z3, Z4, K2, Z4
 	VMULPS       Z4, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VMOVUPS.Z    (AX)(R9*4), K1, Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z0, Z1
-	VMOVUPS      Z1, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z1, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l602:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l843:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l597
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l836
 	VZEROUPPER
 	RET
 
@@ -16534,33 +17788,40 @@ TEXT ·avx512Float32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l603:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l605
+l845:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l847
 
-l604:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Z0
+l846:
+	TESTQ      SI, SI
+	JZ         l848
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l848
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l848:
+	VCVTPH2PS    (AX)(R9*2), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R8*2), Z2
+	VCVTPH2PS    32(AX)(R9*2), Z2
 	VORPS        Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R8*2), Z3
+	VCVTPH2PS    64(AX)(R9*2), Z3
 	VORPS        Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R8*2), Z4
+	VCVTPH2PS    96(AX)(R9*2), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -16700,39 +17961,44 @@ l604:
 	VMULPS       Z18, Z7, Z7
 	VMULPS       Z19, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VCVTPH2PS    (AX)(R8*2), Z9
+	VCVTPH2PS    (AX)(R9*2), Z9
 	VMAXPS       Z9, Z8, Z9
-	VCVTPH2PS    32(AX)(R8*2), Z10
+	VCVTPH2PS    32(AX)(R9*2), Z10
 	VMAXPS       Z10, Z8, Z10
-	VCVTPH2PS    64(AX)(R8*2), Z11
+	VCVTPH2PS    64(AX)(R9*2), Z11
 	VMAXPS       Z11, Z8, Z11
-	VCVTPH2PS    96(AX)(R8*2), Z12
+	VCVTPH2PS    96(AX)(R9*2), Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z0, Z5
 	VFMADD213PS  Z10, Z2, Z6
 	VFMADD213PS  Z11, Z3, Z7
 	VFMADD213PS  Z8, Z1, Z4
-	VCVTPS2PH    $0x00, Z5, (CX)(R8*2)
-	VCVTPS2PH    $0x00, Z6, 32(CX)(R8*2)
-	VCVTPS2PH    $0x00, Z7, 64(CX)(R8*2)
-	VCVTPS2PH    $0x00, Z4, 96(CX)(R8*2)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l604
+	VCVTPS2PH    $0x00, Z5, (CX)(R9*2)
+	VCVTPS2PH    $0x00, Z6, 32(CX)(R9*2)
+	VCVTPS2PH    $0x00, Z7, 64(CX)(R9*2)
+	VCVTPS2PH    $0x00, Z4, 96(CX)(R9*2)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l846
 
-l605:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l607
+l847:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l850
 
-l606:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VCVTPH2PS    (AX)(R8*2), Z0
+l849:
+	TESTQ      SI, SI
+	JZ         l851
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l851
+	PREFETCHT1 (BX)(R11*1)
+
+l851:
+	VCVTPH2PS    (AX)(R9*2), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -16786,26 +18052,25 @@ l606:
 	VSCALEFPS.Z  Z3, Z4, K1, Z4
 	VMULPS       Z4, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VCVTPH2PS    (AX)(R8*2), Z3
+	VCVTPH2PS    (AX)(R9*2), Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z0, Z1
-	VCVTPS2PH    $0x00, Z1, (CX)(R8*2)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l606
+	VCVTPS2PH    $0x00, Z1, (CX)(R9*2)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l849
 
-l607:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*2), AX
-	LEAQ  (CX)(R8*2), CX
+l850:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l603
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*2), AX
+	LEAQ  (CX)(R9*2), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l845
 	VZEROUPPER
 	RET
 
@@ -16821,36 +18086,43 @@ TEXT ·avx512Float32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l608:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l610
+l852:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l854
 
-l609:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Z0
+l853:
+	TESTQ      SI, SI
+	JZ         l855
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l855
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+
+l855:
+	VPMOVZXWD    (AX)(R9*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R8*2), Z2
+	VPMOVZXWD    32(AX)(R9*2), Z2
 	VPSLLD       $0x10, Z2, Z2
 	VORPS        Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R8*2), Z3
+	VPMOVZXWD    64(AX)(R9*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VORPS        Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R8*2), Z4
+	VPMOVZXWD    96(AX)(R9*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
@@ -16991,16 +18263,16 @@ l609:
 	VMULPS       Z18, Z7, Z7
 	VMULPS       Z19, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VPMOVZXWD    (AX)(R8*2), Z9
+	VPMOVZXWD    (AX)(R9*2), Z9
 	VPSLLD       $0x10, Z9, Z9
 	VMAXPS       Z9, Z8, Z9
-	VPMOVZXWD    32(AX)(R8*2), Z10
+	VPMOVZXWD    32(AX)(R9*2), Z10
 	VPSLLD       $0x10, Z10, Z10
 	VMAXPS       Z10, Z8, Z10
-	VPMOVZXWD    64(AX)(R8*2), Z11
+	VPMOVZXWD    64(AX)(R9*2), Z11
 	VPSLLD       $0x10, Z11, Z11
 	VMAXPS       Z11, Z8, Z11
-	VPMOVZXWD    96(AX)(R8*2), Z12
+	VPMOVZXWD    96(AX)(R9*2), Z12
 	VPSLLD       $0x10, Z12, Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z0, Z5
@@ -17017,7 +18289,7 @@ l609:
 	VCMPPS       $0x03, Z5, Z5, K1
 	VORPS        Z1, Z5, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, (CX)(R8*2)
+	VPMOVDW      Z0, (CX)(R9*2)
 	VPSRLD       $0x10, Z6, Z0
 	VBROADCASTSS c1<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -17028,7 +18300,7 @@ l609:
 	VCMPPS       $0x03, Z6, Z6, K1
 	VORPS        Z1, Z6, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(CX)(R8*2)
+	VPMOVDW      Z0, 32(CX)(R9*2)
 	VPSRLD       $0x10, Z7, Z0
 	VBROADCASTSS c1<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -17039,7 +18311,7 @@ l609:
 	VCMPPS       $0x03, Z7, Z7, K1
 	VORPS        Z1, Z7, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(CX)(R8*2)
+	VPMOVDW      Z0, 64(CX)(R9*2)
 	VPSRLD       $0x10, Z4, Z0
 	VBROADCASTSS c1<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
@@ -17050,24 +18322,29 @@ l609:
 	VCMPPS       $0x03, Z4, Z4, K1
 	VORPS        Z1, Z4, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(CX)(R8*2)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l609
+	VPMOVDW      Z0, 96(CX)(R9*2)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l853
 
-l610:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l612
+l854:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l857
 
-l611:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VPMOVZXWD    (AX)(R8*2), Z0
+l856:
+	TESTQ      SI, SI
+	JZ         l858
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l858
+	PREFETCHT1 (BX)(R11*1)
+
+l858:
+	VPMOVZXWD    (AX)(R9*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -17122,7 +18399,7 @@ l611:
 	VSCALEFPS.Z  Z3, Z4, K1, Z4
 	VMULPS       Z4, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VPMOVZXWD    (AX)(R8*2), Z3
+	VPMOVZXWD    (AX)(R9*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z0, Z1
@@ -17136,23 +18413,22 @@ l611:
 	VCMPPS       $0x03, Z1, Z1, K1
 	VORPS        Z2, Z1, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, (CX)(R8*2)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l611
+	VPMOVDW      Z0, (CX)(R9*2)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l856
 
-l612:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*2), AX
-	LEAQ  (CX)(R8*2), CX
+l857:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l608
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*2), AX
+	LEAQ  (CX)(R9*2), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l852
 	VZEROUPPER
 	RET
 
@@ -17170,37 +18446,44 @@ TEXT ·avx512Float32GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l613:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l615
+l859:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l861
 
-l614:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l860:
+	TESTQ      DI, DI
+	JZ         l862
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l862
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l862:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -17350,47 +18633,52 @@ l614:
 	VSUBPS       Z3, Z4, Z7
 	VSUBPS       Z1, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*4), Z9
+	VMOVUPS      (AX)(R10*4), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z5, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z5
+	VMOVUPS      64(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z6, K1, Z2
-	VMOVUPS      128(AX)(R9*4), Z5
+	VMOVUPS      128(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z7, K1, Z3
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z4, K1, Z1
-	VMOVUPS      (CX)(R9*4), Z4
+	VMOVUPS      (CX)(R10*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R9*4), Z4
+	VMOVUPS      64(CX)(R10*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l614
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l860
 
-l615:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l617
+l861:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l864
 
-l616:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l863:
+	TESTQ      DI, DI
+	JZ         l865
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l865
+	PREFETCHT1 (SI)(R12*1)
+
+l865:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -17448,30 +18736,35 @@ l616:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*4), Z3
+	VMOVUPS      (AX)(R10*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      (CX)(R9*4), Z1
+	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l616
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l863
 
-l617:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l618
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+l864:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l866
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l867
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l867
+	PREFETCHT1 (SI)(R12*1)
+
+l867:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -17529,27 +18822,26 @@ l617:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R9*4), K1, Z3
+	VMOVUPS.Z    (AX)(R10*4), K1, Z3
 	VCMPPS       $0x0e, Z2, Z3, K2
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l618:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l866:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l613
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l859
 	VZEROUPPER
 	RET
 
@@ -17570,37 +18862,44 @@ TEXT ·avx512Float32GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l619:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l621
+l868:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l870
 
-l620:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l869:
+	TESTQ      DI, DI
+	JZ         l871
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l871
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l871:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -17750,47 +19049,52 @@ l620:
 	VSUBPS       Z3, Z4, Z7
 	VSUBPS       Z1, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*4), Z9
+	VMOVUPS      (AX)(R10*4), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z5, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z5
+	VMOVUPS      64(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z6, K1, Z2
-	VMOVUPS      128(AX)(R9*4), Z5
+	VMOVUPS      128(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z7, K1, Z3
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z4, K1, Z1
-	VMOVUPS      (CX)(R9*4), Z4
+	VMOVUPS      (CX)(R10*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R9*4), Z4
+	VMOVUPS      64(CX)(R10*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l620
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l869
 
-l621:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l623
+l870:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l873
 
-l622:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l872:
+	TESTQ      DI, DI
+	JZ         l874
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l874
+	PREFETCHT1 (SI)(R12*1)
+
+l874:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -17848,30 +19152,35 @@ l622:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*4), Z3
+	VMOVUPS      (AX)(R10*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      (CX)(R9*4), Z1
+	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l622
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l872
 
-l623:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l624
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+l873:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l875
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l876
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l876
+	PREFETCHT1 (SI)(R12*1)
+
+l876:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -17929,27 +19238,26 @@ l623:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R9*4), K1, Z3
+	VMOVUPS.Z    (AX)(R10*4), K1, Z3
 	VCMPPS       $0x0e, Z2, Z3, K2
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l624:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l875:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l619
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l868
 	VZEROUPPER
 	RET
 
@@ -17967,33 +19275,40 @@ TEXT ·avx512Float32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l625:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l627
+l877:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l879
 
-l626:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Z0
+l878:
+	TESTQ      DI, DI
+	JZ         l880
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l880
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l880:
+	VCVTPH2PS    (AX)(R10*2), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R9*2), Z2
+	VCVTPH2PS    32(AX)(R10*2), Z2
 	VORPS        Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R9*2), Z3
+	VCVTPH2PS    64(AX)(R10*2), Z3
 	VORPS        Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R9*2), Z4
+	VCVTPH2PS    96(AX)(R10*2), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -18143,47 +19458,52 @@ l626:
 	VSUBPS       Z3, Z4, Z7
 	VSUBPS       Z1, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VCVTPH2PS    (AX)(R9*2), Z9
+	VCVTPH2PS    (AX)(R10*2), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z5, K1, Z0
-	VCVTPH2PS    32(AX)(R9*2), Z5
+	VCVTPH2PS    32(AX)(R10*2), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z6, K1, Z2
-	VCVTPH2PS    64(AX)(R9*2), Z5
+	VCVTPH2PS    64(AX)(R10*2), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z7, K1, Z3
-	VCVTPH2PS    96(AX)(R9*2), Z5
+	VCVTPH2PS    96(AX)(R10*2), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z4, K1, Z1
-	VCVTPH2PS    (CX)(R9*2), Z4
+	VCVTPH2PS    (CX)(R10*2), Z4
 	VMULPS       Z4, Z0, Z0
-	VCVTPH2PS    32(CX)(R9*2), Z4
+	VCVTPH2PS    32(CX)(R10*2), Z4
 	VMULPS       Z4, Z2, Z2
-	VCVTPH2PS    64(CX)(R9*2), Z4
+	VCVTPH2PS    64(CX)(R10*2), Z4
 	VMULPS       Z4, Z3, Z3
-	VCVTPH2PS    96(CX)(R9*2), Z4
+	VCVTPH2PS    96(CX)(R10*2), Z4
 	VMULPS       Z4, Z1, Z1
-	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
-	VCVTPS2PH    $0x00, Z2, 32(DX)(R9*2)
-	VCVTPS2PH    $0x00, Z3, 64(DX)(R9*2)
-	VCVTPS2PH    $0x00, Z1, 96(DX)(R9*2)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l626
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z1, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l878
 
-l627:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l629
+l879:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l882
 
-l628:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Z0
+l881:
+	TESTQ      DI, DI
+	JZ         l883
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l883
+	PREFETCHT1 (SI)(R12*1)
+
+l883:
+	VCVTPH2PS    (AX)(R10*2), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -18241,29 +19561,28 @@ l628:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VCVTPH2PS    (AX)(R9*2), Z3
+	VCVTPH2PS    (AX)(R10*2), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z1, K1, Z0
-	VCVTPH2PS    (CX)(R9*2), Z1
+	VCVTPH2PS    (CX)(R10*2), Z1
 	VMULPS       Z1, Z0, Z0
-	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l628
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l881
 
-l629:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l882:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l625
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l877
 	VZEROUPPER
 	RET
 
@@ -18281,36 +19600,43 @@ TEXT ·avx512Float32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l630:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l632
+l884:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l886
 
-l631:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Z0
+l885:
+	TESTQ      DI, DI
+	JZ         l887
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l887
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l887:
+	VPMOVZXWD    (AX)(R10*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R9*2), Z2
+	VPMOVZXWD    32(AX)(R10*2), Z2
 	VPSLLD       $0x10, Z2, Z2
 	VORPS        Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R9*2), Z3
+	VPMOVZXWD    64(AX)(R10*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VORPS        Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R9*2), Z4
+	VPMOVZXWD    96(AX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
@@ -18461,32 +19787,32 @@ l631:
 	VSUBPS       Z3, Z4, Z7
 	VSUBPS       Z1, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VPMOVZXWD    (AX)(R9*2), Z9
+	VPMOVZXWD    (AX)(R10*2), Z9
 	VPSLLD       $0x10, Z9, Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z5, K1, Z0
-	VPMOVZXWD    32(AX)(R9*2), Z5
+	VPMOVZXWD    32(AX)(R10*2), Z5
 	VPSLLD       $0x10, Z5, Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z6, K1, Z2
-	VPMOVZXWD    64(AX)(R9*2), Z5
+	VPMOVZXWD    64(AX)(R10*2), Z5
 	VPSLLD       $0x10, Z5, Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z7, K1, Z3
-	VPMOVZXWD    96(AX)(R9*2), Z5
+	VPMOVZXWD    96(AX)(R10*2), Z5
 	VPSLLD       $0x10, Z5, Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z4, K1, Z1
-	VPMOVZXWD    (CX)(R9*2), Z4
+	VPMOVZXWD    (CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z0, Z0
-	VPMOVZXWD    32(CX)(R9*2), Z4
+	VPMOVZXWD    32(CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z2, Z2
-	VPMOVZXWD    64(CX)(R9*2), Z4
+	VPMOVZXWD    64(CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z3, Z3
-	VPMOVZXWD    96(CX)(R9*2), Z4
+	VPMOVZXWD    96(CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z1, Z1
 	VPSRLD       $0x10, Z0, Z4
@@ -18499,7 +19825,7 @@ l631:
 	VCMPPS       $0x03, Z0, Z0, K1
 	VORPS        Z5, Z0, K1, Z4
 	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (DX)(R9*2)
+	VPMOVDW      Z4, (DX)(R10*2)
 	VPSRLD       $0x10, Z2, Z0
 	VBROADCASTSS c1<>+0(SB), Z4
 	VANDPS       Z4, Z0, Z0
@@ -18510,7 +19836,7 @@ l631:
 	VCMPPS       $0x03, Z2, Z2, K1
 	VORPS        Z4, Z2, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 32(DX)(R9*2)
+	VPMOVDW      Z0, 32(DX)(R10*2)
 	VPSRLD       $0x10, Z3, Z0
 	VBROADCASTSS c1<>+0(SB), Z2
 	VANDPS       Z2, Z0, Z0
@@ -18521,7 +19847,7 @@ l631:
 	VCMPPS       $0x03, Z3, Z3, K1
 	VORPS        Z2, Z3, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 64(DX)(R9*2)
+	VPMOVDW      Z0, 64(DX)(R10*2)
 	VPSRLD       $0x10, Z1, Z0
 	VBROADCASTSS c1<>+0(SB), Z2
 	VANDPS       Z2, Z0, Z0
@@ -18532,24 +19858,29 @@ l631:
 	VCMPPS       $0x03, Z1, Z1, K1
 	VORPS        Z2, Z1, K1, Z0
 	VPSRLD       $0x10, Z0, Z0
-	VPMOVDW      Z0, 96(DX)(R9*2)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l631
+	VPMOVDW      Z0, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l885
 
-l632:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l634
+l886:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l889
 
-l633:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Z0
+l888:
+	TESTQ      DI, DI
+	JZ         l890
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l890
+	PREFETCHT1 (SI)(R12*1)
+
+l890:
+	VPMOVZXWD    (AX)(R10*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -18608,11 +19939,11 @@ l633:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VPMOVZXWD    (AX)(R9*2), Z3
+	VPMOVZXWD    (AX)(R10*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z1, K1, Z0
-	VPMOVZXWD    (CX)(R9*2), Z1
+	VPMOVZXWD    (CX)(R10*2), Z1
 	VPSLLD       $0x10, Z1, Z1
 	VMULPS       Z1, Z0, Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -18625,24 +19956,23 @@ l633:
 	VCMPPS       $0x03, Z0, Z0, K1
 	VORPS        Z2, Z0, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (DX)(R9*2)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l633
+	VPMOVDW      Z1, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l888
 
-l634:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l889:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l630
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l884
 	VZEROUPPER
 	RET
 
@@ -18660,37 +19990,44 @@ TEXT ·avx512Float32SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l635:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l637
+l891:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l893
 
-l636:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l892:
+	TESTQ      DI, DI
+	JZ         l894
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l894
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l894:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z5
@@ -18768,47 +20105,52 @@ l636:
 	VMULPS       Z14, Z3, Z3
 	VMULPS       Z15, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*4), Z9
+	VMOVUPS      (AX)(R10*4), Z9
 	VMAXPS       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R9*4), Z10
+	VMOVUPS      64(AX)(R10*4), Z10
 	VMAXPS       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R9*4), Z11
+	VMOVUPS      128(AX)(R10*4), Z11
 	VMAXPS       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R9*4), Z12
+	VMOVUPS      192(AX)(R10*4), Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z5, Z1
 	VFMADD213PS  Z10, Z6, Z2
 	VFMADD213PS  Z11, Z7, Z3
 	VFMADD213PS  Z8, Z4, Z0
-	VMOVUPS      (CX)(R9*4), Z4
+	VMOVUPS      (CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R9*4), Z4
+	VMOVUPS      64(CX)(R10*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z0, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l636
+	VMOVUPS      Z1, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z0, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l892
 
-l637:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l639
+l893:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l896
 
-l638:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l895:
+	TESTQ      DI, DI
+	JZ         l897
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l897
+	PREFETCHT1 (SI)(R12*1)
+
+l897:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -18839,30 +20181,35 @@ l638:
 	VDIVPS       Z0, Z2, Z0
 	VMULPS       Z3, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*4), Z3
+	VMOVUPS      (AX)(R10*4), Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z1, Z0
-	VMOVUPS      (CX)(R9*4), Z1
+	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l638
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l895
 
-l639:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l640
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+l896:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l898
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l899
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l899
+	PREFETCHT1 (SI)(R12*1)
+
+l899:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -18893,27 +20240,26 @@ l639:
 	VDIVPS       Z0, Z2, Z0
 	VMULPS       Z3, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R9*4), K1, Z3
+	VMOVUPS.Z    (AX)(R10*4), K1, Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z1, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l640:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l898:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l635
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l891
 	VZEROUPPER
 	RET
 
@@ -18931,37 +20277,44 @@ TEXT ·avx512Float32SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l641:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l643
+l900:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l902
 
-l642:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l901:
+	TESTQ      DI, DI
+	JZ         l903
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l903
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l903:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z5
@@ -19039,47 +20392,52 @@ l642:
 	VMULPS       Z14, Z3, Z3
 	VMULPS       Z15, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*4), Z9
+	VMOVUPS      (AX)(R10*4), Z9
 	VMAXPS       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R9*4), Z10
+	VMOVUPS      64(AX)(R10*4), Z10
 	VMAXPS       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R9*4), Z11
+	VMOVUPS      128(AX)(R10*4), Z11
 	VMAXPS       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R9*4), Z12
+	VMOVUPS      192(AX)(R10*4), Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z5, Z1
 	VFMADD213PS  Z10, Z6, Z2
 	VFMADD213PS  Z11, Z7, Z3
 	VFMADD213PS  Z8, Z4, Z0
-	VMOVUPS      (CX)(R9*4), Z4
+	VMOVUPS      (CX)(R10*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R9*4), Z4
+	VMOVUPS      64(CX)(R10*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(CX)(R10*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z0, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l642
+	VMOVUPS      Z1, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z0, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l901
 
-l643:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l645
+l902:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l905
 
-l644:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l904:
+	TESTQ      DI, DI
+	JZ         l906
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l906
+	PREFETCHT1 (SI)(R12*1)
+
+l906:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -19110,30 +20468,35 @@ l644:
 	VDIVPS       Z0, Z2, Z0
 	VMULPS       Z3, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*4), Z3
+	VMOVUPS      (AX)(R10*4), Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z1, Z0
-	VMOVUPS      (CX)(R9*4), Z1
+	VMOVUPS      (CX)(R10*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l644
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l904
 
-l645:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l646
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+l905:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l907
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l908
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l908
+	PREFETCHT1 (SI)(R12*1)
+
+l908:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -19164,27 +20527,26 @@ l645:
 	VDIVPS       Z0, Z2, Z0
 	VMULPS       Z3, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R9*4), K1, Z3
+	VMOVUPS.Z    (AX)(R10*4), K1, Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z1, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l646:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l907:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l641
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l900
 	VZEROUPPER
 	RET
 
@@ -19202,33 +20564,40 @@ TEXT ·avx512Float32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l647:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l649
+l909:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l911
 
-l648:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Z0
+l910:
+	TESTQ      DI, DI
+	JZ         l912
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l912
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l912:
+	VCVTPH2PS    (AX)(R10*2), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VCVTPH2PS    32(AX)(R9*2), Z2
+	VCVTPH2PS    32(AX)(R10*2), Z2
 	VORPS        Z1, Z2, Z2
-	VCVTPH2PS    64(AX)(R9*2), Z3
+	VCVTPH2PS    64(AX)(R10*2), Z3
 	VORPS        Z1, Z3, Z3
-	VCVTPH2PS    96(AX)(R9*2), Z4
+	VCVTPH2PS    96(AX)(R10*2), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z5
@@ -19306,47 +20675,52 @@ l648:
 	VMULPS       Z14, Z3, Z3
 	VMULPS       Z15, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z8
-	VCVTPH2PS    (AX)(R9*2), Z9
+	VCVTPH2PS    (AX)(R10*2), Z9
 	VMAXPS       Z9, Z8, Z9
-	VCVTPH2PS    32(AX)(R9*2), Z10
+	VCVTPH2PS    32(AX)(R10*2), Z10
 	VMAXPS       Z10, Z8, Z10
-	VCVTPH2PS    64(AX)(R9*2), Z11
+	VCVTPH2PS    64(AX)(R10*2), Z11
 	VMAXPS       Z11, Z8, Z11
-	VCVTPH2PS    96(AX)(R9*2), Z12
+	VCVTPH2PS    96(AX)(R10*2), Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z5, Z1
 	VFMADD213PS  Z10, Z6, Z2
 	VFMADD213PS  Z11, Z7, Z3
 	VFMADD213PS  Z8, Z4, Z0
-	VCVTPH2PS    (CX)(R9*2), Z4
+	VCVTPH2PS    (CX)(R10*2), Z4
 	VMULPS       Z4, Z1, Z1
-	VCVTPH2PS    32(CX)(R9*2), Z4
+	VCVTPH2PS    32(CX)(R10*2), Z4
 	VMULPS       Z4, Z2, Z2
-	VCVTPH2PS    64(CX)(R9*2), Z4
+	VCVTPH2PS    64(CX)(R10*2), Z4
 	VMULPS       Z4, Z3, Z3
-	VCVTPH2PS    96(CX)(R9*2), Z4
+	VCVTPH2PS    96(CX)(R10*2), Z4
 	VMULPS       Z4, Z0, Z0
-	VCVTPS2PH    $0x00, Z1, (DX)(R9*2)
-	VCVTPS2PH    $0x00, Z2, 32(DX)(R9*2)
-	VCVTPS2PH    $0x00, Z3, 64(DX)(R9*2)
-	VCVTPS2PH    $0x00, Z0, 96(DX)(R9*2)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l648
+	VCVTPS2PH    $0x00, Z1, (DX)(R10*2)
+	VCVTPS2PH    $0x00, Z2, 32(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z3, 64(DX)(R10*2)
+	VCVTPS2PH    $0x00, Z0, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l910
 
-l649:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l651
+l911:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l914
 
-l650:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VCVTPH2PS    (AX)(R9*2), Z0
+l913:
+	TESTQ      DI, DI
+	JZ         l915
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l915
+	PREFETCHT1 (SI)(R12*1)
+
+l915:
+	VCVTPH2PS    (AX)(R10*2), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -19377,29 +20751,28 @@ l650:
 	VDIVPS       Z0, Z2, Z0
 	VMULPS       Z3, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
-	VCVTPH2PS    (AX)(R9*2), Z3
+	VCVTPH2PS    (AX)(R10*2), Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z1, Z0
-	VCVTPH2PS    (CX)(R9*2), Z1
+	VCVTPH2PS    (CX)(R10*2), Z1
 	VMULPS       Z1, Z0, Z0
-	VCVTPS2PH    $0x00, Z0, (DX)(R9*2)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l650
+	VCVTPS2PH    $0x00, Z0, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l913
 
-l651:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l914:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l647
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l909
 	VZEROUPPER
 	RET
 
@@ -19417,36 +20790,43 @@ TEXT ·avx512Float32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l652:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l654
+l916:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l918
 
-l653:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Z0
+l917:
+	TESTQ      DI, DI
+	JZ         l919
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l919
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+
+l919:
+	VPMOVZXWD    (AX)(R10*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VPMOVZXWD    32(AX)(R9*2), Z2
+	VPMOVZXWD    32(AX)(R10*2), Z2
 	VPSLLD       $0x10, Z2, Z2
 	VORPS        Z1, Z2, Z2
-	VPMOVZXWD    64(AX)(R9*2), Z3
+	VPMOVZXWD    64(AX)(R10*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VORPS        Z1, Z3, Z3
-	VPMOVZXWD    96(AX)(R9*2), Z4
+	VPMOVZXWD    96(AX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
@@ -19525,32 +20905,32 @@ l653:
 	VMULPS       Z14, Z3, Z3
 	VMULPS       Z15, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z8
-	VPMOVZXWD    (AX)(R9*2), Z9
+	VPMOVZXWD    (AX)(R10*2), Z9
 	VPSLLD       $0x10, Z9, Z9
 	VMAXPS       Z9, Z8, Z9
-	VPMOVZXWD    32(AX)(R9*2), Z10
+	VPMOVZXWD    32(AX)(R10*2), Z10
 	VPSLLD       $0x10, Z10, Z10
 	VMAXPS       Z10, Z8, Z10
-	VPMOVZXWD    64(AX)(R9*2), Z11
+	VPMOVZXWD    64(AX)(R10*2), Z11
 	VPSLLD       $0x10, Z11, Z11
 	VMAXPS       Z11, Z8, Z11
-	VPMOVZXWD    96(AX)(R9*2), Z12
+	VPMOVZXWD    96(AX)(R10*2), Z12
 	VPSLLD       $0x10, Z12, Z12
 	VMAXPS       Z12, Z8, Z8
 	VFMADD213PS  Z9, Z5, Z1
 	VFMADD213PS  Z10, Z6, Z2
 	VFMADD213PS  Z11, Z7, Z3
 	VFMADD213PS  Z8, Z4, Z0
-	VPMOVZXWD    (CX)(R9*2), Z4
+	VPMOVZXWD    (CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z1, Z1
-	VPMOVZXWD    32(CX)(R9*2), Z4
+	VPMOVZXWD    32(CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z2, Z2
-	VPMOVZXWD    64(CX)(R9*2), Z4
+	VPMOVZXWD    64(CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z3, Z3
-	VPMOVZXWD    96(CX)(R9*2), Z4
+	VPMOVZXWD    96(CX)(R10*2), Z4
 	VPSLLD       $0x10, Z4, Z4
 	VMULPS       Z4, Z0, Z0
 	VPSRLD       $0x10, Z1, Z4
@@ -19563,7 +20943,7 @@ l653:
 	VCMPPS       $0x03, Z1, Z1, K1
 	VORPS        Z5, Z1, K1, Z4
 	VPSRLD       $0x10, Z4, Z4
-	VPMOVDW      Z4, (DX)(R9*2)
+	VPMOVDW      Z4, (DX)(R10*2)
 	VPSRLD       $0x10, Z2, Z1
 	VBROADCASTSS c1<>+0(SB), Z4
 	VANDPS       Z4, Z1, Z1
@@ -19574,7 +20954,7 @@ l653:
 	VCMPPS       $0x03, Z2, Z2, K1
 	VORPS        Z4, Z2, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 32(DX)(R9*2)
+	VPMOVDW      Z1, 32(DX)(R10*2)
 	VPSRLD       $0x10, Z3, Z1
 	VBROADCASTSS c1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -19585,7 +20965,7 @@ l653:
 	VCMPPS       $0x03, Z3, Z3, K1
 	VORPS        Z2, Z3, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 64(DX)(R9*2)
+	VPMOVDW      Z1, 64(DX)(R10*2)
 	VPSRLD       $0x10, Z0, Z1
 	VBROADCASTSS c1<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
@@ -19596,24 +20976,29 @@ l653:
 	VCMPPS       $0x03, Z0, Z0, K1
 	VORPS        Z2, Z0, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, 96(DX)(R9*2)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l653
+	VPMOVDW      Z1, 96(DX)(R10*2)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l917
 
-l654:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l656
+l918:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l921
 
-l655:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VPMOVZXWD    (AX)(R9*2), Z0
+l920:
+	TESTQ      DI, DI
+	JZ         l922
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l922
+	PREFETCHT1 (SI)(R12*1)
+
+l922:
+	VPMOVZXWD    (AX)(R10*2), Z0
 	VPSLLD       $0x10, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
@@ -19645,11 +21030,11 @@ l655:
 	VDIVPS       Z0, Z2, Z0
 	VMULPS       Z3, Z0, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
-	VPMOVZXWD    (AX)(R9*2), Z3
+	VPMOVZXWD    (AX)(R10*2), Z3
 	VPSLLD       $0x10, Z3, Z3
 	VMAXPS       Z3, Z2, Z2
 	VFMADD213PS  Z2, Z1, Z0
-	VPMOVZXWD    (CX)(R9*2), Z1
+	VPMOVZXWD    (CX)(R10*2), Z1
 	VPSLLD       $0x10, Z1, Z1
 	VMULPS       Z1, Z0, Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -19662,24 +21047,23 @@ l655:
 	VCMPPS       $0x03, Z0, Z0, K1
 	VORPS        Z2, Z0, K1, Z1
 	VPSRLD       $0x10, Z1, Z1
-	VPMOVDW      Z1, (DX)(R9*2)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l655
+	VPMOVDW      Z1, (DX)(R10*2)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l920
 
-l656:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*2), AX
-	LEAQ  (CX)(R9*2), CX
-	LEAQ  (DX)(R9*2), DX
+l921:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l652
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*2), AX
+	LEAQ  (CX)(R10*2), CX
+	LEAQ  (DX)(R10*2), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l916
 	VZEROUPPER
 	RET
 
@@ -19699,37 +21083,44 @@ TEXT ·avx512Float32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l657:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l659
+l923:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l925
 
-l658:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l924:
+	TESTQ      R8, R8
+	JZ         l926
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l926
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l926:
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z5
@@ -19821,55 +21212,60 @@ l658:
 	VSUBPS       Z3, Z4, Z7
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R10*4), Z9
+	VMOVUPS      (AX)(R11*4), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z5, K1, Z1
-	VMOVUPS      64(AX)(R10*4), Z5
+	VMOVUPS      64(AX)(R11*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z6, K1, Z2
-	VMOVUPS      128(AX)(R10*4), Z5
+	VMOVUPS      128(AX)(R11*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z7, K1, Z3
-	VMOVUPS      192(AX)(R10*4), Z5
+	VMOVUPS      192(AX)(R11*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z4, K1, Z0
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R10*4), Z4
+	VMOVUPS      64(CX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z4
+	VMOVUPS      128(CX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(CX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      (DX)(R10*4), Z4
+	VMOVUPS      (DX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      64(DX)(R10*4), Z4
+	VMOVUPS      64(DX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(DX)(R10*4), Z4
+	VMOVUPS      128(DX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(DX)(R10*4), Z4
+	VMOVUPS      192(DX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (BX)(R10*4)
-	VMOVUPS      Z2, 64(BX)(R10*4)
-	VMOVUPS      Z3, 128(BX)(R10*4)
-	VMOVUPS      Z0, 192(BX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l658
+	VMOVUPS      Z1, (BX)(R11*4)
+	VMOVUPS      Z2, 64(BX)(R11*4)
+	VMOVUPS      Z3, 128(BX)(R11*4)
+	VMOVUPS      Z0, 192(BX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l924
 
-l659:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l661
+l925:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l928
 
-l660:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l927:
+	TESTQ      R8, R8
+	JZ         l929
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l929
+	PREFETCHT1 (DI)(R13*1)
+
+l929:
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -19905,32 +21301,37 @@ l660:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R10*4), Z3
+	VMOVUPS      (AX)(R11*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      (DX)(R10*4), Z1
+	VMOVUPS      (DX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l660
+	VMOVUPS      Z0, (BX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l927
 
-l661:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l662
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+l928:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l930
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l931
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l931
+	PREFETCHT1 (DI)(R13*1)
+
+l931:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -19966,30 +21367,29 @@ l661:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R10*4), K1, Z3
+	VMOVUPS.Z    (AX)(R11*4), K1, Z3
 	VCMPPS       $0x0e, Z2, Z3, K2
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMOVUPS.Z    (DX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l662:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
-	LEAQ  (BX)(R10*4), BX
+l930:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l657
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	LEAQ  (BX)(R11*4), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l923
 	VZEROUPPER
 	RET
 
@@ -20009,37 +21409,44 @@ TEXT ·avx512Float32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l663:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l665
+l932:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l934
 
-l664:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l933:
+	TESTQ      R8, R8
+	JZ         l935
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l935
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l935:
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc4800000<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z5
@@ -20131,55 +21538,60 @@ l664:
 	VSUBPS       Z3, Z4, Z7
 	VSUBPS       Z0, Z4, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R10*4), Z9
+	VMOVUPS      (AX)(R11*4), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z5, K1, Z1
-	VMOVUPS      64(AX)(R10*4), Z5
+	VMOVUPS      64(AX)(R11*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z6, K1, Z2
-	VMOVUPS      128(AX)(R10*4), Z5
+	VMOVUPS      128(AX)(R11*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z7, K1, Z3
-	VMOVUPS      192(AX)(R10*4), Z5
+	VMOVUPS      192(AX)(R11*4), Z5
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS      Z4, K1, Z0
-	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (CX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R10*4), Z4
+	VMOVUPS      64(CX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*4), Z4
+	VMOVUPS      128(CX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(CX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      (DX)(R10*4), Z4
+	VMOVUPS      (DX)(R11*4), Z4
 	VMULPS       Z4, Z1, Z1
-	VMOVUPS      64(DX)(R10*4), Z4
+	VMOVUPS      64(DX)(R11*4), Z4
 	VMULPS       Z4, Z2, Z2
-	VMOVUPS      128(DX)(R10*4), Z4
+	VMOVUPS      128(DX)(R11*4), Z4
 	VMULPS       Z4, Z3, Z3
-	VMOVUPS      192(DX)(R10*4), Z4
+	VMOVUPS      192(DX)(R11*4), Z4
 	VMULPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (BX)(R10*4)
-	VMOVUPS      Z2, 64(BX)(R10*4)
-	VMOVUPS      Z3, 128(BX)(R10*4)
-	VMOVUPS      Z0, 192(BX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l664
+	VMOVUPS      Z1, (BX)(R11*4)
+	VMOVUPS      Z2, 64(BX)(R11*4)
+	VMOVUPS      Z3, 128(BX)(R11*4)
+	VMOVUPS      Z0, 192(BX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l933
 
-l665:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l667
+l934:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l937
 
-l666:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*4), Z0
+l936:
+	TESTQ      R8, R8
+	JZ         l938
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l938
+	PREFETCHT1 (DI)(R13*1)
+
+l938:
+	VMOVUPS      (AX)(R11*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -20215,32 +21627,37 @@ l666:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R10*4), Z3
+	VMOVUPS      (AX)(R11*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (CX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      (DX)(R10*4), Z1
+	VMOVUPS      (DX)(R11*4), Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l666
+	VMOVUPS      Z0, (BX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l936
 
-l667:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l668
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+l937:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l939
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l940
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l940
+	PREFETCHT1 (DI)(R13*1)
+
+l940:
+	VMOVUPS.Z    (AX)(R11*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc4800000<>+0(SB), Z1
@@ -20276,30 +21693,29 @@ l667:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VSUBPS       Z0, Z1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R10*4), K1, Z3
+	VMOVUPS.Z    (AX)(R11*4), K1, Z3
 	VCMPPS       $0x0e, Z2, Z3, K2
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMOVUPS.Z    (DX)(R11*4), K1, Z1
 	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l668:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
-	LEAQ  (BX)(R10*4), BX
+l939:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l663
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	LEAQ  (BX)(R11*4), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l932
 	VZEROUPPER
 	RET
 
@@ -20315,106 +21731,122 @@ TEXT ·avx512Float32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l669:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l671
+l941:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l943
 
-l670:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l942:
+	TESTQ      SI, SI
+	JZ         l944
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l944
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l944:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z4
 	VXORPS       Z4, Z0, Z0
 	VXORPS       Z4, Z2, Z2
 	VXORPS       Z4, Z3, Z3
 	VXORPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l670
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l942
 
-l671:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l673
+l943:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l946
 
-l672:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l945:
+	TESTQ      SI, SI
+	JZ         l947
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l947
+	PREFETCHT1 (BX)(R11*1)
+
+l947:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l672
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l945
 
-l673:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l674
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l946:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l948
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l949
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l949
+	PREFETCHT1 (BX)(R11*1)
+
+l949:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l674:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l948:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l669
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l941
 	VZEROUPPER
 	RET
 
@@ -20430,106 +21862,122 @@ TEXT ·avx512Float32FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l675:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l677
+l950:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l952
 
-l676:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l951:
+	TESTQ      SI, SI
+	JZ         l953
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l953
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l953:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VANDPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VANDPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VANDPS       Z1, Z4, Z1
 	VBROADCASTSS c3f800000<>+0(SB), Z4
 	VORPS        Z4, Z0, Z0
 	VORPS        Z4, Z2, Z2
 	VORPS        Z4, Z3, Z3
 	VORPS        Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l676
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l951
 
-l677:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l679
+l952:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l955
 
-l678:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l954:
+	TESTQ      SI, SI
+	JZ         l956
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l956
+	PREFETCHT1 (BX)(R11*1)
+
+l956:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l678
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l954
 
-l679:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l680
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l955:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l957
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l958
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l958
+	PREFETCHT1 (BX)(R11*1)
+
+l958:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l680:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l957:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l675
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l950
 	VZEROUPPER
 	RET
 
@@ -20545,37 +21993,44 @@ TEXT ·avx512Float32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l681:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l683
+l959:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l961
 
-l682:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l960:
+	TESTQ      SI, SI
+	JZ         l962
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l962
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l962:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VXORPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VXORPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VXORPS       Z1, Z4, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z4
 	VORPS        Z4, Z0, Z5
@@ -20642,27 +22097,32 @@ l682:
 	VXORPS       Z4, Z2, Z2
 	VXORPS       Z4, Z3, Z3
 	VXORPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l682
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l960
 
-l683:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l685
+l961:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l964
 
-l684:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l963:
+	TESTQ      SI, SI
+	JZ         l965
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l965
+	PREFETCHT1 (BX)(R11*1)
+
+l965:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
@@ -20688,25 +22148,30 @@ l684:
 	VSUBPS       Z0, Z1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l684
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l963
 
-l685:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l686
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l964:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l966
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l967
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l967
+	PREFETCHT1 (BX)(R11*1)
+
+l967:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
@@ -20732,21 +22197,20 @@ l685:
 	VSUBPS       Z0, Z1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l686:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l966:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l681
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l959
 	VZEROUPPER
 	RET
 
@@ -20762,37 +22226,44 @@ TEXT ·avx512Float32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l687:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l689
+l968:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l970
 
-l688:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l969:
+	TESTQ      SI, SI
+	JZ         l971
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l971
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l971:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z4
 	VXORPS       Z4, Z0, Z0
@@ -20809,14 +22280,14 @@ l688:
 	VMOVAPS.Z    Z5, K1, Z3
 	VCMPPS       $0x0e, Z1, Z4, K1
 	VMOVAPS.Z    Z5, K1, Z1
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VBROADCASTSS c80000000<>+0(SB), Z5
 	VORPS        Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z6
 	VORPS        Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z7
 	VORPS        Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VORPS        Z5, Z8, Z5
 	VBROADCASTSS c80000000<>+0(SB), Z8
 	VXORPS       Z8, Z4, Z4
@@ -20831,57 +22302,62 @@ l688:
 	VSUBPS       Z2, Z6, Z2
 	VSUBPS       Z3, Z7, Z3
 	VSUBPS       Z1, Z5, Z1
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VBROADCASTSS c80000000<>+0(SB), Z5
 	VANDPS       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z6
 	VANDPS       Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z7
 	VANDPS       Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VANDPS       Z5, Z8, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z0, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z5
 	VMOVAPS.Z    Z5, K1, Z4
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z6
 	VCMPPS       $0x0e, Z6, Z2, K1
 	VMOVAPS.Z    Z5, K1, Z6
-	VMOVUPS      128(AX)(R8*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z7
 	VCMPPS       $0x0e, Z7, Z3, K1
 	VMOVAPS.Z    Z5, K1, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VCMPPS       $0x0e, Z8, Z1, K1
 	VMOVAPS.Z    Z5, K1, Z5
 	VSUBPS       Z4, Z0, Z0
 	VSUBPS       Z6, Z2, Z2
 	VSUBPS       Z7, Z3, Z3
 	VSUBPS       Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l688
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l969
 
-l689:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l691
+l970:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l973
 
-l690:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l972:
+	TESTQ      SI, SI
+	JZ         l974
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l974
+	PREFETCHT1 (BX)(R11*1)
+
+l974:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
@@ -20890,41 +22366,46 @@ l690:
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c4b000000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VADDPS       Z0, Z1, Z1
 	VSUBPS       Z0, Z1, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VCMPPS       $0x0e, Z1, Z0, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l690
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l972
 
-l691:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l692
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l973:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l975
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l976
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l976
+	PREFETCHT1 (BX)(R11*1)
+
+l976:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
@@ -20933,37 +22414,36 @@ l691:
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c4b000000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VADDPS       Z0, Z1, Z1
 	VSUBPS       Z0, Z1, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VCMPPS       $0x0e, Z1, Z0, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K2, Z1
 	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l692:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l975:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l687
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l968
 	VZEROUPPER
 	RET
 
@@ -20979,97 +22459,113 @@ TEXT ·avx512Float32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l693:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l695
+l977:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l979
 
-l694:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l978:
+	TESTQ      SI, SI
+	JZ         l980
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l980
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l980:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VXORPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VXORPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VXORPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l694
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l978
 
-l695:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l697
+l979:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l982
 
-l696:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l981:
+	TESTQ      SI, SI
+	JZ         l983
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l983
+	PREFETCHT1 (BX)(R11*1)
+
+l983:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l696
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l981
 
-l697:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l698
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l982:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l984
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l985
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l985
+	PREFETCHT1 (BX)(R11*1)
+
+l985:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l698:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l984:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l693
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l977
 	VZEROUPPER
 	RET
 
@@ -21085,100 +22581,116 @@ TEXT ·avx512Float32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l699:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l701
+l986:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l988
 
-l700:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 128(DX)(R10*1)
-	PREFETCHT1 192(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (AX)(R8*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z1
-	VMOVUPS    64(AX)(R8*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z2
-	VMOVUPS    128(AX)(R8*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z3
-	VMOVUPS    192(AX)(R8*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(R8*4)
-	VMOVUPS    Z1, 64(CX)(R8*4)
-	VMOVUPS    Z2, 128(CX)(R8*4)
-	VMOVUPS    Z3, 192(CX)(R8*4)
-	ADDQ       $0x40, R8
-	CMPQ       R8, R9
-	JLE        l700
+l987:
+	TESTQ      SI, SI
+	JZ         l989
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l989
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l701:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l703
+l989:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (AX)(R9*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VMOVUPS 64(AX)(R9*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VMOVUPS 128(AX)(R9*4), Z3
+	VMULPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VMOVUPS 192(AX)(R9*4), Z4
+	VMULPS  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R9*4)
+	VMOVUPS Z1, 64(CX)(R9*4)
+	VMOVUPS Z2, 128(CX)(R9*4)
+	VMOVUPS Z3, 192(CX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l987
 
-l702:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (AX)(R8*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(R8*4)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l702
+l988:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l991
 
-l703:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l704
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS.Z  (AX)(R8*4), K1, Z0
-	VMOVUPS.Z  (AX)(R8*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (CX)(R8*4)
-	ADDQ       R9, R8
+l990:
+	TESTQ      SI, SI
+	JZ         l992
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l992
+	PREFETCHT1 (BX)(R11*1)
 
-l704:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l992:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (AX)(R9*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l990
+
+l991:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l993
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l994
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l994
+	PREFETCHT1 (BX)(R11*1)
+
+l994:
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VMOVUPS.Z (AX)(R9*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R9*4)
+	ADDQ      R10, R9
+
+l993:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l699
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l986
 	VZEROUPPER
 	RET
 
@@ -21194,112 +22706,128 @@ TEXT ·avx512Float32FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l705:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l707
+l995:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l997
 
-l706:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 128(DX)(R10*1)
-	PREFETCHT1 192(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (AX)(R8*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z1
-	VMOVUPS    64(AX)(R8*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z2
-	VMOVUPS    128(AX)(R8*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z3
-	VMOVUPS    192(AX)(R8*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    (AX)(R8*4), Z4
-	VMULPS     Z4, Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z4
-	VMULPS     Z4, Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z4
-	VMULPS     Z4, Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(R8*4)
-	VMOVUPS    Z1, 64(CX)(R8*4)
-	VMOVUPS    Z2, 128(CX)(R8*4)
-	VMOVUPS    Z3, 192(CX)(R8*4)
-	ADDQ       $0x40, R8
-	CMPQ       R8, R9
-	JLE        l706
+l996:
+	TESTQ      SI, SI
+	JZ         l998
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l998
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l707:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l709
+l998:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (AX)(R9*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VMOVUPS 64(AX)(R9*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VMOVUPS 128(AX)(R9*4), Z3
+	VMULPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VMOVUPS 192(AX)(R9*4), Z4
+	VMULPS  Z4, Z3, Z3
+	VMOVUPS (AX)(R9*4), Z4
+	VMULPS  Z4, Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z4
+	VMULPS  Z4, Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z4
+	VMULPS  Z4, Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z4
+	VMULPS  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R9*4)
+	VMOVUPS Z1, 64(CX)(R9*4)
+	VMOVUPS Z2, 128(CX)(R9*4)
+	VMOVUPS Z3, 192(CX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l996
 
-l708:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VMOVUPS    (AX)(R8*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    (AX)(R8*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(R8*4)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l708
+l997:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1000
 
-l709:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l710
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS.Z  (AX)(R8*4), K1, Z0
-	VMOVUPS.Z  (AX)(R8*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS.Z  (AX)(R8*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (CX)(R8*4)
-	ADDQ       R9, R8
+l999:
+	TESTQ      SI, SI
+	JZ         l1001
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1001
+	PREFETCHT1 (BX)(R11*1)
 
-l710:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1001:
+	VMOVUPS (AX)(R9*4), Z0
+	VMOVUPS (AX)(R9*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS (AX)(R9*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l999
+
+l1000:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1002
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1003
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1003
+	PREFETCHT1 (BX)(R11*1)
+
+l1003:
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VMOVUPS.Z (AX)(R9*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS.Z (AX)(R9*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R9*4)
+	ADDQ      R10, R9
+
+l1002:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l705
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l995
 	VZEROUPPER
 	RET
 
@@ -21315,94 +22843,110 @@ TEXT ·avx512Float32FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l711:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l713
+l1004:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1006
 
-l712:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 128(DX)(R10*1)
-	PREFETCHT1 192(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VSQRTPS    Z0, Z0
-	VMOVUPS    64(AX)(R8*4), Z1
-	VSQRTPS    Z1, Z1
-	VMOVUPS    128(AX)(R8*4), Z2
-	VSQRTPS    Z2, Z2
-	VMOVUPS    192(AX)(R8*4), Z3
-	VSQRTPS    Z3, Z3
-	VMOVUPS    Z0, (CX)(R8*4)
-	VMOVUPS    Z1, 64(CX)(R8*4)
-	VMOVUPS    Z2, 128(CX)(R8*4)
-	VMOVUPS    Z3, 192(CX)(R8*4)
-	ADDQ       $0x40, R8
-	CMPQ       R8, R9
-	JLE        l712
+l1005:
+	TESTQ      SI, SI
+	JZ         l1007
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1007
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l713:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l715
+l1007:
+	VMOVUPS (AX)(R9*4), Z0
+	VSQRTPS Z0, Z0
+	VMOVUPS 64(AX)(R9*4), Z1
+	VSQRTPS Z1, Z1
+	VMOVUPS 128(AX)(R9*4), Z2
+	VSQRTPS Z2, Z2
+	VMOVUPS 192(AX)(R9*4), Z3
+	VSQRTPS Z3, Z3
+	VMOVUPS Z0, (CX)(R9*4)
+	VMOVUPS Z1, 64(CX)(R9*4)
+	VMOVUPS Z2, 128(CX)(R9*4)
+	VMOVUPS Z3, 192(CX)(R9*4)
+	ADDQ    $0x40, R9
+	CMPQ    R9, R10
+	JLE     l1005
 
-l714:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*4), Z0
-	VSQRTPS    Z0, Z0
-	VMOVUPS    Z0, (CX)(R8*4)
-	ADDQ       $0x10, R8
-	CMPQ       R8, R9
-	JLE        l714
+l1006:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1009
 
-l715:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l716
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS.Z  (AX)(R8*4), K1, Z0
-	VSQRTPS    Z0, Z0
-	VMOVUPS    Z0, K1, (CX)(R8*4)
-	ADDQ       R9, R8
+l1008:
+	TESTQ      SI, SI
+	JZ         l1010
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1010
+	PREFETCHT1 (BX)(R11*1)
 
-l716:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1010:
+	VMOVUPS (AX)(R9*4), Z0
+	VSQRTPS Z0, Z0
+	VMOVUPS Z0, (CX)(R9*4)
+	ADDQ    $0x10, R9
+	CMPQ    R9, R10
+	JLE     l1008
+
+l1009:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1011
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1012
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1012
+	PREFETCHT1 (BX)(R11*1)
+
+l1012:
+	VMOVUPS.Z (AX)(R9*4), K1, Z0
+	VSQRTPS   Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R9*4)
+	ADDQ      R10, R9
+
+l1011:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l711
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1004
 	VZEROUPPER
 	RET
 
@@ -21418,97 +22962,113 @@ TEXT ·avx512Float32FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l717:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l719
+l1013:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1015
 
-l718:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
+l1014:
+	TESTQ      SI, SI
+	JZ         l1016
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1016
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1016:
 	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VDIVPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VDIVPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VDIVPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VDIVPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z0, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l718
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1014
 
-l719:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l721
+l1015:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1018
 
-l720:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1017:
+	TESTQ      SI, SI
+	JZ         l1019
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1019
+	PREFETCHT1 (BX)(R11*1)
+
+l1019:
 	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l720
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1017
 
-l721:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l722
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1018:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1020
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1021
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1021
+	PREFETCHT1 (BX)(R11*1)
+
+l1021:
 	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l722:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1020:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l717
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1013
 	VZEROUPPER
 	RET
 
@@ -21524,103 +23084,119 @@ TEXT ·avx512Float32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l723:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l725
+l1022:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1024
 
-l724:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1023:
+	TESTQ      SI, SI
+	JZ         l1025
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1025
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1025:
+	VMOVUPS      (AX)(R9*4), Z0
 	VSQRTPS      Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z1
+	VMOVUPS      64(AX)(R9*4), Z1
 	VSQRTPS      Z1, Z1
-	VMOVUPS      128(AX)(R8*4), Z2
+	VMOVUPS      128(AX)(R9*4), Z2
 	VSQRTPS      Z2, Z2
-	VMOVUPS      192(AX)(R8*4), Z3
+	VMOVUPS      192(AX)(R9*4), Z3
 	VSQRTPS      Z3, Z3
 	VBROADCASTSS c3f800000<>+0(SB), Z4
 	VDIVPS       Z0, Z4, Z0
 	VDIVPS       Z1, Z4, Z1
 	VDIVPS       Z2, Z4, Z2
 	VDIVPS       Z3, Z4, Z3
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z1, 64(CX)(R8*4)
-	VMOVUPS      Z2, 128(CX)(R8*4)
-	VMOVUPS      Z3, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l724
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z1, 64(CX)(R9*4)
+	VMOVUPS      Z2, 128(CX)(R9*4)
+	VMOVUPS      Z3, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1023
 
-l725:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l727
+l1024:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1027
 
-l726:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1026:
+	TESTQ      SI, SI
+	JZ         l1028
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1028
+	PREFETCHT1 (BX)(R11*1)
+
+l1028:
+	VMOVUPS      (AX)(R9*4), Z0
 	VSQRTPS      Z0, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VDIVPS       Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l726
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1026
 
-l727:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l728
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l1027:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1029
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1030
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1030
+	PREFETCHT1 (BX)(R11*1)
+
+l1030:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VSQRTPS      Z0, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VDIVPS       Z0, Z1, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l728:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1029:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l723
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1022
 	VZEROUPPER
 	RET
 
@@ -21636,37 +23212,44 @@ TEXT ·avx512Float32FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l729:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l731
+l1031:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1033
 
-l730:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
+l1032:
+	TESTQ      SI, SI
+	JZ         l1034
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1034
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1034:
 	VBROADCASTSS c42b1cad1<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMINPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VMINPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VMINPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VMINPS       Z4, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z4
 	VMAXPS       Z1, Z4, Z1
@@ -21790,28 +23373,33 @@ l730:
 	VMULPS       Z6, Z9, Z1
 	VMULPS       Z7, Z10, Z2
 	VMULPS       Z4, Z11, Z3
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z1, 64(CX)(R8*4)
-	VMOVUPS      Z2, 128(CX)(R8*4)
-	VMOVUPS      Z3, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l730
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z1, 64(CX)(R9*4)
+	VMOVUPS      Z2, 128(CX)(R9*4)
+	VMOVUPS      Z3, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1032
 
-l731:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l733
+l1033:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1036
 
-l732:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1035:
+	TESTQ      SI, SI
+	JZ         l1037
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1037
+	PREFETCHT1 (BX)(R11*1)
+
+l1037:
 	VBROADCASTSS c42b1cad1<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMINPS       Z1, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z0
@@ -21854,26 +23442,31 @@ l732:
 	VFMADD213PS  Z0, Z0, Z2
 	VPSLLD       $0x17, Z1, Z1
 	VMULPS       Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l732
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1035
 
-l733:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l734
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1036:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1038
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1039
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1039
+	PREFETCHT1 (BX)(R11*1)
+
+l1039:
 	VBROADCASTSS c42b1cad1<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VMINPS       Z1, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z0
@@ -21916,21 +23509,20 @@ l733:
 	VFMADD213PS  Z0, Z0, Z2
 	VPSLLD       $0x17, Z1, Z1
 	VMULPS       Z1, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l734:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1038:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l729
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1031
 	VZEROUPPER
 	RET
 
@@ -21955,37 +23547,44 @@ TEXT ·avx512Float32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l735:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l737
+l1040:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1042
 
-l736:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
+l1041:
+	TESTQ      SI, SI
+	JZ         l1043
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1043
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1043:
 	VBROADCASTSS c42b1cad1<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMINPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VMINPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VMINPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VMINPS       Z4, Z0, Z0
 	VBROADCASTSS cc1902cb3<>+0(SB), Z4
 	VMAXPS       Z1, Z4, Z1
@@ -22084,14 +23683,14 @@ l736:
 	VADDPS       Z2, Z2, Z2
 	VADDPS       Z3, Z3, Z3
 	VADDPS       Z0, Z0, Z0
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VBROADCASTSS c80000000<>+0(SB), Z5
 	VORPS        Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z6
 	VORPS        Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z7
 	VORPS        Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VORPS        Z5, Z8, Z5
 	VBROADCASTSS c80000000<>+0(SB), Z8
 	VXORPS       Z8, Z4, Z4
@@ -22100,39 +23699,44 @@ l736:
 	VXORPS       Z8, Z5, Z5
 	VBROADCASTSS c33800000<>+0(SB), Z8
 	VCMPPS       $0x0e, Z4, Z8, K1
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VMOVAPS      Z4, K1, Z1
 	VCMPPS       $0x0e, Z6, Z8, K1
-	VMOVUPS      64(AX)(R8*4), Z4
+	VMOVUPS      64(AX)(R9*4), Z4
 	VMOVAPS      Z4, K1, Z2
 	VCMPPS       $0x0e, Z7, Z8, K1
-	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVUPS      128(AX)(R9*4), Z4
 	VMOVAPS      Z4, K1, Z3
 	VCMPPS       $0x0e, Z5, Z8, K1
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VMOVAPS      Z4, K1, Z0
-	VMOVUPS      Z1, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z0, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l736
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1041
 
-l737:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l739
+l1042:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1045
 
-l738:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1044:
+	TESTQ      SI, SI
+	JZ         l1046
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1046
+	PREFETCHT1 (BX)(R11*1)
+
+l1046:
 	VBROADCASTSS c42b1cad1<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMINPS       Z1, Z0, Z0
 	VBROADCASTSS cc1902cb3<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z0
@@ -22168,35 +23772,40 @@ l738:
 	VSUBPS       Z2, Z1, Z2
 	VFMADD213PS  Z2, Z1, Z0
 	VADDPS       Z0, Z0, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSS c33800000<>+0(SB), Z2
 	VCMPPS       $0x0e, Z1, Z2, K1
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l738
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1044
 
-l739:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l740
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l1045:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1047
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1048
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1048
+	PREFETCHT1 (BX)(R11*1)
+
+l1048:
 	VBROADCASTSS c42b1cad1<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VMINPS       Z1, Z0, Z0
 	VBROADCASTSS cc1902cb3<>+0(SB), Z1
 	VMAXPS       Z0, Z1, Z0
@@ -22232,30 +23841,29 @@ l739:
 	VSUBPS       Z2, Z1, Z2
 	VFMADD213PS  Z2, Z1, Z0
 	VADDPS       Z0, Z0, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSS c33800000<>+0(SB), Z2
 	VCMPPS       $0x0e, Z1, Z2, K2
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l740:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1047:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l735
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1040
 	VZEROUPPER
 	RET
 
@@ -22280,41 +23888,48 @@ TEXT ·avx512Float32FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l741:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l743
+l1049:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1051
 
-l742:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1050:
+	TESTQ      SI, SI
+	JZ         l1052
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1052
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1052:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c41b80000<>+0(SB), Z2
 	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z3
+	VMOVUPS      64(AX)(R9*4), Z3
 	VCMPPS       $0x0e, Z3, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVUPS      128(AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
+	VMOVUPS      192(AX)(R9*4), Z5
 	VCMPPS       $0x0e, Z5, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z1
 	VBROADCASTSS c4b40007f<>+0(SB), Z2
@@ -22326,13 +23941,13 @@ l742:
 	VPSLLD       $0x17, Z6, Z6
 	VPSLLD       $0x17, Z7, Z7
 	VPSLLD       $0x17, Z2, Z2
-	VMOVUPS      (AX)(R8*4), Z8
+	VMOVUPS      (AX)(R9*4), Z8
 	VMULPS       Z5, Z8, Z5
-	VMOVUPS      64(AX)(R8*4), Z8
+	VMOVUPS      64(AX)(R9*4), Z8
 	VMULPS       Z6, Z8, Z6
-	VMOVUPS      128(AX)(R8*4), Z8
+	VMOVUPS      128(AX)(R9*4), Z8
 	VMULPS       Z7, Z8, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VMULPS       Z2, Z8, Z2
 	VPSRLD       $0x17, Z5, Z8
 	VPSRLD       $0x17, Z6, Z9
@@ -22432,84 +24047,89 @@ l742:
 	VFMADD213PS  Z17, Z2, Z3
 	VFMADD213PS  Z18, Z2, Z4
 	VFMADD213PS  Z19, Z2, Z1
-	VMOVUPS      (AX)(R8*4), Z2
-	VMOVUPS      (AX)(R8*4), Z5
+	VMOVUPS      (AX)(R9*4), Z2
+	VMOVUPS      (AX)(R9*4), Z5
 	VORPS        Z5, Z2, Z2
-	VMOVUPS      64(AX)(R8*4), Z5
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z5
+	VMOVUPS      64(AX)(R9*4), Z6
 	VORPS        Z6, Z5, Z5
-	VMOVUPS      128(AX)(R8*4), Z6
-	VMOVUPS      128(AX)(R8*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z6
+	VMOVUPS      128(AX)(R9*4), Z7
 	VORPS        Z7, Z6, Z6
-	VMOVUPS      192(AX)(R8*4), Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z7
+	VMOVUPS      192(AX)(R9*4), Z8
 	VORPS        Z8, Z7, Z7
-	VMOVUPS      (AX)(R8*4), Z8
+	VMOVUPS      (AX)(R9*4), Z8
 	VBROADCASTSS c7f800000<>+0(SB), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VMOVAPS      Z0, K1, Z2
-	VMOVUPS      64(AX)(R8*4), Z0
+	VMOVUPS      64(AX)(R9*4), Z0
 	VCMPPS       $0x0e, Z0, Z9, K1
 	VMOVAPS      Z3, K1, Z5
-	VMOVUPS      128(AX)(R8*4), Z0
+	VMOVUPS      128(AX)(R9*4), Z0
 	VCMPPS       $0x0e, Z0, Z9, K1
 	VMOVAPS      Z4, K1, Z6
-	VMOVUPS      192(AX)(R8*4), Z0
+	VMOVUPS      192(AX)(R9*4), Z0
 	VCMPPS       $0x0e, Z0, Z9, K1
 	VMOVAPS      Z1, K1, Z7
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
 	VBROADCASTSS cff800000<>+0(SB), Z1
 	VMOVAPS      Z1, K1, Z2
-	VMOVUPS      64(AX)(R8*4), Z3
+	VMOVUPS      64(AX)(R9*4), Z3
 	VCMPPS       $0x00, Z0, Z3, K1
 	VMOVAPS      Z1, K1, Z5
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VCMPPS       $0x00, Z0, Z3, K1
 	VMOVAPS      Z1, K1, Z6
-	VMOVUPS      192(AX)(R8*4), Z3
+	VMOVUPS      192(AX)(R9*4), Z3
 	VCMPPS       $0x00, Z0, Z3, K1
 	VMOVAPS      Z1, K1, Z7
-	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c0<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c7fc00000<>+0(SB), Z3
 	VMOVAPS.Z    Z3, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z4
+	VMOVUPS      64(AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z1, K1
 	VMOVAPS.Z    Z3, K1, Z4
-	VMOVUPS      128(AX)(R8*4), Z8
+	VMOVUPS      128(AX)(R9*4), Z8
 	VCMPPS       $0x0e, Z8, Z1, K1
 	VMOVAPS.Z    Z3, K1, Z8
-	VMOVUPS      192(AX)(R8*4), Z9
+	VMOVUPS      192(AX)(R9*4), Z9
 	VCMPPS       $0x0e, Z9, Z1, K1
 	VMOVAPS.Z    Z3, K1, Z1
 	VORPS        Z0, Z2, Z0
 	VORPS        Z4, Z5, Z2
 	VORPS        Z8, Z6, Z3
 	VORPS        Z1, Z7, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l742
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1050
 
-l743:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l745
+l1051:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1054
 
-l744:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1053:
+	TESTQ      SI, SI
+	JZ         l1055
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1055
+	PREFETCHT1 (BX)(R11*1)
+
+l1055:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c41b80000<>+0(SB), Z0
@@ -22517,7 +24137,7 @@ l744:
 	VBROADCASTSS c4b40007f<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z1
 	VPSLLD       $0x17, Z1, Z1
-	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R9*4), Z2
 	VMULPS       Z1, Z2, Z1
 	VPSRLD       $0x17, Z1, Z2
 	VBROADCASTSS c4b000000<>+0(SB), Z3
@@ -22554,43 +24174,48 @@ l744:
 	VFNMADD213PS Z1, Z2, Z4
 	VBROADCASTSS c3f317218<>+0(SB), Z1
 	VFMADD213PS  Z4, Z1, Z0
-	VMOVUPS      (AX)(R8*4), Z1
-	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R9*4), Z1
+	VMOVUPS      (AX)(R9*4), Z2
 	VORPS        Z2, Z1, Z1
-	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R9*4), Z2
 	VBROADCASTSS c7f800000<>+0(SB), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS      Z0, K1, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R9*4), Z2
 	VCMPPS       $0x00, Z0, Z2, K1
 	VBROADCASTSS cff800000<>+0(SB), Z0
 	VMOVAPS      Z0, K1, Z1
-	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c0<>+0(SB), Z2
 	VCMPPS       $0x0e, Z0, Z2, K1
 	VBROADCASTSS c7fc00000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
 	VORPS        Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l744
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1053
 
-l745:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l746
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l1054:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1056
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1057
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1057
+	PREFETCHT1 (BX)(R11*1)
+
+l1057:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c41b80000<>+0(SB), Z0
@@ -22598,7 +24223,7 @@ l745:
 	VBROADCASTSS c4b40007f<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z1
 	VPSLLD       $0x17, Z1, Z1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
 	VMULPS       Z1, Z2, Z1
 	VPSRLD       $0x17, Z1, Z2
 	VBROADCASTSS c4b000000<>+0(SB), Z3
@@ -22635,39 +24260,38 @@ l745:
 	VFNMADD213PS Z1, Z2, Z4
 	VBROADCASTSS c3f317218<>+0(SB), Z1
 	VFMADD213PS  Z4, Z1, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
 	VORPS        Z2, Z1, Z1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
 	VBROADCASTSS c7f800000<>+0(SB), Z3
 	VCMPPS       $0x0e, Z2, Z3, K2
 	VMOVAPS      Z0, K2, Z1
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
 	VCMPPS       $0x00, Z0, Z2, K2
 	VBROADCASTSS cff800000<>+0(SB), Z0
 	VMOVAPS      Z0, K2, Z1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c0<>+0(SB), Z2
 	VCMPPS       $0x0e, Z0, Z2, K2
 	VBROADCASTSS c7fc00000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
 	VORPS        Z0, Z1, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l746:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1056:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l741
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1049
 	VZEROUPPER
 	RET
 
@@ -22686,41 +24310,48 @@ TEXT ·avx512Float32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l747:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l749
+l1058:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1060
 
-l748:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1059:
+	TESTQ      SI, SI
+	JZ         l1061
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1061
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1061:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c41b80000<>+0(SB), Z2
 	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z3
+	VMOVUPS      64(AX)(R9*4), Z3
 	VCMPPS       $0x0e, Z3, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVUPS      128(AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R8*4), Z5
+	VMOVUPS      192(AX)(R9*4), Z5
 	VCMPPS       $0x0e, Z5, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z1
 	VBROADCASTSS c4b40007f<>+0(SB), Z2
@@ -22732,13 +24363,13 @@ l748:
 	VPSLLD       $0x17, Z6, Z6
 	VPSLLD       $0x17, Z7, Z7
 	VPSLLD       $0x17, Z2, Z2
-	VMOVUPS      (AX)(R8*4), Z8
+	VMOVUPS      (AX)(R9*4), Z8
 	VMULPS       Z5, Z8, Z5
-	VMOVUPS      64(AX)(R8*4), Z8
+	VMOVUPS      64(AX)(R9*4), Z8
 	VMULPS       Z6, Z8, Z6
-	VMOVUPS      128(AX)(R8*4), Z8
+	VMOVUPS      128(AX)(R9*4), Z8
 	VMULPS       Z7, Z8, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VMULPS       Z2, Z8, Z2
 	VPSRLD       $0x17, Z5, Z8
 	VPSRLD       $0x17, Z6, Z9
@@ -22838,84 +24469,89 @@ l748:
 	VFMADD213PS  Z3, Z2, Z17
 	VFMADD213PS  Z4, Z2, Z18
 	VFMADD213PS  Z1, Z2, Z19
-	VMOVUPS      (AX)(R8*4), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z1
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z1
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z2, Z1, Z1
-	VMOVUPS      128(AX)(R8*4), Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z2
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z3, Z2, Z2
-	VMOVUPS      192(AX)(R8*4), Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z3
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z4, Z3, Z3
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VBROADCASTSS c7f800000<>+0(SB), Z5
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VMOVAPS      Z16, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z4
+	VMOVUPS      64(AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VMOVAPS      Z17, K1, Z1
-	VMOVUPS      128(AX)(R8*4), Z4
+	VMOVUPS      128(AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VMOVAPS      Z18, K1, Z2
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VMOVAPS      Z19, K1, Z3
 	VBROADCASTSS c0<>+0(SB), Z4
-	VMOVUPS      (AX)(R8*4), Z5
+	VMOVUPS      (AX)(R9*4), Z5
 	VCMPPS       $0x00, Z4, Z5, K1
 	VBROADCASTSS cff800000<>+0(SB), Z5
 	VMOVAPS      Z5, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z6
 	VCMPPS       $0x00, Z4, Z6, K1
 	VMOVAPS      Z5, K1, Z1
-	VMOVUPS      128(AX)(R8*4), Z6
+	VMOVUPS      128(AX)(R9*4), Z6
 	VCMPPS       $0x00, Z4, Z6, K1
 	VMOVAPS      Z5, K1, Z2
-	VMOVUPS      192(AX)(R8*4), Z6
+	VMOVUPS      192(AX)(R9*4), Z6
 	VCMPPS       $0x00, Z4, Z6, K1
 	VMOVAPS      Z5, K1, Z3
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VBROADCASTSS c0<>+0(SB), Z5
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VBROADCASTSS c7fc00000<>+0(SB), Z6
 	VMOVAPS.Z    Z6, K1, Z4
-	VMOVUPS      64(AX)(R8*4), Z7
+	VMOVUPS      64(AX)(R9*4), Z7
 	VCMPPS       $0x0e, Z7, Z5, K1
 	VMOVAPS.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R8*4), Z8
+	VMOVUPS      128(AX)(R9*4), Z8
 	VCMPPS       $0x0e, Z8, Z5, K1
 	VMOVAPS.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R8*4), Z9
+	VMOVUPS      192(AX)(R9*4), Z9
 	VCMPPS       $0x0e, Z9, Z5, K1
 	VMOVAPS.Z    Z6, K1, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z7, Z1, Z1
 	VORPS        Z8, Z2, Z2
 	VORPS        Z5, Z3, Z3
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z1, 64(CX)(R8*4)
-	VMOVUPS      Z2, 128(CX)(R8*4)
-	VMOVUPS      Z3, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l748
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z1, 64(CX)(R9*4)
+	VMOVUPS      Z2, 128(CX)(R9*4)
+	VMOVUPS      Z3, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1059
 
-l749:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l751
+l1060:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1063
 
-l750:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1062:
+	TESTQ      SI, SI
+	JZ         l1064
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1064
+	PREFETCHT1 (BX)(R11*1)
+
+l1064:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c41b80000<>+0(SB), Z0
@@ -22923,7 +24559,7 @@ l750:
 	VBROADCASTSS c4b40007f<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z1
 	VPSLLD       $0x17, Z1, Z1
-	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R9*4), Z2
 	VMULPS       Z1, Z2, Z1
 	VPSRLD       $0x17, Z1, Z2
 	VBROADCASTSS c4b000000<>+0(SB), Z3
@@ -22960,43 +24596,48 @@ l750:
 	VFNMADD213PS Z1, Z2, Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
 	VFMADD213PS  Z0, Z1, Z4
-	VMOVUPS      (AX)(R8*4), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z0
+	VMOVUPS      (AX)(R9*4), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS c7f800000<>+0(SB), Z2
 	VCMPPS       $0x0e, Z1, Z2, K1
 	VMOVAPS      Z4, K1, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R8*4), Z2
+	VMOVUPS      (AX)(R9*4), Z2
 	VCMPPS       $0x00, Z1, Z2, K1
 	VBROADCASTSS cff800000<>+0(SB), Z1
 	VMOVAPS      Z1, K1, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VCMPPS       $0x0e, Z1, Z2, K1
 	VBROADCASTSS c7fc00000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l750
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1062
 
-l751:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l752
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l1063:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1065
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1066
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1066
+	PREFETCHT1 (BX)(R11*1)
+
+l1066:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c41b80000<>+0(SB), Z0
@@ -23004,7 +24645,7 @@ l751:
 	VBROADCASTSS c4b40007f<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z1
 	VPSLLD       $0x17, Z1, Z1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
 	VMULPS       Z1, Z2, Z1
 	VPSRLD       $0x17, Z1, Z2
 	VBROADCASTSS c4b000000<>+0(SB), Z3
@@ -23041,39 +24682,38 @@ l751:
 	VFNMADD213PS Z1, Z2, Z4
 	VBROADCASTSS c3fb8aa3b<>+0(SB), Z1
 	VFMADD213PS  Z0, Z1, Z4
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS c7f800000<>+0(SB), Z2
 	VCMPPS       $0x0e, Z1, Z2, K2
 	VMOVAPS      Z4, K2, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (AX)(R8*4), K1, Z2
+	VMOVUPS.Z    (AX)(R9*4), K1, Z2
 	VCMPPS       $0x00, Z1, Z2, K2
 	VBROADCASTSS cff800000<>+0(SB), Z1
 	VMOVAPS      Z1, K2, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
 	VCMPPS       $0x0e, Z1, Z2, K2
 	VBROADCASTSS c7fc00000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l752:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1065:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l747
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1058
 	VZEROUPPER
 	RET
 
@@ -23089,37 +24729,44 @@ TEXT ·avx512Float32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l753:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l755
+l1067:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1069
 
-l754:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1068:
+	TESTQ      SI, SI
+	JZ         l1070
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1070
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1070:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VADDPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VADDPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VADDPS       Z1, Z4, Z1
 	VBROADCASTSS c800000<>+0(SB), Z5
 	VCMPPS       $0x0e, Z0, Z5, K1
@@ -23237,27 +24884,27 @@ l754:
 	VFNMADD213PS Z2, Z10, Z17
 	VFNMADD213PS Z3, Z11, Z18
 	VFNMADD213PS Z1, Z8, Z19
-	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VADDPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VADDPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VADDPS       Z1, Z8, Z1
 	VBROADCASTSS c3f800000<>+0(SB), Z8
 	VSUBPS       Z8, Z0, Z9
 	VSUBPS       Z8, Z2, Z10
 	VSUBPS       Z8, Z3, Z11
 	VSUBPS       Z8, Z1, Z8
-	VMOVUPS      (AX)(R8*4), Z12
+	VMOVUPS      (AX)(R9*4), Z12
 	VSUBPS       Z9, Z12, Z9
-	VMOVUPS      64(AX)(R8*4), Z12
+	VMOVUPS      64(AX)(R9*4), Z12
 	VSUBPS       Z10, Z12, Z10
-	VMOVUPS      128(AX)(R8*4), Z12
+	VMOVUPS      128(AX)(R9*4), Z12
 	VSUBPS       Z11, Z12, Z11
-	VMOVUPS      192(AX)(R8*4), Z12
+	VMOVUPS      192(AX)(R9*4), Z12
 	VSUBPS       Z8, Z12, Z8
 	VDIVPS       Z0, Z9, Z9
 	VDIVPS       Z2, Z10, Z10
@@ -23309,40 +24956,45 @@ l754:
 	VORPS        Z2, Z9, Z2
 	VORPS        Z3, Z10, Z3
 	VORPS        Z1, Z11, Z1
-	VMOVUPS      (AX)(R8*4), Z4
+	VMOVUPS      (AX)(R9*4), Z4
 	VBROADCASTSS c80000000<>+0(SB), Z5
 	VANDPS       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*4), Z6
+	VMOVUPS      64(AX)(R9*4), Z6
 	VANDPS       Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*4), Z7
+	VMOVUPS      128(AX)(R9*4), Z7
 	VANDPS       Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*4), Z8
+	VMOVUPS      192(AX)(R9*4), Z8
 	VANDPS       Z5, Z8, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z1, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l754
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z1, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1068
 
-l755:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l757
+l1069:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1072
 
-l756:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1071:
+	TESTQ      SI, SI
+	JZ         l1073
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1073
+	PREFETCHT1 (BX)(R11*1)
+
+l1073:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
@@ -23386,12 +25038,12 @@ l756:
 	VFMADD213PS  Z5, Z3, Z4
 	VFNMADD213PS Z0, Z3, Z4
 	VFNMADD213PS Z0, Z2, Z4
-	VMOVUPS      (AX)(R8*4), Z0
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z2
 	VSUBPS       Z2, Z0, Z2
-	VMOVUPS      (AX)(R8*4), Z3
+	VMOVUPS      (AX)(R9*4), Z3
 	VSUBPS       Z2, Z3, Z2
 	VDIVPS       Z0, Z2, Z2
 	VADDPS       Z2, Z4, Z2
@@ -23410,29 +25062,34 @@ l756:
 	VBROADCASTSS c7fc00000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
 	VORPS        Z0, Z2, Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l756
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1071
 
-l757:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l758
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l1072:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1074
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1075
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1075
+	PREFETCHT1 (BX)(R11*1)
+
+l1075:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z0
 	VBROADCASTSS c800000<>+0(SB), Z1
@@ -23476,12 +25133,12 @@ l757:
 	VFMADD213PS  Z5, Z3, Z4
 	VFNMADD213PS Z0, Z3, Z4
 	VFNMADD213PS Z0, Z2, Z4
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z2
 	VADDPS       Z2, Z0, Z0
 	VBROADCASTSS c3f800000<>+0(SB), Z2
 	VSUBPS       Z2, Z0, Z2
-	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VMOVUPS.Z    (AX)(R9*4), K1, Z3
 	VSUBPS       Z2, Z3, Z2
 	VDIVPS       Z0, Z2, Z2
 	VADDPS       Z2, Z4, Z2
@@ -23500,25 +25157,24 @@ l757:
 	VBROADCASTSS c7fc00000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
 	VORPS        Z0, Z2, Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VBROADCASTSS c80000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l758:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1074:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l753
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1067
 	VZEROUPPER
 	RET
 
@@ -23534,37 +25190,44 @@ TEXT ·avx512Float32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l759:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l761
+l1076:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1078
 
-l760:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1077:
+	TESTQ      SI, SI
+	JZ         l1079
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1079
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1079:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc2d15498<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -23694,44 +25357,49 @@ l760:
 	VADDPS       Z4, Z2, Z7
 	VADDPS       Z4, Z3, Z4
 	VBROADCASTSS c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R8*4), Z9
+	VMOVUPS      (AX)(R9*4), Z9
 	VCMPPS       $0x0e, Z8, Z9, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z9
 	VMOVAPS      Z9, K1, Z0
-	VMOVUPS      64(AX)(R8*4), Z10
+	VMOVUPS      64(AX)(R9*4), Z10
 	VCMPPS       $0x0e, Z8, Z10, K1
 	VMOVAPS      Z9, K1, Z1
-	VMOVUPS      128(AX)(R8*4), Z10
+	VMOVUPS      128(AX)(R9*4), Z10
 	VCMPPS       $0x0e, Z8, Z10, K1
 	VMOVAPS      Z9, K1, Z2
-	VMOVUPS      192(AX)(R8*4), Z10
+	VMOVUPS      192(AX)(R9*4), Z10
 	VCMPPS       $0x0e, Z8, Z10, K1
 	VMOVAPS      Z9, K1, Z3
 	VDIVPS       Z5, Z0, Z0
 	VDIVPS       Z6, Z1, Z1
 	VDIVPS       Z7, Z2, Z2
 	VDIVPS       Z4, Z3, Z3
-	VMOVUPS      Z0, (CX)(R8*4)
-	VMOVUPS      Z1, 64(CX)(R8*4)
-	VMOVUPS      Z2, 128(CX)(R8*4)
-	VMOVUPS      Z3, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l760
+	VMOVUPS      Z0, (CX)(R9*4)
+	VMOVUPS      Z1, 64(CX)(R9*4)
+	VMOVUPS      Z2, 128(CX)(R9*4)
+	VMOVUPS      Z3, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1077
 
-l761:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l763
+l1078:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1081
 
-l762:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1080:
+	TESTQ      SI, SI
+	JZ         l1082
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1082
+	PREFETCHT1 (BX)(R11*1)
+
+l1082:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z1
@@ -23778,30 +25446,35 @@ l762:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R8*4), Z3
+	VMOVUPS      (AX)(R9*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z2
 	VMOVAPS      Z2, K1, Z0
 	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l762
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1080
 
-l763:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l764
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l1081:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1083
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1084
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1084
+	PREFETCHT1 (BX)(R11*1)
+
+l1084:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z1
@@ -23848,26 +25521,25 @@ l763:
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VADDPS       Z1, Z0, Z1
 	VBROADCASTSS c0<>+0(SB), Z2
-	VMOVUPS.Z    (AX)(R8*4), K1, Z3
+	VMOVUPS.Z    (AX)(R9*4), K1, Z3
 	VCMPPS       $0x0e, Z2, Z3, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z2
 	VMOVAPS      Z2, K2, Z0
 	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l764:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1083:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l759
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1076
 	VZEROUPPER
 	RET
 
@@ -23883,37 +25555,44 @@ TEXT ·avx512Float32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l765:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x40, R9
-	CMPQ R8, R9
-	JG   l767
+l1085:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x40, R10
+	CMPQ R9, R10
+	JG   l1087
 
-l766:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1086:
+	TESTQ      SI, SI
+	JZ         l1088
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1088
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l1088:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSS cc2d15498<>+0(SB), Z4
 	VMAXPS       Z0, Z4, Z0
@@ -24088,39 +25767,44 @@ l766:
 	VFNMADD213PS Z2, Z7, Z14
 	VFNMADD213PS Z3, Z4, Z15
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMAXPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*4), Z2
+	VMOVUPS      64(AX)(R9*4), Z2
 	VMAXPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*4), Z3
+	VMOVUPS      128(AX)(R9*4), Z3
 	VMAXPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*4), Z4
+	VMOVUPS      192(AX)(R9*4), Z4
 	VMAXPS       Z4, Z0, Z0
 	VADDPS       Z1, Z12, Z1
 	VADDPS       Z2, Z13, Z2
 	VADDPS       Z3, Z14, Z3
 	VADDPS       Z0, Z15, Z0
-	VMOVUPS      Z1, (CX)(R8*4)
-	VMOVUPS      Z2, 64(CX)(R8*4)
-	VMOVUPS      Z3, 128(CX)(R8*4)
-	VMOVUPS      Z0, 192(CX)(R8*4)
-	ADDQ         $0x40, R8
-	CMPQ         R8, R9
-	JLE          l766
+	VMOVUPS      Z1, (CX)(R9*4)
+	VMOVUPS      Z2, 64(CX)(R9*4)
+	VMOVUPS      Z3, 128(CX)(R9*4)
+	VMOVUPS      Z0, 192(CX)(R9*4)
+	ADDQ         $0x40, R9
+	CMPQ         R9, R10
+	JLE          l1086
 
-l767:
-	MOVQ SI, R9
-	SUBQ $0x10, R9
-	CMPQ R8, R9
-	JG   l769
+l1087:
+	MOVQ DI, R10
+	SUBQ $0x10, R10
+	CMPQ R9, R10
+	JG   l1090
 
-l768:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*4), Z0
+l1089:
+	TESTQ      SI, SI
+	JZ         l1091
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1091
+	PREFETCHT1 (BX)(R11*1)
+
+l1091:
+	VMOVUPS      (AX)(R9*4), Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z1
@@ -24182,28 +25866,33 @@ l768:
 	VFNMADD213PS Z0, Z2, Z3
 	VFNMADD213PS Z0, Z1, Z3
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*4), Z1
+	VMOVUPS      (AX)(R9*4), Z1
 	VMAXPS       Z1, Z0, Z0
 	VADDPS       Z0, Z3, Z0
-	VMOVUPS      Z0, (CX)(R8*4)
-	ADDQ         $0x10, R8
-	CMPQ         R8, R9
-	JLE          l768
+	VMOVUPS      Z0, (CX)(R9*4)
+	ADDQ         $0x10, R9
+	CMPQ         R9, R10
+	JLE          l1089
 
-l769:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l770
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS.Z    (AX)(R8*4), K1, Z0
+l1090:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l1092
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l1093
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l1093
+	PREFETCHT1 (BX)(R11*1)
+
+l1093:
+	VMOVUPS.Z    (AX)(R9*4), K1, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSS cc2d15498<>+0(SB), Z1
@@ -24265,24 +25954,23 @@ l769:
 	VFNMADD213PS Z0, Z2, Z3
 	VFNMADD213PS Z0, Z1, Z3
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R8*4), K1, Z1
+	VMOVUPS.Z    (AX)(R9*4), K1, Z1
 	VMAXPS       Z1, Z0, Z0
 	VADDPS       Z0, Z3, Z0
-	VMOVUPS      Z0, K1, (CX)(R8*4)
-	ADDQ         R9, R8
+	VMOVUPS      Z0, K1, (CX)(R9*4)
+	ADDQ         R10, R9
 
-l770:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*4), AX
-	LEAQ  (CX)(R8*4), CX
+l1092:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l765
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*4), AX
+	LEAQ  (CX)(R9*4), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l1085
 	VZEROUPPER
 	RET
 
@@ -24306,101 +25994,117 @@ TEXT ·avx512Float32FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l771:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l773
+l1094:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1096
 
-l772:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VSUBPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VSUBPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VSUBPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l772
+l1095:
+	TESTQ      DI, DI
+	JZ         l1097
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1097
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l773:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l775
+l1097:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*4), Z1
+	VMOVUPS 64(CX)(R10*4), Z2
+	VSUBPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*4), Z2
+	VMOVUPS 128(CX)(R10*4), Z3
+	VSUBPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*4), Z3
+	VMOVUPS 192(CX)(R10*4), Z4
+	VSUBPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*4)
+	VMOVUPS Z1, 64(DX)(R10*4)
+	VMOVUPS Z2, 128(DX)(R10*4)
+	VMOVUPS Z3, 192(DX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1095
 
-l774:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l774
+l1096:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1099
 
-l775:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l776
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VSUBPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
+l1098:
+	TESTQ      DI, DI
+	JZ         l1100
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1100
+	PREFETCHT1 (SI)(R12*1)
 
-l776:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1100:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VSUBPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1098
+
+l1099:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1101
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1102
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1102
+	PREFETCHT1 (SI)(R12*1)
+
+l1102:
+	VMOVUPS.Z (AX)(R10*4), K1, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VSUBPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R10*4)
+	ADDQ      R11, R10
+
+l1101:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l771
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1094
 	VZEROUPPER
 	RET
 
@@ -24418,98 +26122,112 @@ TEXT ·avx512Float32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l777:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l779
-
-l778:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l1103:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VSUBPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*4), Z2
-	VSUBPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VSUBPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VSUBPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z0, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l778
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1105
 
-l779:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l781
+l1104:
+	TESTQ      DI, DI
+	JZ         l1106
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1106
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l780:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l780
+l1106:
+	VMOVUPS (AX)(R10*4), Z1
+	VSUBPS  Z1, Z0, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VSUBPS  Z2, Z0, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VSUBPS  Z3, Z0, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VSUBPS  Z4, Z0, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1104
 
-l781:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l782
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1105:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1108
 
-l782:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1107:
+	TESTQ      DI, DI
+	JZ         l1109
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1109
+	PREFETCHT1 (SI)(R12*1)
+
+l1109:
+	VMOVUPS (AX)(R10*4), Z1
+	VSUBPS  Z1, Z0, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1107
+
+l1108:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1110
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1111
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1111
+	PREFETCHT1 (SI)(R12*1)
+
+l1111:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VSUBPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1110:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l777
+	DECQ  R9
+	JG    l1103
 	VZEROUPPER
 	RET
 
@@ -24527,98 +26245,112 @@ TEXT ·avx512Float32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l783:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l785
+l1112:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1114
 
-l784:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VSUBPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VSUBPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VSUBPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l784
+l1113:
+	TESTQ      DI, DI
+	JZ         l1115
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1115
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l785:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l787
+l1115:
+	VMOVUPS (AX)(R10*4), Z1
+	VSUBPS  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VSUBPS  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VSUBPS  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VSUBPS  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1113
 
-l786:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l786
+l1114:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1117
 
-l787:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l788
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VSUBPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1116:
+	TESTQ      DI, DI
+	JZ         l1118
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1118
+	PREFETCHT1 (SI)(R12*1)
 
-l788:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1118:
+	VMOVUPS (AX)(R10*4), Z1
+	VSUBPS  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1116
+
+l1117:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1119
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1120
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1120
+	PREFETCHT1 (SI)(R12*1)
+
+l1120:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VSUBPS    Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1119:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l783
+	DECQ  R9
+	JG    l1112
 	VZEROUPPER
 	RET
 
@@ -24636,101 +26368,117 @@ TEXT ·avx512Float32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l789:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l791
+l1121:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1123
 
-l790:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VDIVPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VDIVPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VDIVPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VDIVPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l790
+l1122:
+	TESTQ      DI, DI
+	JZ         l1124
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1124
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l791:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l793
+l1124:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VDIVPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*4), Z1
+	VMOVUPS 64(CX)(R10*4), Z2
+	VDIVPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*4), Z2
+	VMOVUPS 128(CX)(R10*4), Z3
+	VDIVPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*4), Z3
+	VMOVUPS 192(CX)(R10*4), Z4
+	VDIVPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*4)
+	VMOVUPS Z1, 64(DX)(R10*4)
+	VMOVUPS Z2, 128(DX)(R10*4)
+	VMOVUPS Z3, 192(DX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1122
 
-l792:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VDIVPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l792
+l1123:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1126
 
-l793:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l794
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VDIVPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
+l1125:
+	TESTQ      DI, DI
+	JZ         l1127
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1127
+	PREFETCHT1 (SI)(R12*1)
 
-l794:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1127:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VDIVPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1125
+
+l1126:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1128
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1129
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1129
+	PREFETCHT1 (SI)(R12*1)
+
+l1129:
+	VMOVUPS.Z (AX)(R10*4), K1, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VDIVPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R10*4)
+	ADDQ      R11, R10
+
+l1128:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l789
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1121
 	VZEROUPPER
 	RET
 
@@ -24748,98 +26496,112 @@ TEXT ·avx512Float32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l795:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l797
-
-l796:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l1130:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VDIVPS       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*4), Z2
-	VDIVPS       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VDIVPS       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VDIVPS       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z0, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l796
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1132
 
-l797:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l799
+l1131:
+	TESTQ      DI, DI
+	JZ         l1133
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1133
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l798:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l798
+l1133:
+	VMOVUPS (AX)(R10*4), Z1
+	VDIVPS  Z1, Z0, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VDIVPS  Z2, Z0, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VDIVPS  Z3, Z0, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VDIVPS  Z4, Z0, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1131
 
-l799:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l800
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1132:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1135
 
-l800:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1134:
+	TESTQ      DI, DI
+	JZ         l1136
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1136
+	PREFETCHT1 (SI)(R12*1)
+
+l1136:
+	VMOVUPS (AX)(R10*4), Z1
+	VDIVPS  Z1, Z0, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1134
+
+l1135:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1137
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1138
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1138
+	PREFETCHT1 (SI)(R12*1)
+
+l1138:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VDIVPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1137:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l795
+	DECQ  R9
+	JG    l1130
 	VZEROUPPER
 	RET
 
@@ -24857,98 +26619,112 @@ TEXT ·avx512Float32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l801:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l803
+l1139:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1141
 
-l802:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VDIVPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VDIVPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VDIVPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l802
+l1140:
+	TESTQ      DI, DI
+	JZ         l1142
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1142
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l803:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l805
+l1142:
+	VMOVUPS (AX)(R10*4), Z1
+	VDIVPS  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VDIVPS  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VDIVPS  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VDIVPS  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1140
 
-l804:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l804
+l1141:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1144
 
-l805:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l806
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VDIVPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1143:
+	TESTQ      DI, DI
+	JZ         l1145
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1145
+	PREFETCHT1 (SI)(R12*1)
 
-l806:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1145:
+	VMOVUPS (AX)(R10*4), Z1
+	VDIVPS  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1143
+
+l1144:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1146
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1147
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1147
+	PREFETCHT1 (SI)(R12*1)
+
+l1147:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VDIVPS    Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1146:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l801
+	DECQ  R9
+	JG    l1139
 	VZEROUPPER
 	RET
 
@@ -24966,110 +26742,126 @@ TEXT ·avx512Float32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l807:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l809
+l1148:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1150
 
-l808:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1149:
+	TESTQ      DI, DI
+	JZ         l1151
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1151
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1151:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
+	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z4
 	VCMPPS       $0x0e, Z3, Z4, K1
 	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l808
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1149
 
-l809:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l811
+l1150:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1153
 
-l810:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1152:
+	TESTQ      DI, DI
+	JZ         l1154
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1154
+	PREFETCHT1 (SI)(R12*1)
+
+l1154:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l810
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1152
 
-l811:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l812
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1153:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1155
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1156
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1156
+	PREFETCHT1 (SI)(R12*1)
+
+l1156:
+	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l812:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1155:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l807
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1148
 	VZEROUPPER
 	RET
 
@@ -25087,107 +26879,121 @@ TEXT ·avx512Float32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l813:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l815
+l1157:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1159
 
-l814:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
+l1158:
+	TESTQ      DI, DI
+	JZ         l1160
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1160
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1160:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x0e, Z1, Z0, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z3, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z4, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z5, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l814
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x0e, Z3, Z0, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x0e, Z4, Z0, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x0e, Z5, Z0, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z2, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1158
 
-l815:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l817
+l1159:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1162
 
-l816:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l816
+l1161:
+	TESTQ      DI, DI
+	JZ         l1163
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1163
+	PREFETCHT1 (SI)(R12*1)
 
-l817:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l818
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K2
+l1163:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x0e, Z1, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1161
+
+l1162:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1164
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1165
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1165
+	PREFETCHT1 (SI)(R12*1)
+
+l1165:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VCMPPS       $0x0e, Z1, Z0, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l818:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1164:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l813
+	DECQ  R9
+	JG    l1157
 	VZEROUPPER
 	RET
 
@@ -25205,107 +27011,121 @@ TEXT ·avx512Float32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l819:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l821
-
-l820:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x0e, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l820
-
-l821:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l823
-
-l822:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l1166:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1168
+
+l1167:
+	TESTQ      DI, DI
+	JZ         l1169
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1169
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1169:
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l822
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x0e, Z0, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x0e, Z0, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x0e, Z0, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z2, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1167
 
-l823:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l824
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1168:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1171
+
+l1170:
+	TESTQ      DI, DI
+	JZ         l1172
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1172
+	PREFETCHT1 (SI)(R12*1)
+
+l1172:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1170
+
+l1171:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1173
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1174
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1174
+	PREFETCHT1 (SI)(R12*1)
+
+l1174:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l824:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1173:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l819
+	DECQ  R9
+	JG    l1166
 	VZEROUPPER
 	RET
 
@@ -25323,143 +27143,159 @@ TEXT ·avx512Float32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l825:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l827
+l1175:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1177
 
-l826:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1176:
+	TESTQ      DI, DI
+	JZ         l1178
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1178
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1178:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
+	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z3
 	VCMPPS       $0x0e, Z2, Z3, K1
 	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z4
 	VCMPPS       $0x0e, Z3, Z4, K1
 	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z5
 	VCMPPS       $0x0e, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      (CX)(R9*4), Z4
-	VMOVUPS      (AX)(R9*4), Z5
+	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (AX)(R10*4), Z5
 	VCMPPS       $0x00, Z4, Z5, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z5
 	VMOVAPS.Z    Z5, K1, Z4
-	VMOVUPS      64(CX)(R9*4), Z6
-	VMOVUPS      64(AX)(R9*4), Z7
+	VMOVUPS      64(CX)(R10*4), Z6
+	VMOVUPS      64(AX)(R10*4), Z7
 	VCMPPS       $0x00, Z6, Z7, K1
 	VMOVAPS.Z    Z5, K1, Z6
-	VMOVUPS      128(CX)(R9*4), Z7
-	VMOVUPS      128(AX)(R9*4), Z8
+	VMOVUPS      128(CX)(R10*4), Z7
+	VMOVUPS      128(AX)(R10*4), Z8
 	VCMPPS       $0x00, Z7, Z8, K1
 	VMOVAPS.Z    Z5, K1, Z7
-	VMOVUPS      192(CX)(R9*4), Z8
-	VMOVUPS      192(AX)(R9*4), Z9
+	VMOVUPS      192(CX)(R10*4), Z8
+	VMOVUPS      192(AX)(R10*4), Z9
 	VCMPPS       $0x00, Z8, Z9, K1
 	VMOVAPS.Z    Z5, K1, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l826
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1176
 
-l827:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l829
+l1177:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1180
 
-l828:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1179:
+	TESTQ      DI, DI
+	JZ         l1181
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1181
+	PREFETCHT1 (SI)(R12*1)
+
+l1181:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      (CX)(R9*4), Z1
-	VMOVUPS      (AX)(R9*4), Z2
+	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (AX)(R10*4), Z2
 	VCMPPS       $0x00, Z1, Z2, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l828
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1179
 
-l829:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l830
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1180:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1182
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1183
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1183
+	PREFETCHT1 (SI)(R12*1)
+
+l1183:
+	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
 	VCMPPS       $0x00, Z1, Z2, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l830:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1182:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l825
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1175
 	VZEROUPPER
 	RET
 
@@ -25477,137 +27313,148 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l831:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l833
+l1184:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1186
 
-l832:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
+l1185:
+	TESTQ      DI, DI
+	JZ         l1187
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1187
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1187:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x0e, Z1, Z0, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z3, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z4, Z1, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z5, Z1, K1
 	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      (AX)(R9*4), Z2
-	VBROADCASTSS (DX), Z5
-	VCMPPS       $0x00, Z2, Z5, K1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x0e, Z3, Z0, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x0e, Z4, Z0, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x0e, Z5, Z0, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      (AX)(R10*4), Z5
+	VCMPPS       $0x00, Z5, Z0, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z6
-	VMOVAPS.Z    Z6, K1, Z2
-	VMOVUPS      64(AX)(R9*4), Z7
-	VCMPPS       $0x00, Z7, Z5, K1
-	VMOVAPS.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R9*4), Z8
-	VCMPPS       $0x00, Z8, Z5, K1
-	VMOVAPS.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R9*4), Z9
-	VCMPPS       $0x00, Z9, Z5, K1
 	VMOVAPS.Z    Z6, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z7, Z3, Z2
-	VORPS        Z8, Z4, Z3
+	VMOVUPS      64(AX)(R10*4), Z7
+	VCMPPS       $0x00, Z7, Z0, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*4), Z8
+	VCMPPS       $0x00, Z8, Z0, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*4), Z9
+	VCMPPS       $0x00, Z9, Z0, K1
+	VMOVAPS.Z    Z6, K1, Z6
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l832
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z2, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1185
 
-l833:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l835
+l1186:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1189
 
-l834:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      (AX)(R9*4), Z1
-	VBROADCASTSS (DX), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
+l1188:
+	TESTQ      DI, DI
+	JZ         l1190
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1190
+	PREFETCHT1 (SI)(R12*1)
+
+l1190:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x0e, Z1, Z0, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l834
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z2, Z0, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1188
 
-l835:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l836
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VCMPPS       $0x0e, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
-	VBROADCASTSS (DX), Z2
-	VCMPPS       $0x00, Z1, Z2, K2
+l1189:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1191
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1192
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1192
+	PREFETCHT1 (SI)(R12*1)
+
+l1192:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VCMPPS       $0x0e, Z1, Z0, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K2, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VCMPPS       $0x00, Z2, Z0, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l836:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1191:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l831
+	DECQ  R9
+	JG    l1184
 	VZEROUPPER
 	RET
 
@@ -25625,137 +27472,148 @@ TEXT ·avx512Float32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l837:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l839
-
-l838:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x0e, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x0e, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x0e, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x0e, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VBROADCASTSS (DX), Z5
-	VMOVUPS      (AX)(R9*4), Z2
-	VCMPPS       $0x00, Z5, Z2, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z6
-	VMOVAPS.Z    Z6, K1, Z2
-	VMOVUPS      64(AX)(R9*4), Z7
-	VCMPPS       $0x00, Z5, Z7, K1
-	VMOVAPS.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R9*4), Z8
-	VCMPPS       $0x00, Z5, Z8, K1
-	VMOVAPS.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R9*4), Z9
-	VCMPPS       $0x00, Z5, Z9, K1
-	VMOVAPS.Z    Z6, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z7, Z3, Z2
-	VORPS        Z8, Z4, Z3
-	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l838
-
-l839:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l841
-
-l840:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l1193:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1195
+
+l1194:
+	TESTQ      DI, DI
+	JZ         l1196
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1196
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1196:
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x0e, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x0e, Z0, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x0e, Z0, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x0e, Z0, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      (AX)(R10*4), Z5
+	VCMPPS       $0x00, Z0, Z5, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z6
+	VMOVAPS.Z    Z6, K1, Z5
+	VMOVUPS      64(AX)(R10*4), Z7
+	VCMPPS       $0x00, Z0, Z7, K1
+	VMOVAPS.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*4), Z8
+	VCMPPS       $0x00, Z0, Z8, K1
+	VMOVAPS.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*4), Z9
+	VCMPPS       $0x00, Z0, Z9, K1
+	VMOVAPS.Z    Z6, K1, Z6
+	VORPS        Z5, Z1, Z1
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z2, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1194
+
+l1195:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1198
+
+l1197:
+	TESTQ      DI, DI
+	JZ         l1199
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1199
+	PREFETCHT1 (SI)(R12*1)
+
+l1199:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x0e, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l840
+	VMOVUPS      (AX)(R10*4), Z2
+	VCMPPS       $0x00, Z0, Z2, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1197
 
-l841:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l842
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1198:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1200
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1201
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1201
+	PREFETCHT1 (SI)(R12*1)
+
+l1201:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x0e, Z0, Z1, K2
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K2, Z0
-	VBROADCASTSS (DX), Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
-	VCMPPS       $0x00, Z1, Z2, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K2, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VCMPPS       $0x00, Z0, Z2, K2
+	VBROADCASTSS c3f800000<>+0(SB), Z0
+	VMOVAPS.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l842:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1200:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l837
+	DECQ  R9
+	JG    l1193
 	VZEROUPPER
 	RET
 
@@ -25773,101 +27631,117 @@ TEXT ·avx512Float32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l843:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l845
+l1202:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1204
 
-l844:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VADDPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VADDPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VADDPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l844
+l1203:
+	TESTQ      DI, DI
+	JZ         l1205
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1205
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l845:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l847
+l1205:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*4), Z1
+	VMOVUPS 64(CX)(R10*4), Z2
+	VADDPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*4), Z2
+	VMOVUPS 128(CX)(R10*4), Z3
+	VADDPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*4), Z3
+	VMOVUPS 192(CX)(R10*4), Z4
+	VADDPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*4)
+	VMOVUPS Z1, 64(DX)(R10*4)
+	VMOVUPS Z2, 128(DX)(R10*4)
+	VMOVUPS Z3, 192(DX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1203
 
-l846:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l846
+l1204:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1207
 
-l847:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l848
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VADDPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
+l1206:
+	TESTQ      DI, DI
+	JZ         l1208
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1208
+	PREFETCHT1 (SI)(R12*1)
 
-l848:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1208:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VADDPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1206
+
+l1207:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1209
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1210
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1210
+	PREFETCHT1 (SI)(R12*1)
+
+l1210:
+	VMOVUPS.Z (AX)(R10*4), K1, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VADDPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R10*4)
+	ADDQ      R11, R10
+
+l1209:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l843
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1202
 	VZEROUPPER
 	RET
 
@@ -25885,98 +27759,112 @@ TEXT ·avx512Float32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l849:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l851
+l1211:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1213
 
-l850:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VADDPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VADDPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VADDPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VADDPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l850
+l1212:
+	TESTQ      DI, DI
+	JZ         l1214
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1214
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l851:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l853
+l1214:
+	VMOVUPS (AX)(R10*4), Z1
+	VADDPS  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VADDPS  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VADDPS  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VADDPS  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1212
 
-l852:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l852
+l1213:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1216
 
-l853:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l854
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VADDPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1215:
+	TESTQ      DI, DI
+	JZ         l1217
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1217
+	PREFETCHT1 (SI)(R12*1)
 
-l854:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1217:
+	VMOVUPS (AX)(R10*4), Z1
+	VADDPS  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1215
+
+l1216:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1218
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1219
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1219
+	PREFETCHT1 (SI)(R12*1)
+
+l1219:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VADDPS    Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1218:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l849
+	DECQ  R9
+	JG    l1211
 	VZEROUPPER
 	RET
 
@@ -25994,101 +27882,117 @@ TEXT ·avx512Float32FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l855:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l857
+l1220:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1222
 
-l856:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VMULPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VMULPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VMULPS     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l856
+l1221:
+	TESTQ      DI, DI
+	JZ         l1223
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1223
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l857:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l859
+l1223:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*4), Z1
+	VMOVUPS 64(CX)(R10*4), Z2
+	VMULPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*4), Z2
+	VMOVUPS 128(CX)(R10*4), Z3
+	VMULPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*4), Z3
+	VMOVUPS 192(CX)(R10*4), Z4
+	VMULPS  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*4)
+	VMOVUPS Z1, 64(DX)(R10*4)
+	VMOVUPS Z2, 128(DX)(R10*4)
+	VMOVUPS Z3, 192(DX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1221
 
-l858:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l858
+l1222:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1225
 
-l859:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l860
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VMULPS     Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
+l1224:
+	TESTQ      DI, DI
+	JZ         l1226
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1226
+	PREFETCHT1 (SI)(R12*1)
 
-l860:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1226:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMULPS  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1224
+
+l1225:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1227
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1228
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1228
+	PREFETCHT1 (SI)(R12*1)
+
+l1228:
+	VMOVUPS.Z (AX)(R10*4), K1, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VMULPS    Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R10*4)
+	ADDQ      R11, R10
+
+l1227:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l855
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1220
 	VZEROUPPER
 	RET
 
@@ -26106,98 +28010,112 @@ TEXT ·avx512Float32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l861:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l863
+l1229:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1231
 
-l862:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VMULPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VMULPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VMULPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l862
+l1230:
+	TESTQ      DI, DI
+	JZ         l1232
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1232
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l863:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l865
+l1232:
+	VMOVUPS (AX)(R10*4), Z1
+	VMULPS  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VMULPS  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VMULPS  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VMULPS  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1230
 
-l864:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l864
+l1231:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1234
 
-l865:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l866
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VMULPS       Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1233:
+	TESTQ      DI, DI
+	JZ         l1235
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1235
+	PREFETCHT1 (SI)(R12*1)
 
-l866:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1235:
+	VMOVUPS (AX)(R10*4), Z1
+	VMULPS  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1233
+
+l1234:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1236
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1237
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1237
+	PREFETCHT1 (SI)(R12*1)
+
+l1237:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VMULPS    Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1236:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l861
+	DECQ  R9
+	JG    l1229
 	VZEROUPPER
 	RET
 
@@ -26215,110 +28133,126 @@ TEXT ·avx512Float32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l867:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l869
+l1238:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1240
 
-l868:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1239:
+	TESTQ      DI, DI
+	JZ         l1241
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1241
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1241:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
+	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z3
 	VCMPPS       $0x00, Z2, Z3, K1
 	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z4
 	VCMPPS       $0x00, Z3, Z4, K1
 	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z5
 	VCMPPS       $0x00, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l868
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1239
 
-l869:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l871
+l1240:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1243
 
-l870:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1242:
+	TESTQ      DI, DI
+	JZ         l1244
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1244
+	PREFETCHT1 (SI)(R12*1)
+
+l1244:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l870
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1242
 
-l871:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l872
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1243:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1245
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1246
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1246
+	PREFETCHT1 (SI)(R12*1)
+
+l1246:
+	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x00, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l872:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1245:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l867
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1238
 	VZEROUPPER
 	RET
 
@@ -26336,107 +28270,121 @@ TEXT ·avx512Float32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l873:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l875
-
-l874:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x00, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x00, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x00, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x00, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l874
-
-l875:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l877
-
-l876:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l1247:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1249
+
+l1248:
+	TESTQ      DI, DI
+	JZ         l1250
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1250
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1250:
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x00, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l876
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x00, Z0, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x00, Z0, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x00, Z0, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z2, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1248
 
-l877:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l878
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1249:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1252
+
+l1251:
+	TESTQ      DI, DI
+	JZ         l1253
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1253
+	PREFETCHT1 (SI)(R12*1)
+
+l1253:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x00, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1251
+
+l1252:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1254
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1255
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1255
+	PREFETCHT1 (SI)(R12*1)
+
+l1255:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x00, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l878:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1254:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l873
+	DECQ  R9
+	JG    l1247
 	VZEROUPPER
 	RET
 
@@ -26454,110 +28402,126 @@ TEXT ·avx512Float32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l879:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l881
+l1256:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1258
 
-l880:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1257:
+	TESTQ      DI, DI
+	JZ         l1259
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1259
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1259:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x04, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z1
 	VMOVAPS.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*4), Z2
-	VMOVUPS      64(AX)(R9*4), Z3
+	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z3
 	VCMPPS       $0x04, Z2, Z3, K1
 	VMOVAPS.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*4), Z3
-	VMOVUPS      128(AX)(R9*4), Z4
+	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z4
 	VCMPPS       $0x04, Z3, Z4, K1
 	VMOVAPS.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*4), Z4
-	VMOVUPS      192(AX)(R9*4), Z5
+	VMOVUPS      192(CX)(R10*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z5
 	VCMPPS       $0x04, Z4, Z5, K1
 	VMOVAPS.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z2, 64(DX)(R9*4)
-	VMOVUPS      Z3, 128(DX)(R9*4)
-	VMOVUPS      Z1, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l880
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z2, 64(DX)(R10*4)
+	VMOVUPS      Z3, 128(DX)(R10*4)
+	VMOVUPS      Z1, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1257
 
-l881:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l883
+l1258:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1261
 
-l882:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*4), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+l1260:
+	TESTQ      DI, DI
+	JZ         l1262
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1262
+	PREFETCHT1 (SI)(R12*1)
+
+l1262:
+	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x04, Z0, Z1, K1
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l882
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1260
 
-l883:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l884
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (CX)(R9*4), K1, Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1261:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1263
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1264
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1264
+	PREFETCHT1 (SI)(R12*1)
+
+l1264:
+	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x04, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l884:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1263:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l879
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1256
 	VZEROUPPER
 	RET
 
@@ -26575,107 +28539,121 @@ TEXT ·avx512Float32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l885:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l887
-
-l886:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z0
-	VCMPPS       $0x04, Z1, Z0, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*4), Z3
-	VCMPPS       $0x04, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*4), Z4
-	VCMPPS       $0x04, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*4), Z5
-	VCMPPS       $0x04, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z3, 64(CX)(R9*4)
-	VMOVUPS      Z4, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l886
-
-l887:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l889
-
-l888:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l1265:
+	XORQ         R10, R10
 	VBROADCASTSS (DX), Z0
-	VMOVUPS      (AX)(R9*4), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1267
+
+l1266:
+	TESTQ      DI, DI
+	JZ         l1268
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1268
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1268:
+	VMOVUPS      (AX)(R10*4), Z1
 	VCMPPS       $0x04, Z0, Z1, K1
-	VBROADCASTSS c3f800000<>+0(SB), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l888
+	VBROADCASTSS c3f800000<>+0(SB), Z2
+	VMOVAPS.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*4), Z3
+	VCMPPS       $0x04, Z0, Z3, K1
+	VMOVAPS.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*4), Z4
+	VCMPPS       $0x04, Z0, Z4, K1
+	VMOVAPS.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*4), Z5
+	VCMPPS       $0x04, Z0, Z5, K1
+	VMOVAPS.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*4)
+	VMOVUPS      Z3, 64(CX)(R10*4)
+	VMOVUPS      Z4, 128(CX)(R10*4)
+	VMOVUPS      Z2, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1266
 
-l889:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l890
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSS (DX), Z0
-	VMOVUPS.Z    (AX)(R9*4), K1, Z1
+l1267:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1270
+
+l1269:
+	TESTQ      DI, DI
+	JZ         l1271
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1271
+	PREFETCHT1 (SI)(R12*1)
+
+l1271:
+	VMOVUPS      (AX)(R10*4), Z1
+	VCMPPS       $0x04, Z0, Z1, K1
+	VBROADCASTSS c3f800000<>+0(SB), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1269
+
+l1270:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1272
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1273
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1273
+	PREFETCHT1 (SI)(R12*1)
+
+l1273:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z1
 	VCMPPS       $0x04, Z0, Z1, K2
 	VBROADCASTSS c3f800000<>+0(SB), Z0
 	VMOVAPS.Z    Z0, K2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l890:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1272:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l885
+	DECQ  R9
+	JG    l1265
 	VZEROUPPER
 	RET
 
@@ -26693,52 +28671,59 @@ TEXT ·avx512Float32FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l891:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l893
+l1274:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1276
 
-l892:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (CX)(R9*4), Z1
+l1275:
+	TESTQ      DI, DI
+	JZ         l1277
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1277
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1277:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (CX)(R10*4), Z1
 	VMAXPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z1
-	VMOVUPS      64(CX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z1
+	VMOVUPS      64(CX)(R10*4), Z2
 	VMAXPS       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R9*4), Z2
-	VMOVUPS      128(CX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z2
+	VMOVUPS      128(CX)(R10*4), Z3
 	VMAXPS       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R9*4), Z3
-	VMOVUPS      192(CX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z3
+	VMOVUPS      192(CX)(R10*4), Z4
 	VMAXPS       Z4, Z3, Z3
-	VMOVUPS      (CX)(R9*4), Z4
-	VMOVUPS      (AX)(R9*4), Z5
+	VMOVUPS      (CX)(R10*4), Z4
+	VMOVUPS      (AX)(R10*4), Z5
 	VMAXPS       Z5, Z4, Z4
-	VMOVUPS      64(CX)(R9*4), Z5
-	VMOVUPS      64(AX)(R9*4), Z6
+	VMOVUPS      64(CX)(R10*4), Z5
+	VMOVUPS      64(AX)(R10*4), Z6
 	VMAXPS       Z6, Z5, Z5
-	VMOVUPS      128(CX)(R9*4), Z6
-	VMOVUPS      128(AX)(R9*4), Z7
+	VMOVUPS      128(CX)(R10*4), Z6
+	VMOVUPS      128(AX)(R10*4), Z7
 	VMAXPS       Z7, Z6, Z6
-	VMOVUPS      192(CX)(R9*4), Z7
-	VMOVUPS      192(AX)(R9*4), Z8
+	VMOVUPS      192(CX)(R10*4), Z7
+	VMOVUPS      192(AX)(R10*4), Z8
 	VMAXPS       Z8, Z7, Z7
 	VORPS        Z4, Z0, Z8
 	VORPS        Z5, Z1, Z9
@@ -26757,82 +28742,91 @@ l892:
 	VXORPS       Z1, Z9, Z1
 	VXORPS       Z2, Z10, Z2
 	VXORPS       Z3, Z11, Z3
-	VMOVUPS      Z0, (DX)(R9*4)
-	VMOVUPS      Z1, 64(DX)(R9*4)
-	VMOVUPS      Z2, 128(DX)(R9*4)
-	VMOVUPS      Z3, 192(DX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l892
+	VMOVUPS      Z0, (DX)(R10*4)
+	VMOVUPS      Z1, 64(DX)(R10*4)
+	VMOVUPS      Z2, 128(DX)(R10*4)
+	VMOVUPS      Z3, 192(DX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1275
 
-l893:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l895
+l1276:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1279
 
-l894:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VMOVUPS      (CX)(R9*4), Z1
+l1278:
+	TESTQ      DI, DI
+	JZ         l1280
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1280
+	PREFETCHT1 (SI)(R12*1)
+
+l1280:
+	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (CX)(R10*4), Z1
 	VMAXPS       Z1, Z0, Z0
-	VMOVUPS      (CX)(R9*4), Z1
-	VMOVUPS      (AX)(R9*4), Z2
+	VMOVUPS      (CX)(R10*4), Z1
+	VMOVUPS      (AX)(R10*4), Z2
 	VMAXPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l894
+	VMOVUPS      Z0, (DX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1278
 
-l895:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l896
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
+l1279:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1281
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1282
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1282
+	PREFETCHT1 (SI)(R12*1)
+
+l1282:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
 	VMAXPS       Z1, Z0, Z0
-	VMOVUPS.Z    (CX)(R9*4), K1, Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
 	VMAXPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (DX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (DX)(R10*4)
+	ADDQ         R11, R10
 
-l896:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1281:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l891
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1274
 	VZEROUPPER
 	RET
 
@@ -26850,46 +28844,53 @@ TEXT ·avx512Float32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l897:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l899
+l1283:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1285
 
-l898:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l1284:
+	TESTQ      DI, DI
+	JZ         l1286
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1286
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1286:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VMAXPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
+	VMOVUPS      64(AX)(R10*4), Z2
 	VMAXPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
+	VMOVUPS      128(AX)(R10*4), Z3
 	VMAXPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
+	VMOVUPS      192(AX)(R10*4), Z4
 	VMAXPS       Z1, Z4, Z1
 	VBROADCASTSS (DX), Z4
-	VMOVUPS      (AX)(R9*4), Z5
+	VMOVUPS      (AX)(R10*4), Z5
 	VMAXPS       Z5, Z4, Z5
-	VMOVUPS      64(AX)(R9*4), Z6
+	VMOVUPS      64(AX)(R10*4), Z6
 	VMAXPS       Z6, Z4, Z6
-	VMOVUPS      128(AX)(R9*4), Z7
+	VMOVUPS      128(AX)(R10*4), Z7
 	VMAXPS       Z7, Z4, Z7
-	VMOVUPS      192(AX)(R9*4), Z8
+	VMOVUPS      192(AX)(R10*4), Z8
 	VMAXPS       Z8, Z4, Z4
 	VORPS        Z5, Z0, Z8
 	VORPS        Z6, Z2, Z9
@@ -26908,82 +28909,91 @@ l898:
 	VXORPS       Z2, Z9, Z2
 	VXORPS       Z3, Z10, Z3
 	VXORPS       Z1, Z11, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l898
+	VMOVUPS      Z0, (CX)(R10*4)
+	VMOVUPS      Z2, 64(CX)(R10*4)
+	VMOVUPS      Z3, 128(CX)(R10*4)
+	VMOVUPS      Z1, 192(CX)(R10*4)
+	ADDQ         $0x40, R10
+	CMPQ         R10, R11
+	JLE          l1284
 
-l899:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l901
+l1285:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1288
 
-l900:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
+l1287:
+	TESTQ      DI, DI
+	JZ         l1289
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1289
+	PREFETCHT1 (SI)(R12*1)
+
+l1289:
+	VMOVUPS      (AX)(R10*4), Z0
 	VBROADCASTSS (DX), Z1
 	VMAXPS       Z1, Z0, Z0
 	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z2
+	VMOVUPS      (AX)(R10*4), Z2
 	VMAXPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l900
+	VMOVUPS      Z0, (CX)(R10*4)
+	ADDQ         $0x10, R10
+	CMPQ         R10, R11
+	JLE          l1287
 
-l901:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l902
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
+l1288:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1290
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1291
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1291
+	PREFETCHT1 (SI)(R12*1)
+
+l1291:
+	VMOVUPS.Z    (AX)(R10*4), K1, Z0
 	VBROADCASTSS (DX), Z1
 	VMAXPS       Z1, Z0, Z0
 	VBROADCASTSS (DX), Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
+	VMOVUPS.Z    (AX)(R10*4), K1, Z2
 	VMAXPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSS c80000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, K1, (CX)(R10*4)
+	ADDQ         R11, R10
 
-l902:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1290:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l897
+	DECQ  R9
+	JG    l1283
 	VZEROUPPER
 	RET
 
@@ -27001,125 +29011,141 @@ TEXT ·avx512Float32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l903:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l905
+l1292:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x40, R11
+	CMPQ R10, R11
+	JG   l1294
 
-l904:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMINPS     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*4), Z1
-	VMOVUPS    64(CX)(R9*4), Z2
-	VMINPS     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*4), Z2
-	VMOVUPS    128(CX)(R9*4), Z3
-	VMINPS     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*4), Z3
-	VMOVUPS    192(CX)(R9*4), Z4
-	VMINPS     Z4, Z3, Z3
-	VMOVUPS    (CX)(R9*4), Z4
-	VMOVUPS    (AX)(R9*4), Z5
-	VMINPS     Z5, Z4, Z4
-	VMOVUPS    64(CX)(R9*4), Z5
-	VMOVUPS    64(AX)(R9*4), Z6
-	VMINPS     Z6, Z5, Z5
-	VMOVUPS    128(CX)(R9*4), Z6
-	VMOVUPS    128(AX)(R9*4), Z7
-	VMINPS     Z7, Z6, Z6
-	VMOVUPS    192(CX)(R9*4), Z7
-	VMOVUPS    192(AX)(R9*4), Z8
-	VMINPS     Z8, Z7, Z7
-	VORPS      Z4, Z0, Z0
-	VORPS      Z5, Z1, Z1
-	VORPS      Z6, Z2, Z2
-	VORPS      Z7, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*4)
-	VMOVUPS    Z1, 64(DX)(R9*4)
-	VMOVUPS    Z2, 128(DX)(R9*4)
-	VMOVUPS    Z3, 192(DX)(R9*4)
-	ADDQ       $0x40, R9
-	CMPQ       R9, R10
-	JLE        l904
+l1293:
+	TESTQ      DI, DI
+	JZ         l1295
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1295
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l905:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l907
+l1295:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMINPS  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*4), Z1
+	VMOVUPS 64(CX)(R10*4), Z2
+	VMINPS  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*4), Z2
+	VMOVUPS 128(CX)(R10*4), Z3
+	VMINPS  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*4), Z3
+	VMOVUPS 192(CX)(R10*4), Z4
+	VMINPS  Z4, Z3, Z3
+	VMOVUPS (CX)(R10*4), Z4
+	VMOVUPS (AX)(R10*4), Z5
+	VMINPS  Z5, Z4, Z4
+	VMOVUPS 64(CX)(R10*4), Z5
+	VMOVUPS 64(AX)(R10*4), Z6
+	VMINPS  Z6, Z5, Z5
+	VMOVUPS 128(CX)(R10*4), Z6
+	VMOVUPS 128(AX)(R10*4), Z7
+	VMINPS  Z7, Z6, Z6
+	VMOVUPS 192(CX)(R10*4), Z7
+	VMOVUPS 192(AX)(R10*4), Z8
+	VMINPS  Z8, Z7, Z7
+	VORPS   Z4, Z0, Z0
+	VORPS   Z5, Z1, Z1
+	VORPS   Z6, Z2, Z2
+	VORPS   Z7, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*4)
+	VMOVUPS Z1, 64(DX)(R10*4)
+	VMOVUPS Z2, 128(DX)(R10*4)
+	VMOVUPS Z3, 192(DX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1293
 
-l906:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*4), Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMINPS     Z1, Z0, Z0
-	VMOVUPS    (CX)(R9*4), Z1
-	VMOVUPS    (AX)(R9*4), Z2
-	VMINPS     Z2, Z1, Z1
-	VORPS      Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*4)
-	ADDQ       $0x10, R9
-	CMPQ       R9, R10
-	JLE        l906
+l1294:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1297
 
-l907:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l908
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS.Z  (AX)(R9*4), K1, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VMINPS     Z1, Z0, Z0
-	VMOVUPS.Z  (CX)(R9*4), K1, Z1
-	VMOVUPS.Z  (AX)(R9*4), K1, Z2
-	VMINPS     Z2, Z1, Z1
-	VORPS      Z1, Z0, Z0
-	VMOVUPS    Z0, K1, (DX)(R9*4)
-	ADDQ       R10, R9
+l1296:
+	TESTQ      DI, DI
+	JZ         l1298
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1298
+	PREFETCHT1 (SI)(R12*1)
 
-l908:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
-	LEAQ  (DX)(R9*4), DX
+l1298:
+	VMOVUPS (AX)(R10*4), Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMINPS  Z1, Z0, Z0
+	VMOVUPS (CX)(R10*4), Z1
+	VMOVUPS (AX)(R10*4), Z2
+	VMINPS  Z2, Z1, Z1
+	VORPS   Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1296
+
+l1297:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1299
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1300
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1300
+	PREFETCHT1 (SI)(R12*1)
+
+l1300:
+	VMOVUPS.Z (AX)(R10*4), K1, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VMINPS    Z1, Z0, Z0
+	VMOVUPS.Z (CX)(R10*4), K1, Z1
+	VMOVUPS.Z (AX)(R10*4), K1, Z2
+	VMINPS    Z2, Z1, Z1
+	VORPS     Z1, Z0, Z0
+	VMOVUPS   Z0, K1, (DX)(R10*4)
+	ADDQ      R11, R10
+
+l1299:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l903
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	LEAQ  (DX)(R10*4), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1292
 	VZEROUPPER
 	RET
 
@@ -27137,119 +29163,130 @@ TEXT ·avx512Float32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l909:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x40, R10
-	CMPQ R9, R10
-	JG   l911
+l1301:
+	XORQ         R10, R10
+	VBROADCASTSS (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x40, R11
+	CMPQ         R10, R11
+	JG           l1303
 
-l910:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VMINPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*4), Z2
-	VMINPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*4), Z3
-	VMINPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*4), Z4
-	VMINPS       Z1, Z4, Z1
-	VBROADCASTSS (DX), Z4
-	VMOVUPS      (AX)(R9*4), Z5
-	VMINPS       Z5, Z4, Z5
-	VMOVUPS      64(AX)(R9*4), Z6
-	VMINPS       Z6, Z4, Z6
-	VMOVUPS      128(AX)(R9*4), Z7
-	VMINPS       Z7, Z4, Z7
-	VMOVUPS      192(AX)(R9*4), Z8
-	VMINPS       Z8, Z4, Z4
-	VORPS        Z5, Z0, Z0
-	VORPS        Z6, Z2, Z2
-	VORPS        Z7, Z3, Z3
-	VORPS        Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R9*4)
-	VMOVUPS      Z2, 64(CX)(R9*4)
-	VMOVUPS      Z3, 128(CX)(R9*4)
-	VMOVUPS      Z1, 192(CX)(R9*4)
-	ADDQ         $0x40, R9
-	CMPQ         R9, R10
-	JLE          l910
+l1302:
+	TESTQ      DI, DI
+	JZ         l1304
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1304
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l911:
-	MOVQ DI, R10
-	SUBQ $0x10, R10
-	CMPQ R9, R10
-	JG   l913
+l1304:
+	VMOVUPS (AX)(R10*4), Z1
+	VMINPS  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*4), Z2
+	VMINPS  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*4), Z3
+	VMINPS  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*4), Z4
+	VMINPS  Z0, Z4, Z4
+	VMOVUPS (AX)(R10*4), Z5
+	VMINPS  Z5, Z0, Z5
+	VMOVUPS 64(AX)(R10*4), Z6
+	VMINPS  Z6, Z0, Z6
+	VMOVUPS 128(AX)(R10*4), Z7
+	VMINPS  Z7, Z0, Z7
+	VMOVUPS 192(AX)(R10*4), Z8
+	VMINPS  Z8, Z0, Z8
+	VORPS   Z5, Z1, Z1
+	VORPS   Z6, Z2, Z2
+	VORPS   Z7, Z3, Z3
+	VORPS   Z8, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*4)
+	VMOVUPS Z2, 64(CX)(R10*4)
+	VMOVUPS Z3, 128(CX)(R10*4)
+	VMOVUPS Z4, 192(CX)(R10*4)
+	ADDQ    $0x40, R10
+	CMPQ    R10, R11
+	JLE     l1302
 
-l912:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*4), Z0
-	VBROADCASTSS (DX), Z1
-	VMINPS       Z1, Z0, Z0
-	VBROADCASTSS (DX), Z1
-	VMOVUPS      (AX)(R9*4), Z2
-	VMINPS       Z2, Z1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*4)
-	ADDQ         $0x10, R9
-	CMPQ         R9, R10
-	JLE          l912
+l1303:
+	MOVQ R8, R11
+	SUBQ $0x10, R11
+	CMPQ R10, R11
+	JG   l1306
 
-l913:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l914
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS.Z    (AX)(R9*4), K1, Z0
-	VBROADCASTSS (DX), Z1
-	VMINPS       Z1, Z0, Z0
-	VBROADCASTSS (DX), Z1
-	VMOVUPS.Z    (AX)(R9*4), K1, Z2
-	VMINPS       Z2, Z1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R9*4)
-	ADDQ         R10, R9
+l1305:
+	TESTQ      DI, DI
+	JZ         l1307
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1307
+	PREFETCHT1 (SI)(R12*1)
 
-l914:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*4), AX
-	LEAQ  (CX)(R9*4), CX
+l1307:
+	VMOVUPS (AX)(R10*4), Z1
+	VMINPS  Z0, Z1, Z1
+	VMOVUPS (AX)(R10*4), Z2
+	VMINPS  Z2, Z0, Z2
+	VORPS   Z2, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*4)
+	ADDQ    $0x10, R10
+	CMPQ    R10, R11
+	JLE     l1305
+
+l1306:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1308
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1309
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1309
+	PREFETCHT1 (SI)(R12*1)
+
+l1309:
+	VMOVUPS.Z (AX)(R10*4), K1, Z1
+	VMINPS    Z0, Z1, Z1
+	VMOVUPS.Z (AX)(R10*4), K1, Z2
+	VMINPS    Z2, Z0, Z0
+	VORPS     Z0, Z1, Z0
+	VMOVUPS   Z0, K1, (CX)(R10*4)
+	ADDQ      R11, R10
+
+l1308:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*4), AX
+	LEAQ  (CX)(R10*4), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x04, DX
-	DECQ  R8
-	JG    l909
+	DECQ  R9
+	JG    l1301
 	VZEROUPPER
 	RET
 
@@ -27269,144 +29306,160 @@ TEXT ·avx512Float32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l915:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l917
+l1310:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x40, R12
+	CMPQ R11, R12
+	JG   l1312
 
-l916:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
+l1311:
+	TESTQ      R8, R8
+	JZ         l1313
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1313
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1313:
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z0
+	VMOVUPS      (AX)(R11*4), Z0
 	VCMPPS       $0x04, Z1, Z0, K1
-	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (CX)(R11*4), Z0
 	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
+	VMOVUPS      64(AX)(R11*4), Z2
 	VCMPPS       $0x04, Z1, Z2, K1
-	VMOVUPS      64(CX)(R10*4), Z2
+	VMOVUPS      64(CX)(R11*4), Z2
 	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
+	VMOVUPS      128(AX)(R11*4), Z3
 	VCMPPS       $0x04, Z1, Z3, K1
-	VMOVUPS      128(CX)(R10*4), Z3
+	VMOVUPS      128(CX)(R11*4), Z3
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
+	VMOVUPS      192(AX)(R11*4), Z4
 	VCMPPS       $0x04, Z1, Z4, K1
-	VMOVUPS      192(CX)(R10*4), Z1
+	VMOVUPS      192(CX)(R11*4), Z1
 	VMOVAPS.Z    Z1, K1, Z1
 	VBROADCASTSS c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*4), Z4
+	VMOVUPS      (AX)(R11*4), Z4
 	VCMPPS       $0x00, Z5, Z4, K1
-	VMOVUPS      (DX)(R10*4), Z4
+	VMOVUPS      (DX)(R11*4), Z4
 	VMOVAPS.Z    Z4, K1, Z4
-	VMOVUPS      64(AX)(R10*4), Z6
+	VMOVUPS      64(AX)(R11*4), Z6
 	VCMPPS       $0x00, Z5, Z6, K1
-	VMOVUPS      64(DX)(R10*4), Z6
+	VMOVUPS      64(DX)(R11*4), Z6
 	VMOVAPS.Z    Z6, K1, Z6
-	VMOVUPS      128(AX)(R10*4), Z7
+	VMOVUPS      128(AX)(R11*4), Z7
 	VCMPPS       $0x00, Z5, Z7, K1
-	VMOVUPS      128(DX)(R10*4), Z7
+	VMOVUPS      128(DX)(R11*4), Z7
 	VMOVAPS.Z    Z7, K1, Z7
-	VMOVUPS      192(AX)(R10*4), Z8
+	VMOVUPS      192(AX)(R11*4), Z8
 	VCMPPS       $0x00, Z5, Z8, K1
-	VMOVUPS      192(DX)(R10*4), Z5
+	VMOVUPS      192(DX)(R11*4), Z5
 	VMOVAPS.Z    Z5, K1, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (BX)(R10*4)
-	VMOVUPS      Z2, 64(BX)(R10*4)
-	VMOVUPS      Z3, 128(BX)(R10*4)
-	VMOVUPS      Z1, 192(BX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l916
+	VMOVUPS      Z0, (BX)(R11*4)
+	VMOVUPS      Z2, 64(BX)(R11*4)
+	VMOVUPS      Z3, 128(BX)(R11*4)
+	VMOVUPS      Z1, 192(BX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l1311
 
-l917:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l919
+l1312:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l1315
 
-l918:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1314:
+	TESTQ      R8, R8
+	JZ         l1316
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1316
+	PREFETCHT1 (DI)(R13*1)
+
+l1316:
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*4), Z1
+	VMOVUPS      (AX)(R11*4), Z1
 	VCMPPS       $0x04, Z0, Z1, K1
-	VMOVUPS      (CX)(R10*4), Z0
+	VMOVUPS      (CX)(R11*4), Z0
 	VMOVAPS.Z    Z0, K1, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z2
+	VMOVUPS      (AX)(R11*4), Z2
 	VCMPPS       $0x00, Z1, Z2, K1
-	VMOVUPS      (DX)(R10*4), Z1
+	VMOVUPS      (DX)(R11*4), Z1
 	VMOVAPS.Z    Z1, K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l918
+	VMOVUPS      Z0, (BX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1314
 
-l919:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l920
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1315:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1317
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1318
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1318
+	PREFETCHT1 (DI)(R13*1)
+
+l1318:
 	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
+	VMOVUPS.Z    (AX)(R11*4), K1, Z1
 	VCMPPS       $0x04, Z0, Z1, K2
-	VMOVUPS.Z    (CX)(R10*4), K1, Z0
+	VMOVUPS.Z    (CX)(R11*4), K1, Z0
 	VMOVAPS.Z    Z0, K2, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
 	VCMPPS       $0x00, Z1, Z2, K2
-	VMOVUPS.Z    (DX)(R10*4), K1, Z1
+	VMOVUPS.Z    (DX)(R11*4), K1, Z1
 	VMOVAPS.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (BX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (BX)(R11*4)
+	ADDQ         R12, R11
 
-l920:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
-	LEAQ  (BX)(R10*4), BX
+l1317:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l915
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	LEAQ  (BX)(R11*4), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l1310
 	VZEROUPPER
 	RET
 
@@ -27426,141 +29479,155 @@ TEXT ·avx512Float32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l921:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l923
+l1319:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l1321
 
-l922:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z0
-	VCMPPS       $0x04, Z1, Z0, K1
-	VBROADCASTSS (BX), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R10*4), Z3
-	VCMPPS       $0x04, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R10*4), Z4
-	VCMPPS       $0x04, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R10*4), Z5
-	VCMPPS       $0x04, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VBROADCASTSS c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*4), Z2
-	VCMPPS       $0x00, Z5, Z2, K1
-	VMOVUPS      (CX)(R10*4), Z2
-	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      64(AX)(R10*4), Z6
-	VCMPPS       $0x00, Z5, Z6, K1
-	VMOVUPS      64(CX)(R10*4), Z6
-	VMOVAPS.Z    Z6, K1, Z6
-	VMOVUPS      128(AX)(R10*4), Z7
-	VCMPPS       $0x00, Z5, Z7, K1
-	VMOVUPS      128(CX)(R10*4), Z7
-	VMOVAPS.Z    Z7, K1, Z7
-	VMOVUPS      192(AX)(R10*4), Z8
-	VCMPPS       $0x00, Z5, Z8, K1
-	VMOVUPS      192(CX)(R10*4), Z5
+l1320:
+	TESTQ      R8, R8
+	JZ         l1322
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1322
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1322:
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*4), Z1
+	VCMPPS       $0x04, Z2, Z1, K1
+	VMOVAPS.Z    Z0, K1, Z1
+	VMOVUPS      64(AX)(R11*4), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z0, K1, Z3
+	VMOVUPS      128(AX)(R11*4), Z4
+	VCMPPS       $0x04, Z2, Z4, K1
+	VMOVAPS.Z    Z0, K1, Z4
+	VMOVUPS      192(AX)(R11*4), Z5
+	VCMPPS       $0x04, Z2, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z2
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMOVUPS      (AX)(R11*4), Z5
+	VCMPPS       $0x00, Z6, Z5, K1
+	VMOVUPS      (CX)(R11*4), Z5
 	VMOVAPS.Z    Z5, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z6, Z3, Z2
-	VORPS        Z7, Z4, Z3
+	VMOVUPS      64(AX)(R11*4), Z7
+	VCMPPS       $0x00, Z6, Z7, K1
+	VMOVUPS      64(CX)(R11*4), Z7
+	VMOVAPS.Z    Z7, K1, Z7
+	VMOVUPS      128(AX)(R11*4), Z8
+	VCMPPS       $0x00, Z6, Z8, K1
+	VMOVUPS      128(CX)(R11*4), Z8
+	VMOVAPS.Z    Z8, K1, Z8
+	VMOVUPS      192(AX)(R11*4), Z9
+	VCMPPS       $0x00, Z6, Z9, K1
+	VMOVUPS      192(CX)(R11*4), Z6
+	VMOVAPS.Z    Z6, K1, Z6
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z2, 64(DX)(R10*4)
-	VMOVUPS      Z3, 128(DX)(R10*4)
-	VMOVUPS      Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l922
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (DX)(R11*4)
+	VMOVUPS      Z3, 64(DX)(R11*4)
+	VMOVUPS      Z4, 128(DX)(R11*4)
+	VMOVUPS      Z2, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l1320
 
-l923:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l925
+l1321:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l1324
 
-l924:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*4), Z1
-	VCMPPS       $0x04, Z0, Z1, K1
-	VBROADCASTSS (BX), Z0
-	VMOVAPS.Z    Z0, K1, Z0
+l1323:
+	TESTQ      R8, R8
+	JZ         l1325
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1325
+	PREFETCHT1 (DI)(R13*1)
+
+l1325:
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
-	VMOVUPS      (CX)(R10*4), Z1
-	VMOVAPS.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l924
+	VMOVUPS      (AX)(R11*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*4), Z3
+	VCMPPS       $0x00, Z2, Z3, K1
+	VMOVUPS      (CX)(R11*4), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1323
 
-l925:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l926
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VCMPPS       $0x04, Z0, Z1, K2
-	VBROADCASTSS (BX), Z0
+l1324:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1326
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1327
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1327
+	PREFETCHT1 (DI)(R13*1)
+
+l1327:
+	VBROADCASTSS c0<>+0(SB), Z1
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
 	VMOVAPS.Z    Z0, K2, Z0
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (AX)(R10*4), K1, Z2
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
 	VCMPPS       $0x00, Z1, Z2, K2
-	VMOVUPS.Z    (CX)(R10*4), K1, Z1
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMOVAPS.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l926:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l1326:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l921
+	DECQ  R10
+	JG    l1319
 	VZEROUPPER
 	RET
 
@@ -27580,141 +29647,155 @@ TEXT ·avx512Float32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l927:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l929
+l1328:
+	XORQ         R11, R11
+	VBROADCASTSS (BX), Z0
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l1330
 
-l928:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z0
-	VCMPPS       $0x04, Z1, Z0, K1
-	VMOVUPS      (CX)(R10*4), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VMOVUPS      64(AX)(R10*4), Z2
-	VCMPPS       $0x04, Z1, Z2, K1
-	VMOVUPS      64(CX)(R10*4), Z2
-	VMOVAPS.Z    Z2, K1, Z2
-	VMOVUPS      128(AX)(R10*4), Z3
-	VCMPPS       $0x04, Z1, Z3, K1
-	VMOVUPS      128(CX)(R10*4), Z3
+l1329:
+	TESTQ      R8, R8
+	JZ         l1331
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1331
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1331:
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*4), Z1
+	VCMPPS       $0x04, Z2, Z1, K1
+	VMOVUPS      (CX)(R11*4), Z1
+	VMOVAPS.Z    Z1, K1, Z1
+	VMOVUPS      64(AX)(R11*4), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVUPS      64(CX)(R11*4), Z3
 	VMOVAPS.Z    Z3, K1, Z3
-	VMOVUPS      192(AX)(R10*4), Z4
-	VCMPPS       $0x04, Z1, Z4, K1
-	VMOVUPS      192(CX)(R10*4), Z1
-	VMOVAPS.Z    Z1, K1, Z1
-	VBROADCASTSS c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*4), Z4
-	VCMPPS       $0x00, Z5, Z4, K1
-	VBROADCASTSS (BX), Z6
-	VMOVAPS.Z    Z6, K1, Z4
-	VMOVUPS      64(AX)(R10*4), Z7
-	VCMPPS       $0x00, Z5, Z7, K1
-	VMOVAPS.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R10*4), Z8
-	VCMPPS       $0x00, Z5, Z8, K1
-	VMOVAPS.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R10*4), Z9
-	VCMPPS       $0x00, Z5, Z9, K1
-	VMOVAPS.Z    Z6, K1, Z5
-	VORPS        Z4, Z0, Z0
-	VORPS        Z7, Z2, Z2
-	VORPS        Z8, Z3, Z3
+	VMOVUPS      128(AX)(R11*4), Z4
+	VCMPPS       $0x04, Z2, Z4, K1
+	VMOVUPS      128(CX)(R11*4), Z4
+	VMOVAPS.Z    Z4, K1, Z4
+	VMOVUPS      192(AX)(R11*4), Z5
+	VCMPPS       $0x04, Z2, Z5, K1
+	VMOVUPS      192(CX)(R11*4), Z2
+	VMOVAPS.Z    Z2, K1, Z2
+	VBROADCASTSS c0<>+0(SB), Z6
+	VMOVUPS      (AX)(R11*4), Z5
+	VCMPPS       $0x00, Z6, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z5
+	VMOVUPS      64(AX)(R11*4), Z7
+	VCMPPS       $0x00, Z6, Z7, K1
+	VMOVAPS.Z    Z0, K1, Z7
+	VMOVUPS      128(AX)(R11*4), Z8
+	VCMPPS       $0x00, Z6, Z8, K1
+	VMOVAPS.Z    Z0, K1, Z8
+	VMOVUPS      192(AX)(R11*4), Z9
+	VCMPPS       $0x00, Z6, Z9, K1
+	VMOVAPS.Z    Z0, K1, Z6
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (DX)(R10*4)
-	VMOVUPS      Z2, 64(DX)(R10*4)
-	VMOVUPS      Z3, 128(DX)(R10*4)
-	VMOVUPS      Z1, 192(DX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l928
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (DX)(R11*4)
+	VMOVUPS      Z3, 64(DX)(R11*4)
+	VMOVUPS      Z4, 128(DX)(R11*4)
+	VMOVUPS      Z2, 192(DX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l1329
 
-l929:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l931
+l1330:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l1333
 
-l930:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*4), Z1
-	VCMPPS       $0x04, Z0, Z1, K1
-	VMOVUPS      (CX)(R10*4), Z0
-	VMOVAPS.Z    Z0, K1, Z0
+l1332:
+	TESTQ      R8, R8
+	JZ         l1334
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1334
+	PREFETCHT1 (DI)(R13*1)
+
+l1334:
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
-	VBROADCASTSS (BX), Z1
+	VMOVUPS      (AX)(R11*4), Z2
+	VCMPPS       $0x04, Z1, Z2, K1
+	VMOVUPS      (CX)(R11*4), Z1
 	VMOVAPS.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l930
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*4), Z3
+	VCMPPS       $0x00, Z2, Z3, K1
+	VMOVAPS.Z    Z0, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (DX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1332
 
-l931:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l932
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VCMPPS       $0x04, Z0, Z1, K2
-	VMOVUPS.Z    (CX)(R10*4), K1, Z0
-	VMOVAPS.Z    Z0, K2, Z0
+l1333:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1335
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1336
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1336
+	PREFETCHT1 (DI)(R13*1)
+
+l1336:
 	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (AX)(R10*4), K1, Z2
-	VCMPPS       $0x00, Z1, Z2, K2
-	VBROADCASTSS (BX), Z1
+	VMOVUPS.Z    (AX)(R11*4), K1, Z2
+	VCMPPS       $0x04, Z1, Z2, K2
+	VMOVUPS.Z    (CX)(R11*4), K1, Z1
 	VMOVAPS.Z    Z1, K2, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (DX)(R10*4)
-	ADDQ         R11, R10
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS.Z    (AX)(R11*4), K1, Z3
+	VCMPPS       $0x00, Z2, Z3, K2
+	VMOVAPS.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPS      Z0, K1, (DX)(R11*4)
+	ADDQ         R12, R11
 
-l932:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
-	LEAQ  (DX)(R10*4), DX
+l1335:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	LEAQ  (DX)(R11*4), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l927
+	DECQ  R10
+	JG    l1328
 	VZEROUPPER
 	RET
 
@@ -27734,138 +29815,150 @@ TEXT ·avx512Float32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l933:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x40, R11
-	CMPQ R10, R11
-	JG   l935
-
-l934:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z0
-	VCMPPS       $0x04, Z1, Z0, K1
-	VBROADCASTSS (DX), Z2
-	VMOVAPS.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R10*4), Z3
-	VCMPPS       $0x04, Z1, Z3, K1
-	VMOVAPS.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R10*4), Z4
-	VCMPPS       $0x04, Z1, Z4, K1
-	VMOVAPS.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R10*4), Z5
-	VCMPPS       $0x04, Z1, Z5, K1
-	VMOVAPS.Z    Z2, K1, Z1
-	VBROADCASTSS c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*4), Z2
-	VCMPPS       $0x00, Z5, Z2, K1
-	VBROADCASTSS (BX), Z6
-	VMOVAPS.Z    Z6, K1, Z2
-	VMOVUPS      64(AX)(R10*4), Z7
-	VCMPPS       $0x00, Z5, Z7, K1
-	VMOVAPS.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R10*4), Z8
-	VCMPPS       $0x00, Z5, Z8, K1
-	VMOVAPS.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R10*4), Z9
-	VCMPPS       $0x00, Z5, Z9, K1
-	VMOVAPS.Z    Z6, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z7, Z3, Z2
-	VORPS        Z8, Z4, Z3
-	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R10*4)
-	VMOVUPS      Z2, 64(CX)(R10*4)
-	VMOVUPS      Z3, 128(CX)(R10*4)
-	VMOVUPS      Z1, 192(CX)(R10*4)
-	ADDQ         $0x40, R10
-	CMPQ         R10, R11
-	JLE          l934
-
-l935:
-	MOVQ R8, R11
-	SUBQ $0x10, R11
-	CMPQ R10, R11
-	JG   l937
-
-l936:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*4), Z1
-	VCMPPS       $0x04, Z0, Z1, K1
+l1337:
+	XORQ         R11, R11
 	VBROADCASTSS (DX), Z0
-	VMOVAPS.Z    Z0, K1, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*4), Z2
-	VCMPPS       $0x00, Z1, Z2, K1
 	VBROADCASTSS (BX), Z1
-	VMOVAPS.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R10*4)
-	ADDQ         $0x10, R10
-	CMPQ         R10, R11
-	JLE          l936
+	MOVQ         R9, R12
+	SUBQ         $0x40, R12
+	CMPQ         R11, R12
+	JG           l1339
 
-l937:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l938
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSS c0<>+0(SB), Z0
-	VMOVUPS.Z    (AX)(R10*4), K1, Z1
-	VCMPPS       $0x04, Z0, Z1, K2
-	VBROADCASTSS (DX), Z0
+l1338:
+	TESTQ      R8, R8
+	JZ         l1340
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1340
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1340:
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (AX)(R11*4), Z2
+	VCMPPS       $0x04, Z3, Z2, K1
+	VMOVAPS.Z    Z0, K1, Z2
+	VMOVUPS      64(AX)(R11*4), Z4
+	VCMPPS       $0x04, Z3, Z4, K1
+	VMOVAPS.Z    Z0, K1, Z4
+	VMOVUPS      128(AX)(R11*4), Z5
+	VCMPPS       $0x04, Z3, Z5, K1
+	VMOVAPS.Z    Z0, K1, Z5
+	VMOVUPS      192(AX)(R11*4), Z6
+	VCMPPS       $0x04, Z3, Z6, K1
+	VMOVAPS.Z    Z0, K1, Z3
+	VBROADCASTSS c0<>+0(SB), Z7
+	VMOVUPS      (AX)(R11*4), Z6
+	VCMPPS       $0x00, Z7, Z6, K1
+	VMOVAPS.Z    Z1, K1, Z6
+	VMOVUPS      64(AX)(R11*4), Z8
+	VCMPPS       $0x00, Z7, Z8, K1
+	VMOVAPS.Z    Z1, K1, Z8
+	VMOVUPS      128(AX)(R11*4), Z9
+	VCMPPS       $0x00, Z7, Z9, K1
+	VMOVAPS.Z    Z1, K1, Z9
+	VMOVUPS      192(AX)(R11*4), Z10
+	VCMPPS       $0x00, Z7, Z10, K1
+	VMOVAPS.Z    Z1, K1, Z7
+	VORPS        Z6, Z2, Z2
+	VORPS        Z8, Z4, Z4
+	VORPS        Z9, Z5, Z5
+	VORPS        Z7, Z3, Z3
+	VMOVUPS      Z2, (CX)(R11*4)
+	VMOVUPS      Z4, 64(CX)(R11*4)
+	VMOVUPS      Z5, 128(CX)(R11*4)
+	VMOVUPS      Z3, 192(CX)(R11*4)
+	ADDQ         $0x40, R11
+	CMPQ         R11, R12
+	JLE          l1338
+
+l1339:
+	MOVQ R9, R12
+	SUBQ $0x10, R12
+	CMPQ R11, R12
+	JG   l1342
+
+l1341:
+	TESTQ      R8, R8
+	JZ         l1343
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1343
+	PREFETCHT1 (DI)(R13*1)
+
+l1343:
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*4), Z3
+	VCMPPS       $0x04, Z2, Z3, K1
+	VMOVAPS.Z    Z0, K1, Z2
+	VBROADCASTSS c0<>+0(SB), Z3
+	VMOVUPS      (AX)(R11*4), Z4
+	VCMPPS       $0x00, Z3, Z4, K1
+	VMOVAPS.Z    Z1, K1, Z3
+	VORPS        Z3, Z2, Z2
+	VMOVUPS      Z2, (CX)(R11*4)
+	ADDQ         $0x10, R11
+	CMPQ         R11, R12
+	JLE          l1341
+
+l1342:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1344
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1345
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1345
+	PREFETCHT1 (DI)(R13*1)
+
+l1345:
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS.Z    (AX)(R11*4), K1, Z3
+	VCMPPS       $0x04, Z2, Z3, K2
 	VMOVAPS.Z    Z0, K2, Z0
-	VBROADCASTSS c0<>+0(SB), Z1
-	VMOVUPS.Z    (AX)(R10*4), K1, Z2
-	VCMPPS       $0x00, Z1, Z2, K2
-	VBROADCASTSS (BX), Z1
+	VBROADCASTSS c0<>+0(SB), Z2
+	VMOVUPS.Z    (AX)(R11*4), K1, Z3
+	VCMPPS       $0x00, Z2, Z3, K2
 	VMOVAPS.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, K1, (CX)(R10*4)
-	ADDQ         R11, R10
+	VMOVUPS      Z0, K1, (CX)(R11*4)
+	ADDQ         R12, R11
 
-l938:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*4), AX
-	LEAQ  (CX)(R10*4), CX
+l1344:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*4), AX
+	LEAQ  (CX)(R11*4), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x04, DX
 	ADDQ  $0x04, BX
-	DECQ  R9
-	JG    l933
+	DECQ  R10
+	JG    l1337
 	VZEROUPPER
 	RET
 
@@ -27881,55 +29974,53 @@ TEXT ·avx512Float32FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l939:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x40, DI
-	CMPQ SI, DI
-	JG   l941
-
-l940:
+l1346:
+	XORQ         SI, SI
 	VBROADCASTSS (CX), Z0
-	VMOVUPS      Z0, (AX)(SI*4)
-	VMOVUPS      Z0, 64(AX)(SI*4)
-	VMOVUPS      Z0, 128(AX)(SI*4)
-	VMOVUPS      Z0, 192(AX)(SI*4)
-	ADDQ         $0x40, SI
+	MOVQ         DX, DI
+	SUBQ         $0x40, DI
 	CMPQ         SI, DI
-	JLE          l940
+	JG           l1348
 
-l941:
+l1347:
+	VMOVUPS Z0, (AX)(SI*4)
+	VMOVUPS Z0, 64(AX)(SI*4)
+	VMOVUPS Z0, 128(AX)(SI*4)
+	VMOVUPS Z0, 192(AX)(SI*4)
+	ADDQ    $0x40, SI
+	CMPQ    SI, DI
+	JLE     l1347
+
+l1348:
 	MOVQ DX, DI
 	SUBQ $0x10, DI
 	CMPQ SI, DI
-	JG   l943
+	JG   l1350
 
-l942:
-	VBROADCASTSS (CX), Z0
-	VMOVUPS      Z0, (AX)(SI*4)
-	ADDQ         $0x10, SI
-	CMPQ         SI, DI
-	JLE          l942
+l1349:
+	VMOVUPS Z0, (AX)(SI*4)
+	ADDQ    $0x10, SI
+	CMPQ    SI, DI
+	JLE     l1349
 
-l943:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
-	JZ           l944
-	MOVQ         $-1, R8
-	BZHIQ        DI, R8, R8
-	KMOVW        R8, K1
-	VBROADCASTSS (CX), Z0
-	VMOVUPS      Z0, K1, (AX)(SI*4)
-	ADDQ         DI, SI
+l1350:
+	MOVQ    DX, DI
+	SUBQ    SI, DI
+	TESTQ   DI, DI
+	JZ      l1351
+	MOVQ    $-1, R8
+	BZHIQ   DI, R8, R8
+	KMOVW   R8, K1
+	VMOVUPS Z0, K1, (AX)(SI*4)
+	ADDQ    DI, SI
 
-l944:
+l1351:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*4), AX
 	ADDQ $0x04, CX
 	DECQ BX
-	JG   l939
+	JG   l1346
 	VZEROUPPER
 	RET
 
@@ -27944,7 +30035,7 @@ TEXT ·avx512Float32Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l945:
+l1352:
 	VCVTPS2PD (CX), Y1
 	VADDPD    (AX), Y1, Y1
 	VMOVUPD   Y1, (AX)
@@ -27952,7 +30043,7 @@ l945:
 	ADDQ      $0x20, AX
 	ADDQ      $0x10, CX
 	SUBQ      $0x04, DX
-	JG        l945
+	JG        l1352
 	VZEROUPPER
 	RET
 
@@ -27975,13 +30066,13 @@ TEXT ·avx512Float32PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l946:
+l1353:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l947:
+l1354:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -27997,11 +30088,11 @@ l947:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l947
+	JG         l1354
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l946
+	JG         l1353
 	VZEROUPPER
 	RET
 
@@ -28023,9 +30114,9 @@ TEXT ·avx512Float32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x08
-	JL   l949
+	JL   l1356
 
-l948:
+l1355:
 	MOVQ            SI, R9
 	MOVQ            R9, R10
 	LEAQ            (R10)(AX*4), R9
@@ -28094,9 +30185,9 @@ l948:
 	ADDQ            $0x20, SI
 	SUBQ            $0x08, R8
 	CMPQ            R8, $0x08
-	JGE             l948
+	JGE             l1355
 
-l949:
+l1356:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -28124,13 +30215,13 @@ TEXT ·avx512Float32PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l950:
+l1357:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l951:
+l1358:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -28139,11 +30230,11 @@ l951:
 	ADDQ       $0x00000018, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l951
+	JG         l1358
 	ADDQ       DX, CX
 	ADDQ       $0x00000018, AX
 	DECQ       SI
-	JG         l950
+	JG         l1357
 	VZEROUPPER
 	RET
 
@@ -28160,10 +30251,10 @@ TEXT ·avx512Float32PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l952:
+l1359:
 	MOVQ $0x00000010, SI
 
-l953:
+l1360:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -28172,9 +30263,9 @@ l953:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*8), R11
 
-l954:
+l1361:
 	CMPQ       R10, $0x04
-	JL         l955
+	JL         l1362
 	PREFETCHT1 (R11)
 	ADDQ       $0x40, R11
 	VMOVUPS    (R8), X0
@@ -28197,12 +30288,12 @@ l954:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000400, DI
 	SUBQ       $0x04, R10
-	JMP        l954
+	JMP        l1361
 
-l955:
-l956:
+l1362:
+l1363:
 	CMPQ   R10, $0x01
-	JL     l957
+	JL     l1364
 	VMOVSS (R8), X0
 	VMOVSS X0, (DI)
 	VMOVSS (R8)(DX*1), X0
@@ -28215,16 +30306,16 @@ l956:
 	ADDQ   $0x00000004, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l956
+	JMP    l1363
 
-l957:
+l1364:
 	LEAQ (CX)(DX*4), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l953
+	JG   l1360
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l952
+	JG   l1359
 	VZEROUPPER
 	RET
 
@@ -28244,7 +30335,7 @@ TEXT ·avx512Float32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l958:
+l1365:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28278,15 +30369,15 @@ l958:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l959
+	JZ         l1366
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l961
+	JL         l1368
 
-l960:
+l1367:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -28354,7 +30445,7 @@ l960:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l962
+	JB           l1369
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -28363,22 +30454,22 @@ l960:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l962:
+l1369:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l960
+	JGE  l1367
 
-l961:
+l1368:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l959:
+l1366:
 	CMPQ R11, $0x04
-	JL   l964
+	JL   l1371
 
-l963:
+l1370:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -28439,13 +30530,13 @@ l963:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l963
+	JGE          l1370
 
-l964:
+l1371:
 	CMPQ R11, $0x01
-	JL   l966
+	JL   l1373
 
-l965:
+l1372:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -28467,9 +30558,9 @@ l965:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l965
+	JGE          l1372
 
-l966:
+l1373:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28493,7 +30584,7 @@ l966:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l958
+	JG      l1365
 	VZEROUPPER
 	RET
 
@@ -28513,7 +30604,7 @@ TEXT ·avx512Float32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l967:
+l1374:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28555,15 +30646,15 @@ l967:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l968
+	JZ         l1375
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l970
+	JL         l1377
 
-l969:
+l1376:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28651,7 +30742,7 @@ l969:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l971
+	JB           l1378
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -28660,22 +30751,22 @@ l969:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l971:
+l1378:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l969
+	JGE  l1376
 
-l970:
+l1377:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l968:
+l1375:
 	CMPQ R11, $0x04
-	JL   l973
+	JL   l1380
 
-l972:
+l1379:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28756,13 +30847,13 @@ l972:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l972
+	JGE          l1379
 
-l973:
+l1380:
 	CMPQ R11, $0x01
-	JL   l975
+	JL   l1382
 
-l974:
+l1381:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28789,9 +30880,9 @@ l974:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l974
+	JGE          l1381
 
-l975:
+l1382:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -28823,7 +30914,7 @@ l975:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l967
+	JG      l1374
 	VZEROUPPER
 	RET
 
@@ -28843,7 +30934,7 @@ TEXT ·avx512Float32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l976:
+l1383:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -28893,15 +30984,15 @@ l976:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l977
+	JZ         l1384
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l979
+	JL         l1386
 
-l978:
+l1385:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -29009,7 +31100,7 @@ l978:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l980
+	JB           l1387
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -29018,22 +31109,22 @@ l978:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l980:
+l1387:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l978
+	JGE  l1385
 
-l979:
+l1386:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l977:
+l1384:
 	CMPQ R11, $0x04
-	JL   l982
+	JL   l1389
 
-l981:
+l1388:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -29134,13 +31225,13 @@ l981:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l981
+	JGE          l1388
 
-l982:
+l1389:
 	CMPQ R11, $0x01
-	JL   l984
+	JL   l1391
 
-l983:
+l1390:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -29172,9 +31263,9 @@ l983:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l983
+	JGE          l1390
 
-l984:
+l1391:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29214,7 +31305,7 @@ l984:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l976
+	JG      l1383
 	VZEROUPPER
 	RET
 
@@ -29234,7 +31325,7 @@ TEXT ·avx512Float32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l985:
+l1392:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29292,15 +31383,15 @@ l985:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l986
+	JZ         l1393
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l988
+	JL         l1395
 
-l987:
+l1394:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -29428,7 +31519,7 @@ l987:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l989
+	JB           l1396
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -29437,22 +31528,22 @@ l987:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l989:
+l1396:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l987
+	JGE  l1394
 
-l988:
+l1395:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l986:
+l1393:
 	CMPQ R11, $0x04
-	JL   l991
+	JL   l1398
 
-l990:
+l1397:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -29573,13 +31664,13 @@ l990:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l990
+	JGE          l1397
 
-l991:
+l1398:
 	CMPQ R11, $0x01
-	JL   l993
+	JL   l1400
 
-l992:
+l1399:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -29616,9 +31707,9 @@ l992:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l992
+	JGE          l1399
 
-l993:
+l1400:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -29666,7 +31757,7 @@ l993:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l985
+	JG      l1392
 	VZEROUPPER
 	RET
 
@@ -29686,7 +31777,7 @@ TEXT ·avx512Float32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l994:
+l1401:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -29752,15 +31843,15 @@ l994:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l995
+	JZ         l1402
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l997
+	JL         l1404
 
-l996:
+l1403:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -29908,7 +31999,7 @@ l996:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l998
+	JB           l1405
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -29917,22 +32008,22 @@ l996:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l998:
+l1405:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l996
+	JGE  l1403
 
-l997:
+l1404:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l995:
+l1402:
 	CMPQ R11, $0x04
-	JL   l1000
+	JL   l1407
 
-l999:
+l1406:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -30073,13 +32164,13 @@ l999:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l999
+	JGE          l1406
 
-l1000:
+l1407:
 	CMPQ R11, $0x01
-	JL   l1002
+	JL   l1409
 
-l1001:
+l1408:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -30121,9 +32212,9 @@ l1001:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1001
+	JGE          l1408
 
-l1002:
+l1409:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -30179,7 +32270,7 @@ l1002:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l994
+	JG      l1401
 	VZEROUPPER
 	RET
 
@@ -30199,7 +32290,7 @@ TEXT ·avx512Float32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1003:
+l1410:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -30273,15 +32364,15 @@ l1003:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1004
+	JZ         l1411
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1006
+	JL         l1413
 
-l1005:
+l1412:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -30449,7 +32540,7 @@ l1005:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1007
+	JB           l1414
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -30458,22 +32549,22 @@ l1005:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1007:
+l1414:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1005
+	JGE  l1412
 
-l1006:
+l1413:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1004:
+l1411:
 	CMPQ R11, $0x04
-	JL   l1009
+	JL   l1416
 
-l1008:
+l1415:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -30634,13 +32725,13 @@ l1008:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1008
+	JGE          l1415
 
-l1009:
+l1416:
 	CMPQ R11, $0x01
-	JL   l1011
+	JL   l1418
 
-l1010:
+l1417:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -30687,9 +32778,9 @@ l1010:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1010
+	JGE          l1417
 
-l1011:
+l1418:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -30753,7 +32844,7 @@ l1011:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1003
+	JG      l1410
 	VZEROUPPER
 	RET
 
@@ -30773,7 +32864,7 @@ TEXT ·avx512Float32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1012:
+l1419:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -30807,15 +32898,15 @@ l1012:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1013
+	JZ         l1420
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1015
+	JL         l1422
 
-l1014:
+l1421:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -30879,7 +32970,7 @@ l1014:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1016
+	JB           l1423
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -30888,22 +32979,22 @@ l1014:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1016:
+l1423:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1014
+	JGE  l1421
 
-l1015:
+l1422:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1013:
+l1420:
 	CMPQ R8, $0x04
-	JL   l1018
+	JL   l1425
 
-l1017:
+l1424:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -30960,13 +33051,13 @@ l1017:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1017
+	JGE          l1424
 
-l1018:
+l1425:
 	CMPQ R8, $0x01
-	JL   l1020
+	JL   l1427
 
-l1019:
+l1426:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -30984,9 +33075,9 @@ l1019:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1019
+	JGE          l1426
 
-l1020:
+l1427:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -31010,7 +33101,7 @@ l1020:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1012
+	JG      l1419
 	VZEROUPPER
 	RET
 
@@ -31030,7 +33121,7 @@ TEXT ·avx512Float32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1021:
+l1428:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -31072,15 +33163,15 @@ l1021:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1022
+	JZ         l1429
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1024
+	JL         l1431
 
-l1023:
+l1430:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -31164,7 +33255,7 @@ l1023:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1025
+	JB           l1432
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -31173,22 +33264,22 @@ l1023:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1025:
+l1432:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1023
+	JGE  l1430
 
-l1024:
+l1431:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1022:
+l1429:
 	CMPQ R8, $0x04
-	JL   l1027
+	JL   l1434
 
-l1026:
+l1433:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -31265,13 +33356,13 @@ l1026:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1026
+	JGE          l1433
 
-l1027:
+l1434:
 	CMPQ R8, $0x01
-	JL   l1029
+	JL   l1436
 
-l1028:
+l1435:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -31294,9 +33385,9 @@ l1028:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1028
+	JGE          l1435
 
-l1029:
+l1436:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -31328,7 +33419,7 @@ l1029:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1021
+	JG      l1428
 	VZEROUPPER
 	RET
 
@@ -31348,7 +33439,7 @@ TEXT ·avx512Float32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1030:
+l1437:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -31398,15 +33489,15 @@ l1030:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1031
+	JZ         l1438
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1033
+	JL         l1440
 
-l1032:
+l1439:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -31510,7 +33601,7 @@ l1032:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1034
+	JB           l1441
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -31519,22 +33610,22 @@ l1032:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1034:
+l1441:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1032
+	JGE  l1439
 
-l1033:
+l1440:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1031:
+l1438:
 	CMPQ R8, $0x04
-	JL   l1036
+	JL   l1443
 
-l1035:
+l1442:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -31631,13 +33722,13 @@ l1035:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1035
+	JGE          l1442
 
-l1036:
+l1443:
 	CMPQ R8, $0x01
-	JL   l1038
+	JL   l1445
 
-l1037:
+l1444:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -31665,9 +33756,9 @@ l1037:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1037
+	JGE          l1444
 
-l1038:
+l1445:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -31707,7 +33798,7 @@ l1038:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1030
+	JG      l1437
 	VZEROUPPER
 	RET
 
@@ -31727,7 +33818,7 @@ TEXT ·avx512Float32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1039:
+l1446:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -31785,15 +33876,15 @@ l1039:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1040
+	JZ         l1447
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1042
+	JL         l1449
 
-l1041:
+l1448:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -31917,7 +34008,7 @@ l1041:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1043
+	JB           l1450
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -31926,22 +34017,22 @@ l1041:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1043:
+l1450:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1041
+	JGE  l1448
 
-l1042:
+l1449:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1040:
+l1447:
 	CMPQ R8, $0x04
-	JL   l1045
+	JL   l1452
 
-l1044:
+l1451:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -32058,13 +34149,13 @@ l1044:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1044
+	JGE          l1451
 
-l1045:
+l1452:
 	CMPQ R8, $0x01
-	JL   l1047
+	JL   l1454
 
-l1046:
+l1453:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -32097,9 +34188,9 @@ l1046:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1046
+	JGE          l1453
 
-l1047:
+l1454:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -32147,7 +34238,7 @@ l1047:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1039
+	JG      l1446
 	VZEROUPPER
 	RET
 
@@ -32167,7 +34258,7 @@ TEXT ·avx512Float32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1048:
+l1455:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -32233,15 +34324,15 @@ l1048:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1049
+	JZ         l1456
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1051
+	JL         l1458
 
-l1050:
+l1457:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -32385,7 +34476,7 @@ l1050:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1052
+	JB           l1459
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -32394,22 +34485,22 @@ l1050:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1052:
+l1459:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1050
+	JGE  l1457
 
-l1051:
+l1458:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1049:
+l1456:
 	CMPQ R8, $0x04
-	JL   l1054
+	JL   l1461
 
-l1053:
+l1460:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -32546,13 +34637,13 @@ l1053:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1053
+	JGE          l1460
 
-l1054:
+l1461:
 	CMPQ R8, $0x01
-	JL   l1056
+	JL   l1463
 
-l1055:
+l1462:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -32590,9 +34681,9 @@ l1055:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1055
+	JGE          l1462
 
-l1056:
+l1463:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -32648,7 +34739,7 @@ l1056:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1048
+	JG      l1455
 	VZEROUPPER
 	RET
 
@@ -32668,7 +34759,7 @@ TEXT ·avx512Float32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1057:
+l1464:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -32742,15 +34833,15 @@ l1057:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1058
+	JZ         l1465
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1060
+	JL         l1467
 
-l1059:
+l1466:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -32914,7 +35005,7 @@ l1059:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1061
+	JB           l1468
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -32923,22 +35014,22 @@ l1059:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1061:
+l1468:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1059
+	JGE  l1466
 
-l1060:
+l1467:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1058:
+l1465:
 	CMPQ R8, $0x04
-	JL   l1063
+	JL   l1470
 
-l1062:
+l1469:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -33095,13 +35186,13 @@ l1062:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1062
+	JGE          l1469
 
-l1063:
+l1470:
 	CMPQ R8, $0x01
-	JL   l1065
+	JL   l1472
 
-l1064:
+l1471:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -33144,9 +35235,9 @@ l1064:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1064
+	JGE          l1471
 
-l1065:
+l1472:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -33210,7 +35301,7 @@ l1065:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1057
+	JG      l1464
 	VZEROUPPER
 	RET
 
@@ -33230,7 +35321,7 @@ TEXT ·avx512Float32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1066:
+l1473:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33260,9 +35351,9 @@ l1066:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1068
+	JL     l1475
 
-l1067:
+l1474:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -33309,13 +35400,13 @@ l1067:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1067
+	JGE          l1474
 
-l1068:
+l1475:
 	CMPQ R12, $0x01
-	JL   l1070
+	JL   l1477
 
-l1069:
+l1476:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -33334,9 +35425,9 @@ l1069:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1069
+	JGE          l1476
 
-l1070:
+l1477:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33354,7 +35445,7 @@ l1070:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1066
+	JG      l1473
 	VZEROUPPER
 	RET
 
@@ -33374,7 +35465,7 @@ TEXT ·avx512Float32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1071:
+l1478:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33405,9 +35496,9 @@ l1071:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1073
+	JL     l1480
 
-l1072:
+l1479:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -33470,13 +35561,13 @@ l1072:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1072
+	JGE          l1479
 
-l1073:
+l1480:
 	CMPQ R12, $0x01
-	JL   l1075
+	JL   l1482
 
-l1074:
+l1481:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -33497,9 +35588,9 @@ l1074:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1074
+	JGE          l1481
 
-l1075:
+l1482:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33519,7 +35610,7 @@ l1075:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1071
+	JG      l1478
 	VZEROUPPER
 	RET
 
@@ -33539,7 +35630,7 @@ TEXT ·avx512Float32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1076:
+l1483:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33571,9 +35662,9 @@ l1076:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1078
+	JL     l1485
 
-l1077:
+l1484:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -33652,13 +35743,13 @@ l1077:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1077
+	JGE          l1484
 
-l1078:
+l1485:
 	CMPQ R12, $0x01
-	JL   l1080
+	JL   l1487
 
-l1079:
+l1486:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -33681,9 +35772,9 @@ l1079:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1079
+	JGE          l1486
 
-l1080:
+l1487:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33705,7 +35796,7 @@ l1080:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1076
+	JG      l1483
 	VZEROUPPER
 	RET
 
@@ -33725,7 +35816,7 @@ TEXT ·avx512Float32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1081:
+l1488:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33758,9 +35849,9 @@ l1081:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1083
+	JL     l1490
 
-l1082:
+l1489:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -33855,13 +35946,13 @@ l1082:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1082
+	JGE          l1489
 
-l1083:
+l1490:
 	CMPQ R12, $0x01
-	JL   l1085
+	JL   l1492
 
-l1084:
+l1491:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -33886,9 +35977,9 @@ l1084:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1084
+	JGE          l1491
 
-l1085:
+l1492:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -33912,7 +36003,7 @@ l1085:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1081
+	JG      l1488
 	VZEROUPPER
 	RET
 
@@ -33932,7 +36023,7 @@ TEXT ·avx512Float32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1086:
+l1493:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -33966,9 +36057,9 @@ l1086:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1088
+	JL     l1495
 
-l1087:
+l1494:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -34079,13 +36170,13 @@ l1087:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1087
+	JGE          l1494
 
-l1088:
+l1495:
 	CMPQ R12, $0x01
-	JL   l1090
+	JL   l1497
 
-l1089:
+l1496:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -34112,9 +36203,9 @@ l1089:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1089
+	JGE          l1496
 
-l1090:
+l1497:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34140,7 +36231,7 @@ l1090:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1086
+	JG      l1493
 	VZEROUPPER
 	RET
 
@@ -34160,7 +36251,7 @@ TEXT ·avx512Float32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1091:
+l1498:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34195,9 +36286,9 @@ l1091:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1093
+	JL     l1500
 
-l1092:
+l1499:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -34324,13 +36415,13 @@ l1092:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1092
+	JGE          l1499
 
-l1093:
+l1500:
 	CMPQ R12, $0x01
-	JL   l1095
+	JL   l1502
 
-l1094:
+l1501:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -34359,9 +36450,9 @@ l1094:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1094
+	JGE          l1501
 
-l1095:
+l1502:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34389,7 +36480,7 @@ l1095:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1091
+	JG      l1498
 	VZEROUPPER
 	RET
 
@@ -34409,7 +36500,7 @@ TEXT ·avx512Float32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1096:
+l1503:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34439,9 +36530,9 @@ l1096:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1098
+	JL     l1505
 
-l1097:
+l1504:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -34477,13 +36568,13 @@ l1097:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1097
+	JGE          l1504
 
-l1098:
+l1505:
 	CMPQ R10, $0x01
-	JL   l1100
+	JL   l1507
 
-l1099:
+l1506:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -34491,9 +36582,9 @@ l1099:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1099
+	JGE          l1506
 
-l1100:
+l1507:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34511,7 +36602,7 @@ l1100:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1096
+	JG      l1503
 	VZEROUPPER
 	RET
 
@@ -34531,7 +36622,7 @@ TEXT ·avx512Float32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1101:
+l1508:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34562,9 +36653,9 @@ l1101:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1103
+	JL     l1510
 
-l1102:
+l1509:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -34616,13 +36707,13 @@ l1102:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1102
+	JGE          l1509
 
-l1103:
+l1510:
 	CMPQ R10, $0x01
-	JL   l1105
+	JL   l1512
 
-l1104:
+l1511:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -34632,9 +36723,9 @@ l1104:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1104
+	JGE          l1511
 
-l1105:
+l1512:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34654,7 +36745,7 @@ l1105:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1101
+	JG      l1508
 	VZEROUPPER
 	RET
 
@@ -34674,7 +36765,7 @@ TEXT ·avx512Float32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1106:
+l1513:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34706,9 +36797,9 @@ l1106:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1108
+	JL     l1515
 
-l1107:
+l1514:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -34776,13 +36867,13 @@ l1107:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1107
+	JGE          l1514
 
-l1108:
+l1515:
 	CMPQ R10, $0x01
-	JL   l1110
+	JL   l1517
 
-l1109:
+l1516:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -34794,9 +36885,9 @@ l1109:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1109
+	JGE          l1516
 
-l1110:
+l1517:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -34818,7 +36909,7 @@ l1110:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1106
+	JG      l1513
 	VZEROUPPER
 	RET
 
@@ -34838,7 +36929,7 @@ TEXT ·avx512Float32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1111:
+l1518:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -34871,9 +36962,9 @@ l1111:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1113
+	JL     l1520
 
-l1112:
+l1519:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -34957,13 +37048,13 @@ l1112:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1112
+	JGE          l1519
 
-l1113:
+l1520:
 	CMPQ R10, $0x01
-	JL   l1115
+	JL   l1522
 
-l1114:
+l1521:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -34977,9 +37068,9 @@ l1114:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1114
+	JGE          l1521
 
-l1115:
+l1522:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35003,7 +37094,7 @@ l1115:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1111
+	JG      l1518
 	VZEROUPPER
 	RET
 
@@ -35023,7 +37114,7 @@ TEXT ·avx512Float32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1116:
+l1523:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -35057,9 +37148,9 @@ l1116:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1118
+	JL     l1525
 
-l1117:
+l1524:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -35159,13 +37250,13 @@ l1117:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1117
+	JGE          l1524
 
-l1118:
+l1525:
 	CMPQ R10, $0x01
-	JL   l1120
+	JL   l1527
 
-l1119:
+l1526:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -35181,9 +37272,9 @@ l1119:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1119
+	JGE          l1526
 
-l1120:
+l1527:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35209,7 +37300,7 @@ l1120:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1116
+	JG      l1523
 	VZEROUPPER
 	RET
 
@@ -35229,7 +37320,7 @@ TEXT ·avx512Float32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1121:
+l1528:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -35264,9 +37355,9 @@ l1121:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1123
+	JL     l1530
 
-l1122:
+l1529:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -35382,13 +37473,13 @@ l1122:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1122
+	JGE          l1529
 
-l1123:
+l1530:
 	CMPQ R10, $0x01
-	JL   l1125
+	JL   l1532
 
-l1124:
+l1531:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -35406,9 +37497,9 @@ l1124:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1124
+	JGE          l1531
 
-l1125:
+l1532:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35436,7 +37527,7 @@ l1125:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1121
+	JG      l1528
 	VZEROUPPER
 	RET
 
@@ -35456,7 +37547,7 @@ TEXT ·avx512Float32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1126:
+l1533:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -35490,9 +37581,9 @@ l1126:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1128
+	JL     l1535
 
-l1127:
+l1534:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -35553,13 +37644,13 @@ l1127:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1127
+	JGE          l1534
 
-l1128:
+l1535:
 	CMPQ R12, $0x01
-	JL   l1130
+	JL   l1537
 
-l1129:
+l1536:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -35578,9 +37669,9 @@ l1129:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1129
+	JGE          l1536
 
-l1130:
+l1537:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35604,7 +37695,7 @@ l1130:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1126
+	JG      l1533
 	VZEROUPPER
 	RET
 
@@ -35624,7 +37715,7 @@ TEXT ·avx512Float32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1131:
+l1538:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -35662,9 +37753,9 @@ l1131:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1133
+	JL     l1540
 
-l1132:
+l1539:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -35745,13 +37836,13 @@ l1132:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1132
+	JGE          l1539
 
-l1133:
+l1540:
 	CMPQ R12, $0x01
-	JL   l1135
+	JL   l1542
 
-l1134:
+l1541:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -35775,9 +37866,9 @@ l1134:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1134
+	JGE          l1541
 
-l1135:
+l1542:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -35809,7 +37900,7 @@ l1135:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1131
+	JG      l1538
 	VZEROUPPER
 	RET
 
@@ -35829,7 +37920,7 @@ TEXT ·avx512Float32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1136:
+l1543:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -35871,9 +37962,9 @@ l1136:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1138
+	JL     l1545
 
-l1137:
+l1544:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -35974,13 +38065,13 @@ l1137:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1137
+	JGE          l1544
 
-l1138:
+l1545:
 	CMPQ R12, $0x01
-	JL   l1140
+	JL   l1547
 
-l1139:
+l1546:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -36009,9 +38100,9 @@ l1139:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1139
+	JGE          l1546
 
-l1140:
+l1547:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36051,7 +38142,7 @@ l1140:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1136
+	JG      l1543
 	VZEROUPPER
 	RET
 
@@ -36071,7 +38162,7 @@ TEXT ·avx512Float32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1141:
+l1548:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -36117,9 +38208,9 @@ l1141:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1143
+	JL     l1550
 
-l1142:
+l1549:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -36240,13 +38331,13 @@ l1142:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1142
+	JGE          l1549
 
-l1143:
+l1550:
 	CMPQ R12, $0x01
-	JL   l1145
+	JL   l1552
 
-l1144:
+l1551:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -36280,9 +38371,9 @@ l1144:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1144
+	JGE          l1551
 
-l1145:
+l1552:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36330,7 +38421,7 @@ l1145:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1141
+	JG      l1548
 	VZEROUPPER
 	RET
 
@@ -36350,7 +38441,7 @@ TEXT ·avx512Float32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1146:
+l1553:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -36400,9 +38491,9 @@ l1146:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1148
+	JL     l1555
 
-l1147:
+l1554:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -36543,13 +38634,13 @@ l1147:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1147
+	JGE          l1554
 
-l1148:
+l1555:
 	CMPQ R12, $0x01
-	JL   l1150
+	JL   l1557
 
-l1149:
+l1556:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -36588,9 +38679,9 @@ l1149:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1149
+	JGE          l1556
 
-l1150:
+l1557:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36646,7 +38737,7 @@ l1150:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1146
+	JG      l1553
 	VZEROUPPER
 	RET
 
@@ -36666,7 +38757,7 @@ TEXT ·avx512Float32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1151:
+l1558:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -36720,9 +38811,9 @@ l1151:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l1153
+	JL     l1560
 
-l1152:
+l1559:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -36883,13 +38974,13 @@ l1152:
 	ADDQ         $0x00000010, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l1152
+	JGE          l1559
 
-l1153:
+l1560:
 	CMPQ R12, $0x01
-	JL   l1155
+	JL   l1562
 
-l1154:
+l1561:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -36933,9 +39024,9 @@ l1154:
 	ADDQ         $0x00000004, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1154
+	JGE          l1561
 
-l1155:
+l1562:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -36999,7 +39090,7 @@ l1155:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1151
+	JG      l1558
 	VZEROUPPER
 	RET
 
@@ -37014,7 +39105,7 @@ TEXT ·avx512Float32Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1156:
+l1563:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -37035,9 +39126,9 @@ l1156:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1158
+	JL     l1565
 
-l1157:
+l1564:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -37204,9 +39295,9 @@ l1157:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1157
+	JGE             l1564
 
-l1158:
+l1565:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37231,7 +39322,7 @@ l1158:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1156
+	JL      l1563
 	VZEROUPPER
 	RET
 
@@ -37246,7 +39337,7 @@ TEXT ·avx512Float32Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1159:
+l1566:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -37269,9 +39360,9 @@ l1159:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1161
+	JL     l1568
 
-l1160:
+l1567:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -37470,9 +39561,9 @@ l1160:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1160
+	JGE             l1567
 
-l1161:
+l1568:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37501,7 +39592,7 @@ l1161:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1159
+	JL      l1566
 	VZEROUPPER
 	RET
 
@@ -37516,7 +39607,7 @@ TEXT ·avx512Float32Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1162:
+l1569:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -37541,9 +39632,9 @@ l1162:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1164
+	JL     l1571
 
-l1163:
+l1570:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -37774,9 +39865,9 @@ l1163:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1163
+	JGE             l1570
 
-l1164:
+l1571:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -37809,7 +39900,7 @@ l1164:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1162
+	JL      l1569
 	VZEROUPPER
 	RET
 
@@ -37824,7 +39915,7 @@ TEXT ·avx512Float32Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1165:
+l1572:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -37851,9 +39942,9 @@ l1165:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1167
+	JL     l1574
 
-l1166:
+l1573:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -38116,9 +40207,9 @@ l1166:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1166
+	JGE             l1573
 
-l1167:
+l1574:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38155,7 +40246,7 @@ l1167:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1165
+	JL      l1572
 	VZEROUPPER
 	RET
 
@@ -38170,7 +40261,7 @@ TEXT ·avx512Float32Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1168:
+l1575:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -38199,9 +40290,9 @@ l1168:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1170
+	JL     l1577
 
-l1169:
+l1576:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -38496,9 +40587,9 @@ l1169:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1169
+	JGE             l1576
 
-l1170:
+l1577:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38539,7 +40630,7 @@ l1170:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1168
+	JL      l1575
 	VZEROUPPER
 	RET
 
@@ -38554,7 +40645,7 @@ TEXT ·avx512Float32Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1171:
+l1578:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -38585,9 +40676,9 @@ l1171:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1173
+	JL     l1580
 
-l1172:
+l1579:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -38914,9 +41005,9 @@ l1172:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1172
+	JGE             l1579
 
-l1173:
+l1580:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -38961,7 +41052,7 @@ l1173:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1171
+	JL      l1578
 	VZEROUPPER
 	RET
 
@@ -38981,7 +41072,7 @@ TEXT ·avx512Float32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1174:
+l1581:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39013,9 +41104,9 @@ l1174:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1176
+	JL      l1583
 
-l1175:
+l1582:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -39082,13 +41173,13 @@ l1175:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1175
+	JGE          l1582
 
-l1176:
+l1583:
 	CMPQ R13, $0x01
-	JL   l1178
+	JL   l1585
 
-l1177:
+l1584:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -39107,9 +41198,9 @@ l1177:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1177
+	JGE          l1584
 
-l1178:
+l1585:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39123,7 +41214,7 @@ l1178:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1174
+	JG      l1581
 	VZEROUPPER
 	RET
 
@@ -39143,7 +41234,7 @@ TEXT ·avx512Float32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1179:
+l1586:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39179,9 +41270,9 @@ l1179:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1181
+	JL      l1588
 
-l1180:
+l1587:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -39268,13 +41359,13 @@ l1180:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1180
+	JGE          l1587
 
-l1181:
+l1588:
 	CMPQ R13, $0x01
-	JL   l1183
+	JL   l1590
 
-l1182:
+l1589:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -39298,9 +41389,9 @@ l1182:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1182
+	JGE          l1589
 
-l1183:
+l1590:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39318,7 +41409,7 @@ l1183:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1179
+	JG      l1586
 	VZEROUPPER
 	RET
 
@@ -39338,7 +41429,7 @@ TEXT ·avx512Float32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1184:
+l1591:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39378,9 +41469,9 @@ l1184:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1186
+	JL      l1593
 
-l1185:
+l1592:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -39487,13 +41578,13 @@ l1185:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1185
+	JGE          l1592
 
-l1186:
+l1593:
 	CMPQ R13, $0x01
-	JL   l1188
+	JL   l1595
 
-l1187:
+l1594:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -39522,9 +41613,9 @@ l1187:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1187
+	JGE          l1594
 
-l1188:
+l1595:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39546,7 +41637,7 @@ l1188:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1184
+	JG      l1591
 	VZEROUPPER
 	RET
 
@@ -39566,7 +41657,7 @@ TEXT ·avx512Float32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1189:
+l1596:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39610,9 +41701,9 @@ l1189:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1191
+	JL      l1598
 
-l1190:
+l1597:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -39739,13 +41830,13 @@ l1190:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1190
+	JGE          l1597
 
-l1191:
+l1598:
 	CMPQ R13, $0x01
-	JL   l1193
+	JL   l1600
 
-l1192:
+l1599:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -39779,9 +41870,9 @@ l1192:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1192
+	JGE          l1599
 
-l1193:
+l1600:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -39807,7 +41898,7 @@ l1193:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1189
+	JG      l1596
 	VZEROUPPER
 	RET
 
@@ -39827,7 +41918,7 @@ TEXT ·avx512Float32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1194:
+l1601:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -39875,9 +41966,9 @@ l1194:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1196
+	JL      l1603
 
-l1195:
+l1602:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -40024,13 +42115,13 @@ l1195:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1195
+	JGE          l1602
 
-l1196:
+l1603:
 	CMPQ R13, $0x01
-	JL   l1198
+	JL   l1605
 
-l1197:
+l1604:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -40069,9 +42160,9 @@ l1197:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1197
+	JGE          l1604
 
-l1198:
+l1605:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -40101,7 +42192,7 @@ l1198:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1194
+	JG      l1601
 	VZEROUPPER
 	RET
 
@@ -40121,7 +42212,7 @@ TEXT ·avx512Float32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1199:
+l1606:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -40173,9 +42264,9 @@ l1199:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1201
+	JL      l1608
 
-l1200:
+l1607:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -40342,13 +42433,13 @@ l1200:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1200
+	JGE          l1607
 
-l1201:
+l1608:
 	CMPQ R13, $0x01
-	JL   l1203
+	JL   l1610
 
-l1202:
+l1609:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -40392,9 +42483,9 @@ l1202:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1202
+	JGE          l1609
 
-l1203:
+l1610:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -40428,7 +42519,7 @@ l1203:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1199
+	JG      l1606
 	VZEROUPPER
 	RET
 
@@ -40451,13 +42542,13 @@ TEXT ·avx512Float32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1204:
+l1611:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1205:
+l1612:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VCVTPH2PS  (DI), Z0
@@ -40471,11 +42562,11 @@ l1205:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1205
+	JG         l1612
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1204
+	JG         l1611
 	VZEROUPPER
 	RET
 
@@ -40497,9 +42588,9 @@ TEXT ·avx512Float32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x08
-	JL   l1207
+	JL   l1614
 
-l1206:
+l1613:
 	MOVQ            SI, R9
 	MOVQ            R9, R10
 	LEAQ            (R10)(AX*4), R9
@@ -40576,9 +42667,9 @@ l1206:
 	ADDQ            $0x10, SI
 	SUBQ            $0x08, R8
 	CMPQ            R8, $0x08
-	JGE             l1206
+	JGE             l1613
 
-l1207:
+l1614:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -40601,7 +42692,7 @@ TEXT ·avx512Float32Dots1Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1208:
+l1615:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -40622,9 +42713,9 @@ l1208:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1210
+	JL     l1617
 
-l1209:
+l1616:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -40791,9 +42882,9 @@ l1209:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1209
+	JGE             l1616
 
-l1210:
+l1617:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -40818,7 +42909,7 @@ l1210:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1208
+	JL      l1615
 	VZEROUPPER
 	RET
 
@@ -40833,7 +42924,7 @@ TEXT ·avx512Float32Dots2Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1211:
+l1618:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -40856,9 +42947,9 @@ l1211:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1213
+	JL     l1620
 
-l1212:
+l1619:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -41057,9 +43148,9 @@ l1212:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1212
+	JGE             l1619
 
-l1213:
+l1620:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41088,7 +43179,7 @@ l1213:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1211
+	JL      l1618
 	VZEROUPPER
 	RET
 
@@ -41103,7 +43194,7 @@ TEXT ·avx512Float32Dots3Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1214:
+l1621:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -41128,9 +43219,9 @@ l1214:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1216
+	JL     l1623
 
-l1215:
+l1622:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -41361,9 +43452,9 @@ l1215:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1215
+	JGE             l1622
 
-l1216:
+l1623:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41396,7 +43487,7 @@ l1216:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1214
+	JL      l1621
 	VZEROUPPER
 	RET
 
@@ -41411,7 +43502,7 @@ TEXT ·avx512Float32Dots4Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1217:
+l1624:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -41438,9 +43529,9 @@ l1217:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1219
+	JL     l1626
 
-l1218:
+l1625:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -41703,9 +43794,9 @@ l1218:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1218
+	JGE             l1625
 
-l1219:
+l1626:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -41742,7 +43833,7 @@ l1219:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1217
+	JL      l1624
 	VZEROUPPER
 	RET
 
@@ -41757,7 +43848,7 @@ TEXT ·avx512Float32Dots5Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1220:
+l1627:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -41786,9 +43877,9 @@ l1220:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1222
+	JL     l1629
 
-l1221:
+l1628:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -42083,9 +44174,9 @@ l1221:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1221
+	JGE             l1628
 
-l1222:
+l1629:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42126,7 +44217,7 @@ l1222:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1220
+	JL      l1627
 	VZEROUPPER
 	RET
 
@@ -42141,7 +44232,7 @@ TEXT ·avx512Float32Dots6Float16(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1223:
+l1630:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -42172,9 +44263,9 @@ l1223:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1225
+	JL     l1632
 
-l1224:
+l1631:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -42501,9 +44592,9 @@ l1224:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1224
+	JGE             l1631
 
-l1225:
+l1632:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -42548,7 +44639,7 @@ l1225:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1223
+	JL      l1630
 	VZEROUPPER
 	RET
 
@@ -42568,7 +44659,7 @@ TEXT ·avx512Float32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1226:
+l1633:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42600,9 +44691,9 @@ l1226:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1228
+	JL      l1635
 
-l1227:
+l1634:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -42661,13 +44752,13 @@ l1227:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1227
+	JGE          l1634
 
-l1228:
+l1635:
 	CMPQ R13, $0x01
-	JL   l1230
+	JL   l1637
 
-l1229:
+l1636:
 	VCVTPH2PS    (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z5
@@ -42684,9 +44775,9 @@ l1229:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1229
+	JGE          l1636
 
-l1230:
+l1637:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42700,7 +44791,7 @@ l1230:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1226
+	JG      l1633
 	VZEROUPPER
 	RET
 
@@ -42720,7 +44811,7 @@ TEXT ·avx512Float32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1231:
+l1638:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42756,9 +44847,9 @@ l1231:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1233
+	JL      l1640
 
-l1232:
+l1639:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -42837,13 +44928,13 @@ l1232:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1232
+	JGE          l1639
 
-l1233:
+l1640:
 	CMPQ R13, $0x01
-	JL   l1235
+	JL   l1642
 
-l1234:
+l1641:
 	VCVTPH2PS    (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z9
@@ -42865,9 +44956,9 @@ l1234:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1234
+	JGE          l1641
 
-l1235:
+l1642:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -42885,7 +44976,7 @@ l1235:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1231
+	JG      l1638
 	VZEROUPPER
 	RET
 
@@ -42905,7 +44996,7 @@ TEXT ·avx512Float32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1236:
+l1643:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -42945,9 +45036,9 @@ l1236:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1238
+	JL      l1645
 
-l1237:
+l1644:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -43046,13 +45137,13 @@ l1237:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1237
+	JGE          l1644
 
-l1238:
+l1645:
 	CMPQ R13, $0x01
-	JL   l1240
+	JL   l1647
 
-l1239:
+l1646:
 	VCVTPH2PS    (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z13
@@ -43079,9 +45170,9 @@ l1239:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1239
+	JGE          l1646
 
-l1240:
+l1647:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43103,7 +45194,7 @@ l1240:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1236
+	JG      l1643
 	VZEROUPPER
 	RET
 
@@ -43123,7 +45214,7 @@ TEXT ·avx512Float32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1241:
+l1648:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43167,9 +45258,9 @@ l1241:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1243
+	JL      l1650
 
-l1242:
+l1649:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -43288,13 +45379,13 @@ l1242:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1242
+	JGE          l1649
 
-l1243:
+l1650:
 	CMPQ R13, $0x01
-	JL   l1245
+	JL   l1652
 
-l1244:
+l1651:
 	VCVTPH2PS    (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z17
@@ -43326,9 +45417,9 @@ l1244:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1244
+	JGE          l1651
 
-l1245:
+l1652:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43354,7 +45445,7 @@ l1245:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1241
+	JG      l1648
 	VZEROUPPER
 	RET
 
@@ -43374,7 +45465,7 @@ TEXT ·avx512Float32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1246:
+l1653:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43422,9 +45513,9 @@ l1246:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1248
+	JL      l1655
 
-l1247:
+l1654:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -43563,13 +45654,13 @@ l1247:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1247
+	JGE          l1654
 
-l1248:
+l1655:
 	CMPQ R13, $0x01
-	JL   l1250
+	JL   l1657
 
-l1249:
+l1656:
 	VCVTPH2PS    (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z21
@@ -43606,9 +45697,9 @@ l1249:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1249
+	JGE          l1656
 
-l1250:
+l1657:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43638,7 +45729,7 @@ l1250:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1246
+	JG      l1653
 	VZEROUPPER
 	RET
 
@@ -43658,7 +45749,7 @@ TEXT ·avx512Float32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1251:
+l1658:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -43710,9 +45801,9 @@ l1251:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1253
+	JL      l1660
 
-l1252:
+l1659:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -43871,13 +45962,13 @@ l1252:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1252
+	JGE          l1659
 
-l1253:
+l1660:
 	CMPQ R13, $0x01
-	JL   l1255
+	JL   l1662
 
-l1254:
+l1661:
 	VCVTPH2PS    (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VCVTPH2PS    32(R11), Z25
@@ -43919,9 +46010,9 @@ l1254:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1254
+	JGE          l1661
 
-l1255:
+l1662:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -43955,7 +46046,7 @@ l1255:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1251
+	JG      l1658
 	VZEROUPPER
 	RET
 
@@ -43978,13 +46069,13 @@ TEXT ·avx512Float32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l1256:
+l1663:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l1257:
+l1664:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	VPMOVZXWD  (DI), Z0
@@ -44002,11 +46093,11 @@ l1257:
 	ADDQ       $0x00000080, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l1257
+	JG         l1664
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l1256
+	JG         l1663
 	VZEROUPPER
 	RET
 
@@ -44030,9 +46121,9 @@ TEXT ·avx512Float32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVQ         t+0(FP), R8
 	MOVQ         48(R8), R8
 	CMPQ         R8, $0x10
-	JL           l1259
+	JL           l1666
 
-l1258:
+l1665:
 	MOVQ            SI, R9
 	MOVQ            R9, R10
 	LEAQ            (R10)(AX*4), R9
@@ -44133,9 +46224,9 @@ l1258:
 	ADDQ            $0x20, SI
 	SUBQ            $0x10, R8
 	CMPQ            R8, $0x10
-	JGE             l1258
+	JGE             l1665
 
-l1259:
+l1666:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -44163,7 +46254,7 @@ TEXT ·avx512Float32Dots1BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1260:
+l1667:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	MOVQ   t+0(FP), SI
@@ -44184,9 +46275,9 @@ l1260:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x10
-	JL     l1262
+	JL     l1669
 
-l1261:
+l1668:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -44417,9 +46508,9 @@ l1261:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R10
 	CMPQ            R10, $0x10
-	JGE             l1261
+	JGE             l1668
 
-l1262:
+l1669:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -44444,7 +46535,7 @@ l1262:
 	VMOVUPS Z2, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1260
+	JL      l1667
 	VZEROUPPER
 	RET
 
@@ -44461,7 +46552,7 @@ TEXT ·avx512Float32Dots2BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1263:
+l1670:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -44484,9 +46575,9 @@ l1263:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1265
+	JL     l1672
 
-l1264:
+l1671:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -44781,9 +46872,9 @@ l1264:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1264
+	JGE             l1671
 
-l1265:
+l1672:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -44812,7 +46903,7 @@ l1265:
 	VMOVUPS Z4, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1263
+	JL      l1670
 	VZEROUPPER
 	RET
 
@@ -44829,7 +46920,7 @@ TEXT ·avx512Float32Dots3BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1266:
+l1673:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -44854,9 +46945,9 @@ l1266:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1268
+	JL     l1675
 
-l1267:
+l1674:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -45215,9 +47306,9 @@ l1267:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1267
+	JGE             l1674
 
-l1268:
+l1675:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -45250,7 +47341,7 @@ l1268:
 	VMOVUPS Z6, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1266
+	JL      l1673
 	VZEROUPPER
 	RET
 
@@ -45267,7 +47358,7 @@ TEXT ·avx512Float32Dots4BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1269:
+l1676:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -45294,9 +47385,9 @@ l1269:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1271
+	JL     l1678
 
-l1270:
+l1677:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -45719,9 +47810,9 @@ l1270:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1270
+	JGE             l1677
 
-l1271:
+l1678:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -45758,7 +47849,7 @@ l1271:
 	VMOVUPS Z8, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1269
+	JL      l1676
 	VZEROUPPER
 	RET
 
@@ -45775,7 +47866,7 @@ TEXT ·avx512Float32Dots5BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1272:
+l1679:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -45804,9 +47895,9 @@ l1272:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1274
+	JL     l1681
 
-l1273:
+l1680:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -46293,9 +48384,9 @@ l1273:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1273
+	JGE             l1680
 
-l1274:
+l1681:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -46336,7 +48427,7 @@ l1274:
 	VMOVUPS Z10, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1272
+	JL      l1679
 	VZEROUPPER
 	RET
 
@@ -46353,7 +48444,7 @@ TEXT ·avx512Float32Dots6BFloat16(SB), NOSPLIT, $0-8
 	VPSLLD       $0x10, Z0, Z0
 	XORQ         CX, CX
 
-l1275:
+l1682:
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
 	VXORPS Z3, Z3, Z3
@@ -46384,9 +48475,9 @@ l1275:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x10
-	JL     l1277
+	JL     l1684
 
-l1276:
+l1683:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -46937,9 +49028,9 @@ l1276:
 	ADDQ            $0x00000040, SI
 	SUBQ            $0x10, R11
 	CMPQ            R11, $0x10
-	JGE             l1276
+	JGE             l1683
 
-l1277:
+l1684:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -46984,7 +49075,7 @@ l1277:
 	VMOVUPS Z12, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1275
+	JL      l1682
 	VZEROUPPER
 	RET
 
@@ -47004,7 +49095,7 @@ TEXT ·avx512Float32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1278:
+l1685:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47036,9 +49127,9 @@ l1278:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1280
+	JL      l1687
 
-l1279:
+l1686:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -47113,13 +49204,13 @@ l1279:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1279
+	JGE          l1686
 
-l1280:
+l1687:
 	CMPQ R13, $0x01
-	JL   l1282
+	JL   l1689
 
-l1281:
+l1688:
 	VPMOVZXWD    (R11), Z4
 	VPSLLD       $0x10, Z4, Z4
 	PREFETCHT1   (R11)(R9*1)
@@ -47140,9 +49231,9 @@ l1281:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1281
+	JGE          l1688
 
-l1282:
+l1689:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -47156,7 +49247,7 @@ l1282:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1278
+	JG      l1685
 	VZEROUPPER
 	RET
 
@@ -47176,7 +49267,7 @@ TEXT ·avx512Float32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1283:
+l1690:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47212,9 +49303,9 @@ l1283:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1285
+	JL      l1692
 
-l1284:
+l1691:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -47309,13 +49400,13 @@ l1284:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1284
+	JGE          l1691
 
-l1285:
+l1692:
 	CMPQ R13, $0x01
-	JL   l1287
+	JL   l1694
 
-l1286:
+l1693:
 	VPMOVZXWD    (R11), Z8
 	VPSLLD       $0x10, Z8, Z8
 	PREFETCHT1   (R11)(R9*1)
@@ -47341,9 +49432,9 @@ l1286:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1286
+	JGE          l1693
 
-l1287:
+l1694:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -47361,7 +49452,7 @@ l1287:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1283
+	JG      l1690
 	VZEROUPPER
 	RET
 
@@ -47381,7 +49472,7 @@ TEXT ·avx512Float32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1288:
+l1695:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47421,9 +49512,9 @@ l1288:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1290
+	JL      l1697
 
-l1289:
+l1696:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -47538,13 +49629,13 @@ l1289:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1289
+	JGE          l1696
 
-l1290:
+l1697:
 	CMPQ R13, $0x01
-	JL   l1292
+	JL   l1699
 
-l1291:
+l1698:
 	VPMOVZXWD    (R11), Z12
 	VPSLLD       $0x10, Z12, Z12
 	PREFETCHT1   (R11)(R9*1)
@@ -47575,9 +49666,9 @@ l1291:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1291
+	JGE          l1698
 
-l1292:
+l1699:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -47599,7 +49690,7 @@ l1292:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1288
+	JG      l1695
 	VZEROUPPER
 	RET
 
@@ -47619,7 +49710,7 @@ TEXT ·avx512Float32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1293:
+l1700:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47663,9 +49754,9 @@ l1293:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1295
+	JL      l1702
 
-l1294:
+l1701:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -47800,13 +49891,13 @@ l1294:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1294
+	JGE          l1701
 
-l1295:
+l1702:
 	CMPQ R13, $0x01
-	JL   l1297
+	JL   l1704
 
-l1296:
+l1703:
 	VPMOVZXWD    (R11), Z16
 	VPSLLD       $0x10, Z16, Z16
 	PREFETCHT1   (R11)(R9*1)
@@ -47842,9 +49933,9 @@ l1296:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1296
+	JGE          l1703
 
-l1297:
+l1704:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -47870,7 +49961,7 @@ l1297:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1293
+	JG      l1700
 	VZEROUPPER
 	RET
 
@@ -47890,7 +49981,7 @@ TEXT ·avx512Float32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1298:
+l1705:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -47938,9 +50029,9 @@ l1298:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1300
+	JL      l1707
 
-l1299:
+l1706:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -48095,13 +50186,13 @@ l1299:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1299
+	JGE          l1706
 
-l1300:
+l1707:
 	CMPQ R13, $0x01
-	JL   l1302
+	JL   l1709
 
-l1301:
+l1708:
 	VPMOVZXWD    (R11), Z20
 	VPSLLD       $0x10, Z20, Z20
 	PREFETCHT1   (R11)(R9*1)
@@ -48142,9 +50233,9 @@ l1301:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1301
+	JGE          l1708
 
-l1302:
+l1709:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -48174,7 +50265,7 @@ l1302:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1298
+	JG      l1705
 	VZEROUPPER
 	RET
 
@@ -48194,7 +50285,7 @@ TEXT ·avx512Float32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1303:
+l1710:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -48246,9 +50337,9 @@ l1303:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1305
+	JL      l1712
 
-l1304:
+l1711:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -48423,13 +50514,13 @@ l1304:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1304
+	JGE          l1711
 
-l1305:
+l1712:
 	CMPQ R13, $0x01
-	JL   l1307
+	JL   l1714
 
-l1306:
+l1713:
 	VPMOVZXWD    (R11), Z24
 	VPSLLD       $0x10, Z24, Z24
 	PREFETCHT1   (R11)(R9*1)
@@ -48475,9 +50566,9 @@ l1306:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1306
+	JGE          l1713
 
-l1307:
+l1714:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -48511,7 +50602,7 @@ l1307:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1303
+	JG      l1710
 	VZEROUPPER
 	RET
 
@@ -48531,7 +50622,7 @@ TEXT ·avx512Float32Multiply1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1308:
+l1715:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48565,15 +50656,15 @@ l1308:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1309
+	JZ         l1716
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1311
+	JL         l1718
 
-l1310:
+l1717:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -48641,7 +50732,7 @@ l1310:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1312
+	JB           l1719
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -48650,22 +50741,22 @@ l1310:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1312:
+l1719:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1310
+	JGE  l1717
 
-l1311:
+l1718:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1309:
+l1716:
 	CMPQ R11, $0x04
-	JL   l1314
+	JL   l1721
 
-l1313:
+l1720:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -48726,13 +50817,13 @@ l1313:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1313
+	JGE          l1720
 
-l1314:
+l1721:
 	CMPQ R11, $0x01
-	JL   l1316
+	JL   l1723
 
-l1315:
+l1722:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -48754,9 +50845,9 @@ l1315:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1315
+	JGE          l1722
 
-l1316:
+l1723:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -48780,7 +50871,7 @@ l1316:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1308
+	JG      l1715
 	VZEROUPPER
 	RET
 
@@ -48800,7 +50891,7 @@ TEXT ·avx512Float32Multiply2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1317:
+l1724:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -48842,15 +50933,15 @@ l1317:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1318
+	JZ         l1725
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1320
+	JL         l1727
 
-l1319:
+l1726:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -48938,7 +51029,7 @@ l1319:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1321
+	JB           l1728
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -48947,22 +51038,22 @@ l1319:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1321:
+l1728:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1319
+	JGE  l1726
 
-l1320:
+l1727:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1318:
+l1725:
 	CMPQ R11, $0x04
-	JL   l1323
+	JL   l1730
 
-l1322:
+l1729:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -49043,13 +51134,13 @@ l1322:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1322
+	JGE          l1729
 
-l1323:
+l1730:
 	CMPQ R11, $0x01
-	JL   l1325
+	JL   l1732
 
-l1324:
+l1731:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -49076,9 +51167,9 @@ l1324:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1324
+	JGE          l1731
 
-l1325:
+l1732:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -49110,7 +51201,7 @@ l1325:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1317
+	JG      l1724
 	VZEROUPPER
 	RET
 
@@ -49130,7 +51221,7 @@ TEXT ·avx512Float32Multiply3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1326:
+l1733:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -49180,15 +51271,15 @@ l1326:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1327
+	JZ         l1734
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1329
+	JL         l1736
 
-l1328:
+l1735:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -49296,7 +51387,7 @@ l1328:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1330
+	JB           l1737
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -49305,22 +51396,22 @@ l1328:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1330:
+l1737:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1328
+	JGE  l1735
 
-l1329:
+l1736:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1327:
+l1734:
 	CMPQ R11, $0x04
-	JL   l1332
+	JL   l1739
 
-l1331:
+l1738:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -49421,13 +51512,13 @@ l1331:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1331
+	JGE          l1738
 
-l1332:
+l1739:
 	CMPQ R11, $0x01
-	JL   l1334
+	JL   l1741
 
-l1333:
+l1740:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -49459,9 +51550,9 @@ l1333:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1333
+	JGE          l1740
 
-l1334:
+l1741:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -49501,7 +51592,7 @@ l1334:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1326
+	JG      l1733
 	VZEROUPPER
 	RET
 
@@ -49521,7 +51612,7 @@ TEXT ·avx512Float32Multiply4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1335:
+l1742:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -49579,15 +51670,15 @@ l1335:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1336
+	JZ         l1743
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1338
+	JL         l1745
 
-l1337:
+l1744:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -49715,7 +51806,7 @@ l1337:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1339
+	JB           l1746
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -49724,22 +51815,22 @@ l1337:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1339:
+l1746:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1337
+	JGE  l1744
 
-l1338:
+l1745:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1336:
+l1743:
 	CMPQ R11, $0x04
-	JL   l1341
+	JL   l1748
 
-l1340:
+l1747:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -49860,13 +51951,13 @@ l1340:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1340
+	JGE          l1747
 
-l1341:
+l1748:
 	CMPQ R11, $0x01
-	JL   l1343
+	JL   l1750
 
-l1342:
+l1749:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -49903,9 +51994,9 @@ l1342:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1342
+	JGE          l1749
 
-l1343:
+l1750:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -49953,7 +52044,7 @@ l1343:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1335
+	JG      l1742
 	VZEROUPPER
 	RET
 
@@ -49973,7 +52064,7 @@ TEXT ·avx512Float32Multiply5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1344:
+l1751:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -50039,15 +52130,15 @@ l1344:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1345
+	JZ         l1752
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1347
+	JL         l1754
 
-l1346:
+l1753:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -50195,7 +52286,7 @@ l1346:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1348
+	JB           l1755
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -50204,22 +52295,22 @@ l1346:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1348:
+l1755:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1346
+	JGE  l1753
 
-l1347:
+l1754:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1345:
+l1752:
 	CMPQ R11, $0x04
-	JL   l1350
+	JL   l1757
 
-l1349:
+l1756:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -50360,13 +52451,13 @@ l1349:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1349
+	JGE          l1756
 
-l1350:
+l1757:
 	CMPQ R11, $0x01
-	JL   l1352
+	JL   l1759
 
-l1351:
+l1758:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -50408,9 +52499,9 @@ l1351:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1351
+	JGE          l1758
 
-l1352:
+l1759:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -50466,7 +52557,7 @@ l1352:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1344
+	JG      l1751
 	VZEROUPPER
 	RET
 
@@ -50486,7 +52577,7 @@ TEXT ·avx512Float32Multiply6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1353:
+l1760:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -50560,15 +52651,15 @@ l1353:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l1354
+	JZ         l1761
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l1356
+	JL         l1763
 
-l1355:
+l1762:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -50736,7 +52827,7 @@ l1355:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l1357
+	JB           l1764
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -50745,22 +52836,22 @@ l1355:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l1357:
+l1764:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l1355
+	JGE  l1762
 
-l1356:
+l1763:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l1354:
+l1761:
 	CMPQ R11, $0x04
-	JL   l1359
+	JL   l1766
 
-l1358:
+l1765:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -50921,13 +53012,13 @@ l1358:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l1358
+	JGE          l1765
 
-l1359:
+l1766:
 	CMPQ R11, $0x01
-	JL   l1361
+	JL   l1768
 
-l1360:
+l1767:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -50974,9 +53065,9 @@ l1360:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l1360
+	JGE          l1767
 
-l1361:
+l1768:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -51040,7 +53131,7 @@ l1361:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1353
+	JG      l1760
 	VZEROUPPER
 	RET
 
@@ -51060,7 +53151,7 @@ TEXT ·avx512Float32MultiplyPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1362:
+l1769:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -51094,15 +53185,15 @@ l1362:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1363
+	JZ         l1770
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1365
+	JL         l1772
 
-l1364:
+l1771:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -51166,7 +53257,7 @@ l1364:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1366
+	JB           l1773
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -51175,22 +53266,22 @@ l1364:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1366:
+l1773:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1364
+	JGE  l1771
 
-l1365:
+l1772:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1363:
+l1770:
 	CMPQ R8, $0x04
-	JL   l1368
+	JL   l1775
 
-l1367:
+l1774:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -51247,13 +53338,13 @@ l1367:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1367
+	JGE          l1774
 
-l1368:
+l1775:
 	CMPQ R8, $0x01
-	JL   l1370
+	JL   l1777
 
-l1369:
+l1776:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -51271,9 +53362,9 @@ l1369:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1369
+	JGE          l1776
 
-l1370:
+l1777:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -51297,7 +53388,7 @@ l1370:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1362
+	JG      l1769
 	VZEROUPPER
 	RET
 
@@ -51317,7 +53408,7 @@ TEXT ·avx512Float32MultiplyPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1371:
+l1778:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -51359,15 +53450,15 @@ l1371:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1372
+	JZ         l1779
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1374
+	JL         l1781
 
-l1373:
+l1780:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -51451,7 +53542,7 @@ l1373:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1375
+	JB           l1782
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -51460,22 +53551,22 @@ l1373:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1375:
+l1782:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1373
+	JGE  l1780
 
-l1374:
+l1781:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1372:
+l1779:
 	CMPQ R8, $0x04
-	JL   l1377
+	JL   l1784
 
-l1376:
+l1783:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -51552,13 +53643,13 @@ l1376:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1376
+	JGE          l1783
 
-l1377:
+l1784:
 	CMPQ R8, $0x01
-	JL   l1379
+	JL   l1786
 
-l1378:
+l1785:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -51581,9 +53672,9 @@ l1378:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1378
+	JGE          l1785
 
-l1379:
+l1786:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -51615,7 +53706,7 @@ l1379:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1371
+	JG      l1778
 	VZEROUPPER
 	RET
 
@@ -51635,7 +53726,7 @@ TEXT ·avx512Float32MultiplyPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1380:
+l1787:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -51685,15 +53776,15 @@ l1380:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1381
+	JZ         l1788
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1383
+	JL         l1790
 
-l1382:
+l1789:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -51797,7 +53888,7 @@ l1382:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1384
+	JB           l1791
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -51806,22 +53897,22 @@ l1382:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1384:
+l1791:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1382
+	JGE  l1789
 
-l1383:
+l1790:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1381:
+l1788:
 	CMPQ R8, $0x04
-	JL   l1386
+	JL   l1793
 
-l1385:
+l1792:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -51918,13 +54009,13 @@ l1385:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1385
+	JGE          l1792
 
-l1386:
+l1793:
 	CMPQ R8, $0x01
-	JL   l1388
+	JL   l1795
 
-l1387:
+l1794:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -51952,9 +54043,9 @@ l1387:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1387
+	JGE          l1794
 
-l1388:
+l1795:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -51994,7 +54085,7 @@ l1388:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1380
+	JG      l1787
 	VZEROUPPER
 	RET
 
@@ -52014,7 +54105,7 @@ TEXT ·avx512Float32MultiplyPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1389:
+l1796:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -52072,15 +54163,15 @@ l1389:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1390
+	JZ         l1797
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1392
+	JL         l1799
 
-l1391:
+l1798:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -52204,7 +54295,7 @@ l1391:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1393
+	JB           l1800
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -52213,22 +54304,22 @@ l1391:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1393:
+l1800:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1391
+	JGE  l1798
 
-l1392:
+l1799:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1390:
+l1797:
 	CMPQ R8, $0x04
-	JL   l1395
+	JL   l1802
 
-l1394:
+l1801:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -52345,13 +54436,13 @@ l1394:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1394
+	JGE          l1801
 
-l1395:
+l1802:
 	CMPQ R8, $0x01
-	JL   l1397
+	JL   l1804
 
-l1396:
+l1803:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -52384,9 +54475,9 @@ l1396:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1396
+	JGE          l1803
 
-l1397:
+l1804:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -52434,7 +54525,7 @@ l1397:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1389
+	JG      l1796
 	VZEROUPPER
 	RET
 
@@ -52454,7 +54545,7 @@ TEXT ·avx512Float32MultiplyPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1398:
+l1805:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -52520,15 +54611,15 @@ l1398:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1399
+	JZ         l1806
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1401
+	JL         l1808
 
-l1400:
+l1807:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -52672,7 +54763,7 @@ l1400:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1402
+	JB           l1809
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -52681,22 +54772,22 @@ l1400:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1402:
+l1809:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1400
+	JGE  l1807
 
-l1401:
+l1808:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1399:
+l1806:
 	CMPQ R8, $0x04
-	JL   l1404
+	JL   l1811
 
-l1403:
+l1810:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -52833,13 +54924,13 @@ l1403:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1403
+	JGE          l1810
 
-l1404:
+l1811:
 	CMPQ R8, $0x01
-	JL   l1406
+	JL   l1813
 
-l1405:
+l1812:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -52877,9 +54968,9 @@ l1405:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1405
+	JGE          l1812
 
-l1406:
+l1813:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -52935,7 +55026,7 @@ l1406:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1398
+	JG      l1805
 	VZEROUPPER
 	RET
 
@@ -52955,7 +55046,7 @@ TEXT ·avx512Float32MultiplyPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l1407:
+l1814:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x02, R8
@@ -53029,15 +55120,15 @@ l1407:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l1408
+	JZ         l1815
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l1410
+	JL         l1817
 
-l1409:
+l1816:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -53201,7 +55292,7 @@ l1409:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l1411
+	JB           l1818
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -53210,22 +55301,22 @@ l1409:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l1411:
+l1818:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l1409
+	JGE  l1816
 
-l1410:
+l1817:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l1408:
+l1815:
 	CMPQ R8, $0x04
-	JL   l1413
+	JL   l1820
 
-l1412:
+l1819:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -53382,13 +55473,13 @@ l1412:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l1412
+	JGE          l1819
 
-l1413:
+l1820:
 	CMPQ R8, $0x01
-	JL   l1415
+	JL   l1822
 
-l1414:
+l1821:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -53431,9 +55522,9 @@ l1414:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l1414
+	JGE          l1821
 
-l1415:
+l1822:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x02, R8
@@ -53497,7 +55588,7 @@ l1415:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l1407
+	JG      l1814
 	VZEROUPPER
 	RET
 
@@ -53517,7 +55608,7 @@ TEXT ·avx512Float32Narrow1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1416:
+l1823:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -53547,9 +55638,9 @@ l1416:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1418
+	JL     l1825
 
-l1417:
+l1824:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -53596,13 +55687,13 @@ l1417:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1417
+	JGE          l1824
 
-l1418:
+l1825:
 	CMPQ R12, $0x01
-	JL   l1420
+	JL   l1827
 
-l1419:
+l1826:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z2
@@ -53621,9 +55712,9 @@ l1419:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1419
+	JGE          l1826
 
-l1420:
+l1827:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53641,7 +55732,7 @@ l1420:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1416
+	JG      l1823
 	VZEROUPPER
 	RET
 
@@ -53661,7 +55752,7 @@ TEXT ·avx512Float32Narrow2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1421:
+l1828:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -53692,9 +55783,9 @@ l1421:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1423
+	JL     l1830
 
-l1422:
+l1829:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -53757,13 +55848,13 @@ l1422:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1422
+	JGE          l1829
 
-l1423:
+l1830:
 	CMPQ R12, $0x01
-	JL   l1425
+	JL   l1832
 
-l1424:
+l1831:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z3
@@ -53784,9 +55875,9 @@ l1424:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1424
+	JGE          l1831
 
-l1425:
+l1832:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53806,7 +55897,7 @@ l1425:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1421
+	JG      l1828
 	VZEROUPPER
 	RET
 
@@ -53826,7 +55917,7 @@ TEXT ·avx512Float32Narrow3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1426:
+l1833:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -53858,9 +55949,9 @@ l1426:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1428
+	JL     l1835
 
-l1427:
+l1834:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -53939,13 +56030,13 @@ l1427:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1427
+	JGE          l1834
 
-l1428:
+l1835:
 	CMPQ R12, $0x01
-	JL   l1430
+	JL   l1837
 
-l1429:
+l1836:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z4
@@ -53968,9 +56059,9 @@ l1429:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1429
+	JGE          l1836
 
-l1430:
+l1837:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -53992,7 +56083,7 @@ l1430:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1426
+	JG      l1833
 	VZEROUPPER
 	RET
 
@@ -54012,7 +56103,7 @@ TEXT ·avx512Float32Narrow4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1431:
+l1838:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -54045,9 +56136,9 @@ l1431:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1433
+	JL     l1840
 
-l1432:
+l1839:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -54142,13 +56233,13 @@ l1432:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1432
+	JGE          l1839
 
-l1433:
+l1840:
 	CMPQ R12, $0x01
-	JL   l1435
+	JL   l1842
 
-l1434:
+l1841:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z5
@@ -54173,9 +56264,9 @@ l1434:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1434
+	JGE          l1841
 
-l1435:
+l1842:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54199,7 +56290,7 @@ l1435:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1431
+	JG      l1838
 	VZEROUPPER
 	RET
 
@@ -54219,7 +56310,7 @@ TEXT ·avx512Float32Narrow5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1436:
+l1843:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -54253,9 +56344,9 @@ l1436:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1438
+	JL     l1845
 
-l1437:
+l1844:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -54366,13 +56457,13 @@ l1437:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1437
+	JGE          l1844
 
-l1438:
+l1845:
 	CMPQ R12, $0x01
-	JL   l1440
+	JL   l1847
 
-l1439:
+l1846:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z6
@@ -54399,9 +56490,9 @@ l1439:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1439
+	JGE          l1846
 
-l1440:
+l1847:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54427,7 +56518,7 @@ l1440:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1436
+	JG      l1843
 	VZEROUPPER
 	RET
 
@@ -54447,7 +56538,7 @@ TEXT ·avx512Float32Narrow6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1441:
+l1848:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -54482,9 +56573,9 @@ l1441:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l1443
+	JL     l1850
 
-l1442:
+l1849:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -54611,13 +56702,13 @@ l1442:
 	ADDQ         $0x00000020, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l1442
+	JGE          l1849
 
-l1443:
+l1850:
 	CMPQ R12, $0x01
-	JL   l1445
+	JL   l1852
 
-l1444:
+l1851:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSS (R8), Z7
@@ -54646,9 +56737,9 @@ l1444:
 	ADDQ         $0x00000004, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l1444
+	JGE          l1851
 
-l1445:
+l1852:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54676,7 +56767,7 @@ l1445:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1441
+	JG      l1848
 	VZEROUPPER
 	RET
 
@@ -54696,7 +56787,7 @@ TEXT ·avx512Float32NarrowPacked1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1446:
+l1853:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -54726,9 +56817,9 @@ l1446:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1448
+	JL     l1855
 
-l1447:
+l1854:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -54764,13 +56855,13 @@ l1447:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1447
+	JGE          l1854
 
-l1448:
+l1855:
 	CMPQ R10, $0x01
-	JL   l1450
+	JL   l1857
 
-l1449:
+l1856:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z2
@@ -54778,9 +56869,9 @@ l1449:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1449
+	JGE          l1856
 
-l1450:
+l1857:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54798,7 +56889,7 @@ l1450:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1446
+	JG      l1853
 	VZEROUPPER
 	RET
 
@@ -54818,7 +56909,7 @@ TEXT ·avx512Float32NarrowPacked2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1451:
+l1858:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -54849,9 +56940,9 @@ l1451:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1453
+	JL     l1860
 
-l1452:
+l1859:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -54903,13 +56994,13 @@ l1452:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1452
+	JGE          l1859
 
-l1453:
+l1860:
 	CMPQ R10, $0x01
-	JL   l1455
+	JL   l1862
 
-l1454:
+l1861:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z3
@@ -54919,9 +57010,9 @@ l1454:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1454
+	JGE          l1861
 
-l1455:
+l1862:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -54941,7 +57032,7 @@ l1455:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1451
+	JG      l1858
 	VZEROUPPER
 	RET
 
@@ -54961,7 +57052,7 @@ TEXT ·avx512Float32NarrowPacked3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1456:
+l1863:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -54993,9 +57084,9 @@ l1456:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1458
+	JL     l1865
 
-l1457:
+l1864:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -55063,13 +57154,13 @@ l1457:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1457
+	JGE          l1864
 
-l1458:
+l1865:
 	CMPQ R10, $0x01
-	JL   l1460
+	JL   l1867
 
-l1459:
+l1866:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z4
@@ -55081,9 +57172,9 @@ l1459:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1459
+	JGE          l1866
 
-l1460:
+l1867:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -55105,7 +57196,7 @@ l1460:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1456
+	JG      l1863
 	VZEROUPPER
 	RET
 
@@ -55125,7 +57216,7 @@ TEXT ·avx512Float32NarrowPacked4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1461:
+l1868:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -55158,9 +57249,9 @@ l1461:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1463
+	JL     l1870
 
-l1462:
+l1869:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -55244,13 +57335,13 @@ l1462:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1462
+	JGE          l1869
 
-l1463:
+l1870:
 	CMPQ R10, $0x01
-	JL   l1465
+	JL   l1872
 
-l1464:
+l1871:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z5
@@ -55264,9 +57355,9 @@ l1464:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1464
+	JGE          l1871
 
-l1465:
+l1872:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -55290,7 +57381,7 @@ l1465:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1461
+	JG      l1868
 	VZEROUPPER
 	RET
 
@@ -55310,7 +57401,7 @@ TEXT ·avx512Float32NarrowPacked5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1466:
+l1873:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -55344,9 +57435,9 @@ l1466:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1468
+	JL     l1875
 
-l1467:
+l1874:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -55446,13 +57537,13 @@ l1467:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1467
+	JGE          l1874
 
-l1468:
+l1875:
 	CMPQ R10, $0x01
-	JL   l1470
+	JL   l1877
 
-l1469:
+l1876:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z6
@@ -55468,9 +57559,9 @@ l1469:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1469
+	JGE          l1876
 
-l1470:
+l1877:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -55496,7 +57587,7 @@ l1470:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1466
+	JG      l1873
 	VZEROUPPER
 	RET
 
@@ -55516,7 +57607,7 @@ TEXT ·avx512Float32NarrowPacked6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1471:
+l1878:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x02, DI
@@ -55551,9 +57642,9 @@ l1471:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1473
+	JL     l1880
 
-l1472:
+l1879:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -55669,13 +57760,13 @@ l1472:
 	ADDQ         $0x000000c0, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l1472
+	JGE          l1879
 
-l1473:
+l1880:
 	CMPQ R10, $0x01
-	JL   l1475
+	JL   l1882
 
-l1474:
+l1881:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSS (R8), Z7
@@ -55693,9 +57784,9 @@ l1474:
 	ADDQ         $0x00000018, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l1474
+	JGE          l1881
 
-l1475:
+l1882:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -55723,7 +57814,7 @@ l1475:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l1471
+	JG      l1878
 	VZEROUPPER
 	RET
 
@@ -55738,7 +57829,7 @@ TEXT ·avx512Float32Dots1Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1476:
+l1883:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -55759,9 +57850,9 @@ l1476:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l1478
+	JL     l1885
 
-l1477:
+l1884:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -55928,9 +58019,9 @@ l1477:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R10
 	CMPQ            R10, $0x08
-	JGE             l1477
+	JGE             l1884
 
-l1478:
+l1885:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -55955,7 +58046,7 @@ l1478:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1476
+	JL      l1883
 	VZEROUPPER
 	RET
 
@@ -55970,7 +58061,7 @@ TEXT ·avx512Float32Dots2Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1479:
+l1886:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -55993,9 +58084,9 @@ l1479:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1481
+	JL     l1888
 
-l1480:
+l1887:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -56194,9 +58285,9 @@ l1480:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1480
+	JGE             l1887
 
-l1481:
+l1888:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -56225,7 +58316,7 @@ l1481:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1479
+	JL      l1886
 	VZEROUPPER
 	RET
 
@@ -56240,7 +58331,7 @@ TEXT ·avx512Float32Dots3Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1482:
+l1889:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -56265,9 +58356,9 @@ l1482:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1484
+	JL     l1891
 
-l1483:
+l1890:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -56498,9 +58589,9 @@ l1483:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1483
+	JGE             l1890
 
-l1484:
+l1891:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -56533,7 +58624,7 @@ l1484:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1482
+	JL      l1889
 	VZEROUPPER
 	RET
 
@@ -56548,7 +58639,7 @@ TEXT ·avx512Float32Dots4Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1485:
+l1892:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -56575,9 +58666,9 @@ l1485:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1487
+	JL     l1894
 
-l1486:
+l1893:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -56840,9 +58931,9 @@ l1486:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1486
+	JGE             l1893
 
-l1487:
+l1894:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -56879,7 +58970,7 @@ l1487:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1485
+	JL      l1892
 	VZEROUPPER
 	RET
 
@@ -56894,7 +58985,7 @@ TEXT ·avx512Float32Dots5Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1488:
+l1895:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -56923,9 +59014,9 @@ l1488:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1490
+	JL     l1897
 
-l1489:
+l1896:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -57220,9 +59311,9 @@ l1489:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1489
+	JGE             l1896
 
-l1490:
+l1897:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -57263,7 +59354,7 @@ l1490:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1488
+	JL      l1895
 	VZEROUPPER
 	RET
 
@@ -57278,7 +59369,7 @@ TEXT ·avx512Float32Dots6Pairs(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1491:
+l1898:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -57309,9 +59400,9 @@ l1491:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x08
-	JL     l1493
+	JL     l1900
 
-l1492:
+l1899:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -57638,9 +59729,9 @@ l1492:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x08, R11
 	CMPQ            R11, $0x08
-	JGE             l1492
+	JGE             l1899
 
-l1493:
+l1900:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -57685,7 +59776,7 @@ l1493:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x20, CX
 	CMPQ    CX, $0x20
-	JL      l1491
+	JL      l1898
 	VZEROUPPER
 	RET
 
@@ -57705,7 +59796,7 @@ TEXT ·avx512Float32Extend1Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1494:
+l1901:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -57737,9 +59828,9 @@ l1494:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1496
+	JL      l1903
 
-l1495:
+l1902:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -57806,13 +59897,13 @@ l1495:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1495
+	JGE          l1902
 
-l1496:
+l1903:
 	CMPQ R13, $0x01
-	JL   l1498
+	JL   l1905
 
-l1497:
+l1904:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -57831,9 +59922,9 @@ l1497:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1497
+	JGE          l1904
 
-l1498:
+l1905:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -57847,7 +59938,7 @@ l1498:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1494
+	JG      l1901
 	VZEROUPPER
 	RET
 
@@ -57867,7 +59958,7 @@ TEXT ·avx512Float32Extend2Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1499:
+l1906:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -57903,9 +59994,9 @@ l1499:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1501
+	JL      l1908
 
-l1500:
+l1907:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -57992,13 +60083,13 @@ l1500:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1500
+	JGE          l1907
 
-l1501:
+l1908:
 	CMPQ R13, $0x01
-	JL   l1503
+	JL   l1910
 
-l1502:
+l1909:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -58022,9 +60113,9 @@ l1502:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1502
+	JGE          l1909
 
-l1503:
+l1910:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -58042,7 +60133,7 @@ l1503:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1499
+	JG      l1906
 	VZEROUPPER
 	RET
 
@@ -58062,7 +60153,7 @@ TEXT ·avx512Float32Extend3Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1504:
+l1911:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -58102,9 +60193,9 @@ l1504:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1506
+	JL      l1913
 
-l1505:
+l1912:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -58211,13 +60302,13 @@ l1505:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1505
+	JGE          l1912
 
-l1506:
+l1913:
 	CMPQ R13, $0x01
-	JL   l1508
+	JL   l1915
 
-l1507:
+l1914:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -58246,9 +60337,9 @@ l1507:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1507
+	JGE          l1914
 
-l1508:
+l1915:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -58270,7 +60361,7 @@ l1508:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1504
+	JG      l1911
 	VZEROUPPER
 	RET
 
@@ -58290,7 +60381,7 @@ TEXT ·avx512Float32Extend4Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1509:
+l1916:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -58334,9 +60425,9 @@ l1509:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1511
+	JL      l1918
 
-l1510:
+l1917:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -58463,13 +60554,13 @@ l1510:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1510
+	JGE          l1917
 
-l1511:
+l1918:
 	CMPQ R13, $0x01
-	JL   l1513
+	JL   l1920
 
-l1512:
+l1919:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -58503,9 +60594,9 @@ l1512:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1512
+	JGE          l1919
 
-l1513:
+l1920:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -58531,7 +60622,7 @@ l1513:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1509
+	JG      l1916
 	VZEROUPPER
 	RET
 
@@ -58551,7 +60642,7 @@ TEXT ·avx512Float32Extend5Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1514:
+l1921:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -58599,9 +60690,9 @@ l1514:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1516
+	JL      l1923
 
-l1515:
+l1922:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -58748,13 +60839,13 @@ l1515:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1515
+	JGE          l1922
 
-l1516:
+l1923:
 	CMPQ R13, $0x01
-	JL   l1518
+	JL   l1925
 
-l1517:
+l1924:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -58793,9 +60884,9 @@ l1517:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1517
+	JGE          l1924
 
-l1518:
+l1925:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -58825,7 +60916,7 @@ l1518:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1514
+	JG      l1921
 	VZEROUPPER
 	RET
 
@@ -58845,7 +60936,7 @@ TEXT ·avx512Float32Extend6Pairs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1519:
+l1926:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x02, DI
@@ -58897,9 +60988,9 @@ l1519:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1521
+	JL      l1928
 
-l1520:
+l1927:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -59066,13 +61157,13 @@ l1520:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1520
+	JGE          l1927
 
-l1521:
+l1928:
 	CMPQ R13, $0x01
-	JL   l1523
+	JL   l1930
 
-l1522:
+l1929:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -59116,9 +61207,9 @@ l1522:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1522
+	JGE          l1929
 
-l1523:
+l1930:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x02, DI
@@ -59152,7 +61243,7 @@ l1523:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1519
+	JG      l1926
 	VZEROUPPER
 	RET
 
@@ -59172,13 +61263,13 @@ TEXT ·avx512Float32Interleave(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1524:
+l1931:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R10
 
-l1525:
+l1932:
 	VPMOVZXWD  (DI), Z0
 	VPMOVZXWD  (DI)(DX*1), Z1
 	VPSLLD     $0x10, Z1, Z1
@@ -59191,11 +61282,11 @@ l1525:
 	ADDQ       $0x20, DI
 	ADDQ       $0x40, R8
 	DECQ       R10
-	JG         l1525
+	JG         l1932
 	LEAQ       (CX)(DX*2), CX
 	ADDQ       BX, AX
 	DECQ       SI
-	JG         l1524
+	JG         l1931
 	VZEROUPPER
 	RET
 
@@ -59214,14 +61305,14 @@ TEXT ·avx512Float32FromFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1526:
+l1933:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1528
+	JG   l1935
 
-l1527:
+l1934:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
@@ -59234,31 +61325,31 @@ l1527:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1527
+	JLE        l1934
 
-l1528:
+l1935:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1530
+	JG   l1937
 
-l1529:
+l1936:
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1529
+	JLE        l1936
 
-l1530:
+l1937:
 	CMPQ       DI, DX
-	JE         l1531
+	JE         l1938
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VCVTPH2PS  (CX)(DI*2), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1531:
+l1938:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59269,7 +61360,7 @@ l1531:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1526
+	JG     l1933
 	VZEROUPPER
 	RET
 
@@ -59288,14 +61379,14 @@ TEXT ·avx512Float32ToFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1532:
+l1939:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1534
+	JG   l1941
 
-l1533:
+l1940:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
@@ -59308,31 +61399,31 @@ l1533:
 	VCVTPS2PH  $0x00, Z0, 96(CX)(DI*2)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1533
+	JLE        l1940
 
-l1534:
+l1941:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1536
+	JG   l1943
 
-l1535:
+l1942:
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1535
+	JLE        l1942
 
-l1536:
+l1943:
 	CMPQ       DI, DX
-	JE         l1537
+	JE         l1944
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VMOVUPS    (AX)(DI*4), Z0
 	VCVTPS2PH  $0x00, Z0, (CX)(DI*2)
 
-l1537:
+l1944:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59343,7 +61434,7 @@ l1537:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1532
+	JG     l1939
 	VZEROUPPER
 	RET
 
@@ -59362,14 +61453,14 @@ TEXT ·avx512Float32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1538:
+l1945:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1540
+	JG   l1947
 
-l1539:
+l1946:
 	PREFETCHT1 (BX)(DI*2)
 	PREFETCHT1 64(BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
@@ -59386,33 +61477,33 @@ l1539:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1539
+	JLE        l1946
 
-l1540:
+l1947:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1542
+	JG   l1949
 
-l1541:
+l1948:
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1541
+	JLE        l1948
 
-l1542:
+l1949:
 	CMPQ       DI, DX
-	JE         l1543
+	JE         l1950
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*2)
 	VPMOVZXWD  (CX)(DI*2), Z0
 	VPSLLD     $0x10, Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1543:
+l1950:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59423,7 +61514,7 @@ l1543:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1538
+	JG     l1945
 	VZEROUPPER
 	RET
 
@@ -59442,14 +61533,14 @@ TEXT ·avx512Float32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1544:
+l1951:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1546
+	JG   l1953
 
-l1545:
+l1952:
 	PREFETCHT1   (BX)(DI*2)
 	PREFETCHT1   64(BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -59502,15 +61593,15 @@ l1545:
 	VPMOVDW      Z1, 96(CX)(DI*2)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1545
+	JLE          l1952
 
-l1546:
+l1953:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1548
+	JG   l1955
 
-l1547:
+l1954:
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
 	VPSRLD       $0x10, Z0, Z1
@@ -59526,11 +61617,11 @@ l1547:
 	VPMOVDW      Z1, (CX)(DI*2)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1547
+	JLE          l1954
 
-l1548:
+l1955:
 	CMPQ         DI, DX
-	JE           l1549
+	JE           l1956
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*2)
 	VMOVUPS      (AX)(DI*4), Z0
@@ -59546,7 +61637,7 @@ l1548:
 	VPSRLD       $0x10, Z1, Z1
 	VPMOVDW      Z1, (CX)(DI*2)
 
-l1549:
+l1956:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59557,7 +61648,7 @@ l1549:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1544
+	JG     l1951
 	VZEROUPPER
 	RET
 
@@ -59576,14 +61667,14 @@ TEXT ·avx512Float32FromFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1550:
+l1957:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1552
+	JG   l1959
 
-l1551:
+l1958:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -59598,31 +61689,31 @@ l1551:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1551
+	JLE        l1958
 
-l1552:
+l1959:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1554
+	JG   l1961
 
-l1553:
+l1960:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1553
+	JLE        l1960
 
-l1554:
+l1961:
 	CMPQ       DI, DX
-	JE         l1555
+	JE         l1962
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (CX)(DI*4), Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1555:
+l1962:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59633,7 +61724,7 @@ l1555:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1550
+	JG     l1957
 	VZEROUPPER
 	RET
 
@@ -59652,14 +61743,14 @@ TEXT ·avx512Float32ToFloat32(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1556:
+l1963:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1558
+	JG   l1965
 
-l1557:
+l1964:
 	PREFETCHT1 (BX)(DI*4)
 	PREFETCHT1 64(BX)(DI*4)
 	PREFETCHT1 128(BX)(DI*4)
@@ -59674,31 +61765,31 @@ l1557:
 	VMOVUPS    Z0, 192(CX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1557
+	JLE        l1964
 
-l1558:
+l1965:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1560
+	JG   l1967
 
-l1559:
+l1966:
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1559
+	JLE        l1966
 
-l1560:
+l1967:
 	CMPQ       DI, DX
-	JE         l1561
+	JE         l1968
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*4)
 	VMOVUPS    (AX)(DI*4), Z0
 	VMOVUPS    Z0, (CX)(DI*4)
 
-l1561:
+l1968:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59709,7 +61800,7 @@ l1561:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1556
+	JG     l1963
 	VZEROUPPER
 	RET
 
@@ -59728,14 +61819,14 @@ TEXT ·avx512Float32FromFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1562:
+l1969:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1564
+	JG   l1971
 
-l1563:
+l1970:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	PREFETCHT1   128(BX)(DI*8)
@@ -59762,15 +61853,15 @@ l1563:
 	VMOVUPS      Z3, 192(AX)(DI*4)
 	ADDQ         $0x40, DI
 	CMPQ         DI, R8
-	JLE          l1563
+	JLE          l1970
 
-l1564:
+l1971:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1566
+	JG   l1973
 
-l1565:
+l1972:
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
 	VCVTPD2PS    (CX)(DI*8), Y4
@@ -59779,11 +61870,11 @@ l1565:
 	VMOVUPS      Z4, (AX)(DI*4)
 	ADDQ         $0x10, DI
 	CMPQ         DI, R8
-	JLE          l1565
+	JLE          l1972
 
-l1566:
+l1973:
 	CMPQ         DI, DX
-	JE           l1567
+	JE           l1974
 	LEAQ         -16(DX), DI
 	PREFETCHT1   (BX)(DI*8)
 	PREFETCHT1   64(BX)(DI*8)
@@ -59792,7 +61883,7 @@ l1566:
 	VINSERTF64X4 $0x01, Y0, Z5, Z5
 	VMOVUPS      Z5, (AX)(DI*4)
 
-l1567:
+l1974:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59803,7 +61894,7 @@ l1567:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1562
+	JG     l1969
 	VZEROUPPER
 	RET
 
@@ -59822,14 +61913,14 @@ TEXT ·avx512Float32ToFloat64(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1568:
+l1975:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1570
+	JG   l1977
 
-l1569:
+l1976:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	PREFETCHT1    128(BX)(DI*8)
@@ -59864,15 +61955,15 @@ l1569:
 	VMOVUPS       Z1, 448(CX)(DI*8)
 	ADDQ          $0x40, DI
 	CMPQ          DI, R8
-	JLE           l1569
+	JLE           l1976
 
-l1570:
+l1977:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1572
+	JG   l1979
 
-l1571:
+l1978:
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
 	VMOVUPS       (AX)(DI*4), Z0
@@ -59883,11 +61974,11 @@ l1571:
 	VMOVUPS       Z1, 64(CX)(DI*8)
 	ADDQ          $0x10, DI
 	CMPQ          DI, R8
-	JLE           l1571
+	JLE           l1978
 
-l1572:
+l1979:
 	CMPQ          DI, DX
-	JE            l1573
+	JE            l1980
 	LEAQ          -16(DX), DI
 	PREFETCHT1    (BX)(DI*8)
 	PREFETCHT1    64(BX)(DI*8)
@@ -59898,7 +61989,7 @@ l1572:
 	VMOVUPS       Z0, (CX)(DI*8)
 	VMOVUPS       Z1, 64(CX)(DI*8)
 
-l1573:
+l1980:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59909,7 +62000,7 @@ l1573:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1568
+	JG     l1975
 	VZEROUPPER
 	RET
 
@@ -59928,14 +62019,14 @@ TEXT ·avx512Float32FromUint8(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l1574:
+l1981:
 	XORQ DI, DI
 	MOVQ DX, R8
 	SUBQ $0x40, R8
 	CMPQ DI, R8
-	JG   l1576
+	JG   l1983
 
-l1575:
+l1982:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
@@ -59951,33 +62042,33 @@ l1575:
 	VMOVUPS    Z0, 192(AX)(DI*4)
 	ADDQ       $0x40, DI
 	CMPQ       DI, R8
-	JLE        l1575
+	JLE        l1982
 
-l1576:
+l1983:
 	MOVQ DX, R8
 	SUBQ $0x10, R8
 	CMPQ DI, R8
-	JG   l1578
+	JG   l1985
 
-l1577:
+l1984:
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 	ADDQ       $0x10, DI
 	CMPQ       DI, R8
-	JLE        l1577
+	JLE        l1984
 
-l1578:
+l1985:
 	CMPQ       DI, DX
-	JE         l1579
+	JE         l1986
 	LEAQ       -16(DX), DI
 	PREFETCHT1 (BX)(DI*1)
 	VPMOVZXBD  (CX)(DI*1), Z0
 	VCVTDQ2PS  Z0, Z0
 	VMOVUPS    Z0, (AX)(DI*4)
 
-l1579:
+l1986:
 	MOVQ   t+0(FP), DI
 	MOVQ   64(DI), DI
 	SHLQ   $0x02, DI
@@ -59988,6 +62079,6 @@ l1579:
 	ADDQ   DI, CX
 	ADDQ   DI, BX
 	DECQ   SI
-	JG     l1574
+	JG     l1981
 	VZEROUPPER
 	RET

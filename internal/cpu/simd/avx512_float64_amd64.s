@@ -14,74 +14,85 @@ TEXT ·avx512Float64MaxRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l1:
-	XORQ         DI, DI
+	XORQ         R8, R8
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
 	JG           l3
 
 l2:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z1
-	VMOVUPS    64(AX)(DI*8), Z2
-	VMOVUPS    128(AX)(DI*8), Z3
-	VMOVUPS    192(AX)(DI*8), Z4
-	VMAXPD     Z3, Z1, Z1
-	VMAXPD     Z4, Z2, Z2
-	VMAXPD     Z2, Z1, Z1
-	VMAXPD     Z0, Z1, Z0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l2
-
-l3:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l5
+	TESTQ      BX, BX
+	JZ         l4
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
 
 l4:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z1
-	VMAXPD     Z0, Z1, Z0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l4
+	VMOVUPS (AX)(R8*8), Z1
+	VMOVUPS 64(AX)(R8*8), Z2
+	VMOVUPS 128(AX)(R8*8), Z3
+	VMOVUPS 192(AX)(R8*8), Z4
+	VMAXPD  Z3, Z1, Z1
+	VMAXPD  Z4, Z2, Z2
+	VMAXPD  Z2, Z1, Z1
+	VMAXPD  Z0, Z1, Z0
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l2
+
+l3:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l6
 
 l5:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l6
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMOVUPD.Z    (AX)(DI*8), K1, Z1
+	TESTQ      BX, BX
+	JZ         l7
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l7:
+	VMOVUPS (AX)(R8*8), Z1
+	VMAXPD  Z0, Z1, Z0
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l5
+
+l6:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l8
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l9
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l9:
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VMAXPD       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l6:
+l8:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMAXPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -91,15 +102,14 @@ l6:
 	VMOVSD        (CX), X1
 	VMAXPD        X1, X0, X0
 	VMOVSD        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*8), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*8), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x08, CX
-	DECQ          SI
+	DECQ          DI
 	JG            l1
 	VZEROUPPER
 	RET
@@ -117,92 +127,102 @@ TEXT ·avx512Float64MaxColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
-
-l7:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
-	JG   l9
-
-l8:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z0
-	VMOVUPS    64(AX)(DI*8), Z1
-	VMOVUPS    128(AX)(DI*8), Z2
-	VMOVUPS    192(AX)(DI*8), Z3
-	VMOVUPS    (CX)(DI*8), Z4
-	VMAXPD     Z4, Z0, Z0
-	VMOVUPS    64(CX)(DI*8), Z4
-	VMAXPD     Z4, Z1, Z1
-	VMOVUPS    128(CX)(DI*8), Z4
-	VMAXPD     Z4, Z2, Z2
-	VMOVUPS    192(CX)(DI*8), Z4
-	VMAXPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(DI*8)
-	VMOVUPS    Z1, 64(CX)(DI*8)
-	VMOVUPS    Z2, 128(CX)(DI*8)
-	VMOVUPS    Z3, 192(CX)(DI*8)
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l8
-
-l9:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l11
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
 l10:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z0
-	VMOVUPS    (CX)(DI*8), Z1
-	VMAXPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(DI*8)
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l10
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l12
 
 l11:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l12
-	MOVQ       $-1, R9
-	BZHIQ      R8, R9, R9
-	KMOVW      R9, K1
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPD.Z  (AX)(DI*8), K1, Z0
-	VMOVUPD.Z  (CX)(DI*8), K1, Z1
-	VMAXPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (CX)(DI*8)
-	ADDQ       R8, DI
+	TESTQ      BX, BX
+	JZ         l13
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
+
+l13:
+	VMOVUPS (AX)(R8*8), Z0
+	VMOVUPS 64(AX)(R8*8), Z1
+	VMOVUPS 128(AX)(R8*8), Z2
+	VMOVUPS 192(AX)(R8*8), Z3
+	VMOVUPS (CX)(R8*8), Z4
+	VMAXPD  Z4, Z0, Z0
+	VMOVUPS 64(CX)(R8*8), Z4
+	VMAXPD  Z4, Z1, Z1
+	VMOVUPS 128(CX)(R8*8), Z4
+	VMAXPD  Z4, Z2, Z2
+	VMOVUPS 192(CX)(R8*8), Z4
+	VMAXPD  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R8*8)
+	VMOVUPS Z1, 64(CX)(R8*8)
+	VMOVUPS Z2, 128(CX)(R8*8)
+	VMOVUPS Z3, 192(CX)(R8*8)
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l11
 
 l12:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*8), AX
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l15
+
+l14:
+	TESTQ      BX, BX
+	JZ         l16
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l16:
+	VMOVUPS (AX)(R8*8), Z0
+	VMOVUPS (CX)(R8*8), Z1
+	VMAXPD  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R8*8)
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l14
+
+l15:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l17
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l18
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l18:
+	VMOVUPD.Z (AX)(R8*8), K1, Z0
+	VMOVUPD.Z (CX)(R8*8), K1, Z1
+	VMAXPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R8*8)
+	ADDQ      R9, R8
+
+l17:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l7
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l10
 	VZEROUPPER
 	RET
 
@@ -216,74 +236,85 @@ TEXT ·avx512Float64MinRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l13:
-	XORQ         DI, DI
+l19:
+	XORQ         R8, R8
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z0
-	MOVQ         BX, R8
-	SUBQ         $0x20, R8
-	CMPQ         DI, R8
-	JG           l15
+	MOVQ         SI, R9
+	SUBQ         $0x20, R9
+	CMPQ         R8, R9
+	JG           l21
 
-l14:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z1
-	VMOVUPS    64(AX)(DI*8), Z2
-	VMOVUPS    128(AX)(DI*8), Z3
-	VMOVUPS    192(AX)(DI*8), Z4
-	VMINPD     Z3, Z1, Z1
-	VMINPD     Z4, Z2, Z2
-	VMINPD     Z2, Z1, Z1
-	VMINPD     Z0, Z1, Z0
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l14
+l20:
+	TESTQ      BX, BX
+	JZ         l22
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
 
-l15:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l17
+l22:
+	VMOVUPS (AX)(R8*8), Z1
+	VMOVUPS 64(AX)(R8*8), Z2
+	VMOVUPS 128(AX)(R8*8), Z3
+	VMOVUPS 192(AX)(R8*8), Z4
+	VMINPD  Z3, Z1, Z1
+	VMINPD  Z4, Z2, Z2
+	VMINPD  Z2, Z1, Z1
+	VMINPD  Z0, Z1, Z0
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l20
 
-l16:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z1
-	VMINPD     Z0, Z1, Z0
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l16
+l21:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l24
 
-l17:
-	MOVQ         BX, R8
-	SUBQ         DI, R8
-	TESTQ        R8, R8
-	JZ           l18
-	MOVQ         $-1, R9
-	BZHIQ        R8, R9, R9
-	KMOVW        R9, K1
-	MOVQ         t+0(FP), R9
-	MOVQ         232(R9), R9
-	IMULQ        DI, R9
-	PREFETCHT1   (DX)(R9*1)
-	VMOVUPD.Z    (AX)(DI*8), K1, Z1
+l23:
+	TESTQ      BX, BX
+	JZ         l25
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l25:
+	VMOVUPS (AX)(R8*8), Z1
+	VMINPD  Z0, Z1, Z0
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l23
+
+l24:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l26
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l27
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l27:
+	VMOVUPD.Z    (AX)(R8*8), K1, Z1
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VMINPD       Z0, Z2, Z0
-	ADDQ         R8, DI
+	ADDQ         R9, R8
 
-l18:
+l26:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VMINPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -293,16 +324,15 @@ l18:
 	VMOVSD        (CX), X1
 	VMINPD        X1, X0, X0
 	VMOVSD        X0, (CX)
-	MOVQ          t+0(FP), DI
-	MOVQ          208(DI), DI
-	LEAQ          (AX)(DI*8), AX
 	MOVQ          t+0(FP), R8
-	MOVQ          232(R8), R8
-	IMULQ         DI, R8
-	ADDQ          R8, DX
+	MOVQ          208(R8), R8
+	LEAQ          (AX)(R8*8), AX
+	MOVQ          BX, R9
+	IMULQ         R8, R9
+	ADDQ          R9, DX
 	ADDQ          $0x08, CX
-	DECQ          SI
-	JG            l13
+	DECQ          DI
+	JG            l19
 	VZEROUPPER
 	RET
 
@@ -319,92 +349,102 @@ TEXT ·avx512Float64MinColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 216(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 200(BX), BX
+	MOVQ 232(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 192(SI), SI
+	MOVQ 200(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 192(DI), DI
 
-l19:
-	XORQ DI, DI
-	MOVQ BX, R8
-	SUBQ $0x20, R8
-	CMPQ DI, R8
-	JG   l21
+l28:
+	XORQ R8, R8
+	MOVQ SI, R9
+	SUBQ $0x20, R9
+	CMPQ R8, R9
+	JG   l30
 
-l20:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	PREFETCHT1 64(DX)(R9*1)
-	PREFETCHT1 128(DX)(R9*1)
-	PREFETCHT1 192(DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z0
-	VMOVUPS    64(AX)(DI*8), Z1
-	VMOVUPS    128(AX)(DI*8), Z2
-	VMOVUPS    192(AX)(DI*8), Z3
-	VMOVUPS    (CX)(DI*8), Z4
-	VMINPD     Z4, Z0, Z0
-	VMOVUPS    64(CX)(DI*8), Z4
-	VMINPD     Z4, Z1, Z1
-	VMOVUPS    128(CX)(DI*8), Z4
-	VMINPD     Z4, Z2, Z2
-	VMOVUPS    192(CX)(DI*8), Z4
-	VMINPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(DI*8)
-	VMOVUPS    Z1, 64(CX)(DI*8)
-	VMOVUPS    Z2, 128(CX)(DI*8)
-	VMOVUPS    Z3, 192(CX)(DI*8)
-	ADDQ       $0x20, DI
-	CMPQ       DI, R8
-	JLE        l20
+l29:
+	TESTQ      BX, BX
+	JZ         l31
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+	PREFETCHT1 64(DX)(R10*1)
+	PREFETCHT1 128(DX)(R10*1)
+	PREFETCHT1 192(DX)(R10*1)
 
-l21:
-	MOVQ BX, R8
-	SUBQ $0x08, R8
-	CMPQ DI, R8
-	JG   l23
+l31:
+	VMOVUPS (AX)(R8*8), Z0
+	VMOVUPS 64(AX)(R8*8), Z1
+	VMOVUPS 128(AX)(R8*8), Z2
+	VMOVUPS 192(AX)(R8*8), Z3
+	VMOVUPS (CX)(R8*8), Z4
+	VMINPD  Z4, Z0, Z0
+	VMOVUPS 64(CX)(R8*8), Z4
+	VMINPD  Z4, Z1, Z1
+	VMOVUPS 128(CX)(R8*8), Z4
+	VMINPD  Z4, Z2, Z2
+	VMOVUPS 192(CX)(R8*8), Z4
+	VMINPD  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R8*8)
+	VMOVUPS Z1, 64(CX)(R8*8)
+	VMOVUPS Z2, 128(CX)(R8*8)
+	VMOVUPS Z3, 192(CX)(R8*8)
+	ADDQ    $0x20, R8
+	CMPQ    R8, R9
+	JLE     l29
 
-l22:
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPS    (AX)(DI*8), Z0
-	VMOVUPS    (CX)(DI*8), Z1
-	VMINPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(DI*8)
-	ADDQ       $0x08, DI
-	CMPQ       DI, R8
-	JLE        l22
+l30:
+	MOVQ SI, R9
+	SUBQ $0x08, R9
+	CMPQ R8, R9
+	JG   l33
 
-l23:
-	MOVQ       BX, R8
-	SUBQ       DI, R8
-	TESTQ      R8, R8
-	JZ         l24
-	MOVQ       $-1, R9
-	BZHIQ      R8, R9, R9
-	KMOVW      R9, K1
-	MOVQ       t+0(FP), R9
-	MOVQ       232(R9), R9
-	IMULQ      DI, R9
-	PREFETCHT1 (DX)(R9*1)
-	VMOVUPD.Z  (AX)(DI*8), K1, Z0
-	VMOVUPD.Z  (CX)(DI*8), K1, Z1
-	VMINPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (CX)(DI*8)
-	ADDQ       R8, DI
+l32:
+	TESTQ      BX, BX
+	JZ         l34
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
 
-l24:
-	MOVQ  t+0(FP), DI
-	MOVQ  208(DI), DI
-	LEAQ  (AX)(DI*8), AX
+l34:
+	VMOVUPS (AX)(R8*8), Z0
+	VMOVUPS (CX)(R8*8), Z1
+	VMINPD  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R8*8)
+	ADDQ    $0x08, R8
+	CMPQ    R8, R9
+	JLE     l32
+
+l33:
+	MOVQ       SI, R9
+	SUBQ       R8, R9
+	TESTQ      R9, R9
+	JZ         l35
+	MOVQ       $-1, R10
+	BZHIQ      R9, R10, R10
+	KMOVW      R10, K1
+	TESTQ      BX, BX
+	JZ         l36
+	MOVQ       BX, R10
+	IMULQ      R8, R10
+	PREFETCHT1 (DX)(R10*1)
+
+l36:
+	VMOVUPD.Z (AX)(R8*8), K1, Z0
+	VMOVUPD.Z (CX)(R8*8), K1, Z1
+	VMINPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R8*8)
+	ADDQ      R9, R8
+
+l35:
 	MOVQ  t+0(FP), R8
-	MOVQ  232(R8), R8
-	IMULQ DI, R8
-	ADDQ  R8, DX
-	DECQ  SI
-	JG    l19
+	MOVQ  208(R8), R8
+	LEAQ  (AX)(R8*8), AX
+	MOVQ  BX, R9
+	IMULQ R8, R9
+	ADDQ  R9, DX
+	DECQ  DI
+	JG    l28
 	VZEROUPPER
 	RET
 
@@ -420,83 +460,92 @@ TEXT ·avx512Float64SumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l25:
-	XORQ         R8, R8
+l37:
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l27
+	VBROADCASTSD (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l39
 
-l26:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*8), Z3
-	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
-	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
-	VSUBPD       Z2, Z5, Z2
-	VADDPD       Z4, Z1, Z1
-	VADDPD       Z2, Z3, Z3
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l26
+l38:
+	TESTQ      SI, SI
+	JZ         l40
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l27:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l29
+l40:
+	VMOVUPS (AX)(R9*8), Z2
+	VSUBPD  Z1, Z2, Z2
+	VMOVUPS 64(AX)(R9*8), Z3
+	VSUBPD  Z1, Z3, Z3
+	VMOVUPS 128(AX)(R9*8), Z4
+	VSUBPD  Z1, Z4, Z4
+	VMOVUPS 192(AX)(R9*8), Z5
+	VSUBPD  Z1, Z5, Z5
+	VADDPD  Z4, Z2, Z2
+	VADDPD  Z5, Z3, Z3
+	VADDPD  Z3, Z2, Z2
+	VADDPD  Z0, Z2, Z0
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l38
 
-l28:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l28
+l39:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l42
 
-l29:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l30
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
+l41:
+	TESTQ      SI, SI
+	JZ         l43
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l43:
+	VMOVUPS (AX)(R9*8), Z2
+	VSUBPD  Z1, Z2, Z2
+	VADDPD  Z0, Z2, Z0
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l41
+
+l42:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l44
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l45
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l45:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VSUBPD       Z1, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l30:
+l44:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -506,17 +555,16 @@ l30:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*8), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*8), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
-	DECQ          DI
-	JG            l25
+	DECQ          R8
+	JG            l37
 	VZEROUPPER
 	RET
 
@@ -535,104 +583,114 @@ TEXT ·avx512Float64SumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l31:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l33
+l46:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l48
 
-l32:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (CX)(R8*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z1
-	VMOVUPS    64(CX)(R8*8), Z2
-	VSUBPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z2
-	VMOVUPS    128(CX)(R8*8), Z3
-	VSUBPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z3
-	VMOVUPS    192(CX)(R8*8), Z4
-	VSUBPD     Z4, Z3, Z3
-	VMOVUPS    (DX)(R8*8), Z4
-	VADDPD     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R8*8), Z4
-	VADDPD     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R8*8), Z4
-	VADDPD     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R8*8), Z4
-	VADDPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R8*8)
-	VMOVUPS    Z1, 64(DX)(R8*8)
-	VMOVUPS    Z2, 128(DX)(R8*8)
-	VMOVUPS    Z3, 192(DX)(R8*8)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l32
+l47:
+	TESTQ      SI, SI
+	JZ         l49
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l33:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l35
+l49:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (CX)(R9*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z1
+	VMOVUPS 64(CX)(R9*8), Z2
+	VSUBPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z2
+	VMOVUPS 128(CX)(R9*8), Z3
+	VSUBPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z3
+	VMOVUPS 192(CX)(R9*8), Z4
+	VSUBPD  Z4, Z3, Z3
+	VMOVUPS (DX)(R9*8), Z4
+	VADDPD  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R9*8), Z4
+	VADDPD  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R9*8), Z4
+	VADDPD  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R9*8), Z4
+	VADDPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R9*8)
+	VMOVUPS Z1, 64(DX)(R9*8)
+	VMOVUPS Z2, 128(DX)(R9*8)
+	VMOVUPS Z3, 192(DX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l47
 
-l34:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (CX)(R8*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    (DX)(R8*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R8*8)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l34
+l48:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l51
 
-l35:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l36
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPD.Z  (AX)(R8*8), K1, Z0
-	VMOVUPD.Z  (CX)(R8*8), K1, Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPD.Z  (DX)(R8*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R8*8)
-	ADDQ       R9, R8
+l50:
+	TESTQ      SI, SI
+	JZ         l52
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
 
-l36:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
+l52:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (CX)(R9*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS (DX)(R9*8), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l50
+
+l51:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l53
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l54
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l54:
+	VMOVUPD.Z (AX)(R9*8), K1, Z0
+	VMOVUPD.Z (CX)(R9*8), K1, Z1
+	VSUBPD    Z1, Z0, Z0
+	VMOVUPD.Z (DX)(R9*8), K1, Z1
+	VADDPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R9*8)
+	ADDQ      R10, R9
+
+l53:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l31
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l46
 	VZEROUPPER
 	RET
 
@@ -650,92 +708,109 @@ TEXT ·avx512Float64DotRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l37:
-	XORQ         R9, R9
+l55:
+	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l39
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l57
 
-l38:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z1
-	VMOVUPS    (CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    64(AX)(R9*8), Z2
-	VMOVUPS    64(CX)(R9*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    128(AX)(R9*8), Z3
-	VMOVUPS    128(CX)(R9*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    192(AX)(R9*8), Z4
-	VMOVUPS    192(CX)(R9*8), Z5
-	VMULPD     Z5, Z4, Z4
-	VADDPD     Z3, Z1, Z1
-	VADDPD     Z4, Z2, Z2
-	VADDPD     Z2, Z1, Z1
-	VADDPD     Z0, Z1, Z0
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l38
+l56:
+	TESTQ      DI, DI
+	JZ         l58
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l58
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l39:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l41
+l58:
+	VMOVUPS (AX)(R10*8), Z1
+	VMOVUPS (CX)(R10*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VMOVUPS 64(CX)(R10*8), Z3
+	VMULPD  Z3, Z2, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VMOVUPS 128(CX)(R10*8), Z4
+	VMULPD  Z4, Z3, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VMOVUPS 192(CX)(R10*8), Z5
+	VMULPD  Z5, Z4, Z4
+	VADDPD  Z3, Z1, Z1
+	VADDPD  Z4, Z2, Z2
+	VADDPD  Z2, Z1, Z1
+	VADDPD  Z0, Z1, Z0
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l56
 
-l40:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z1
-	VMOVUPS    (CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VADDPD     Z0, Z1, Z0
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l40
+l57:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l60
 
-l41:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l42
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VMOVUPD.Z    (CX)(R9*8), K1, Z2
+l59:
+	TESTQ      DI, DI
+	JZ         l61
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l61
+	PREFETCHT1 (SI)(R12*1)
+
+l61:
+	VMOVUPS (AX)(R10*8), Z1
+	VMOVUPS (CX)(R10*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VADDPD  Z0, Z1, Z0
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l59
+
+l60:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l62
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l63
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l63
+	PREFETCHT1 (SI)(R12*1)
+
+l63:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z2
 	VMULPD       Z2, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l42:
+l62:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -745,18 +820,17 @@ l42:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*8), AX
-	LEAQ          (CX)(R9*8), CX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, BX
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*8), AX
+	LEAQ          (CX)(R10*8), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, BX
+	ADDQ          R11, SI
 	ADDQ          $0x08, DX
-	DECQ          R8
-	JG            l37
+	DECQ          R9
+	JG            l55
 	VZEROUPPER
 	RET
 
@@ -774,112 +848,128 @@ TEXT ·avx512Float64DotColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l43:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l45
+l64:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l66
 
-l44:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    (DX)(R9*8), Z4
-	VADDPD     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R9*8), Z4
-	VADDPD     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R9*8), Z4
-	VADDPD     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R9*8), Z4
-	VADDPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l44
+l65:
+	TESTQ      DI, DI
+	JZ         l67
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l67
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l45:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l47
+l67:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*8), Z1
+	VMOVUPS 64(CX)(R10*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*8), Z2
+	VMOVUPS 128(CX)(R10*8), Z3
+	VMULPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*8), Z3
+	VMOVUPS 192(CX)(R10*8), Z4
+	VMULPD  Z4, Z3, Z3
+	VMOVUPS (DX)(R10*8), Z4
+	VADDPD  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R10*8), Z4
+	VADDPD  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R10*8), Z4
+	VADDPD  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R10*8), Z4
+	VADDPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*8)
+	VMOVUPS Z1, 64(DX)(R10*8)
+	VMOVUPS Z2, 128(DX)(R10*8)
+	VMOVUPS Z3, 192(DX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l65
 
-l46:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    (DX)(R9*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l46
+l66:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l69
 
-l47:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l48
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD.Z  (DX)(R9*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
+l68:
+	TESTQ      DI, DI
+	JZ         l70
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l70
+	PREFETCHT1 (SI)(R12*1)
 
-l48:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l70:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS (DX)(R10*8), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l68
+
+l69:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l71
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l72
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l72
+	PREFETCHT1 (SI)(R12*1)
+
+l72:
+	VMOVUPD.Z (AX)(R10*8), K1, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD.Z (DX)(R10*8), K1, Z1
+	VADDPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R10*8)
+	ADDQ      R11, R10
+
+l71:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l43
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l64
 	VZEROUPPER
 	RET
 
@@ -899,122 +989,137 @@ TEXT ·avx512Float64WeightedSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l49:
-	XORQ         R10, R10
+l73:
+	XORQ         R11, R11
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         R8, R11
-	SUBQ         $0x20, R11
-	CMPQ         R10, R11
-	JG           l51
+	VBROADCASTSD (DX), Z1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l75
 
-l50:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z1
-	VBROADCASTSD (DX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R10*8), Z3
-	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R10*8), Z4
-	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R10*8), Z5
-	VSUBPD       Z2, Z5, Z2
-	VMOVUPS      (CX)(R10*8), Z5
-	VMULPD       Z5, Z1, Z1
-	VMOVUPS      64(CX)(R10*8), Z5
-	VMULPD       Z5, Z3, Z3
-	VMOVUPS      128(CX)(R10*8), Z5
-	VMULPD       Z5, Z4, Z4
-	VMOVUPS      192(CX)(R10*8), Z5
-	VMULPD       Z5, Z2, Z2
-	VBROADCASTSD c0<>+0(SB), Z5
-	VMOVUPS      (CX)(R10*8), Z6
-	VCMPPD       $0x04, Z5, Z6, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      64(CX)(R10*8), Z6
-	VCMPPD       $0x04, Z5, Z6, K1
-	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      128(CX)(R10*8), Z6
-	VCMPPD       $0x04, Z5, Z6, K1
-	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      192(CX)(R10*8), Z6
-	VCMPPD       $0x04, Z5, Z6, K1
+l74:
+	TESTQ      R8, R8
+	JZ         l76
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l76
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l76:
+	VMOVUPS      (AX)(R11*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      64(AX)(R11*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      128(AX)(R11*8), Z4
+	VSUBPD       Z1, Z4, Z4
+	VMOVUPS      192(AX)(R11*8), Z5
+	VSUBPD       Z1, Z5, Z5
+	VMOVUPS      (CX)(R11*8), Z6
+	VMULPD       Z6, Z2, Z2
+	VMOVUPS      64(CX)(R11*8), Z6
+	VMULPD       Z6, Z3, Z3
+	VMOVUPS      128(CX)(R11*8), Z6
+	VMULPD       Z6, Z4, Z4
+	VMOVUPS      192(CX)(R11*8), Z6
+	VMULPD       Z6, Z5, Z5
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMOVUPS      (CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VADDPD       Z4, Z1, Z1
-	VADDPD       Z2, Z3, Z3
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l50
+	VMOVUPS      64(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z3, K1, Z3
+	VMOVUPS      128(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      192(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z5, K1, Z5
+	VADDPD       Z4, Z2, Z2
+	VADDPD       Z5, Z3, Z3
+	VADDPD       Z3, Z2, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l74
 
-l51:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l53
+l75:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l78
 
-l52:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z1
-	VBROADCASTSD (DX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      (CX)(R10*8), Z2
+l77:
+	TESTQ      R8, R8
+	JZ         l79
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l79
+	PREFETCHT1 (DI)(R13*1)
+
+l79:
+	VMOVUPS      (AX)(R11*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      (CX)(R11*8), Z3
+	VMULPD       Z3, Z2, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R11*8), Z4
+	VCMPPD       $0x04, Z3, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l77
+
+l78:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l80
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l81
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l81
+	PREFETCHT1 (DI)(R13*1)
+
+l81:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
+	VSUBPD       Z1, Z2, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VMULPD       Z2, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (CX)(R10*8), Z3
-	VCMPPD       $0x04, Z2, Z3, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l52
-
-l53:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l54
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VBROADCASTSD (DX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (CX)(R10*8), K1, Z3
+	VMOVUPD.Z    (CX)(R11*8), K1, Z3
 	VCMPPD       $0x04, Z2, Z3, K2
 	VMOVAPD.Z    Z1, K2, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R11, R10
+	ADDQ         R12, R11
 
-l54:
+l80:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1024,19 +1129,18 @@ l54:
 	VMOVSD        (BX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (BX)
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
-	LEAQ          (AX)(R10*8), AX
-	LEAQ          (CX)(R10*8), CX
 	MOVQ          t+0(FP), R11
-	MOVQ          232(R11), R11
-	IMULQ         R10, R11
-	ADDQ          R11, SI
-	ADDQ          R11, DI
+	MOVQ          208(R11), R11
+	LEAQ          (AX)(R11*8), AX
+	LEAQ          (CX)(R11*8), CX
+	MOVQ          R8, R12
+	IMULQ         R11, R12
+	ADDQ          R12, SI
+	ADDQ          R12, DI
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
-	DECQ          R9
-	JG            l49
+	DECQ          R10
+	JG            l73
 	VZEROUPPER
 	RET
 
@@ -1056,145 +1160,161 @@ TEXT ·avx512Float64WeightedSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l55:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l57
+l82:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l84
 
-l56:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (DX)(R10*8), Z1
+l83:
+	TESTQ      R8, R8
+	JZ         l85
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l85
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l85:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (DX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z1
-	VMOVUPS      64(DX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z1
+	VMOVUPS      64(DX)(R11*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*8), Z2
-	VMOVUPS      128(DX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z2
+	VMOVUPS      128(DX)(R11*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*8), Z3
-	VMOVUPS      192(DX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z3
+	VMOVUPS      192(DX)(R11*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
+	VMOVUPS      64(CX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R10*8), Z4
+	VMOVUPS      128(CX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(CX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
 	VBROADCASTSD c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*8), Z5
+	VMOVUPS      (CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*8), Z5
+	VMOVUPS      64(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R10*8), Z5
+	VMOVUPS      128(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R10*8), Z5
+	VMOVUPS      192(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      (BX)(R10*8), Z4
+	VMOVUPS      (BX)(R11*8), Z4
 	VADDPD       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R10*8), Z4
+	VMOVUPS      64(BX)(R11*8), Z4
 	VADDPD       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R10*8), Z4
+	VMOVUPS      128(BX)(R11*8), Z4
 	VADDPD       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R10*8), Z4
+	VMOVUPS      192(BX)(R11*8), Z4
 	VADDPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (BX)(R10*8)
-	VMOVUPS      Z1, 64(BX)(R10*8)
-	VMOVUPS      Z2, 128(BX)(R10*8)
-	VMOVUPS      Z3, 192(BX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l56
+	VMOVUPS      Z0, (BX)(R11*8)
+	VMOVUPS      Z1, 64(BX)(R11*8)
+	VMOVUPS      Z2, 128(BX)(R11*8)
+	VMOVUPS      Z3, 192(BX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l83
 
-l57:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l59
+l84:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l87
 
-l58:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (DX)(R10*8), Z1
+l86:
+	TESTQ      R8, R8
+	JZ         l88
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l88
+	PREFETCHT1 (DI)(R13*1)
+
+l88:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (DX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*8), Z2
+	VMOVUPS      (CX)(R11*8), Z2
 	VCMPPD       $0x04, Z1, Z2, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      (BX)(R10*8), Z1
+	VMOVUPS      (BX)(R11*8), Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l58
+	VMOVUPS      Z0, (BX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l86
 
-l59:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l60
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+l87:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l89
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l90
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l90
+	PREFETCHT1 (DI)(R13*1)
+
+l90:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+	VMOVUPD.Z    (DX)(R11*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z1, Z2, K2
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VMOVUPD.Z    (BX)(R11*8), K1, Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l60:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l89:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l55
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l82
 	VZEROUPPER
 	RET
 
@@ -1212,63 +1332,61 @@ TEXT ·avx512Float64CountEqualRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l61:
+l91:
 	XORQ         DI, DI
 	VBROADCASTSD c0<>+0(SB), Z0
+	VBROADCASTSD (CX), Z1
 	MOVQ         BX, R8
 	SUBQ         $0x20, R8
 	CMPQ         DI, R8
-	JG           l63
+	JG           l93
 
-l62:
-	VBROADCASTSD (CX), Z2
-	VMOVUPS      (AX)(DI*8), Z1
-	VCMPPD       $0x00, Z2, Z1, K1
+l92:
+	VMOVUPS      (AX)(DI*8), Z2
+	VCMPPD       $0x00, Z1, Z2, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VMOVAPD.Z    Z3, K1, Z1
+	VMOVAPD.Z    Z3, K1, Z2
 	VMOVUPS      64(AX)(DI*8), Z4
-	VCMPPD       $0x00, Z2, Z4, K1
+	VCMPPD       $0x00, Z1, Z4, K1
 	VMOVAPD.Z    Z3, K1, Z4
 	VMOVUPS      128(AX)(DI*8), Z5
-	VCMPPD       $0x00, Z2, Z5, K1
+	VCMPPD       $0x00, Z1, Z5, K1
 	VMOVAPD.Z    Z3, K1, Z5
 	VMOVUPS      192(AX)(DI*8), Z6
-	VCMPPD       $0x00, Z2, Z6, K1
-	VMOVAPD.Z    Z3, K1, Z2
-	VADDPD       Z5, Z1, Z1
-	VADDPD       Z2, Z4, Z4
-	VADDPD       Z4, Z1, Z1
-	VADDPD       Z0, Z1, Z0
+	VCMPPD       $0x00, Z1, Z6, K1
+	VMOVAPD.Z    Z3, K1, Z3
+	VADDPD       Z5, Z2, Z2
+	VADDPD       Z3, Z4, Z4
+	VADDPD       Z4, Z2, Z2
+	VADDPD       Z0, Z2, Z0
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l62
+	JLE          l92
 
-l63:
+l93:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l65
+	JG   l95
 
-l64:
-	VBROADCASTSD (CX), Z1
+l94:
 	VMOVUPS      (AX)(DI*8), Z2
 	VCMPPD       $0x00, Z1, Z2, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
-	VMOVAPD.Z    Z1, K1, Z1
-	VADDPD       Z0, Z1, Z0
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VADDPD       Z0, Z2, Z0
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l64
+	JLE          l94
 
-l65:
+l95:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l66
+	JZ           l96
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
-	VBROADCASTSD (CX), Z1
 	VMOVUPD.Z    (AX)(DI*8), K1, Z2
 	VCMPPD       $0x00, Z1, Z2, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
@@ -1278,7 +1396,7 @@ l65:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R8, DI
 
-l66:
+l96:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -1294,7 +1412,7 @@ l66:
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
 	DECQ          SI
-	JG            l61
+	JG            l91
 	VZEROUPPER
 	RET
 
@@ -1315,14 +1433,14 @@ TEXT ·avx512Float64CountEqualColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l67:
+l97:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l69
+	JG   l99
 
-l68:
+l98:
 	VMOVUPS      (CX)(DI*8), Z0
 	VMOVUPS      (AX)(DI*8), Z1
 	VCMPPD       $0x00, Z0, Z1, K1
@@ -1354,15 +1472,15 @@ l68:
 	VMOVUPS      Z1, 192(DX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l68
+	JLE          l98
 
-l69:
+l99:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l71
+	JG   l101
 
-l70:
+l100:
 	VMOVUPS      (CX)(DI*8), Z0
 	VMOVUPS      (AX)(DI*8), Z1
 	VCMPPD       $0x00, Z0, Z1, K1
@@ -1373,13 +1491,13 @@ l70:
 	VMOVUPS      Z0, (DX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l70
+	JLE          l100
 
-l71:
+l101:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l72
+	JZ           l102
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -1393,12 +1511,12 @@ l71:
 	VMOVUPD      Z0, K1, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l72:
+l102:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*8), AX
 	DECQ SI
-	JG   l67
+	JG   l97
 	VZEROUPPER
 	RET
 
@@ -1414,642 +1532,33 @@ TEXT ·avx512Float64ExpSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l73:
-	XORQ         R8, R8
-	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l75
-
-l74:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*8), Z3
-	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
-	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
-	VSUBPD       Z2, Z5, Z2
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD c4338000000000000<>+0(SB), Z5
-	VBROADCASTSD 240(R10), Z6
-	VFMADD231PD  Z1, Z6, Z5
-	VBROADCASTSD c4338000000000000<>+0(SB), Z7
-	VFMADD231PD  Z3, Z6, Z7
-	VBROADCASTSD c4338000000000000<>+0(SB), Z8
-	VFMADD231PD  Z4, Z6, Z8
-	VBROADCASTSD c4338000000000000<>+0(SB), Z9
-	VFMADD231PD  Z2, Z6, Z9
-	VBROADCASTSD c4338000000000000<>+0(SB), Z10
-	VSUBPD       Z10, Z5, Z5
-	VSUBPD       Z10, Z7, Z7
-	VSUBPD       Z10, Z8, Z8
-	VSUBPD       Z10, Z9, Z9
-	VFMSUB213PD  Z5, Z6, Z1
-	VFMSUB213PD  Z7, Z6, Z3
-	VFMSUB213PD  Z8, Z6, Z4
-	VFMSUB213PD  Z9, Z6, Z2
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z6
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z12
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z13
-	VFMADD213PD  Z13, Z1, Z6
-	VFMADD213PD  Z13, Z3, Z10
-	VFMADD213PD  Z13, Z4, Z11
-	VFMADD213PD  Z13, Z2, Z12
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
-	VCMPPD       $0x06, Z1, Z5, K1
-	VSCALEFPD.Z  Z5, Z6, K1, Z6
-	VCMPPD       $0x06, Z1, Z7, K1
-	VSCALEFPD.Z  Z7, Z10, K1, Z10
-	VCMPPD       $0x06, Z1, Z8, K1
-	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VCMPPD       $0x06, Z1, Z9, K1
-	VSCALEFPD.Z  Z9, Z12, K1, Z12
-	VADDPD       Z11, Z6, Z6
-	VADDPD       Z12, Z10, Z10
-	VADDPD       Z10, Z6, Z6
-	VADDPD       Z0, Z6, Z0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l74
-
-l75:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l77
-
-l76:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD c4338000000000000<>+0(SB), Z2
-	VBROADCASTSD 240(R10), Z3
-	VFMADD231PD  Z1, Z3, Z2
-	VBROADCASTSD c4338000000000000<>+0(SB), Z4
-	VSUBPD       Z4, Z2, Z2
-	VFMSUB213PD  Z2, Z3, Z1
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
-	VCMPPD       $0x06, Z1, Z2, K1
-	VSCALEFPD.Z  Z2, Z3, K1, Z3
-	VADDPD       Z0, Z3, Z0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l76
-
-l77:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l78
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD c4338000000000000<>+0(SB), Z2
-	VBROADCASTSD 240(R10), Z3
-	VFMADD231PD  Z1, Z3, Z2
-	VBROADCASTSD c4338000000000000<>+0(SB), Z4
-	VSUBPD       Z4, Z2, Z2
-	VFMSUB213PD  Z2, Z3, Z1
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
-	VFMADD213PD  Z4, Z1, Z3
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
-	VCMPPD       $0x06, Z1, Z2, K2
-	VSCALEFPD.Z  Z2, Z3, K2, Z3
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVAPD      Z3, K1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         R9, R8
-
-l78:
-	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPD        Y1, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPD        X1, X0, X0
-	VUNPCKHPD     X0, X0, X1
-	VADDPD        X1, X0, X0
-	VMOVSD        (DX), X1
-	VADDPD        X1, X0, X0
-	VMOVSD        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*8), AX
-	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
-	ADDQ          $0x08, CX
-	ADDQ          $0x08, DX
-	DECQ          DI
-	JG            l73
-	VZEROUPPER
-	RET
-
-DATA c4338000000000000<>+0(SB)/8, $0x4338000000000000
-GLOBL c4338000000000000<>(SB), RODATA|NOPTR, $8
-
-DATA c3d7816193166d0f7<>+0(SB)/8, $0x3d7816193166d0f7
-GLOBL c3d7816193166d0f7<>(SB), RODATA|NOPTR, $8
-
-DATA c3dbc3bd650fc2984<>+0(SB)/8, $0x3dbc3bd650fc2984
-GLOBL c3dbc3bd650fc2984<>(SB), RODATA|NOPTR, $8
-
-DATA c3dfe8cac7351bb23<>+0(SB)/8, $0x3dfe8cac7351bb23
-GLOBL c3dfe8cac7351bb23<>(SB), RODATA|NOPTR, $8
-
-DATA c3e3e4cf5158b8ec8<>+0(SB)/8, $0x3e3e4cf5158b8ec8
-GLOBL c3e3e4cf5158b8ec8<>(SB), RODATA|NOPTR, $8
-
-DATA c3e7b5253d395e7c3<>+0(SB)/8, $0x3e7b5253d395e7c3
-GLOBL c3e7b5253d395e7c3<>(SB), RODATA|NOPTR, $8
-
-DATA c3eb62c0223a5c823<>+0(SB)/8, $0x3eb62c0223a5c823
-GLOBL c3eb62c0223a5c823<>(SB), RODATA|NOPTR, $8
-
-DATA c3eeffcbfc588b0c6<>+0(SB)/8, $0x3eeffcbfc588b0c6
-GLOBL c3eeffcbfc588b0c6<>(SB), RODATA|NOPTR, $8
-
-DATA c3f2430912f86c787<>+0(SB)/8, $0x3f2430912f86c787
-GLOBL c3f2430912f86c787<>(SB), RODATA|NOPTR, $8
-
-DATA c3f55d87fe78a6731<>+0(SB)/8, $0x3f55d87fe78a6731
-GLOBL c3f55d87fe78a6731<>(SB), RODATA|NOPTR, $8
-
-DATA c3f83b2ab6fba4e77<>+0(SB)/8, $0x3f83b2ab6fba4e77
-GLOBL c3f83b2ab6fba4e77<>(SB), RODATA|NOPTR, $8
-
-DATA c3fac6b08d704a0bf<>+0(SB)/8, $0x3fac6b08d704a0bf
-GLOBL c3fac6b08d704a0bf<>(SB), RODATA|NOPTR, $8
-
-DATA c3fcebfbdff82c58e<>+0(SB)/8, $0x3fcebfbdff82c58e
-GLOBL c3fcebfbdff82c58e<>(SB), RODATA|NOPTR, $8
-
-DATA c3fe62e42fefa39ef<>+0(SB)/8, $0x3fe62e42fefa39ef
-GLOBL c3fe62e42fefa39ef<>(SB), RODATA|NOPTR, $8
-
-DATA cc08ff00000000000<>+0(SB)/8, $0xc08ff00000000000
-GLOBL cc08ff00000000000<>(SB), RODATA|NOPTR, $8
-
-// func avx512Float64ExpSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 96(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 168(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 216(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l79:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l81
-
-l80:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
-	VMOVUPS      (CX)(R8*8), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z1
-	VMOVUPS      64(CX)(R8*8), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R8*8), Z2
-	VMOVUPS      128(CX)(R8*8), Z3
-	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R8*8), Z3
-	VMOVUPS      192(CX)(R8*8), Z4
-	VSUBPD       Z4, Z3, Z3
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD c4338000000000000<>+0(SB), Z4
-	VBROADCASTSD 240(R10), Z5
-	VFMADD231PD  Z0, Z5, Z4
-	VBROADCASTSD c4338000000000000<>+0(SB), Z6
-	VFMADD231PD  Z1, Z5, Z6
-	VBROADCASTSD c4338000000000000<>+0(SB), Z7
-	VFMADD231PD  Z2, Z5, Z7
-	VBROADCASTSD c4338000000000000<>+0(SB), Z8
-	VFMADD231PD  Z3, Z5, Z8
-	VBROADCASTSD c4338000000000000<>+0(SB), Z9
-	VSUBPD       Z9, Z4, Z4
-	VSUBPD       Z9, Z6, Z6
-	VSUBPD       Z9, Z7, Z7
-	VSUBPD       Z9, Z8, Z8
-	VFMSUB213PD  Z4, Z5, Z0
-	VFMSUB213PD  Z6, Z5, Z1
-	VFMSUB213PD  Z7, Z5, Z2
-	VFMSUB213PD  Z8, Z5, Z3
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z1, Z9
-	VFMADD213PD  Z12, Z2, Z10
-	VFMADD213PD  Z12, Z3, Z11
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z4, K1
-	VSCALEFPD.Z  Z4, Z5, K1, Z5
-	VCMPPD       $0x06, Z0, Z6, K1
-	VSCALEFPD.Z  Z6, Z9, K1, Z9
-	VCMPPD       $0x06, Z0, Z7, K1
-	VSCALEFPD.Z  Z7, Z10, K1, Z10
-	VCMPPD       $0x06, Z0, Z8, K1
-	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (DX)(R8*8), Z0
-	VADDPD       Z0, Z5, Z0
-	VMOVUPS      64(DX)(R8*8), Z1
-	VADDPD       Z1, Z9, Z1
-	VMOVUPS      128(DX)(R8*8), Z2
-	VADDPD       Z2, Z10, Z2
-	VMOVUPS      192(DX)(R8*8), Z3
-	VADDPD       Z3, Z11, Z3
-	VMOVUPS      Z0, (DX)(R8*8)
-	VMOVUPS      Z1, 64(DX)(R8*8)
-	VMOVUPS      Z2, 128(DX)(R8*8)
-	VMOVUPS      Z3, 192(DX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l80
-
-l81:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l83
-
-l82:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
-	VMOVUPS      (CX)(R8*8), Z1
-	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R10), Z2
-	VFMADD231PD  Z0, Z2, Z1
-	VBROADCASTSD c4338000000000000<>+0(SB), Z3
-	VSUBPD       Z3, Z1, Z1
-	VFMSUB213PD  Z1, Z2, Z0
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z1, K1
-	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (DX)(R8*8), Z0
-	VADDPD       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l82
-
-l83:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l84
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
-	VMOVUPD.Z    (CX)(R8*8), K1, Z1
-	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R10
-	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R10), Z2
-	VFMADD231PD  Z0, Z2, Z1
-	VBROADCASTSD c4338000000000000<>+0(SB), Z3
-	VSUBPD       Z3, Z1, Z1
-	VFMSUB213PD  Z1, Z2, Z0
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z1, K2
-	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD.Z    (DX)(R8*8), K1, Z0
-	VADDPD       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (DX)(R8*8)
-	ADDQ         R9, R8
-
-l84:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l79
-	VZEROUPPER
-	RET
-
-// func avx512Float64ExpStoreRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float64ExpStoreRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l85:
+l103:
 	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         DI, R10
 	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JG           l87
+	JG           l105
 
-l86:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l104:
+	TESTQ      SI, SI
+	JZ         l106
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l106:
 	VMOVUPS      (AX)(R9*8), Z1
-	VBROADCASTSD (DX), Z2
+	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	VMOVUPS      64(AX)(R9*8), Z3
 	VSUBPD       Z2, Z3, Z3
@@ -2154,31 +1663,30 @@ l86:
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
 	VCMPPD       $0x06, Z1, Z9, K1
 	VSCALEFPD.Z  Z9, Z12, K1, Z12
-	VMOVUPS      Z6, (CX)(R9*8)
-	VMOVUPS      Z10, 64(CX)(R9*8)
-	VMOVUPS      Z11, 128(CX)(R9*8)
-	VMOVUPS      Z12, 192(CX)(R9*8)
 	VADDPD       Z11, Z6, Z6
 	VADDPD       Z12, Z10, Z10
 	VADDPD       Z10, Z6, Z6
 	VADDPD       Z0, Z6, Z0
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l86
+	JLE          l104
 
-l87:
+l105:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l89
+	JG   l108
 
-l88:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l107:
+	TESTQ      SI, SI
+	JZ         l109
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l109:
 	VMOVUPS      (AX)(R9*8), Z1
-	VBROADCASTSD (DX), Z2
+	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD c4338000000000000<>+0(SB), Z2
@@ -2217,26 +1725,28 @@ l88:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
 	VCMPPD       $0x06, Z1, Z2, K1
 	VSCALEFPD.Z  Z2, Z3, K1, Z3
-	VMOVUPS      Z3, (CX)(R9*8)
 	VADDPD       Z0, Z3, Z0
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l88
+	JLE          l107
 
-l89:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l90
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l108:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l110
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l111
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l111:
 	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VBROADCASTSD (DX), Z2
+	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD c4338000000000000<>+0(SB), Z2
@@ -2275,81 +1785,126 @@ l89:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
 	VCMPPD       $0x06, Z1, Z2, K2
 	VSCALEFPD.Z  Z2, Z3, K2, Z3
-	VMOVUPD      Z3, K1, (CX)(R9*8)
 	VBROADCASTSD c0<>+0(SB), Z1
 	VMOVAPD      Z3, K1, Z1
 	VADDPD       Z0, Z1, Z0
 	ADDQ         R10, R9
 
-l90:
+l110:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
 	VADDPD        X1, X0, X0
 	VUNPCKHPD     X0, X0, X1
 	VADDPD        X1, X0, X0
-	VMOVSD        (BX), X1
+	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
-	VMOVSD        X0, (BX)
+	VMOVSD        X0, (DX)
 	MOVQ          t+0(FP), R9
 	MOVQ          208(R9), R9
 	LEAQ          (AX)(R9*8), AX
-	LEAQ          (CX)(R9*8), CX
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
+	MOVQ          SI, R10
 	IMULQ         R9, R10
-	ADDQ          R10, SI
+	ADDQ          R10, BX
+	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
-	ADDQ          $0x08, BX
 	DECQ          R8
-	JG            l85
+	JG            l103
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpStoreColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+DATA c4338000000000000<>+0(SB)/8, $0x4338000000000000
+GLOBL c4338000000000000<>(SB), RODATA|NOPTR, $8
+
+DATA c3d7816193166d0f7<>+0(SB)/8, $0x3d7816193166d0f7
+GLOBL c3d7816193166d0f7<>(SB), RODATA|NOPTR, $8
+
+DATA c3dbc3bd650fc2984<>+0(SB)/8, $0x3dbc3bd650fc2984
+GLOBL c3dbc3bd650fc2984<>(SB), RODATA|NOPTR, $8
+
+DATA c3dfe8cac7351bb23<>+0(SB)/8, $0x3dfe8cac7351bb23
+GLOBL c3dfe8cac7351bb23<>(SB), RODATA|NOPTR, $8
+
+DATA c3e3e4cf5158b8ec8<>+0(SB)/8, $0x3e3e4cf5158b8ec8
+GLOBL c3e3e4cf5158b8ec8<>(SB), RODATA|NOPTR, $8
+
+DATA c3e7b5253d395e7c3<>+0(SB)/8, $0x3e7b5253d395e7c3
+GLOBL c3e7b5253d395e7c3<>(SB), RODATA|NOPTR, $8
+
+DATA c3eb62c0223a5c823<>+0(SB)/8, $0x3eb62c0223a5c823
+GLOBL c3eb62c0223a5c823<>(SB), RODATA|NOPTR, $8
+
+DATA c3eeffcbfc588b0c6<>+0(SB)/8, $0x3eeffcbfc588b0c6
+GLOBL c3eeffcbfc588b0c6<>(SB), RODATA|NOPTR, $8
+
+DATA c3f2430912f86c787<>+0(SB)/8, $0x3f2430912f86c787
+GLOBL c3f2430912f86c787<>(SB), RODATA|NOPTR, $8
+
+DATA c3f55d87fe78a6731<>+0(SB)/8, $0x3f55d87fe78a6731
+GLOBL c3f55d87fe78a6731<>(SB), RODATA|NOPTR, $8
+
+DATA c3f83b2ab6fba4e77<>+0(SB)/8, $0x3f83b2ab6fba4e77
+GLOBL c3f83b2ab6fba4e77<>(SB), RODATA|NOPTR, $8
+
+DATA c3fac6b08d704a0bf<>+0(SB)/8, $0x3fac6b08d704a0bf
+GLOBL c3fac6b08d704a0bf<>(SB), RODATA|NOPTR, $8
+
+DATA c3fcebfbdff82c58e<>+0(SB)/8, $0x3fcebfbdff82c58e
+GLOBL c3fcebfbdff82c58e<>(SB), RODATA|NOPTR, $8
+
+DATA c3fe62e42fefa39ef<>+0(SB)/8, $0x3fe62e42fefa39ef
+GLOBL c3fe62e42fefa39ef<>(SB), RODATA|NOPTR, $8
+
+DATA cc08ff00000000000<>+0(SB)/8, $0xc08ff00000000000
+GLOBL cc08ff00000000000<>(SB), RODATA|NOPTR, $8
+
+// func avx512Float64ExpSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpStoreColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64ExpSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
-	MOVQ 72(CX), CX
+	MOVQ 96(CX), CX
 	MOVQ t+0(FP), DX
-	MOVQ 96(DX), DX
+	MOVQ 168(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
+	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l91:
+l112:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l93
+	JG   l114
 
-l92:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l113:
+	TESTQ      SI, SI
+	JZ         l115
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l115:
 	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (DX)(R9*8), Z1
+	VMOVUPS      (CX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
 	VMOVUPS      64(AX)(R9*8), Z1
-	VMOVUPS      64(DX)(R9*8), Z2
+	VMOVUPS      64(CX)(R9*8), Z2
 	VSUBPD       Z2, Z1, Z1
 	VMOVUPS      128(AX)(R9*8), Z2
-	VMOVUPS      128(DX)(R9*8), Z3
+	VMOVUPS      128(CX)(R9*8), Z3
 	VSUBPD       Z3, Z2, Z2
 	VMOVUPS      192(AX)(R9*8), Z3
-	VMOVUPS      192(DX)(R9*8), Z4
+	VMOVUPS      192(CX)(R9*8), Z4
 	VSUBPD       Z4, Z3, Z3
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD c4338000000000000<>+0(SB), Z4
@@ -2448,39 +2003,38 @@ l92:
 	VSCALEFPD.Z  Z7, Z10, K1, Z10
 	VCMPPD       $0x06, Z0, Z8, K1
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VMOVUPS      Z5, (CX)(R9*8)
-	VMOVUPS      Z9, 64(CX)(R9*8)
-	VMOVUPS      Z10, 128(CX)(R9*8)
-	VMOVUPS      Z11, 192(CX)(R9*8)
-	VMOVUPS      (BX)(R9*8), Z0
+	VMOVUPS      (DX)(R9*8), Z0
 	VADDPD       Z0, Z5, Z0
-	VMOVUPS      64(BX)(R9*8), Z1
+	VMOVUPS      64(DX)(R9*8), Z1
 	VADDPD       Z1, Z9, Z1
-	VMOVUPS      128(BX)(R9*8), Z2
+	VMOVUPS      128(DX)(R9*8), Z2
 	VADDPD       Z2, Z10, Z2
-	VMOVUPS      192(BX)(R9*8), Z3
+	VMOVUPS      192(DX)(R9*8), Z3
 	VADDPD       Z3, Z11, Z3
-	VMOVUPS      Z0, (BX)(R9*8)
-	VMOVUPS      Z1, 64(BX)(R9*8)
-	VMOVUPS      Z2, 128(BX)(R9*8)
-	VMOVUPS      Z3, 192(BX)(R9*8)
+	VMOVUPS      Z0, (DX)(R9*8)
+	VMOVUPS      Z1, 64(DX)(R9*8)
+	VMOVUPS      Z2, 128(DX)(R9*8)
+	VMOVUPS      Z3, 192(DX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l92
+	JLE          l113
 
-l93:
+l114:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l95
+	JG   l117
 
-l94:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l116:
+	TESTQ      SI, SI
+	JZ         l118
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l118:
 	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (DX)(R9*8), Z1
+	VMOVUPS      (CX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
@@ -2519,28 +2073,30 @@ l94:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K1
 	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VMOVUPS      Z2, (CX)(R9*8)
-	VMOVUPS      (BX)(R9*8), Z0
+	VMOVUPS      (DX)(R9*8), Z0
 	VADDPD       Z0, Z2, Z0
-	VMOVUPS      Z0, (BX)(R9*8)
+	VMOVUPS      Z0, (DX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l94
+	JLE          l116
 
-l95:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l96
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
+l117:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l119
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l120
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l120:
 	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VMOVUPD.Z    (DX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R9*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
 	MOVQ         t+0(FP), R11
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
@@ -2579,29 +2135,26 @@ l95:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K2
 	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD      Z2, K1, (CX)(R9*8)
-	VMOVUPD.Z    (BX)(R9*8), K1, Z0
+	VMOVUPD.Z    (DX)(R9*8), K1, Z0
 	VADDPD       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (BX)(R9*8)
+	VMOVUPD      Z0, K1, (DX)(R9*8)
 	ADDQ         R10, R9
 
-l96:
+l119:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l91
+	JG    l112
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpAffineRows(SB), NOSPLIT, $0-8
+// func avx512Float64ExpStoreRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64ExpStoreRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -2609,297 +2162,301 @@ TEXT ·avx512Float64ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l97:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l99
+l121:
+	XORQ         R10, R10
+	VBROADCASTSD c0<>+0(SB), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l123
 
-l98:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   128(DI)(R13*1)
-	PREFETCHT1   192(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	PREFETCHT1   128(R8)(R13*1)
-	PREFETCHT1   192(R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R11*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R11*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R11*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD c4338000000000000<>+0(SB), Z4
-	VBROADCASTSD 240(R13), Z5
-	VFMADD231PD  Z0, Z5, Z4
-	VBROADCASTSD c4338000000000000<>+0(SB), Z6
-	VFMADD231PD  Z2, Z5, Z6
+l122:
+	TESTQ      DI, DI
+	JZ         l124
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l124:
+	VMOVUPS      (AX)(R10*8), Z1
+	VBROADCASTSD (DX), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VSUBPD       Z2, Z3, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VSUBPD       Z2, Z4, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VSUBPD       Z2, Z5, Z2
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z5
+	VBROADCASTSD 240(R12), Z6
+	VFMADD231PD  Z1, Z6, Z5
 	VBROADCASTSD c4338000000000000<>+0(SB), Z7
-	VFMADD231PD  Z3, Z5, Z7
+	VFMADD231PD  Z3, Z6, Z7
 	VBROADCASTSD c4338000000000000<>+0(SB), Z8
-	VFMADD231PD  Z1, Z5, Z8
+	VFMADD231PD  Z4, Z6, Z8
 	VBROADCASTSD c4338000000000000<>+0(SB), Z9
-	VSUBPD       Z9, Z4, Z4
-	VSUBPD       Z9, Z6, Z6
-	VSUBPD       Z9, Z7, Z7
-	VSUBPD       Z9, Z8, Z8
-	VFMSUB213PD  Z4, Z5, Z0
-	VFMSUB213PD  Z6, Z5, Z2
-	VFMSUB213PD  Z7, Z5, Z3
-	VFMSUB213PD  Z8, Z5, Z1
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VFMADD231PD  Z2, Z6, Z9
+	VBROADCASTSD c4338000000000000<>+0(SB), Z10
+	VSUBPD       Z10, Z5, Z5
+	VSUBPD       Z10, Z7, Z7
+	VSUBPD       Z10, Z8, Z8
+	VSUBPD       Z10, Z9, Z9
+	VFMSUB213PD  Z5, Z6, Z1
+	VFMSUB213PD  Z7, Z6, Z3
+	VFMSUB213PD  Z8, Z6, Z4
+	VFMSUB213PD  Z9, Z6, Z2
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z6
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
 	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
-	VFMADD213PD  Z12, Z0, Z5
-	VFMADD213PD  Z12, Z2, Z9
-	VFMADD213PD  Z12, Z3, Z10
-	VFMADD213PD  Z12, Z1, Z11
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z4, K1
-	VSCALEFPD.Z  Z4, Z5, K1, Z5
-	VCMPPD       $0x06, Z0, Z6, K1
-	VSCALEFPD.Z  Z6, Z9, K1, Z9
-	VCMPPD       $0x06, Z0, Z7, K1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z12
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z13
+	VFMADD213PD  Z13, Z1, Z6
+	VFMADD213PD  Z13, Z3, Z10
+	VFMADD213PD  Z13, Z4, Z11
+	VFMADD213PD  Z13, Z2, Z12
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z5, K1
+	VSCALEFPD.Z  Z5, Z6, K1, Z6
+	VCMPPD       $0x06, Z1, Z7, K1
 	VSCALEFPD.Z  Z7, Z10, K1, Z10
-	VCMPPD       $0x06, Z0, Z8, K1
+	VCMPPD       $0x06, Z1, Z8, K1
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VBROADCASTSD (SI), Z0
-	VBROADCASTSD (BX), Z1
-	VFMADD213PD  Z0, Z1, Z5
-	VFMADD213PD  Z0, Z1, Z9
-	VFMADD213PD  Z0, Z1, Z10
-	VFMADD213PD  Z0, Z1, Z11
-	VMOVUPS      Z5, (CX)(R11*8)
-	VMOVUPS      Z9, 64(CX)(R11*8)
-	VMOVUPS      Z10, 128(CX)(R11*8)
-	VMOVUPS      Z11, 192(CX)(R11*8)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l98
+	VCMPPD       $0x06, Z1, Z9, K1
+	VSCALEFPD.Z  Z9, Z12, K1, Z12
+	VMOVUPS      Z6, (CX)(R10*8)
+	VMOVUPS      Z10, 64(CX)(R10*8)
+	VMOVUPS      Z11, 128(CX)(R10*8)
+	VMOVUPS      Z12, 192(CX)(R10*8)
+	VADDPD       Z11, Z6, Z6
+	VADDPD       Z12, Z10, Z10
+	VADDPD       Z10, Z6, Z6
+	VADDPD       Z0, Z6, Z0
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l122
 
-l99:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l101
+l123:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l126
 
-l100:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
-	VFMADD231PD  Z0, Z2, Z1
-	VBROADCASTSD c4338000000000000<>+0(SB), Z3
-	VSUBPD       Z3, Z1, Z1
-	VFMSUB213PD  Z1, Z2, Z0
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z1, K1
-	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VBROADCASTSD (SI), Z0
-	VBROADCASTSD (BX), Z1
-	VFMADD213PD  Z0, Z1, Z2
-	VMOVUPS      Z2, (CX)(R11*8)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l100
+l125:
+	TESTQ      DI, DI
+	JZ         l127
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l101:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l102
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPD.Z    (AX)(R11*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
-	VFMADD231PD  Z0, Z2, Z1
-	VBROADCASTSD c4338000000000000<>+0(SB), Z3
-	VSUBPD       Z3, Z1, Z1
-	VFMSUB213PD  Z1, Z2, Z0
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z1, K2
-	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VBROADCASTSD (SI), Z0
-	VBROADCASTSD (BX), Z1
-	VFMADD213PD  Z0, Z1, Z2
-	VMOVUPD      Z2, K1, (CX)(R11*8)
-	ADDQ         R12, R11
+l127:
+	VMOVUPS      (AX)(R10*8), Z1
+	VBROADCASTSD (DX), Z2
+	VSUBPD       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VBROADCASTSD 240(R12), Z3
+	VFMADD231PD  Z1, Z3, Z2
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VSUBPD       Z4, Z2, Z2
+	VFMSUB213PD  Z2, Z3, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z2, K1
+	VSCALEFPD.Z  Z2, Z3, K1, Z3
+	VMOVUPS      Z3, (CX)(R10*8)
+	VADDPD       Z0, Z3, Z0
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l125
 
-l102:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*8), AX
-	LEAQ  (CX)(R11*8), CX
-	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	ADDQ  $0x08, DX
-	ADDQ  $0x08, BX
-	ADDQ  $0x08, SI
-	DECQ  R10
-	JG    l97
+l126:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l128
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l129
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l129:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VBROADCASTSD (DX), Z2
+	VSUBPD       Z2, Z1, Z1
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD c4338000000000000<>+0(SB), Z2
+	VBROADCASTSD 240(R12), Z3
+	VFMADD231PD  Z1, Z3, Z2
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VSUBPD       Z4, Z2, Z2
+	VFMSUB213PD  Z2, Z3, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z3
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
+	VFMADD213PD  Z4, Z1, Z3
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z1
+	VCMPPD       $0x06, Z1, Z2, K2
+	VSCALEFPD.Z  Z2, Z3, K2, Z3
+	VMOVUPD      Z3, K1, (CX)(R10*8)
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVAPD      Z3, K1, Z1
+	VADDPD       Z0, Z1, Z0
+	ADDQ         R11, R10
+
+l128:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (BX), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (BX)
+	MOVQ          t+0(FP), R10
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*8), AX
+	LEAQ          (CX)(R10*8), CX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
+	ADDQ          $0x08, DX
+	ADDQ          $0x08, BX
+	DECQ          R9
+	JG            l121
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// func avx512Float64ExpStoreColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ExpAffineColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64ExpStoreColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -2907,52 +2464,49 @@ TEXT ·avx512Float64ExpAffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DX
 	MOVQ 96(DX), DX
 	MOVQ t+0(FP), BX
-	MOVQ 120(BX), BX
+	MOVQ 168(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 144(SI), SI
+	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 216(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 224(R8), R8
+	MOVQ 200(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
-	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 192(R9), R9
 
-l103:
-	XORQ R11, R11
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l105
+l130:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l132
 
-l104:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   128(DI)(R13*1)
-	PREFETCHT1   192(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	PREFETCHT1   128(R8)(R13*1)
-	PREFETCHT1   192(R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Z0
-	VMOVUPS      (DX)(R11*8), Z1
+l131:
+	TESTQ      DI, DI
+	JZ         l133
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l133:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R11*8), Z1
-	VMOVUPS      64(DX)(R11*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(DX)(R10*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R11*8), Z2
-	VMOVUPS      128(DX)(R11*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(DX)(R10*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R11*8), Z3
-	VMOVUPS      192(DX)(R11*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(DX)(R10*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R12
 	VBROADCASTSD c4338000000000000<>+0(SB), Z4
-	VBROADCASTSD 240(R13), Z5
+	VBROADCASTSD 240(R12), Z5
 	VFMADD231PD  Z0, Z5, Z4
 	VBROADCASTSD c4338000000000000<>+0(SB), Z6
 	VFMADD231PD  Z1, Z5, Z6
@@ -3047,44 +2601,46 @@ l104:
 	VSCALEFPD.Z  Z7, Z10, K1, Z10
 	VCMPPD       $0x06, Z0, Z8, K1
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (SI)(R11*8), Z0
-	VMOVUPS      (BX)(R11*8), Z1
-	VFMADD213PD  Z0, Z1, Z5
-	VMOVUPS      64(SI)(R11*8), Z0
-	VMOVUPS      64(BX)(R11*8), Z1
-	VFMADD213PD  Z0, Z1, Z9
-	VMOVUPS      128(SI)(R11*8), Z0
-	VMOVUPS      128(BX)(R11*8), Z1
-	VFMADD213PD  Z0, Z1, Z10
-	VMOVUPS      192(SI)(R11*8), Z0
-	VMOVUPS      192(BX)(R11*8), Z1
-	VFMADD213PD  Z0, Z1, Z11
-	VMOVUPS      Z5, (CX)(R11*8)
-	VMOVUPS      Z9, 64(CX)(R11*8)
-	VMOVUPS      Z10, 128(CX)(R11*8)
-	VMOVUPS      Z11, 192(CX)(R11*8)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l104
+	VMOVUPS      Z5, (CX)(R10*8)
+	VMOVUPS      Z9, 64(CX)(R10*8)
+	VMOVUPS      Z10, 128(CX)(R10*8)
+	VMOVUPS      Z11, 192(CX)(R10*8)
+	VMOVUPS      (BX)(R10*8), Z0
+	VADDPD       Z0, Z5, Z0
+	VMOVUPS      64(BX)(R10*8), Z1
+	VADDPD       Z1, Z9, Z1
+	VMOVUPS      128(BX)(R10*8), Z2
+	VADDPD       Z2, Z10, Z2
+	VMOVUPS      192(BX)(R10*8), Z3
+	VADDPD       Z3, Z11, Z3
+	VMOVUPS      Z0, (BX)(R10*8)
+	VMOVUPS      Z1, 64(BX)(R10*8)
+	VMOVUPS      Z2, 128(BX)(R10*8)
+	VMOVUPS      Z3, 192(BX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l131
 
-l105:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l107
+l132:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l135
 
-l106:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Z0
-	VMOVUPS      (DX)(R11*8), Z1
+l134:
+	TESTQ      DI, DI
+	JZ         l136
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l136:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R12
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
+	VBROADCASTSD 240(R12), Z2
 	VFMADD231PD  Z0, Z2, Z1
 	VBROADCASTSD c4338000000000000<>+0(SB), Z3
 	VSUBPD       Z3, Z1, Z1
@@ -3119,33 +2675,35 @@ l106:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K1
 	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (SI)(R11*8), Z0
-	VMOVUPS      (BX)(R11*8), Z1
-	VFMADD213PD  Z0, Z1, Z2
-	VMOVUPS      Z2, (CX)(R11*8)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l106
+	VMOVUPS      Z2, (CX)(R10*8)
+	VMOVUPS      (BX)(R10*8), Z0
+	VADDPD       Z0, Z2, Z0
+	VMOVUPS      Z0, (BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l134
 
-l107:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l108
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPD.Z    (AX)(R11*8), K1, Z0
-	VMOVUPD.Z    (DX)(R11*8), K1, Z1
+l135:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l137
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l138
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l138:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (DX)(R10*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R12
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
+	VBROADCASTSD 240(R12), Z2
 	VFMADD231PD  Z0, Z2, Z1
 	VBROADCASTSD c4338000000000000<>+0(SB), Z3
 	VSUBPD       Z3, Z1, Z1
@@ -3180,30 +2738,28 @@ l107:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K2
 	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD.Z    (SI)(R11*8), K1, Z0
-	VMOVUPD.Z    (BX)(R11*8), K1, Z1
-	VFMADD213PD  Z0, Z1, Z2
-	VMOVUPD      Z2, K1, (CX)(R11*8)
-	ADDQ         R12, R11
+	VMOVUPD      Z2, K1, (CX)(R10*8)
+	VMOVUPD.Z    (BX)(R10*8), K1, Z0
+	VADDPD       Z0, Z2, Z0
+	VMOVUPD      Z0, K1, (BX)(R10*8)
+	ADDQ         R11, R10
 
-l108:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*8), AX
-	LEAQ  (CX)(R11*8), CX
-	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
-	DECQ  R10
-	JG    l103
+l137:
+	MOVQ  t+0(FP), R10
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l130
 	VZEROUPPER
 	RET
 
-// func avx512Float64ExpAffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
-TEXT ·avx512Float64ExpAffineStream(SB), NOSPLIT, $0-8
+// func avx512Float64ExpAffineRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64ExpAffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -3219,104 +2775,48 @@ TEXT ·avx512Float64ExpAffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 224(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 200(R9), R9
+	MOVQ 232(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 192(R10), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
 
-l109:
-	XORQ         R11, R11
-	MOVQ         CX, R12
-	NEGQ         R12
-	ANDQ         $0x3f, R12
-	SHRQ         $0x03, R12
-	CMPQ         R12, R9
-	CMOVQGT      R9, R12
-	TESTQ        R12, R12
-	JZ           l110
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+l139:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l141
+
+l140:
+	TESTQ      R9, R9
+	JZ         l142
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	PREFETCHT1 128(DI)(R14*1)
+	PREFETCHT1 192(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l142
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+	PREFETCHT1 128(R8)(R14*1)
+	PREFETCHT1 192(R8)(R14*1)
+
+l142:
+	VMOVUPS      (AX)(R12*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
-	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
-	VFMADD231PD  Z0, Z2, Z1
-	VBROADCASTSD c4338000000000000<>+0(SB), Z3
-	VSUBPD       Z3, Z1, Z1
-	VFMSUB213PD  Z1, Z2, Z0
-	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
-	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
-	VFMADD213PD  Z3, Z0, Z2
-	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
-	VCMPPD       $0x06, Z0, Z1, K2
-	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VBROADCASTSD (SI), Z0
-	VBROADCASTSD (BX), Z1
-	VFMADD213PD  Z0, Z1, Z2
-	VMOVUPD      Z2, K1, (CX)(R11*8)
-	ADDQ         R12, R11
-
-l110:
-	MOVQ R9, R12
-	SUBQ $0x20, R12
-	CMPQ R11, R12
-	JG   l112
-
-l111:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   64(DI)(R13*1)
-	PREFETCHT1   128(DI)(R13*1)
-	PREFETCHT1   192(DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	PREFETCHT1   64(R8)(R13*1)
-	PREFETCHT1   128(R8)(R13*1)
-	PREFETCHT1   192(R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R11*8), Z2
+	VMOVUPS      64(AX)(R12*8), Z2
 	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R11*8), Z3
+	VMOVUPS      128(AX)(R12*8), Z3
 	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R11*8), Z4
+	VMOVUPS      192(AX)(R12*8), Z4
 	VSUBPD       Z1, Z4, Z1
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSD c4338000000000000<>+0(SB), Z4
-	VBROADCASTSD 240(R13), Z5
+	VBROADCASTSD 240(R14), Z5
 	VFMADD231PD  Z0, Z5, Z4
 	VBROADCASTSD c4338000000000000<>+0(SB), Z6
 	VFMADD231PD  Z2, Z5, Z6
@@ -3417,32 +2917,37 @@ l111:
 	VFMADD213PD  Z0, Z1, Z9
 	VFMADD213PD  Z0, Z1, Z10
 	VFMADD213PD  Z0, Z1, Z11
-	VMOVNTPS     Z5, (CX)(R11*8)
-	VMOVNTPS     Z9, 64(CX)(R11*8)
-	VMOVNTPS     Z10, 128(CX)(R11*8)
-	VMOVNTPS     Z11, 192(CX)(R11*8)
-	ADDQ         $0x20, R11
-	CMPQ         R11, R12
-	JLE          l111
+	VMOVUPS      Z5, (CX)(R12*8)
+	VMOVUPS      Z9, 64(CX)(R12*8)
+	VMOVUPS      Z10, 128(CX)(R12*8)
+	VMOVUPS      Z11, 192(CX)(R12*8)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l140
 
-l112:
-	MOVQ R9, R12
-	SUBQ $0x08, R12
-	CMPQ R11, R12
-	JG   l114
+l141:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l144
 
-l113:
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPS      (AX)(R11*8), Z0
+l143:
+	TESTQ      R9, R9
+	JZ         l145
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l145
+	PREFETCHT1 (R8)(R14*1)
+
+l145:
+	VMOVUPS      (AX)(R12*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
+	VBROADCASTSD 240(R14), Z2
 	VFMADD231PD  Z0, Z2, Z1
 	VBROADCASTSD c4338000000000000<>+0(SB), Z3
 	VSUBPD       Z3, Z1, Z1
@@ -3480,30 +2985,35 @@ l113:
 	VBROADCASTSD (SI), Z0
 	VBROADCASTSD (BX), Z1
 	VFMADD213PD  Z0, Z1, Z2
-	VMOVNTPS     Z2, (CX)(R11*8)
-	ADDQ         $0x08, R11
-	CMPQ         R11, R12
-	JLE          l113
+	VMOVUPS      Z2, (CX)(R12*8)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l143
 
-l114:
-	MOVQ         R9, R12
-	SUBQ         R11, R12
-	TESTQ        R12, R12
-	JZ           l115
-	MOVQ         $-1, R13
-	BZHIQ        R12, R13, R13
-	KMOVW        R13, K1
-	MOVQ         t+0(FP), R13
-	MOVQ         232(R13), R13
-	IMULQ        R11, R13
-	PREFETCHT1   (DI)(R13*1)
-	PREFETCHT1   (R8)(R13*1)
-	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+l144:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l146
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l147
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l147
+	PREFETCHT1 (R8)(R14*1)
+
+l147:
+	VMOVUPD.Z    (AX)(R12*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R13
+	MOVQ         t+0(FP), R14
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
-	VBROADCASTSD 240(R13), Z2
+	VBROADCASTSD 240(R14), Z2
 	VFMADD231PD  Z0, Z2, Z1
 	VBROADCASTSD c4338000000000000<>+0(SB), Z3
 	VSUBPD       Z3, Z1, Z1
@@ -3541,24 +3051,725 @@ l114:
 	VBROADCASTSD (SI), Z0
 	VBROADCASTSD (BX), Z1
 	VFMADD213PD  Z0, Z1, Z2
-	VMOVUPD      Z2, K1, (CX)(R11*8)
-	ADDQ         R12, R11
+	VMOVUPD      Z2, K1, (CX)(R12*8)
+	ADDQ         R13, R12
 
-l115:
-	MOVQ  t+0(FP), R11
-	MOVQ  208(R11), R11
-	LEAQ  (AX)(R11*8), AX
-	LEAQ  (CX)(R11*8), CX
+l146:
 	MOVQ  t+0(FP), R12
-	MOVQ  232(R12), R12
-	IMULQ R11, R12
-	ADDQ  R12, DI
-	ADDQ  R12, R8
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R10
-	JG    l109
+	DECQ  R11
+	JG    l139
+	VZEROUPPER
+	RET
+
+// func avx512Float64ExpAffineColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64ExpAffineColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l148:
+	XORQ R12, R12
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l150
+
+l149:
+	TESTQ      R9, R9
+	JZ         l151
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	PREFETCHT1 128(DI)(R14*1)
+	PREFETCHT1 192(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l151
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+	PREFETCHT1 128(R8)(R14*1)
+	PREFETCHT1 192(R8)(R14*1)
+
+l151:
+	VMOVUPS      (AX)(R12*8), Z0
+	VMOVUPS      (DX)(R12*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R12*8), Z1
+	VMOVUPS      64(DX)(R12*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      128(AX)(R12*8), Z2
+	VMOVUPS      128(DX)(R12*8), Z3
+	VSUBPD       Z3, Z2, Z2
+	VMOVUPS      192(AX)(R12*8), Z3
+	VMOVUPS      192(DX)(R12*8), Z4
+	VSUBPD       Z4, Z3, Z3
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R14), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z1, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z2, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z3, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z1
+	VFMSUB213PD  Z7, Z5, Z2
+	VFMSUB213PD  Z8, Z5, Z3
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z1, Z9
+	VFMADD213PD  Z12, Z2, Z10
+	VFMADD213PD  Z12, Z3, Z11
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VMOVUPS      (SI)(R12*8), Z0
+	VMOVUPS      (BX)(R12*8), Z1
+	VFMADD213PD  Z0, Z1, Z5
+	VMOVUPS      64(SI)(R12*8), Z0
+	VMOVUPS      64(BX)(R12*8), Z1
+	VFMADD213PD  Z0, Z1, Z9
+	VMOVUPS      128(SI)(R12*8), Z0
+	VMOVUPS      128(BX)(R12*8), Z1
+	VFMADD213PD  Z0, Z1, Z10
+	VMOVUPS      192(SI)(R12*8), Z0
+	VMOVUPS      192(BX)(R12*8), Z1
+	VFMADD213PD  Z0, Z1, Z11
+	VMOVUPS      Z5, (CX)(R12*8)
+	VMOVUPS      Z9, 64(CX)(R12*8)
+	VMOVUPS      Z10, 128(CX)(R12*8)
+	VMOVUPS      Z11, 192(CX)(R12*8)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l149
+
+l150:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l153
+
+l152:
+	TESTQ      R9, R9
+	JZ         l154
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l154
+	PREFETCHT1 (R8)(R14*1)
+
+l154:
+	VMOVUPS      (AX)(R12*8), Z0
+	VMOVUPS      (DX)(R12*8), Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R14), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VMOVUPS      (SI)(R12*8), Z0
+	VMOVUPS      (BX)(R12*8), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPS      Z2, (CX)(R12*8)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l152
+
+l153:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l155
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l156
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l156
+	PREFETCHT1 (R8)(R14*1)
+
+l156:
+	VMOVUPD.Z    (AX)(R12*8), K1, Z0
+	VMOVUPD.Z    (DX)(R12*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R14), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VMOVUPD.Z    (SI)(R12*8), K1, Z0
+	VMOVUPD.Z    (BX)(R12*8), K1, Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R12*8)
+	ADDQ         R13, R12
+
+l155:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	DECQ  R11
+	JG    l148
+	VZEROUPPER
+	RET
+
+// func avx512Float64ExpAffineStream(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, CMOV, MMX+
+TEXT ·avx512Float64ExpAffineStream(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 72(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 96(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 120(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 144(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 216(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 224(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 232(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 200(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 192(R11), R11
+
+l157:
+	XORQ       R12, R12
+	MOVQ       CX, R13
+	NEGQ       R13
+	ANDQ       $0x3f, R13
+	SHRQ       $0x03, R13
+	CMPQ       R13, R10
+	CMOVQGT    R10, R13
+	TESTQ      R13, R13
+	JZ         l158
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l159
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l159
+	PREFETCHT1 (R8)(R14*1)
+
+l159:
+	VMOVUPD.Z    (AX)(R12*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R14), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R12*8)
+	ADDQ         R13, R12
+
+l158:
+	MOVQ R10, R13
+	SUBQ $0x20, R13
+	CMPQ R12, R13
+	JG   l161
+
+l160:
+	TESTQ      R9, R9
+	JZ         l162
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	PREFETCHT1 64(DI)(R14*1)
+	PREFETCHT1 128(DI)(R14*1)
+	PREFETCHT1 192(DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l162
+	PREFETCHT1 (R8)(R14*1)
+	PREFETCHT1 64(R8)(R14*1)
+	PREFETCHT1 128(R8)(R14*1)
+	PREFETCHT1 192(R8)(R14*1)
+
+l162:
+	VMOVUPS      (AX)(R12*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPS      64(AX)(R12*8), Z2
+	VSUBPD       Z1, Z2, Z2
+	VMOVUPS      128(AX)(R12*8), Z3
+	VSUBPD       Z1, Z3, Z3
+	VMOVUPS      192(AX)(R12*8), Z4
+	VSUBPD       Z1, Z4, Z1
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z4
+	VBROADCASTSD 240(R14), Z5
+	VFMADD231PD  Z0, Z5, Z4
+	VBROADCASTSD c4338000000000000<>+0(SB), Z6
+	VFMADD231PD  Z2, Z5, Z6
+	VBROADCASTSD c4338000000000000<>+0(SB), Z7
+	VFMADD231PD  Z3, Z5, Z7
+	VBROADCASTSD c4338000000000000<>+0(SB), Z8
+	VFMADD231PD  Z1, Z5, Z8
+	VBROADCASTSD c4338000000000000<>+0(SB), Z9
+	VSUBPD       Z9, Z4, Z4
+	VSUBPD       Z9, Z6, Z6
+	VSUBPD       Z9, Z7, Z7
+	VSUBPD       Z9, Z8, Z8
+	VFMSUB213PD  Z4, Z5, Z0
+	VFMSUB213PD  Z6, Z5, Z2
+	VFMSUB213PD  Z7, Z5, Z3
+	VFMSUB213PD  Z8, Z5, Z1
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z5
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z9
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z10
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z11
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z12
+	VFMADD213PD  Z12, Z0, Z5
+	VFMADD213PD  Z12, Z2, Z9
+	VFMADD213PD  Z12, Z3, Z10
+	VFMADD213PD  Z12, Z1, Z11
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z4, K1
+	VSCALEFPD.Z  Z4, Z5, K1, Z5
+	VCMPPD       $0x06, Z0, Z6, K1
+	VSCALEFPD.Z  Z6, Z9, K1, Z9
+	VCMPPD       $0x06, Z0, Z7, K1
+	VSCALEFPD.Z  Z7, Z10, K1, Z10
+	VCMPPD       $0x06, Z0, Z8, K1
+	VSCALEFPD.Z  Z8, Z11, K1, Z11
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z5
+	VFMADD213PD  Z0, Z1, Z9
+	VFMADD213PD  Z0, Z1, Z10
+	VFMADD213PD  Z0, Z1, Z11
+	VMOVNTPS     Z5, (CX)(R12*8)
+	VMOVNTPS     Z9, 64(CX)(R12*8)
+	VMOVNTPS     Z10, 128(CX)(R12*8)
+	VMOVNTPS     Z11, 192(CX)(R12*8)
+	ADDQ         $0x20, R12
+	CMPQ         R12, R13
+	JLE          l160
+
+l161:
+	MOVQ R10, R13
+	SUBQ $0x08, R13
+	CMPQ R12, R13
+	JG   l164
+
+l163:
+	TESTQ      R9, R9
+	JZ         l165
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l165
+	PREFETCHT1 (R8)(R14*1)
+
+l165:
+	VMOVUPS      (AX)(R12*8), Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R14), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K1
+	VSCALEFPD.Z  Z1, Z2, K1, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVNTPS     Z2, (CX)(R12*8)
+	ADDQ         $0x08, R12
+	CMPQ         R12, R13
+	JLE          l163
+
+l164:
+	MOVQ       R10, R13
+	SUBQ       R12, R13
+	TESTQ      R13, R13
+	JZ         l166
+	MOVQ       $-1, R14
+	BZHIQ      R13, R14, R14
+	KMOVW      R14, K1
+	TESTQ      R9, R9
+	JZ         l167
+	MOVQ       R9, R14
+	IMULQ      R12, R14
+	PREFETCHT1 (DI)(R14*1)
+	CMPQ       R8, DI
+	JE         l167
+	PREFETCHT1 (R8)(R14*1)
+
+l167:
+	VMOVUPD.Z    (AX)(R12*8), K1, Z0
+	VBROADCASTSD (DX), Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD c4338000000000000<>+0(SB), Z1
+	VBROADCASTSD 240(R14), Z2
+	VFMADD231PD  Z0, Z2, Z1
+	VBROADCASTSD c4338000000000000<>+0(SB), Z3
+	VSUBPD       Z3, Z1, Z1
+	VFMSUB213PD  Z1, Z2, Z0
+	VBROADCASTSD c3d7816193166d0f7<>+0(SB), Z2
+	VBROADCASTSD c3dbc3bd650fc2984<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3dfe8cac7351bb23<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e3e4cf5158b8ec8<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3e7b5253d395e7c3<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eb62c0223a5c823<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3eeffcbfc588b0c6<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f2430912f86c787<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f55d87fe78a6731<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3f83b2ab6fba4e77<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fac6b08d704a0bf<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fcebfbdff82c58e<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z3
+	VFMADD213PD  Z3, Z0, Z2
+	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
+	VCMPPD       $0x06, Z0, Z1, K2
+	VSCALEFPD.Z  Z1, Z2, K2, Z2
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (BX), Z1
+	VFMADD213PD  Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (CX)(R12*8)
+	ADDQ         R13, R12
+
+l166:
+	MOVQ  t+0(FP), R12
+	MOVQ  208(R12), R12
+	LEAQ  (AX)(R12*8), AX
+	LEAQ  (CX)(R12*8), CX
+	MOVQ  R9, R13
+	IMULQ R12, R13
+	ADDQ  R13, DI
+	ADDQ  R13, R8
+	ADDQ  $0x08, DX
+	ADDQ  $0x08, BX
+	ADDQ  $0x08, SI
+	DECQ  R11
+	JG    l157
 	VZEROUPPER
 	RET
 
@@ -3580,14 +3791,14 @@ TEXT ·avx512Float64ExpAndTiesRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l116:
+l168:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l118
+	JG   l170
 
-l117:
+l169:
 	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -3719,15 +3930,15 @@ l117:
 	VMOVUPS      Z11, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l117
+	JLE          l169
 
-l118:
+l170:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l120
+	JG   l172
 
-l119:
+l171:
 	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD (DX), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -3778,13 +3989,13 @@ l119:
 	VMOVUPS      Z2, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l119
+	JLE          l171
 
-l120:
+l172:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l121
+	JZ           l173
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -3838,7 +4049,7 @@ l120:
 	VMOVUPD      Z2, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l121:
+l173:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -3847,7 +4058,7 @@ l121:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l116
+	JG   l168
 	VZEROUPPER
 	RET
 
@@ -3869,14 +4080,14 @@ TEXT ·avx512Float64ExpAndTiesColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l122:
+l174:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l124
+	JG   l176
 
-l123:
+l175:
 	VMOVUPS      (AX)(R9*8), Z0
 	VMOVUPS      (DX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -4020,15 +4231,15 @@ l123:
 	VMOVUPS      Z11, 192(CX)(R9*8)
 	ADDQ         $0x20, R9
 	CMPQ         R9, R10
-	JLE          l123
+	JLE          l175
 
-l124:
+l176:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l126
+	JG   l178
 
-l125:
+l177:
 	VMOVUPS      (AX)(R9*8), Z0
 	VMOVUPS      (DX)(R9*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -4079,13 +4290,13 @@ l125:
 	VMOVUPS      Z2, (CX)(R9*8)
 	ADDQ         $0x08, R9
 	CMPQ         R9, R10
-	JLE          l125
+	JLE          l177
 
-l126:
+l178:
 	MOVQ         DI, R10
 	SUBQ         R9, R10
 	TESTQ        R10, R10
-	JZ           l127
+	JZ           l179
 	MOVQ         $-1, R11
 	BZHIQ        R10, R11, R11
 	KMOVW        R11, K1
@@ -4139,13 +4350,13 @@ l126:
 	VMOVUPD      Z2, K1, (CX)(R9*8)
 	ADDQ         R10, R9
 
-l127:
+l179:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	DECQ R8
-	JG   l122
+	JG   l174
 	VZEROUPPER
 	RET
 
@@ -4165,105 +4376,109 @@ TEXT ·avx512Float64AffineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l128:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l130
+l180:
+	XORQ         R11, R11
+	VBROADCASTSD (DX), Z0
+	VBROADCASTSD (BX), Z1
+	VBROADCASTSD (SI), Z2
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l182
 
-l129:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD (SI), Z4
-	VBROADCASTSD (BX), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VFMADD213PD  Z4, Z5, Z2
-	VFMADD213PD  Z4, Z5, Z3
-	VFMADD213PD  Z4, Z5, Z1
-	VMOVUPS      Z0, (CX)(R10*8)
-	VMOVUPS      Z2, 64(CX)(R10*8)
-	VMOVUPS      Z3, 128(CX)(R10*8)
-	VMOVUPS      Z1, 192(CX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l129
+l181:
+	TESTQ      R8, R8
+	JZ         l183
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l130:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l132
+l183:
+	VMOVUPS     (AX)(R11*8), Z3
+	VSUBPD      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R11*8), Z4
+	VSUBPD      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R11*8), Z5
+	VSUBPD      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R11*8), Z6
+	VSUBPD      Z0, Z6, Z6
+	VFMADD213PD Z2, Z1, Z3
+	VFMADD213PD Z2, Z1, Z4
+	VFMADD213PD Z2, Z1, Z5
+	VFMADD213PD Z2, Z1, Z6
+	VMOVUPS     Z3, (CX)(R11*8)
+	VMOVUPS     Z4, 64(CX)(R11*8)
+	VMOVUPS     Z5, 128(CX)(R11*8)
+	VMOVUPS     Z6, 192(CX)(R11*8)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l181
 
-l131:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l131
+l182:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l185
 
-l132:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l133
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
-	ADDQ         R11, R10
+l184:
+	TESTQ      R8, R8
+	JZ         l186
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
 
-l133:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l186:
+	VMOVUPS     (AX)(R11*8), Z3
+	VSUBPD      Z0, Z3, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPS     Z3, (CX)(R11*8)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l184
+
+l185:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l187
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l188
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l188:
+	VMOVUPD.Z   (AX)(R11*8), K1, Z3
+	VSUBPD      Z0, Z3, Z0
+	VFMADD213PD Z2, Z1, Z0
+	VMOVUPD     Z0, K1, (CX)(R11*8)
+	ADDQ        R12, R11
+
+l187:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R9
-	JG    l128
+	DECQ  R10
+	JG    l180
 	VZEROUPPER
 	RET
 
@@ -4283,111 +4498,121 @@ TEXT ·avx512Float64AffineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l134:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l136
+l189:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l191
 
-l135:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	PREFETCHT1  64(DI)(R12*1)
-	PREFETCHT1  128(DI)(R12*1)
-	PREFETCHT1  192(DI)(R12*1)
-	VMOVUPS     (AX)(R10*8), Z0
-	VMOVUPS     (DX)(R10*8), Z1
+l190:
+	TESTQ      R8, R8
+	JZ         l192
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l192:
+	VMOVUPS     (AX)(R11*8), Z0
+	VMOVUPS     (DX)(R11*8), Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPS     64(AX)(R10*8), Z1
-	VMOVUPS     64(DX)(R10*8), Z2
+	VMOVUPS     64(AX)(R11*8), Z1
+	VMOVUPS     64(DX)(R11*8), Z2
 	VSUBPD      Z2, Z1, Z1
-	VMOVUPS     128(AX)(R10*8), Z2
-	VMOVUPS     128(DX)(R10*8), Z3
+	VMOVUPS     128(AX)(R11*8), Z2
+	VMOVUPS     128(DX)(R11*8), Z3
 	VSUBPD      Z3, Z2, Z2
-	VMOVUPS     192(AX)(R10*8), Z3
-	VMOVUPS     192(DX)(R10*8), Z4
+	VMOVUPS     192(AX)(R11*8), Z3
+	VMOVUPS     192(DX)(R11*8), Z4
 	VSUBPD      Z4, Z3, Z3
-	VMOVUPS     (SI)(R10*8), Z4
-	VMOVUPS     (BX)(R10*8), Z5
+	VMOVUPS     (SI)(R11*8), Z4
+	VMOVUPS     (BX)(R11*8), Z5
 	VFMADD213PD Z4, Z5, Z0
-	VMOVUPS     64(SI)(R10*8), Z4
-	VMOVUPS     64(BX)(R10*8), Z5
+	VMOVUPS     64(SI)(R11*8), Z4
+	VMOVUPS     64(BX)(R11*8), Z5
 	VFMADD213PD Z4, Z5, Z1
-	VMOVUPS     128(SI)(R10*8), Z4
-	VMOVUPS     128(BX)(R10*8), Z5
+	VMOVUPS     128(SI)(R11*8), Z4
+	VMOVUPS     128(BX)(R11*8), Z5
 	VFMADD213PD Z4, Z5, Z2
-	VMOVUPS     192(SI)(R10*8), Z4
-	VMOVUPS     192(BX)(R10*8), Z5
+	VMOVUPS     192(SI)(R11*8), Z4
+	VMOVUPS     192(BX)(R11*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     Z0, (CX)(R10*8)
-	VMOVUPS     Z1, 64(CX)(R10*8)
-	VMOVUPS     Z2, 128(CX)(R10*8)
-	VMOVUPS     Z3, 192(CX)(R10*8)
-	ADDQ        $0x20, R10
-	CMPQ        R10, R11
-	JLE         l135
+	VMOVUPS     Z0, (CX)(R11*8)
+	VMOVUPS     Z1, 64(CX)(R11*8)
+	VMOVUPS     Z2, 128(CX)(R11*8)
+	VMOVUPS     Z3, 192(CX)(R11*8)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l190
 
-l136:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l138
+l191:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l194
 
-l137:
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMOVUPS     (AX)(R10*8), Z0
-	VMOVUPS     (DX)(R10*8), Z1
+l193:
+	TESTQ      R8, R8
+	JZ         l195
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l195:
+	VMOVUPS     (AX)(R11*8), Z0
+	VMOVUPS     (DX)(R11*8), Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPS     (SI)(R10*8), Z1
-	VMOVUPS     (BX)(R10*8), Z2
+	VMOVUPS     (SI)(R11*8), Z1
+	VMOVUPS     (BX)(R11*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     Z0, (CX)(R10*8)
-	ADDQ        $0x08, R10
-	CMPQ        R10, R11
-	JLE         l137
+	VMOVUPS     Z0, (CX)(R11*8)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l193
 
-l138:
-	MOVQ        R8, R11
-	SUBQ        R10, R11
-	TESTQ       R11, R11
-	JZ          l139
-	MOVQ        $-1, R12
-	BZHIQ       R11, R12, R12
-	KMOVW       R12, K1
-	MOVQ        t+0(FP), R12
-	MOVQ        232(R12), R12
-	IMULQ       R10, R12
-	PREFETCHT1  (DI)(R12*1)
-	VMOVUPD.Z   (AX)(R10*8), K1, Z0
-	VMOVUPD.Z   (DX)(R10*8), K1, Z1
+l194:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l196
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l197
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l197:
+	VMOVUPD.Z   (AX)(R11*8), K1, Z0
+	VMOVUPD.Z   (DX)(R11*8), K1, Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPD.Z   (SI)(R10*8), K1, Z1
-	VMOVUPD.Z   (BX)(R10*8), K1, Z2
+	VMOVUPD.Z   (SI)(R11*8), K1, Z1
+	VMOVUPD.Z   (BX)(R11*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD     Z0, K1, (CX)(R10*8)
-	ADDQ        R11, R10
+	VMOVUPD     Z0, K1, (CX)(R11*8)
+	ADDQ        R12, R11
 
-l139:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l196:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l134
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l189
 	VZEROUPPER
 	RET
 
@@ -4407,130 +4632,134 @@ TEXT ·avx512Float64AffineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 216(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l140:
-	XORQ         R10, R10
-	MOVQ         CX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l141
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
-	ADDQ         R11, R10
+l198:
+	XORQ         R11, R11
+	VBROADCASTSD (DX), Z0
+	VBROADCASTSD (BX), Z1
+	VBROADCASTSD (SI), Z2
+	MOVQ         CX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l199
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	TESTQ        R8, R8
+	JZ           l200
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (DI)(R13*1)
 
-l141:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l143
+l200:
+	VMOVUPD.Z   (AX)(R11*8), K1, Z3
+	VSUBPD      Z0, Z3, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPD     Z3, K1, (CX)(R11*8)
+	ADDQ        R12, R11
 
-l142:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD (SI), Z4
-	VBROADCASTSD (BX), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VFMADD213PD  Z4, Z5, Z2
-	VFMADD213PD  Z4, Z5, Z3
-	VFMADD213PD  Z4, Z5, Z1
-	VMOVNTPS     Z0, (CX)(R10*8)
-	VMOVNTPS     Z2, 64(CX)(R10*8)
-	VMOVNTPS     Z3, 128(CX)(R10*8)
-	VMOVNTPS     Z1, 192(CX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l142
+l199:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l202
 
-l143:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l145
+l201:
+	TESTQ      R8, R8
+	JZ         l203
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l144:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVNTPS     Z0, (CX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l144
+l203:
+	VMOVUPS     (AX)(R11*8), Z3
+	VSUBPD      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R11*8), Z4
+	VSUBPD      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R11*8), Z5
+	VSUBPD      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R11*8), Z6
+	VSUBPD      Z0, Z6, Z6
+	VFMADD213PD Z2, Z1, Z3
+	VFMADD213PD Z2, Z1, Z4
+	VFMADD213PD Z2, Z1, Z5
+	VFMADD213PD Z2, Z1, Z6
+	VMOVNTPS    Z3, (CX)(R11*8)
+	VMOVNTPS    Z4, 64(CX)(R11*8)
+	VMOVNTPS    Z5, 128(CX)(R11*8)
+	VMOVNTPS    Z6, 192(CX)(R11*8)
+	ADDQ        $0x20, R11
+	CMPQ        R11, R12
+	JLE         l201
 
-l145:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l146
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (SI), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
-	ADDQ         R11, R10
+l202:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l205
 
-l146:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l204:
+	TESTQ      R8, R8
+	JZ         l206
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l206:
+	VMOVUPS     (AX)(R11*8), Z3
+	VSUBPD      Z0, Z3, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVNTPS    Z3, (CX)(R11*8)
+	ADDQ        $0x08, R11
+	CMPQ        R11, R12
+	JLE         l204
+
+l205:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l207
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l208
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (DI)(R13*1)
+
+l208:
+	VMOVUPD.Z   (AX)(R11*8), K1, Z3
+	VSUBPD      Z0, Z3, Z0
+	VFMADD213PD Z2, Z1, Z0
+	VMOVUPD     Z0, K1, (CX)(R11*8)
+	ADDQ        R12, R11
+
+l207:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, DI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
-	DECQ  R9
-	JG    l140
+	DECQ  R10
+	JG    l198
 	VZEROUPPER
 	RET
 
@@ -4550,123 +4779,133 @@ TEXT ·avx512Float64ProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l147:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l149
-
-l148:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*8), Z4
-	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
-	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z4
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z2, 64(DX)(R10*8)
-	VMOVUPS      Z3, 128(DX)(R10*8)
-	VMOVUPS      Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l148
-
-l149:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l151
-
-l150:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
-	VMULPD       Z1, Z0, Z0
+l209:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l150
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l211
 
-l151:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l152
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+l210:
+	TESTQ      R8, R8
+	JZ         l212
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l212
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l152:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l212:
+	VMOVUPS (AX)(R11*8), Z2
+	VSUBPD  Z0, Z2, Z2
+	VMOVUPS 64(AX)(R11*8), Z3
+	VSUBPD  Z0, Z3, Z3
+	VMOVUPS 128(AX)(R11*8), Z4
+	VSUBPD  Z0, Z4, Z4
+	VMOVUPS 192(AX)(R11*8), Z5
+	VSUBPD  Z0, Z5, Z5
+	VMOVUPS (CX)(R11*8), Z6
+	VMULPD  Z6, Z2, Z2
+	VMOVUPS 64(CX)(R11*8), Z6
+	VMULPD  Z6, Z3, Z3
+	VMOVUPS 128(CX)(R11*8), Z6
+	VMULPD  Z6, Z4, Z4
+	VMOVUPS 192(CX)(R11*8), Z6
+	VMULPD  Z6, Z5, Z5
+	VMULPD  Z1, Z2, Z2
+	VMULPD  Z1, Z3, Z3
+	VMULPD  Z1, Z4, Z4
+	VMULPD  Z1, Z5, Z5
+	VMOVUPS Z2, (DX)(R11*8)
+	VMOVUPS Z3, 64(DX)(R11*8)
+	VMOVUPS Z4, 128(DX)(R11*8)
+	VMOVUPS Z5, 192(DX)(R11*8)
+	ADDQ    $0x20, R11
+	CMPQ    R11, R12
+	JLE     l210
+
+l211:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l214
+
+l213:
+	TESTQ      R8, R8
+	JZ         l215
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l215
+	PREFETCHT1 (DI)(R13*1)
+
+l215:
+	VMOVUPS (AX)(R11*8), Z2
+	VSUBPD  Z0, Z2, Z2
+	VMOVUPS (CX)(R11*8), Z3
+	VMULPD  Z3, Z2, Z2
+	VMULPD  Z1, Z2, Z2
+	VMOVUPS Z2, (DX)(R11*8)
+	ADDQ    $0x08, R11
+	CMPQ    R11, R12
+	JLE     l213
+
+l214:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l216
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l217
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l217
+	PREFETCHT1 (DI)(R13*1)
+
+l217:
+	VMOVUPD.Z (AX)(R11*8), K1, Z2
+	VSUBPD    Z0, Z2, Z0
+	VMOVUPD.Z (CX)(R11*8), K1, Z2
+	VMULPD    Z2, Z0, Z0
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R11*8)
+	ADDQ      R12, R11
+
+l216:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l147
+	DECQ  R10
+	JG    l209
 	VZEROUPPER
 	RET
 
@@ -4686,125 +4925,141 @@ TEXT ·avx512Float64ProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l153:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l155
+l218:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l220
 
-l154:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+l219:
+	TESTQ      R8, R8
+	JZ         l221
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l221
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l221:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z1
-	VMOVUPS      64(BX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z1
+	VMOVUPS      64(BX)(R11*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*8), Z2
-	VMOVUPS      128(BX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z2
+	VMOVUPS      128(BX)(R11*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*8), Z3
-	VMOVUPS      192(BX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z3
+	VMOVUPS      192(BX)(R11*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
+	VMOVUPS      64(CX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R10*8), Z4
+	VMOVUPS      128(CX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(CX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z4
 	VMULPD       Z4, Z0, Z0
 	VMULPD       Z4, Z1, Z1
 	VMULPD       Z4, Z2, Z2
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z1, 64(DX)(R10*8)
-	VMOVUPS      Z2, 128(DX)(R10*8)
-	VMOVUPS      Z3, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l154
+	VMOVUPS      Z0, (DX)(R11*8)
+	VMOVUPS      Z1, 64(DX)(R11*8)
+	VMOVUPS      Z2, 128(DX)(R11*8)
+	VMOVUPS      Z3, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l219
 
-l155:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l157
+l220:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l223
 
-l156:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+l222:
+	TESTQ      R8, R8
+	JZ         l224
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l224
+	PREFETCHT1 (DI)(R13*1)
+
+l224:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l156
+	VMOVUPS      Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l222
 
-l157:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l158
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+l223:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l225
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l226
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l226
+	PREFETCHT1 (DI)(R13*1)
+
+l226:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+	VMOVUPD.Z    (BX)(R11*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l158:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l225:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l153
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l218
 	VZEROUPPER
 	RET
 
@@ -4824,151 +5079,163 @@ TEXT ·avx512Float64ProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l159:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l160
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
+l227:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l228
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	TESTQ        R8, R8
+	JZ           l229
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l229
+	PREFETCHT1   (DI)(R13*1)
 
-l160:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l162
+l229:
+	VMOVUPD.Z (AX)(R11*8), K1, Z2
+	VSUBPD    Z0, Z2, Z2
+	VMOVUPD.Z (CX)(R11*8), K1, Z3
+	VMULPD    Z3, Z2, Z2
+	VMULPD    Z1, Z2, Z2
+	VMOVUPD   Z2, K1, (DX)(R11*8)
+	ADDQ      R12, R11
 
-l161:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*8), Z4
-	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
-	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z4
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VMOVNTPS     Z0, (DX)(R10*8)
-	VMOVNTPS     Z2, 64(DX)(R10*8)
-	VMOVNTPS     Z3, 128(DX)(R10*8)
-	VMOVNTPS     Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l161
+l228:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l231
 
-l162:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l164
+l230:
+	TESTQ      R8, R8
+	JZ         l232
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l232
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
 
-l163:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVNTPS     Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l163
+l232:
+	VMOVUPS  (AX)(R11*8), Z2
+	VSUBPD   Z0, Z2, Z2
+	VMOVUPS  64(AX)(R11*8), Z3
+	VSUBPD   Z0, Z3, Z3
+	VMOVUPS  128(AX)(R11*8), Z4
+	VSUBPD   Z0, Z4, Z4
+	VMOVUPS  192(AX)(R11*8), Z5
+	VSUBPD   Z0, Z5, Z5
+	VMOVUPS  (CX)(R11*8), Z6
+	VMULPD   Z6, Z2, Z2
+	VMOVUPS  64(CX)(R11*8), Z6
+	VMULPD   Z6, Z3, Z3
+	VMOVUPS  128(CX)(R11*8), Z6
+	VMULPD   Z6, Z4, Z4
+	VMOVUPS  192(CX)(R11*8), Z6
+	VMULPD   Z6, Z5, Z5
+	VMULPD   Z1, Z2, Z2
+	VMULPD   Z1, Z3, Z3
+	VMULPD   Z1, Z4, Z4
+	VMULPD   Z1, Z5, Z5
+	VMOVNTPS Z2, (DX)(R11*8)
+	VMOVNTPS Z3, 64(DX)(R11*8)
+	VMOVNTPS Z4, 128(DX)(R11*8)
+	VMOVNTPS Z5, 192(DX)(R11*8)
+	ADDQ     $0x20, R11
+	CMPQ     R11, R12
+	JLE      l230
 
-l164:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l165
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+l231:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l234
 
-l165:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l233:
+	TESTQ      R8, R8
+	JZ         l235
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l235
+	PREFETCHT1 (DI)(R13*1)
+
+l235:
+	VMOVUPS  (AX)(R11*8), Z2
+	VSUBPD   Z0, Z2, Z2
+	VMOVUPS  (CX)(R11*8), Z3
+	VMULPD   Z3, Z2, Z2
+	VMULPD   Z1, Z2, Z2
+	VMOVNTPS Z2, (DX)(R11*8)
+	ADDQ     $0x08, R11
+	CMPQ     R11, R12
+	JLE      l233
+
+l234:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l236
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l237
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l237
+	PREFETCHT1 (DI)(R13*1)
+
+l237:
+	VMOVUPD.Z (AX)(R11*8), K1, Z2
+	VSUBPD    Z0, Z2, Z0
+	VMOVUPD.Z (CX)(R11*8), K1, Z2
+	VMULPD    Z2, Z0, Z0
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R11*8)
+	ADDQ      R12, R11
+
+l236:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l159
+	DECQ  R10
+	JG    l227
 	VZEROUPPER
 	RET
 
@@ -4988,144 +5255,154 @@ TEXT ·avx512Float64KeptProductRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l166:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l168
+l238:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Z0
+	MOVQ         t+0(FP), R12
+	VBROADCASTSD 240(R12), Z1
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l240
 
-l167:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*8), Z4
-	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
-	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z4
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
+l239:
+	TESTQ      R8, R8
+	JZ         l241
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l241
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l241:
+	VMOVUPS      (AX)(R11*8), Z2
+	VSUBPD       Z0, Z2, Z2
+	VMOVUPS      64(AX)(R11*8), Z3
+	VSUBPD       Z0, Z3, Z3
+	VMOVUPS      128(AX)(R11*8), Z4
+	VSUBPD       Z0, Z4, Z4
+	VMOVUPS      192(AX)(R11*8), Z5
+	VSUBPD       Z0, Z5, Z5
+	VMOVUPS      (CX)(R11*8), Z6
+	VMULPD       Z6, Z2, Z2
+	VMOVUPS      64(CX)(R11*8), Z6
+	VMULPD       Z6, Z3, Z3
+	VMOVUPS      128(CX)(R11*8), Z6
+	VMULPD       Z6, Z4, Z4
+	VMOVUPS      192(CX)(R11*8), Z6
+	VMULPD       Z6, Z5, Z5
+	VMULPD       Z1, Z2, Z2
+	VMULPD       Z1, Z3, Z3
+	VMULPD       Z1, Z4, Z4
+	VMULPD       Z1, Z5, Z5
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMOVUPS      (CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      128(CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVUPS      64(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      192(CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z2, 64(DX)(R10*8)
-	VMOVUPS      Z3, 128(DX)(R10*8)
-	VMOVUPS      Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l167
+	VMOVUPS      128(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      192(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z5, K1, Z5
+	VMOVUPS      Z2, (DX)(R11*8)
+	VMOVUPS      Z3, 64(DX)(R11*8)
+	VMOVUPS      Z4, 128(DX)(R11*8)
+	VMOVUPS      Z5, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l239
 
-l168:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l170
+l240:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l243
 
-l169:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
+l242:
+	TESTQ      R8, R8
+	JZ         l244
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l244
+	PREFETCHT1 (DI)(R13*1)
+
+l244:
+	VMOVUPS      (AX)(R11*8), Z2
+	VSUBPD       Z0, Z2, Z2
+	VMOVUPS      (CX)(R11*8), Z3
+	VMULPD       Z3, Z2, Z2
+	VMULPD       Z1, Z2, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R11*8), Z4
+	VCMPPD       $0x04, Z3, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      Z2, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l242
+
+l243:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l245
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l246
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l246
+	PREFETCHT1 (DI)(R13*1)
+
+l246:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
+	VSUBPD       Z0, Z2, Z0
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
+	VMULPD       Z2, Z0, Z0
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*8), Z2
-	VCMPPD       $0x04, Z1, Z2, K1
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l169
-
-l170:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l171
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z1, Z2, K2
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l171:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l245:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l166
+	DECQ  R10
+	JG    l238
 	VZEROUPPER
 	RET
 
@@ -5145,146 +5422,162 @@ TEXT ·avx512Float64KeptProductColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l172:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l174
+l247:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l249
 
-l173:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+l248:
+	TESTQ      R8, R8
+	JZ         l250
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l250
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l250:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z1
-	VMOVUPS      64(BX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z1
+	VMOVUPS      64(BX)(R11*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*8), Z2
-	VMOVUPS      128(BX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z2
+	VMOVUPS      128(BX)(R11*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*8), Z3
-	VMOVUPS      192(BX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z3
+	VMOVUPS      192(BX)(R11*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
+	VMOVUPS      64(CX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      128(CX)(R10*8), Z4
+	VMOVUPS      128(CX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(CX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z4
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z4
 	VMULPD       Z4, Z0, Z0
 	VMULPD       Z4, Z1, Z1
 	VMULPD       Z4, Z2, Z2
 	VMULPD       Z4, Z3, Z3
 	VBROADCASTSD c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*8), Z5
+	VMOVUPS      (CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*8), Z5
+	VMOVUPS      64(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R10*8), Z5
+	VMOVUPS      128(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R10*8), Z5
+	VMOVUPS      192(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z1, 64(DX)(R10*8)
-	VMOVUPS      Z2, 128(DX)(R10*8)
-	VMOVUPS      Z3, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l173
+	VMOVUPS      Z0, (DX)(R11*8)
+	VMOVUPS      Z1, 64(DX)(R11*8)
+	VMOVUPS      Z2, 128(DX)(R11*8)
+	VMOVUPS      Z3, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l248
 
-l174:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l176
+l249:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l252
 
-l175:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+l251:
+	TESTQ      R8, R8
+	JZ         l253
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l253
+	PREFETCHT1 (DI)(R13*1)
+
+l253:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*8), Z2
+	VMOVUPS      (CX)(R11*8), Z2
 	VCMPPD       $0x04, Z1, Z2, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l175
+	VMOVUPS      Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l251
 
-l176:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l177
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+l252:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l254
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l255
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l255
+	PREFETCHT1 (DI)(R13*1)
+
+l255:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+	VMOVUPD.Z    (BX)(R11*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z1
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z1, Z2, K2
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l177:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l254:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l172
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l247
 	VZEROUPPER
 	RET
 
@@ -5304,176 +5597,188 @@ TEXT ·avx512Float64KeptProductStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l178:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l179
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
+l256:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Z0
 	MOVQ         t+0(FP), R12
 	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
-	VCMPPD       $0x04, Z1, Z2, K2
-	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	MOVQ         DX, R12
+	NEGQ         R12
+	ANDQ         $0x3f, R12
+	SHRQ         $0x03, R12
+	CMPQ         R12, R9
+	CMOVQGT      R9, R12
+	TESTQ        R12, R12
+	JZ           l257
+	MOVQ         $-1, R13
+	BZHIQ        R12, R13, R13
+	KMOVW        R13, K1
+	TESTQ        R8, R8
+	JZ           l258
+	MOVQ         R8, R13
+	IMULQ        R11, R13
+	PREFETCHT1   (SI)(R13*1)
+	CMPQ         DI, SI
+	JE           l258
+	PREFETCHT1   (DI)(R13*1)
 
-l179:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l181
+l258:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
+	VSUBPD       Z0, Z2, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z3
+	VMULPD       Z3, Z2, Z2
+	VMULPD       Z1, Z2, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPD.Z    (CX)(R11*8), K1, Z4
+	VCMPPD       $0x04, Z3, Z4, K2
+	VMOVAPD.Z    Z2, K2, Z2
+	VMOVUPD      Z2, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l180:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*8), Z4
-	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R10*8), Z4
-	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z4
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
-	VMULPD       Z4, Z1, Z1
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z4
-	VMULPD       Z4, Z0, Z0
-	VMULPD       Z4, Z2, Z2
-	VMULPD       Z4, Z3, Z3
-	VMULPD       Z4, Z1, Z1
-	VBROADCASTSD c0<>+0(SB), Z4
-	VMOVUPS      (CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
+l257:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l260
+
+l259:
+	TESTQ      R8, R8
+	JZ         l261
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l261
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l261:
+	VMOVUPS      (AX)(R11*8), Z2
+	VSUBPD       Z0, Z2, Z2
+	VMOVUPS      64(AX)(R11*8), Z3
+	VSUBPD       Z0, Z3, Z3
+	VMOVUPS      128(AX)(R11*8), Z4
+	VSUBPD       Z0, Z4, Z4
+	VMOVUPS      192(AX)(R11*8), Z5
+	VSUBPD       Z0, Z5, Z5
+	VMOVUPS      (CX)(R11*8), Z6
+	VMULPD       Z6, Z2, Z2
+	VMOVUPS      64(CX)(R11*8), Z6
+	VMULPD       Z6, Z3, Z3
+	VMOVUPS      128(CX)(R11*8), Z6
+	VMULPD       Z6, Z4, Z4
+	VMOVUPS      192(CX)(R11*8), Z6
+	VMULPD       Z6, Z5, Z5
+	VMULPD       Z1, Z2, Z2
+	VMULPD       Z1, Z3, Z3
+	VMULPD       Z1, Z4, Z4
+	VMULPD       Z1, Z5, Z5
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMOVUPS      (CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      128(CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
+	VMOVUPS      64(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      192(CX)(R10*8), Z5
-	VCMPPD       $0x04, Z4, Z5, K1
-	VMOVAPD.Z    Z1, K1, Z1
-	VMOVNTPS     Z0, (DX)(R10*8)
-	VMOVNTPS     Z2, 64(DX)(R10*8)
-	VMOVNTPS     Z3, 128(DX)(R10*8)
-	VMOVNTPS     Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l180
+	VMOVUPS      128(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      192(CX)(R11*8), Z7
+	VCMPPD       $0x04, Z6, Z7, K1
+	VMOVAPD.Z    Z5, K1, Z5
+	VMOVNTPS     Z2, (DX)(R11*8)
+	VMOVNTPS     Z3, 64(DX)(R11*8)
+	VMOVNTPS     Z4, 128(DX)(R11*8)
+	VMOVNTPS     Z5, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l259
 
-l181:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l183
+l260:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l263
 
-l182:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
+l262:
+	TESTQ      R8, R8
+	JZ         l264
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l264
+	PREFETCHT1 (DI)(R13*1)
+
+l264:
+	VMOVUPS      (AX)(R11*8), Z2
+	VSUBPD       Z0, Z2, Z2
+	VMOVUPS      (CX)(R11*8), Z3
+	VMULPD       Z3, Z2, Z2
+	VMULPD       Z1, Z2, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (CX)(R11*8), Z4
+	VCMPPD       $0x04, Z3, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVNTPS     Z2, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l262
+
+l263:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l265
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l266
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l266
+	PREFETCHT1 (DI)(R13*1)
+
+l266:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
+	VSUBPD       Z0, Z2, Z0
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
+	VMULPD       Z2, Z0, Z0
 	VMULPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*8), Z2
-	VCMPPD       $0x04, Z1, Z2, K1
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVNTPS     Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l182
-
-l183:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l184
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z1
-	VMULPD       Z1, Z0, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z1, Z2, K2
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l184:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l265:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l178
+	DECQ  R10
+	JG    l256
 	VZEROUPPER
 	RET
 
@@ -5495,76 +5800,72 @@ TEXT ·avx512Float64HideRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l185:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l187
-
-l186:
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (BX), Z1
-	VMOVUPS      (CX)(R9*8), Z2
-	VCMPPD       $0x0e, Z1, Z2, K1
-	VBROADCASTSD (SI), Z2
-	VMOVAPD      Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VMOVUPS      64(CX)(R9*8), Z4
-	VCMPPD       $0x0e, Z1, Z4, K1
-	VMOVAPD      Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VMOVUPS      128(CX)(R9*8), Z5
-	VCMPPD       $0x0e, Z1, Z5, K1
-	VMOVAPD      Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VMOVUPS      192(CX)(R9*8), Z6
-	VCMPPD       $0x0e, Z1, Z6, K1
-	VMOVAPD      Z2, K1, Z5
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z3, 64(DX)(R9*8)
-	VMOVUPS      Z4, 128(DX)(R9*8)
-	VMOVUPS      Z5, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
+l267:
+	XORQ         R9, R9
+	VBROADCASTSD (BX), Z0
+	VBROADCASTSD (SI), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JLE          l186
+	JG           l269
 
-l187:
+l268:
+	VMOVUPS (AX)(R9*8), Z2
+	VMOVUPS (CX)(R9*8), Z3
+	VCMPPD  $0x0e, Z0, Z3, K1
+	VMOVAPD Z1, K1, Z2
+	VMOVUPS 64(AX)(R9*8), Z3
+	VMOVUPS 64(CX)(R9*8), Z4
+	VCMPPD  $0x0e, Z0, Z4, K1
+	VMOVAPD Z1, K1, Z3
+	VMOVUPS 128(AX)(R9*8), Z4
+	VMOVUPS 128(CX)(R9*8), Z5
+	VCMPPD  $0x0e, Z0, Z5, K1
+	VMOVAPD Z1, K1, Z4
+	VMOVUPS 192(AX)(R9*8), Z5
+	VMOVUPS 192(CX)(R9*8), Z6
+	VCMPPD  $0x0e, Z0, Z6, K1
+	VMOVAPD Z1, K1, Z5
+	VMOVUPS Z2, (DX)(R9*8)
+	VMOVUPS Z3, 64(DX)(R9*8)
+	VMOVUPS Z4, 128(DX)(R9*8)
+	VMOVUPS Z5, 192(DX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l268
+
+l269:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l189
+	JG   l271
 
-l188:
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (BX), Z1
-	VMOVUPS      (CX)(R9*8), Z2
-	VCMPPD       $0x0e, Z1, Z2, K1
-	VBROADCASTSD (SI), Z1
-	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l188
+l270:
+	VMOVUPS (AX)(R9*8), Z2
+	VMOVUPS (CX)(R9*8), Z3
+	VCMPPD  $0x0e, Z0, Z3, K1
+	VMOVAPD Z1, K1, Z2
+	VMOVUPS Z2, (DX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l270
 
-l189:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l190
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (BX), Z1
-	VMOVUPD.Z    (CX)(R9*8), K1, Z2
-	VCMPPD       $0x0e, Z1, Z2, K2
-	VBROADCASTSD (SI), Z1
-	VMOVAPD      Z1, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+l271:
+	MOVQ      DI, R10
+	SUBQ      R9, R10
+	TESTQ     R10, R10
+	JZ        l272
+	MOVQ      $-1, R11
+	BZHIQ     R10, R11, R11
+	KMOVW     R11, K1
+	VMOVUPD.Z (AX)(R9*8), K1, Z2
+	VMOVUPD.Z (CX)(R9*8), K1, Z3
+	VCMPPD    $0x0e, Z0, Z3, K2
+	VMOVAPD   Z1, K2, Z2
+	VMOVUPD   Z2, K1, (DX)(R9*8)
+	ADDQ      R10, R9
 
-l190:
+l272:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -5573,7 +5874,7 @@ l190:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l185
+	JG   l267
 	VZEROUPPER
 	RET
 
@@ -5595,14 +5896,14 @@ TEXT ·avx512Float64HideColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l191:
+l273:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l193
+	JG   l275
 
-l192:
+l274:
 	VMOVUPS (AX)(R9*8), Z0
 	VMOVUPS (BX)(R9*8), Z1
 	VMOVUPS (CX)(R9*8), Z2
@@ -5633,15 +5934,15 @@ l192:
 	VMOVUPS Z3, 192(DX)(R9*8)
 	ADDQ    $0x20, R9
 	CMPQ    R9, R10
-	JLE     l192
+	JLE     l274
 
-l193:
+l275:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l195
+	JG   l277
 
-l194:
+l276:
 	VMOVUPS (AX)(R9*8), Z0
 	VMOVUPS (BX)(R9*8), Z1
 	VMOVUPS (CX)(R9*8), Z2
@@ -5651,13 +5952,13 @@ l194:
 	VMOVUPS Z0, (DX)(R9*8)
 	ADDQ    $0x08, R9
 	CMPQ    R9, R10
-	JLE     l194
+	JLE     l276
 
-l195:
+l277:
 	MOVQ      DI, R10
 	SUBQ      R9, R10
 	TESTQ     R10, R10
-	JZ        l196
+	JZ        l278
 	MOVQ      $-1, R11
 	BZHIQ     R10, R11, R11
 	KMOVW     R11, K1
@@ -5670,14 +5971,14 @@ l195:
 	VMOVUPD   Z0, K1, (DX)(R9*8)
 	ADDQ      R10, R9
 
-l196:
+l278:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	LEAQ (DX)(R9*8), DX
 	DECQ R8
-	JG   l191
+	JG   l273
 	VZEROUPPER
 	RET
 
@@ -5697,33 +5998,40 @@ TEXT ·avx512Float64MinusExpRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l197:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l199
+l279:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l281
 
-l198:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Z0
-	VMOVUPS      64(CX)(R10*8), Z1
-	VMOVUPS      128(CX)(R10*8), Z2
-	VMOVUPS      192(CX)(R10*8), Z3
+l280:
+	TESTQ      R8, R8
+	JZ         l282
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l282
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l282:
+	VMOVUPS      (CX)(R11*8), Z0
+	VMOVUPS      64(CX)(R11*8), Z1
+	VMOVUPS      128(CX)(R11*8), Z2
+	VMOVUPS      192(CX)(R11*8), Z3
 	VBROADCASTSD c4338000000000000<>+0(SB), Z4
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z5
 	VFMADD231PD  Z0, Z5, Z4
@@ -5820,42 +6128,47 @@ l198:
 	VSCALEFPD.Z  Z7, Z10, K1, Z10
 	VCMPPD       $0x06, Z0, Z8, K1
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z5
-	VMOVUPS      64(AX)(R10*8), Z0
+	VMOVUPS      64(AX)(R11*8), Z0
 	VFNMADD213PD Z0, Z1, Z9
-	VMOVUPS      128(AX)(R10*8), Z0
+	VMOVUPS      128(AX)(R11*8), Z0
 	VFNMADD213PD Z0, Z1, Z10
-	VMOVUPS      192(AX)(R10*8), Z0
+	VMOVUPS      192(AX)(R11*8), Z0
 	VFNMADD213PD Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z5, Z1
 	VMULPD       Z0, Z9, Z2
 	VMULPD       Z0, Z10, Z3
 	VMULPD       Z0, Z11, Z0
-	VMOVUPS      Z1, (DX)(R10*8)
-	VMOVUPS      Z2, 64(DX)(R10*8)
-	VMOVUPS      Z3, 128(DX)(R10*8)
-	VMOVUPS      Z0, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l198
+	VMOVUPS      Z1, (DX)(R11*8)
+	VMOVUPS      Z2, 64(DX)(R11*8)
+	VMOVUPS      Z3, 128(DX)(R11*8)
+	VMOVUPS      Z0, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l280
 
-l199:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l201
+l281:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l284
 
-l200:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Z0
+l283:
+	TESTQ      R8, R8
+	JZ         l285
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l285
+	PREFETCHT1 (DI)(R13*1)
+
+l285:
+	VMOVUPS      (CX)(R11*8), Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -5892,31 +6205,36 @@ l200:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K1
 	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l200
+	VMOVUPS      Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l283
 
-l201:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l202
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+l284:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l286
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l287
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l287
+	PREFETCHT1 (DI)(R13*1)
+
+l287:
+	VMOVUPD.Z    (CX)(R11*8), K1, Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -5953,29 +6271,28 @@ l201:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K2
 	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l202:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l286:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l197
+	DECQ  R10
+	JG    l279
 	VZEROUPPER
 	RET
 
@@ -5998,33 +6315,40 @@ TEXT ·avx512Float64MinusExpColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l203:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l205
+l288:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l290
 
-l204:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Z0
-	VMOVUPS      64(CX)(R10*8), Z1
-	VMOVUPS      128(CX)(R10*8), Z2
-	VMOVUPS      192(CX)(R10*8), Z3
+l289:
+	TESTQ      R8, R8
+	JZ         l291
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l291
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l291:
+	VMOVUPS      (CX)(R11*8), Z0
+	VMOVUPS      64(CX)(R11*8), Z1
+	VMOVUPS      128(CX)(R11*8), Z2
+	VMOVUPS      192(CX)(R11*8), Z3
 	VBROADCASTSD c4338000000000000<>+0(SB), Z4
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z5
 	VFMADD231PD  Z0, Z5, Z4
@@ -6121,45 +6445,50 @@ l204:
 	VSCALEFPD.Z  Z7, Z10, K1, Z10
 	VCMPPD       $0x06, Z0, Z8, K1
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VFNMADD213PD Z0, Z1, Z5
-	VMOVUPS      64(AX)(R10*8), Z0
-	VMOVUPS      64(BX)(R10*8), Z1
+	VMOVUPS      64(AX)(R11*8), Z0
+	VMOVUPS      64(BX)(R11*8), Z1
 	VFNMADD213PD Z0, Z1, Z9
-	VMOVUPS      128(AX)(R10*8), Z0
-	VMOVUPS      128(BX)(R10*8), Z1
+	VMOVUPS      128(AX)(R11*8), Z0
+	VMOVUPS      128(BX)(R11*8), Z1
 	VFNMADD213PD Z0, Z1, Z10
-	VMOVUPS      192(AX)(R10*8), Z0
-	VMOVUPS      192(BX)(R10*8), Z1
+	VMOVUPS      192(AX)(R11*8), Z0
+	VMOVUPS      192(BX)(R11*8), Z1
 	VFNMADD213PD Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z5, Z1
 	VMULPD       Z0, Z9, Z2
 	VMULPD       Z0, Z10, Z3
 	VMULPD       Z0, Z11, Z0
-	VMOVUPS      Z1, (DX)(R10*8)
-	VMOVUPS      Z2, 64(DX)(R10*8)
-	VMOVUPS      Z3, 128(DX)(R10*8)
-	VMOVUPS      Z0, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l204
+	VMOVUPS      Z1, (DX)(R11*8)
+	VMOVUPS      Z2, 64(DX)(R11*8)
+	VMOVUPS      Z3, 128(DX)(R11*8)
+	VMOVUPS      Z0, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l289
 
-l205:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l207
+l290:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l293
 
-l206:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Z0
+l292:
+	TESTQ      R8, R8
+	JZ         l294
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l294
+	PREFETCHT1 (DI)(R13*1)
+
+l294:
+	VMOVUPS      (CX)(R11*8), Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -6196,31 +6525,36 @@ l206:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K1
 	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l206
+	VMOVUPS      Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l292
 
-l207:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l208
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+l293:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l295
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l296
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l296
+	PREFETCHT1 (DI)(R13*1)
+
+l296:
+	VMOVUPD.Z    (CX)(R11*8), K1, Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -6257,28 +6591,27 @@ l207:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K2
 	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+	VMOVUPD.Z    (BX)(R11*8), K1, Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l208:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l295:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l203
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l288
 	VZEROUPPER
 	RET
 
@@ -6298,29 +6631,36 @@ TEXT ·avx512Float64MinusExpStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l209:
-	XORQ         R10, R10
-	MOVQ         DX, R11
-	NEGQ         R11
-	ANDQ         $0x3f, R11
-	SHRQ         $0x03, R11
-	CMPQ         R11, R8
-	CMOVQGT      R8, R11
-	TESTQ        R11, R11
-	JZ           l210
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+l297:
+	XORQ       R11, R11
+	MOVQ       DX, R12
+	NEGQ       R12
+	ANDQ       $0x3f, R12
+	SHRQ       $0x03, R12
+	CMPQ       R12, R9
+	CMOVQGT    R9, R12
+	TESTQ      R12, R12
+	JZ         l298
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l299
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l299
+	PREFETCHT1 (DI)(R13*1)
+
+l299:
+	VMOVUPD.Z    (CX)(R11*8), K1, Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -6357,37 +6697,42 @@ l209:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K2
 	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l210:
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l212
+l298:
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l301
 
-l211:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Z0
-	VMOVUPS      64(CX)(R10*8), Z1
-	VMOVUPS      128(CX)(R10*8), Z2
-	VMOVUPS      192(CX)(R10*8), Z3
+l300:
+	TESTQ      R8, R8
+	JZ         l302
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l302
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l302:
+	VMOVUPS      (CX)(R11*8), Z0
+	VMOVUPS      64(CX)(R11*8), Z1
+	VMOVUPS      128(CX)(R11*8), Z2
+	VMOVUPS      192(CX)(R11*8), Z3
 	VBROADCASTSD c4338000000000000<>+0(SB), Z4
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z5
 	VFMADD231PD  Z0, Z5, Z4
@@ -6484,42 +6829,47 @@ l211:
 	VSCALEFPD.Z  Z7, Z10, K1, Z10
 	VCMPPD       $0x06, Z0, Z8, K1
 	VSCALEFPD.Z  Z8, Z11, K1, Z11
-	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z5
-	VMOVUPS      64(AX)(R10*8), Z0
+	VMOVUPS      64(AX)(R11*8), Z0
 	VFNMADD213PD Z0, Z1, Z9
-	VMOVUPS      128(AX)(R10*8), Z0
+	VMOVUPS      128(AX)(R11*8), Z0
 	VFNMADD213PD Z0, Z1, Z10
-	VMOVUPS      192(AX)(R10*8), Z0
+	VMOVUPS      192(AX)(R11*8), Z0
 	VFNMADD213PD Z0, Z1, Z11
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z5, Z1
 	VMULPD       Z0, Z9, Z2
 	VMULPD       Z0, Z10, Z3
 	VMULPD       Z0, Z11, Z0
-	VMOVNTPS     Z1, (DX)(R10*8)
-	VMOVNTPS     Z2, 64(DX)(R10*8)
-	VMOVNTPS     Z3, 128(DX)(R10*8)
-	VMOVNTPS     Z0, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l211
+	VMOVNTPS     Z1, (DX)(R11*8)
+	VMOVNTPS     Z2, 64(DX)(R11*8)
+	VMOVNTPS     Z3, 128(DX)(R11*8)
+	VMOVNTPS     Z0, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l300
 
-l212:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l214
+l301:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l304
 
-l213:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (CX)(R10*8), Z0
+l303:
+	TESTQ      R8, R8
+	JZ         l305
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l305
+	PREFETCHT1 (DI)(R13*1)
+
+l305:
+	VMOVUPS      (CX)(R11*8), Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -6556,31 +6906,36 @@ l213:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K1
 	VSCALEFPD.Z  Z1, Z2, K1, Z2
-	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVNTPS     Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l213
+	VMOVNTPS     Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l303
 
-l214:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l215
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+l304:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l306
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l307
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l307
+	PREFETCHT1 (DI)(R13*1)
+
+l307:
+	VMOVUPD.Z    (CX)(R11*8), K1, Z0
 	VBROADCASTSD c4338000000000000<>+0(SB), Z1
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z2
 	VFMADD231PD  Z0, Z2, Z1
@@ -6617,29 +6972,28 @@ l214:
 	VBROADCASTSD cc08ff00000000000<>+0(SB), Z0
 	VCMPPD       $0x06, Z0, Z1, K2
 	VSCALEFPD.Z  Z1, Z2, K2, Z2
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VFNMADD213PD Z0, Z1, Z2
-	MOVQ         t+0(FP), R12
-	VBROADCASTSD 240(R12), Z0
+	MOVQ         t+0(FP), R13
+	VBROADCASTSD 240(R13), Z0
 	VMULPD       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l215:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l306:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l209
+	DECQ  R10
+	JG    l297
 	VZEROUPPER
 	RET
 
@@ -6661,76 +7015,72 @@ TEXT ·avx512Float64AxpbyRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l216:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l218
-
-l217:
-	VMOVUPS      (CX)(R9*8), Z0
+l308:
+	XORQ         R9, R9
+	VBROADCASTSD (BX), Z0
 	VBROADCASTSD (SI), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VMOVUPS      (AX)(R9*8), Z4
-	VBROADCASTSD (BX), Z5
-	VFMADD213PD  Z0, Z5, Z4
-	VMOVUPS      64(AX)(R9*8), Z0
-	VFMADD213PD  Z2, Z5, Z0
-	VMOVUPS      128(AX)(R9*8), Z2
-	VFMADD213PD  Z3, Z5, Z2
-	VMOVUPS      192(AX)(R9*8), Z3
-	VFMADD213PD  Z1, Z5, Z3
-	VMOVUPS      Z4, (DX)(R9*8)
-	VMOVUPS      Z0, 64(DX)(R9*8)
-	VMOVUPS      Z2, 128(DX)(R9*8)
-	VMOVUPS      Z3, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JLE          l217
+	JG           l310
 
-l218:
+l309:
+	VMOVUPS     (CX)(R9*8), Z2
+	VMULPD      Z1, Z2, Z2
+	VMOVUPS     64(CX)(R9*8), Z3
+	VMULPD      Z1, Z3, Z3
+	VMOVUPS     128(CX)(R9*8), Z4
+	VMULPD      Z1, Z4, Z4
+	VMOVUPS     192(CX)(R9*8), Z5
+	VMULPD      Z1, Z5, Z5
+	VMOVUPS     (AX)(R9*8), Z6
+	VFMADD213PD Z2, Z0, Z6
+	VMOVUPS     64(AX)(R9*8), Z2
+	VFMADD213PD Z3, Z0, Z2
+	VMOVUPS     128(AX)(R9*8), Z3
+	VFMADD213PD Z4, Z0, Z3
+	VMOVUPS     192(AX)(R9*8), Z4
+	VFMADD213PD Z5, Z0, Z4
+	VMOVUPS     Z6, (DX)(R9*8)
+	VMOVUPS     Z2, 64(DX)(R9*8)
+	VMOVUPS     Z3, 128(DX)(R9*8)
+	VMOVUPS     Z4, 192(DX)(R9*8)
+	ADDQ        $0x20, R9
+	CMPQ        R9, R10
+	JLE         l309
+
+l310:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l220
+	JG   l312
 
-l219:
-	VMOVUPS      (CX)(R9*8), Z0
-	VBROADCASTSD (SI), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPS      Z1, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l219
+l311:
+	VMOVUPS     (CX)(R9*8), Z2
+	VMULPD      Z1, Z2, Z2
+	VMOVUPS     (AX)(R9*8), Z3
+	VFMADD213PD Z2, Z0, Z3
+	VMOVUPS     Z3, (DX)(R9*8)
+	ADDQ        $0x08, R9
+	CMPQ        R9, R10
+	JLE         l311
 
-l220:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l221
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VBROADCASTSD (SI), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPD      Z1, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+l312:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l313
+	MOVQ        $-1, R11
+	BZHIQ       R10, R11, R11
+	KMOVW       R11, K1
+	VMOVUPD.Z   (CX)(R9*8), K1, Z2
+	VMULPD      Z1, Z2, Z1
+	VMOVUPD.Z   (AX)(R9*8), K1, Z2
+	VFMADD213PD Z1, Z0, Z2
+	VMOVUPD     Z2, K1, (DX)(R9*8)
+	ADDQ        R10, R9
 
-l221:
+l313:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -6739,7 +7089,7 @@ l221:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l216
+	JG   l308
 	VZEROUPPER
 	RET
 
@@ -6761,14 +7111,14 @@ TEXT ·avx512Float64AxpbyColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l222:
+l314:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l224
+	JG   l316
 
-l223:
+l315:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -6799,15 +7149,15 @@ l223:
 	VMOVUPS     Z2, 192(DX)(R9*8)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l223
+	JLE         l315
 
-l224:
+l316:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l226
+	JG   l318
 
-l225:
+l317:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -6817,13 +7167,13 @@ l225:
 	VMOVUPS     Z1, (DX)(R9*8)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l225
+	JLE         l317
 
-l226:
+l318:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l227
+	JZ          l319
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -6836,14 +7186,14 @@ l226:
 	VMOVUPD     Z1, K1, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l227:
+l319:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	LEAQ (DX)(R9*8), DX
 	DECQ R8
-	JG   l222
+	JG   l314
 	VZEROUPPER
 	RET
 
@@ -6865,88 +7215,84 @@ TEXT ·avx512Float64AxpbySquaredRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l228:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l230
-
-l229:
-	VMOVUPS      (CX)(R9*8), Z0
+l320:
+	XORQ         R9, R9
+	VBROADCASTSD (BX), Z0
 	VBROADCASTSD (SI), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VMOVUPS      (CX)(R9*8), Z4
-	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R9*8), Z4
-	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z4
-	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMULPD       Z4, Z1, Z1
-	VMOVUPS      (AX)(R9*8), Z4
-	VBROADCASTSD (BX), Z5
-	VFMADD213PD  Z0, Z5, Z4
-	VMOVUPS      64(AX)(R9*8), Z0
-	VFMADD213PD  Z2, Z5, Z0
-	VMOVUPS      128(AX)(R9*8), Z2
-	VFMADD213PD  Z3, Z5, Z2
-	VMOVUPS      192(AX)(R9*8), Z3
-	VFMADD213PD  Z1, Z5, Z3
-	VMOVUPS      Z4, (DX)(R9*8)
-	VMOVUPS      Z0, 64(DX)(R9*8)
-	VMOVUPS      Z2, 128(DX)(R9*8)
-	VMOVUPS      Z3, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
 	CMPQ         R9, R10
-	JLE          l229
+	JG           l322
 
-l230:
+l321:
+	VMOVUPS     (CX)(R9*8), Z2
+	VMULPD      Z1, Z2, Z2
+	VMOVUPS     64(CX)(R9*8), Z3
+	VMULPD      Z1, Z3, Z3
+	VMOVUPS     128(CX)(R9*8), Z4
+	VMULPD      Z1, Z4, Z4
+	VMOVUPS     192(CX)(R9*8), Z5
+	VMULPD      Z1, Z5, Z5
+	VMOVUPS     (CX)(R9*8), Z6
+	VMULPD      Z6, Z2, Z2
+	VMOVUPS     64(CX)(R9*8), Z6
+	VMULPD      Z6, Z3, Z3
+	VMOVUPS     128(CX)(R9*8), Z6
+	VMULPD      Z6, Z4, Z4
+	VMOVUPS     192(CX)(R9*8), Z6
+	VMULPD      Z6, Z5, Z5
+	VMOVUPS     (AX)(R9*8), Z6
+	VFMADD213PD Z2, Z0, Z6
+	VMOVUPS     64(AX)(R9*8), Z2
+	VFMADD213PD Z3, Z0, Z2
+	VMOVUPS     128(AX)(R9*8), Z3
+	VFMADD213PD Z4, Z0, Z3
+	VMOVUPS     192(AX)(R9*8), Z4
+	VFMADD213PD Z5, Z0, Z4
+	VMOVUPS     Z6, (DX)(R9*8)
+	VMOVUPS     Z2, 64(DX)(R9*8)
+	VMOVUPS     Z3, 128(DX)(R9*8)
+	VMOVUPS     Z4, 192(DX)(R9*8)
+	ADDQ        $0x20, R9
+	CMPQ        R9, R10
+	JLE         l321
+
+l322:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l232
+	JG   l324
 
-l231:
-	VMOVUPS      (CX)(R9*8), Z0
-	VBROADCASTSD (SI), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R9*8), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPS      Z1, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l231
+l323:
+	VMOVUPS     (CX)(R9*8), Z2
+	VMULPD      Z1, Z2, Z2
+	VMOVUPS     (CX)(R9*8), Z3
+	VMULPD      Z3, Z2, Z2
+	VMOVUPS     (AX)(R9*8), Z3
+	VFMADD213PD Z2, Z0, Z3
+	VMOVUPS     Z3, (DX)(R9*8)
+	ADDQ        $0x08, R9
+	CMPQ        R9, R10
+	JLE         l323
 
-l232:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l233
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VBROADCASTSD (SI), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPD      Z1, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+l324:
+	MOVQ        DI, R10
+	SUBQ        R9, R10
+	TESTQ       R10, R10
+	JZ          l325
+	MOVQ        $-1, R11
+	BZHIQ       R10, R11, R11
+	KMOVW       R11, K1
+	VMOVUPD.Z   (CX)(R9*8), K1, Z2
+	VMULPD      Z1, Z2, Z1
+	VMOVUPD.Z   (CX)(R9*8), K1, Z2
+	VMULPD      Z2, Z1, Z1
+	VMOVUPD.Z   (AX)(R9*8), K1, Z2
+	VFMADD213PD Z1, Z0, Z2
+	VMOVUPD     Z2, K1, (DX)(R9*8)
+	ADDQ        R10, R9
 
-l233:
+l325:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
@@ -6955,7 +7301,7 @@ l233:
 	ADDQ $0x08, BX
 	ADDQ $0x08, SI
 	DECQ R8
-	JG   l228
+	JG   l320
 	VZEROUPPER
 	RET
 
@@ -6977,14 +7323,14 @@ TEXT ·avx512Float64AxpbySquaredColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l234:
+l326:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l236
+	JG   l328
 
-l235:
+l327:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -7023,15 +7369,15 @@ l235:
 	VMOVUPS     Z2, 192(DX)(R9*8)
 	ADDQ        $0x20, R9
 	CMPQ        R9, R10
-	JLE         l235
+	JLE         l327
 
-l236:
+l328:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l238
+	JG   l330
 
-l237:
+l329:
 	VMOVUPS     (CX)(R9*8), Z0
 	VMOVUPS     (SI)(R9*8), Z1
 	VMULPD      Z1, Z0, Z0
@@ -7043,13 +7389,13 @@ l237:
 	VMOVUPS     Z1, (DX)(R9*8)
 	ADDQ        $0x08, R9
 	CMPQ        R9, R10
-	JLE         l237
+	JLE         l329
 
-l238:
+l330:
 	MOVQ        DI, R10
 	SUBQ        R9, R10
 	TESTQ       R10, R10
-	JZ          l239
+	JZ          l331
 	MOVQ        $-1, R11
 	BZHIQ       R10, R11, R11
 	KMOVW       R11, K1
@@ -7064,20 +7410,20 @@ l238:
 	VMOVUPD     Z1, K1, (DX)(R9*8)
 	ADDQ        R10, R9
 
-l239:
+l331:
 	MOVQ t+0(FP), R9
 	MOVQ 208(R9), R9
 	LEAQ (AX)(R9*8), AX
 	LEAQ (CX)(R9*8), CX
 	LEAQ (DX)(R9*8), DX
 	DECQ R8
-	JG   l234
+	JG   l326
 	VZEROUPPER
 	RET
 
 // func avx512Float64AdamStepRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64AdamStepRows(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64AdamStepRows(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -7097,156 +7443,162 @@ TEXT ·avx512Float64AdamStepRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l240:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x20, R14
-	CMPQ R13, R14
-	JG   l242
-
-l241:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   128(R9)(R15*1)
-	PREFETCHT1   192(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	PREFETCHT1   128(R10)(R15*1)
-	PREFETCHT1   192(R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Z0
-	VSQRTPD      Z0, Z0
-	VMOVUPS      64(DX)(R13*8), Z1
-	VSQRTPD      Z1, Z1
-	VMOVUPS      128(DX)(R13*8), Z2
-	VSQRTPD      Z2, Z2
-	VMOVUPS      192(DX)(R13*8), Z3
-	VSQRTPD      Z3, Z3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Z4
-	VBROADCASTSD (R8), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VFMADD213PD  Z4, Z5, Z1
-	VFMADD213PD  Z4, Z5, Z2
-	VFMADD213PD  Z4, Z5, Z3
-	VMOVUPS      (CX)(R13*8), Z4
-	VDIVPD       Z0, Z4, Z0
-	VMOVUPS      64(CX)(R13*8), Z4
-	VDIVPD       Z1, Z4, Z1
-	VMOVUPS      128(CX)(R13*8), Z4
-	VDIVPD       Z2, Z4, Z2
-	VMOVUPS      192(CX)(R13*8), Z4
-	VDIVPD       Z3, Z4, Z3
-	VMOVUPS      (AX)(R13*8), Z4
-	VBROADCASTSD (SI), Z5
-	VMULPD       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R13*8), Z6
-	VMULPD       Z5, Z6, Z6
-	VMOVUPS      128(AX)(R13*8), Z7
-	VMULPD       Z5, Z7, Z7
-	VMOVUPS      192(AX)(R13*8), Z8
-	VMULPD       Z5, Z8, Z5
-	VBROADCASTSD (DI), Z8
-	VFNMADD213PD Z4, Z8, Z0
-	VFNMADD213PD Z6, Z8, Z1
-	VFNMADD213PD Z7, Z8, Z2
-	VFNMADD213PD Z5, Z8, Z3
-	VMOVUPS      Z0, (BX)(R13*8)
-	VMOVUPS      Z1, 64(BX)(R13*8)
-	VMOVUPS      Z2, 128(BX)(R13*8)
-	VMOVUPS      Z3, 192(BX)(R13*8)
-	ADDQ         $0x20, R13
-	CMPQ         R13, R14
-	JLE          l241
-
-l242:
-	MOVQ R11, R14
-	SUBQ $0x08, R14
-	CMPQ R13, R14
-	JG   l244
-
-l243:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Z0
-	VSQRTPD      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Z1
+l332:
+	XORQ         R14, R14
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (DI), Z1
 	VBROADCASTSD (R8), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      (CX)(R13*8), Z1
-	VDIVPD       Z0, Z1, Z0
-	VMOVUPS      (AX)(R13*8), Z1
-	VBROADCASTSD (SI), Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD (DI), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VMOVUPS      Z0, (BX)(R13*8)
-	ADDQ         $0x08, R13
-	CMPQ         R13, R14
-	JLE          l243
-
-l244:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l245
-	MOVQ         $-1, R15
-	BZHIQ        R14, R15, R15
-	KMOVW        R15, K1
 	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPD.Z    (DX)(R13*8), K1, Z0
-	VSQRTPD      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Z1
-	VBROADCASTSD (R8), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD.Z    (CX)(R13*8), K1, Z1
-	VDIVPD       Z0, Z1, Z0
-	VMOVUPD.Z    (AX)(R13*8), K1, Z1
-	VBROADCASTSD (SI), Z2
-	VMULPD       Z2, Z1, Z1
-	VBROADCASTSD (DI), Z2
-	VFNMADD213PD Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (BX)(R13*8)
-	ADDQ         R14, R13
+	VBROADCASTSD 240(R15), Z3
+	MOVQ         R12, R15
+	SUBQ         $0x20, R15
+	CMPQ         R14, R15
+	JG           l334
 
-l245:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*8), AX
-	LEAQ  (CX)(R13*8), CX
-	LEAQ  (DX)(R13*8), DX
-	LEAQ  (BX)(R13*8), BX
+l333:
+	TESTQ      R11, R11
+	JZ         l335
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	PREFETCHT1 128(R9)(BP*1)
+	PREFETCHT1 192(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l335
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+	PREFETCHT1 128(R10)(BP*1)
+	PREFETCHT1 192(R10)(BP*1)
+
+l335:
+	VMOVUPS      (DX)(R14*8), Z4
+	VSQRTPD      Z4, Z4
+	VMOVUPS      64(DX)(R14*8), Z5
+	VSQRTPD      Z5, Z5
+	VMOVUPS      128(DX)(R14*8), Z6
+	VSQRTPD      Z6, Z6
+	VMOVUPS      192(DX)(R14*8), Z7
+	VSQRTPD      Z7, Z7
+	VFMADD213PD  Z3, Z2, Z4
+	VFMADD213PD  Z3, Z2, Z5
+	VFMADD213PD  Z3, Z2, Z6
+	VFMADD213PD  Z3, Z2, Z7
+	VMOVUPS      (CX)(R14*8), Z8
+	VDIVPD       Z4, Z8, Z4
+	VMOVUPS      64(CX)(R14*8), Z8
+	VDIVPD       Z5, Z8, Z5
+	VMOVUPS      128(CX)(R14*8), Z8
+	VDIVPD       Z6, Z8, Z6
+	VMOVUPS      192(CX)(R14*8), Z8
+	VDIVPD       Z7, Z8, Z7
+	VMOVUPS      (AX)(R14*8), Z8
+	VMULPD       Z0, Z8, Z8
+	VMOVUPS      64(AX)(R14*8), Z9
+	VMULPD       Z0, Z9, Z9
+	VMOVUPS      128(AX)(R14*8), Z10
+	VMULPD       Z0, Z10, Z10
+	VMOVUPS      192(AX)(R14*8), Z11
+	VMULPD       Z0, Z11, Z11
+	VFNMADD213PD Z8, Z1, Z4
+	VFNMADD213PD Z9, Z1, Z5
+	VFNMADD213PD Z10, Z1, Z6
+	VFNMADD213PD Z11, Z1, Z7
+	VMOVUPS      Z4, (BX)(R14*8)
+	VMOVUPS      Z5, 64(BX)(R14*8)
+	VMOVUPS      Z6, 128(BX)(R14*8)
+	VMOVUPS      Z7, 192(BX)(R14*8)
+	ADDQ         $0x20, R14
+	CMPQ         R14, R15
+	JLE          l333
+
+l334:
+	MOVQ R12, R15
+	SUBQ $0x08, R15
+	CMPQ R14, R15
+	JG   l337
+
+l336:
+	TESTQ      R11, R11
+	JZ         l338
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l338
+	PREFETCHT1 (R10)(BP*1)
+
+l338:
+	VMOVUPS      (DX)(R14*8), Z4
+	VSQRTPD      Z4, Z4
+	VFMADD213PD  Z3, Z2, Z4
+	VMOVUPS      (CX)(R14*8), Z5
+	VDIVPD       Z4, Z5, Z4
+	VMOVUPS      (AX)(R14*8), Z5
+	VMULPD       Z0, Z5, Z5
+	VFNMADD213PD Z5, Z1, Z4
+	VMOVUPS      Z4, (BX)(R14*8)
+	ADDQ         $0x08, R14
+	CMPQ         R14, R15
+	JLE          l336
+
+l337:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l339
+	MOVQ       $-1, BP
+	BZHIQ      R15, BP, BP
+	KMOVW      BP, K1
+	TESTQ      R11, R11
+	JZ         l340
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l340
+	PREFETCHT1 (R10)(BP*1)
+
+l340:
+	VMOVUPD.Z    (DX)(R14*8), K1, Z4
+	VSQRTPD      Z4, Z4
+	VFMADD213PD  Z3, Z2, Z4
+	VMOVUPD.Z    (CX)(R14*8), K1, Z2
+	VDIVPD       Z4, Z2, Z2
+	VMOVUPD.Z    (AX)(R14*8), K1, Z3
+	VMULPD       Z0, Z3, Z0
+	VFNMADD213PD Z0, Z1, Z2
+	VMOVUPD      Z2, K1, (BX)(R14*8)
+	ADDQ         R15, R14
+
+l339:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*8), AX
+	LEAQ  (CX)(R14*8), CX
+	LEAQ  (DX)(R14*8), DX
+	LEAQ  (BX)(R14*8), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
 	ADDQ  $0x08, R8
-	DECQ  R12
-	JG    l240
+	DECQ  R13
+	JG    l332
 	VZEROUPPER
 	RET
 
 // func avx512Float64AdamStepColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
 // Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64AdamStepColumns(SB), NOSPLIT, $0-8
+TEXT ·avx512Float64AdamStepColumns(SB), NOSPLIT, $8-8
 	MOVQ t+0(FP), AX
 	MOVQ (AX), AX
 	MOVQ t+0(FP), CX
@@ -7266,156 +7618,172 @@ TEXT ·avx512Float64AdamStepColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R10
 	MOVQ 224(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 200(R11), R11
+	MOVQ 232(R11), R11
 	MOVQ t+0(FP), R12
-	MOVQ 192(R12), R12
+	MOVQ 200(R12), R12
+	MOVQ t+0(FP), R13
+	MOVQ 192(R13), R13
 
-l246:
-	XORQ R13, R13
-	MOVQ R11, R14
-	SUBQ $0x20, R14
-	CMPQ R13, R14
-	JG   l248
+l341:
+	XORQ R14, R14
+	MOVQ R12, R15
+	SUBQ $0x20, R15
+	CMPQ R14, R15
+	JG   l343
 
-l247:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   64(R9)(R15*1)
-	PREFETCHT1   128(R9)(R15*1)
-	PREFETCHT1   192(R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	PREFETCHT1   64(R10)(R15*1)
-	PREFETCHT1   128(R10)(R15*1)
-	PREFETCHT1   192(R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Z0
+l342:
+	TESTQ      R11, R11
+	JZ         l344
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	PREFETCHT1 64(R9)(BP*1)
+	PREFETCHT1 128(R9)(BP*1)
+	PREFETCHT1 192(R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l344
+	PREFETCHT1 (R10)(BP*1)
+	PREFETCHT1 64(R10)(BP*1)
+	PREFETCHT1 128(R10)(BP*1)
+	PREFETCHT1 192(R10)(BP*1)
+
+l344:
+	VMOVUPS      (DX)(R14*8), Z0
 	VSQRTPD      Z0, Z0
-	VMOVUPS      64(DX)(R13*8), Z1
+	VMOVUPS      64(DX)(R14*8), Z1
 	VSQRTPD      Z1, Z1
-	VMOVUPS      128(DX)(R13*8), Z2
+	VMOVUPS      128(DX)(R14*8), Z2
 	VSQRTPD      Z2, Z2
-	VMOVUPS      192(DX)(R13*8), Z3
+	VMOVUPS      192(DX)(R14*8), Z3
 	VSQRTPD      Z3, Z3
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Z4
-	VMOVUPS      (R8)(R13*8), Z5
+	MOVQ         t+0(FP), BP
+	VBROADCASTSD 240(BP), Z4
+	VMOVUPS      (R8)(R14*8), Z5
 	VFMADD213PD  Z4, Z5, Z0
-	VMOVUPS      64(R8)(R13*8), Z5
+	VMOVUPS      64(R8)(R14*8), Z5
 	VFMADD213PD  Z4, Z5, Z1
-	VMOVUPS      128(R8)(R13*8), Z5
+	VMOVUPS      128(R8)(R14*8), Z5
 	VFMADD213PD  Z4, Z5, Z2
-	VMOVUPS      192(R8)(R13*8), Z5
+	VMOVUPS      192(R8)(R14*8), Z5
 	VFMADD213PD  Z4, Z5, Z3
-	VMOVUPS      (CX)(R13*8), Z4
+	VMOVUPS      (CX)(R14*8), Z4
 	VDIVPD       Z0, Z4, Z0
-	VMOVUPS      64(CX)(R13*8), Z4
+	VMOVUPS      64(CX)(R14*8), Z4
 	VDIVPD       Z1, Z4, Z1
-	VMOVUPS      128(CX)(R13*8), Z4
+	VMOVUPS      128(CX)(R14*8), Z4
 	VDIVPD       Z2, Z4, Z2
-	VMOVUPS      192(CX)(R13*8), Z4
+	VMOVUPS      192(CX)(R14*8), Z4
 	VDIVPD       Z3, Z4, Z3
-	VMOVUPS      (AX)(R13*8), Z4
-	VMOVUPS      (SI)(R13*8), Z5
+	VMOVUPS      (AX)(R14*8), Z4
+	VMOVUPS      (SI)(R14*8), Z5
 	VMULPD       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R13*8), Z5
-	VMOVUPS      64(SI)(R13*8), Z6
+	VMOVUPS      64(AX)(R14*8), Z5
+	VMOVUPS      64(SI)(R14*8), Z6
 	VMULPD       Z6, Z5, Z5
-	VMOVUPS      128(AX)(R13*8), Z6
-	VMOVUPS      128(SI)(R13*8), Z7
+	VMOVUPS      128(AX)(R14*8), Z6
+	VMOVUPS      128(SI)(R14*8), Z7
 	VMULPD       Z7, Z6, Z6
-	VMOVUPS      192(AX)(R13*8), Z7
-	VMOVUPS      192(SI)(R13*8), Z8
+	VMOVUPS      192(AX)(R14*8), Z7
+	VMOVUPS      192(SI)(R14*8), Z8
 	VMULPD       Z8, Z7, Z7
-	VMOVUPS      (DI)(R13*8), Z8
+	VMOVUPS      (DI)(R14*8), Z8
 	VFNMADD213PD Z4, Z8, Z0
-	VMOVUPS      64(DI)(R13*8), Z4
+	VMOVUPS      64(DI)(R14*8), Z4
 	VFNMADD213PD Z5, Z4, Z1
-	VMOVUPS      128(DI)(R13*8), Z4
+	VMOVUPS      128(DI)(R14*8), Z4
 	VFNMADD213PD Z6, Z4, Z2
-	VMOVUPS      192(DI)(R13*8), Z4
+	VMOVUPS      192(DI)(R14*8), Z4
 	VFNMADD213PD Z7, Z4, Z3
-	VMOVUPS      Z0, (BX)(R13*8)
-	VMOVUPS      Z1, 64(BX)(R13*8)
-	VMOVUPS      Z2, 128(BX)(R13*8)
-	VMOVUPS      Z3, 192(BX)(R13*8)
-	ADDQ         $0x20, R13
-	CMPQ         R13, R14
-	JLE          l247
+	VMOVUPS      Z0, (BX)(R14*8)
+	VMOVUPS      Z1, 64(BX)(R14*8)
+	VMOVUPS      Z2, 128(BX)(R14*8)
+	VMOVUPS      Z3, 192(BX)(R14*8)
+	ADDQ         $0x20, R14
+	CMPQ         R14, R15
+	JLE          l342
 
-l248:
-	MOVQ R11, R14
-	SUBQ $0x08, R14
-	CMPQ R13, R14
-	JG   l250
+l343:
+	MOVQ R12, R15
+	SUBQ $0x08, R15
+	CMPQ R14, R15
+	JG   l346
 
-l249:
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPS      (DX)(R13*8), Z0
+l345:
+	TESTQ      R11, R11
+	JZ         l347
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l347
+	PREFETCHT1 (R10)(BP*1)
+
+l347:
+	VMOVUPS      (DX)(R14*8), Z0
 	VSQRTPD      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Z1
-	VMOVUPS      (R8)(R13*8), Z2
+	MOVQ         t+0(FP), BP
+	VBROADCASTSD 240(BP), Z1
+	VMOVUPS      (R8)(R14*8), Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      (CX)(R13*8), Z1
+	VMOVUPS      (CX)(R14*8), Z1
 	VDIVPD       Z0, Z1, Z0
-	VMOVUPS      (AX)(R13*8), Z1
-	VMOVUPS      (SI)(R13*8), Z2
+	VMOVUPS      (AX)(R14*8), Z1
+	VMOVUPS      (SI)(R14*8), Z2
 	VMULPD       Z2, Z1, Z1
-	VMOVUPS      (DI)(R13*8), Z2
+	VMOVUPS      (DI)(R14*8), Z2
 	VFNMADD213PD Z1, Z2, Z0
-	VMOVUPS      Z0, (BX)(R13*8)
-	ADDQ         $0x08, R13
-	CMPQ         R13, R14
-	JLE          l249
+	VMOVUPS      Z0, (BX)(R14*8)
+	ADDQ         $0x08, R14
+	CMPQ         R14, R15
+	JLE          l345
 
-l250:
-	MOVQ         R11, R14
-	SUBQ         R13, R14
-	TESTQ        R14, R14
-	JZ           l251
-	MOVQ         $-1, R15
-	BZHIQ        R14, R15, R15
-	KMOVW        R15, K1
-	MOVQ         t+0(FP), R15
-	MOVQ         232(R15), R15
-	IMULQ        R13, R15
-	PREFETCHT1   (R9)(R15*1)
-	PREFETCHT1   (R10)(R15*1)
-	VMOVUPD.Z    (DX)(R13*8), K1, Z0
+l346:
+	MOVQ       R12, R15
+	SUBQ       R14, R15
+	TESTQ      R15, R15
+	JZ         l348
+	MOVQ       $-1, BP
+	BZHIQ      R15, BP, BP
+	KMOVW      BP, K1
+	TESTQ      R11, R11
+	JZ         l349
+	MOVQ       R11, BP
+	IMULQ      R14, BP
+	PREFETCHT1 (R9)(BP*1)
+	CMPQ       R10, R9
+	JE         l349
+	PREFETCHT1 (R10)(BP*1)
+
+l349:
+	VMOVUPD.Z    (DX)(R14*8), K1, Z0
 	VSQRTPD      Z0, Z0
-	MOVQ         t+0(FP), R15
-	VBROADCASTSD 240(R15), Z1
-	VMOVUPD.Z    (R8)(R13*8), K1, Z2
+	MOVQ         t+0(FP), BP
+	VBROADCASTSD 240(BP), Z1
+	VMOVUPD.Z    (R8)(R14*8), K1, Z2
 	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD.Z    (CX)(R13*8), K1, Z1
+	VMOVUPD.Z    (CX)(R14*8), K1, Z1
 	VDIVPD       Z0, Z1, Z0
-	VMOVUPD.Z    (AX)(R13*8), K1, Z1
-	VMOVUPD.Z    (SI)(R13*8), K1, Z2
+	VMOVUPD.Z    (AX)(R14*8), K1, Z1
+	VMOVUPD.Z    (SI)(R14*8), K1, Z2
 	VMULPD       Z2, Z1, Z1
-	VMOVUPD.Z    (DI)(R13*8), K1, Z2
+	VMOVUPD.Z    (DI)(R14*8), K1, Z2
 	VFNMADD213PD Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (BX)(R13*8)
-	ADDQ         R14, R13
+	VMOVUPD      Z0, K1, (BX)(R14*8)
+	ADDQ         R15, R14
 
-l251:
-	MOVQ  t+0(FP), R13
-	MOVQ  208(R13), R13
-	LEAQ  (AX)(R13*8), AX
-	LEAQ  (CX)(R13*8), CX
-	LEAQ  (DX)(R13*8), DX
-	LEAQ  (BX)(R13*8), BX
+l348:
 	MOVQ  t+0(FP), R14
-	MOVQ  232(R14), R14
-	IMULQ R13, R14
-	ADDQ  R14, R9
-	ADDQ  R14, R10
-	DECQ  R12
-	JG    l246
+	MOVQ  208(R14), R14
+	LEAQ  (AX)(R14*8), AX
+	LEAQ  (CX)(R14*8), CX
+	LEAQ  (DX)(R14*8), DX
+	LEAQ  (BX)(R14*8), BX
+	MOVQ  R11, R15
+	IMULQ R14, R15
+	ADDQ  R15, R9
+	ADDQ  R15, R10
+	DECQ  R13
+	JG    l341
 	VZEROUPPER
 	RET
 
@@ -7431,14 +7799,14 @@ TEXT ·avx512Float64TanhRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l252:
+l350:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l254
+	JG   l352
 
-l253:
+l351:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -7592,15 +7960,15 @@ l253:
 	VMOVUPS      Z1, 192(CX)(SI*8)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l253
+	JLE          l351
 
-l254:
+l352:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l256
+	JG   l354
 
-l255:
+l353:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -7658,13 +8026,13 @@ l255:
 	VMOVUPS      Z0, (CX)(SI*8)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l255
+	JLE          l353
 
-l256:
+l354:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l257
+	JZ           l355
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -7725,13 +8093,13 @@ l256:
 	VMOVUPD      Z0, K1, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l257:
+l355:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	LEAQ (CX)(SI*8), CX
 	DECQ BX
-	JG   l252
+	JG   l350
 	VZEROUPPER
 	RET
 
@@ -7759,14 +8127,14 @@ TEXT ·avx512Float64TanhColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l258:
+l356:
 	XORQ SI, SI
 	MOVQ DX, DI
 	SUBQ $0x20, DI
 	CMPQ SI, DI
-	JG   l260
+	JG   l358
 
-l259:
+l357:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -7920,15 +8288,15 @@ l259:
 	VMOVUPS      Z1, 192(CX)(SI*8)
 	ADDQ         $0x20, SI
 	CMPQ         SI, DI
-	JLE          l259
+	JLE          l357
 
-l260:
+l358:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l262
+	JG   l360
 
-l261:
+l359:
 	MOVQ         t+0(FP), R8
 	VMOVUPS      (AX)(SI*8), Z0
 	VBROADCASTSD 240(R8), Z1
@@ -7986,13 +8354,13 @@ l261:
 	VMOVUPS      Z0, (CX)(SI*8)
 	ADDQ         $0x08, SI
 	CMPQ         SI, DI
-	JLE          l261
+	JLE          l359
 
-l262:
+l360:
 	MOVQ         DX, DI
 	SUBQ         SI, DI
 	TESTQ        DI, DI
-	JZ           l263
+	JZ           l361
 	MOVQ         $-1, R8
 	BZHIQ        DI, R8, R8
 	KMOVW        R8, K1
@@ -8053,13 +8421,13 @@ l262:
 	VMOVUPD      Z0, K1, (CX)(SI*8)
 	ADDQ         DI, SI
 
-l263:
+l361:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	LEAQ (CX)(SI*8), CX
 	DECQ BX
-	JG   l258
+	JG   l356
 	VZEROUPPER
 	RET
 
@@ -8077,14 +8445,14 @@ TEXT ·avx512Float64TanhGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l264:
+l362:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l266
+	JG   l364
 
-l265:
+l363:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -8112,15 +8480,15 @@ l265:
 	VMOVUPS      Z3, 192(DX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l265
+	JLE          l363
 
-l266:
+l364:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l268
+	JG   l366
 
-l267:
+l365:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -8130,13 +8498,13 @@ l267:
 	VMOVUPS      Z0, (DX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l267
+	JLE          l365
 
-l268:
+l366:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l269
+	JZ           l367
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -8149,14 +8517,14 @@ l268:
 	VMOVUPD      Z0, K1, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l269:
+l367:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*8), AX
 	LEAQ (CX)(DI*8), CX
 	LEAQ (DX)(DI*8), DX
 	DECQ SI
-	JG   l264
+	JG   l362
 	VZEROUPPER
 	RET
 
@@ -8174,14 +8542,14 @@ TEXT ·avx512Float64TanhGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 192(SI), SI
 
-l270:
+l368:
 	XORQ DI, DI
 	MOVQ BX, R8
 	SUBQ $0x20, R8
 	CMPQ DI, R8
-	JG   l272
+	JG   l370
 
-l271:
+l369:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -8209,15 +8577,15 @@ l271:
 	VMOVUPS      Z3, 192(DX)(DI*8)
 	ADDQ         $0x20, DI
 	CMPQ         DI, R8
-	JLE          l271
+	JLE          l369
 
-l272:
+l370:
 	MOVQ BX, R8
 	SUBQ $0x08, R8
 	CMPQ DI, R8
-	JG   l274
+	JG   l372
 
-l273:
+l371:
 	VMOVUPS      (CX)(DI*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVUPS      (CX)(DI*8), Z2
@@ -8227,13 +8595,13 @@ l273:
 	VMOVUPS      Z0, (DX)(DI*8)
 	ADDQ         $0x08, DI
 	CMPQ         DI, R8
-	JLE          l273
+	JLE          l371
 
-l274:
+l372:
 	MOVQ         BX, R8
 	SUBQ         DI, R8
 	TESTQ        R8, R8
-	JZ           l275
+	JZ           l373
 	MOVQ         $-1, R9
 	BZHIQ        R8, R9, R9
 	KMOVW        R9, K1
@@ -8246,14 +8614,14 @@ l274:
 	VMOVUPD      Z0, K1, (DX)(DI*8)
 	ADDQ         R8, DI
 
-l275:
+l373:
 	MOVQ t+0(FP), DI
 	MOVQ 208(DI), DI
 	LEAQ (AX)(DI*8), AX
 	LEAQ (CX)(DI*8), CX
 	LEAQ (DX)(DI*8), DX
 	DECQ SI
-	JG   l270
+	JG   l368
 	VZEROUPPER
 	RET
 
@@ -8269,89 +8637,98 @@ TEXT ·avx512Float64SquareSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l276:
-	XORQ         R8, R8
+l374:
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l278
+	VBROADCASTSD (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l376
 
-l277:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*8), Z3
-	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
-	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
-	VSUBPD       Z2, Z5, Z2
-	VMULPD       Z1, Z1, Z1
-	VMULPD       Z3, Z3, Z3
-	VMULPD       Z4, Z4, Z4
-	VMULPD       Z2, Z2, Z2
-	VADDPD       Z4, Z1, Z1
-	VADDPD       Z2, Z3, Z3
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l277
+l375:
+	TESTQ      SI, SI
+	JZ         l377
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l278:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l280
+l377:
+	VMOVUPS (AX)(R9*8), Z2
+	VSUBPD  Z1, Z2, Z2
+	VMOVUPS 64(AX)(R9*8), Z3
+	VSUBPD  Z1, Z3, Z3
+	VMOVUPS 128(AX)(R9*8), Z4
+	VSUBPD  Z1, Z4, Z4
+	VMOVUPS 192(AX)(R9*8), Z5
+	VSUBPD  Z1, Z5, Z5
+	VMULPD  Z2, Z2, Z2
+	VMULPD  Z3, Z3, Z3
+	VMULPD  Z4, Z4, Z4
+	VMULPD  Z5, Z5, Z5
+	VADDPD  Z4, Z2, Z2
+	VADDPD  Z5, Z3, Z3
+	VADDPD  Z3, Z2, Z2
+	VADDPD  Z0, Z2, Z0
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l375
 
-l279:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMULPD       Z1, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l279
+l376:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l379
 
-l280:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l281
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
+l378:
+	TESTQ      SI, SI
+	JZ         l380
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l380:
+	VMOVUPS (AX)(R9*8), Z2
+	VSUBPD  Z1, Z2, Z2
+	VMULPD  Z2, Z2, Z2
+	VADDPD  Z0, Z2, Z0
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l378
+
+l379:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l381
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l382
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l382:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VSUBPD       Z1, Z2, Z1
 	VMULPD       Z1, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l281:
+l381:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -8361,17 +8738,16 @@ l281:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*8), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*8), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
-	DECQ          DI
-	JG            l276
+	DECQ          R8
+	JG            l374
 	VZEROUPPER
 	RET
 
@@ -8387,110 +8763,120 @@ TEXT ·avx512Float64SquareSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l282:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l284
+l383:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l385
 
-l283:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (CX)(R8*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z1
-	VMOVUPS    64(CX)(R8*8), Z2
-	VSUBPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z2
-	VMOVUPS    128(CX)(R8*8), Z3
-	VSUBPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z3
-	VMOVUPS    192(CX)(R8*8), Z4
-	VSUBPD     Z4, Z3, Z3
-	VMULPD     Z0, Z0, Z0
-	VMULPD     Z1, Z1, Z1
-	VMULPD     Z2, Z2, Z2
-	VMULPD     Z3, Z3, Z3
-	VMOVUPS    (DX)(R8*8), Z4
-	VADDPD     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R8*8), Z4
-	VADDPD     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R8*8), Z4
-	VADDPD     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R8*8), Z4
-	VADDPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R8*8)
-	VMOVUPS    Z1, 64(DX)(R8*8)
-	VMOVUPS    Z2, 128(DX)(R8*8)
-	VMOVUPS    Z3, 192(DX)(R8*8)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l283
+l384:
+	TESTQ      SI, SI
+	JZ         l386
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l284:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l286
+l386:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (CX)(R9*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z1
+	VMOVUPS 64(CX)(R9*8), Z2
+	VSUBPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z2
+	VMOVUPS 128(CX)(R9*8), Z3
+	VSUBPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z3
+	VMOVUPS 192(CX)(R9*8), Z4
+	VSUBPD  Z4, Z3, Z3
+	VMULPD  Z0, Z0, Z0
+	VMULPD  Z1, Z1, Z1
+	VMULPD  Z2, Z2, Z2
+	VMULPD  Z3, Z3, Z3
+	VMOVUPS (DX)(R9*8), Z4
+	VADDPD  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R9*8), Z4
+	VADDPD  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R9*8), Z4
+	VADDPD  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R9*8), Z4
+	VADDPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R9*8)
+	VMOVUPS Z1, 64(DX)(R9*8)
+	VMOVUPS Z2, 128(DX)(R9*8)
+	VMOVUPS Z3, 192(DX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l384
 
-l285:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (CX)(R8*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMULPD     Z0, Z0, Z0
-	VMOVUPS    (DX)(R8*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R8*8)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l285
+l385:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l388
 
-l286:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l287
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPD.Z  (AX)(R8*8), K1, Z0
-	VMOVUPD.Z  (CX)(R8*8), K1, Z1
-	VSUBPD     Z1, Z0, Z0
-	VMULPD     Z0, Z0, Z0
-	VMOVUPD.Z  (DX)(R8*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R8*8)
-	ADDQ       R9, R8
+l387:
+	TESTQ      SI, SI
+	JZ         l389
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
 
-l287:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
+l389:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (CX)(R9*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMULPD  Z0, Z0, Z0
+	VMOVUPS (DX)(R9*8), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l387
+
+l388:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l390
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l391
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l391:
+	VMOVUPD.Z (AX)(R9*8), K1, Z0
+	VMOVUPD.Z (CX)(R9*8), K1, Z1
+	VSUBPD    Z1, Z0, Z0
+	VMULPD    Z0, Z0, Z0
+	VMOVUPD.Z (DX)(R9*8), K1, Z1
+	VADDPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R9*8)
+	ADDQ      R10, R9
+
+l390:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l282
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l383
 	VZEROUPPER
 	RET
 
@@ -8508,101 +8894,111 @@ TEXT ·avx512Float64MulAddRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l288:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l290
+l392:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l394
 
-l289:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	PREFETCHT1  128(SI)(R11*1)
-	PREFETCHT1  192(SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Z0
-	VMOVUPS     (DX)(R9*8), Z1
-	VMOVUPS     (CX)(R9*8), Z2
+l393:
+	TESTQ      DI, DI
+	JZ         l395
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l395:
+	VMOVUPS     (AX)(R10*8), Z0
+	VMOVUPS     (DX)(R10*8), Z1
+	VMOVUPS     (CX)(R10*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     64(AX)(R9*8), Z1
-	VMOVUPS     64(DX)(R9*8), Z2
-	VMOVUPS     64(CX)(R9*8), Z3
+	VMOVUPS     64(AX)(R10*8), Z1
+	VMOVUPS     64(DX)(R10*8), Z2
+	VMOVUPS     64(CX)(R10*8), Z3
 	VFMADD213PD Z2, Z3, Z1
-	VMOVUPS     128(AX)(R9*8), Z2
-	VMOVUPS     128(DX)(R9*8), Z3
-	VMOVUPS     128(CX)(R9*8), Z4
+	VMOVUPS     128(AX)(R10*8), Z2
+	VMOVUPS     128(DX)(R10*8), Z3
+	VMOVUPS     128(CX)(R10*8), Z4
 	VFMADD213PD Z3, Z4, Z2
-	VMOVUPS     192(AX)(R9*8), Z3
-	VMOVUPS     192(DX)(R9*8), Z4
-	VMOVUPS     192(CX)(R9*8), Z5
+	VMOVUPS     192(AX)(R10*8), Z3
+	VMOVUPS     192(DX)(R10*8), Z4
+	VMOVUPS     192(CX)(R10*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     Z0, (BX)(R9*8)
-	VMOVUPS     Z1, 64(BX)(R9*8)
-	VMOVUPS     Z2, 128(BX)(R9*8)
-	VMOVUPS     Z3, 192(BX)(R9*8)
-	ADDQ        $0x20, R9
-	CMPQ        R9, R10
-	JLE         l289
+	VMOVUPS     Z0, (BX)(R10*8)
+	VMOVUPS     Z1, 64(BX)(R10*8)
+	VMOVUPS     Z2, 128(BX)(R10*8)
+	VMOVUPS     Z3, 192(BX)(R10*8)
+	ADDQ        $0x20, R10
+	CMPQ        R10, R11
+	JLE         l393
 
-l290:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l292
+l394:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l397
 
-l291:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Z0
-	VMOVUPS     (DX)(R9*8), Z1
-	VMOVUPS     (CX)(R9*8), Z2
+l396:
+	TESTQ      DI, DI
+	JZ         l398
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l398:
+	VMOVUPS     (AX)(R10*8), Z0
+	VMOVUPS     (DX)(R10*8), Z1
+	VMOVUPS     (CX)(R10*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     Z0, (BX)(R9*8)
-	ADDQ        $0x08, R9
-	CMPQ        R9, R10
-	JLE         l291
+	VMOVUPS     Z0, (BX)(R10*8)
+	ADDQ        $0x08, R10
+	CMPQ        R10, R11
+	JLE         l396
 
-l292:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l293
-	MOVQ        $-1, R11
-	BZHIQ       R10, R11, R11
-	KMOVW       R11, K1
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPD.Z   (AX)(R9*8), K1, Z0
-	VMOVUPD.Z   (DX)(R9*8), K1, Z1
-	VMOVUPD.Z   (CX)(R9*8), K1, Z2
+l397:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l399
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l400
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l400:
+	VMOVUPD.Z   (AX)(R10*8), K1, Z0
+	VMOVUPD.Z   (DX)(R10*8), K1, Z1
+	VMOVUPD.Z   (CX)(R10*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD     Z0, K1, (BX)(R9*8)
-	ADDQ        R10, R9
+	VMOVUPD     Z0, K1, (BX)(R10*8)
+	ADDQ        R11, R10
 
-l293:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	LEAQ  (BX)(R9*8), BX
+l399:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l288
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	LEAQ  (BX)(R10*8), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l392
 	VZEROUPPER
 	RET
 
@@ -8620,101 +9016,111 @@ TEXT ·avx512Float64MulAddColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l294:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l296
+l401:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l403
 
-l295:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	PREFETCHT1  64(SI)(R11*1)
-	PREFETCHT1  128(SI)(R11*1)
-	PREFETCHT1  192(SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Z0
-	VMOVUPS     (DX)(R9*8), Z1
-	VMOVUPS     (CX)(R9*8), Z2
+l402:
+	TESTQ      DI, DI
+	JZ         l404
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l404:
+	VMOVUPS     (AX)(R10*8), Z0
+	VMOVUPS     (DX)(R10*8), Z1
+	VMOVUPS     (CX)(R10*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     64(AX)(R9*8), Z1
-	VMOVUPS     64(DX)(R9*8), Z2
-	VMOVUPS     64(CX)(R9*8), Z3
+	VMOVUPS     64(AX)(R10*8), Z1
+	VMOVUPS     64(DX)(R10*8), Z2
+	VMOVUPS     64(CX)(R10*8), Z3
 	VFMADD213PD Z2, Z3, Z1
-	VMOVUPS     128(AX)(R9*8), Z2
-	VMOVUPS     128(DX)(R9*8), Z3
-	VMOVUPS     128(CX)(R9*8), Z4
+	VMOVUPS     128(AX)(R10*8), Z2
+	VMOVUPS     128(DX)(R10*8), Z3
+	VMOVUPS     128(CX)(R10*8), Z4
 	VFMADD213PD Z3, Z4, Z2
-	VMOVUPS     192(AX)(R9*8), Z3
-	VMOVUPS     192(DX)(R9*8), Z4
-	VMOVUPS     192(CX)(R9*8), Z5
+	VMOVUPS     192(AX)(R10*8), Z3
+	VMOVUPS     192(DX)(R10*8), Z4
+	VMOVUPS     192(CX)(R10*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     Z0, (BX)(R9*8)
-	VMOVUPS     Z1, 64(BX)(R9*8)
-	VMOVUPS     Z2, 128(BX)(R9*8)
-	VMOVUPS     Z3, 192(BX)(R9*8)
-	ADDQ        $0x20, R9
-	CMPQ        R9, R10
-	JLE         l295
+	VMOVUPS     Z0, (BX)(R10*8)
+	VMOVUPS     Z1, 64(BX)(R10*8)
+	VMOVUPS     Z2, 128(BX)(R10*8)
+	VMOVUPS     Z3, 192(BX)(R10*8)
+	ADDQ        $0x20, R10
+	CMPQ        R10, R11
+	JLE         l402
 
-l296:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l298
+l403:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l406
 
-l297:
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPS     (AX)(R9*8), Z0
-	VMOVUPS     (DX)(R9*8), Z1
-	VMOVUPS     (CX)(R9*8), Z2
+l405:
+	TESTQ      DI, DI
+	JZ         l407
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l407:
+	VMOVUPS     (AX)(R10*8), Z0
+	VMOVUPS     (DX)(R10*8), Z1
+	VMOVUPS     (CX)(R10*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     Z0, (BX)(R9*8)
-	ADDQ        $0x08, R9
-	CMPQ        R9, R10
-	JLE         l297
+	VMOVUPS     Z0, (BX)(R10*8)
+	ADDQ        $0x08, R10
+	CMPQ        R10, R11
+	JLE         l405
 
-l298:
-	MOVQ        DI, R10
-	SUBQ        R9, R10
-	TESTQ       R10, R10
-	JZ          l299
-	MOVQ        $-1, R11
-	BZHIQ       R10, R11, R11
-	KMOVW       R11, K1
-	MOVQ        t+0(FP), R11
-	MOVQ        232(R11), R11
-	IMULQ       R9, R11
-	PREFETCHT1  (SI)(R11*1)
-	VMOVUPD.Z   (AX)(R9*8), K1, Z0
-	VMOVUPD.Z   (DX)(R9*8), K1, Z1
-	VMOVUPD.Z   (CX)(R9*8), K1, Z2
+l406:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l408
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l409
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l409:
+	VMOVUPD.Z   (AX)(R10*8), K1, Z0
+	VMOVUPD.Z   (DX)(R10*8), K1, Z1
+	VMOVUPD.Z   (CX)(R10*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD     Z0, K1, (BX)(R9*8)
-	ADDQ        R10, R9
+	VMOVUPD     Z0, K1, (BX)(R10*8)
+	ADDQ        R11, R10
 
-l299:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	LEAQ  (BX)(R9*8), BX
+l408:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l294
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	LEAQ  (BX)(R10*8), BX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l401
 	VZEROUPPER
 	RET
 
@@ -8738,119 +9144,129 @@ TEXT ·avx512Float64CombineRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l300:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l302
+l410:
+	XORQ         R13, R13
+	VBROADCASTSD (BX), Z0
+	VBROADCASTSD (SI), Z1
+	VBROADCASTSD (DI), Z2
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l412
 
-l301:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   128(R8)(R14*1)
-	PREFETCHT1   192(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	PREFETCHT1   128(R9)(R14*1)
-	PREFETCHT1   192(R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      64(CX)(R12*8), Z3
-	VFMADD213PD  Z1, Z2, Z3
-	VMOVUPS      128(CX)(R12*8), Z4
-	VFMADD213PD  Z1, Z2, Z4
-	VMOVUPS      192(CX)(R12*8), Z5
-	VFMADD213PD  Z1, Z2, Z5
-	VMOVUPS      (AX)(R12*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPS      64(AX)(R12*8), Z0
-	VFMADD213PD  Z3, Z2, Z0
-	VMOVUPS      128(AX)(R12*8), Z3
-	VFMADD213PD  Z4, Z2, Z3
-	VMOVUPS      192(AX)(R12*8), Z4
-	VFMADD213PD  Z5, Z2, Z4
-	VMOVUPS      Z1, (DX)(R12*8)
-	VMOVUPS      Z0, 64(DX)(R12*8)
-	VMOVUPS      Z3, 128(DX)(R12*8)
-	VMOVUPS      Z4, 192(DX)(R12*8)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l301
+l411:
+	TESTQ      R10, R10
+	JZ         l413
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	PREFETCHT1 128(R8)(R15*1)
+	PREFETCHT1 192(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l413
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
 
-l302:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l304
+l413:
+	VMOVUPS     (CX)(R13*8), Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPS     64(CX)(R13*8), Z4
+	VFMADD213PD Z2, Z1, Z4
+	VMOVUPS     128(CX)(R13*8), Z5
+	VFMADD213PD Z2, Z1, Z5
+	VMOVUPS     192(CX)(R13*8), Z6
+	VFMADD213PD Z2, Z1, Z6
+	VMOVUPS     (AX)(R13*8), Z7
+	VFMADD213PD Z3, Z0, Z7
+	VMOVUPS     64(AX)(R13*8), Z3
+	VFMADD213PD Z4, Z0, Z3
+	VMOVUPS     128(AX)(R13*8), Z4
+	VFMADD213PD Z5, Z0, Z4
+	VMOVUPS     192(AX)(R13*8), Z5
+	VFMADD213PD Z6, Z0, Z5
+	VMOVUPS     Z7, (DX)(R13*8)
+	VMOVUPS     Z3, 64(DX)(R13*8)
+	VMOVUPS     Z4, 128(DX)(R13*8)
+	VMOVUPS     Z5, 192(DX)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l411
 
-l303:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      (AX)(R12*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPS      Z1, (DX)(R12*8)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l303
+l412:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l415
 
-l304:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l305
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPD.Z    (CX)(R12*8), K1, Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD.Z    (AX)(R12*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPD      Z1, K1, (DX)(R12*8)
-	ADDQ         R13, R12
+l414:
+	TESTQ      R10, R10
+	JZ         l416
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l416
+	PREFETCHT1 (R9)(R15*1)
 
-l305:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
+l416:
+	VMOVUPS     (CX)(R13*8), Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPS     (AX)(R13*8), Z4
+	VFMADD213PD Z3, Z0, Z4
+	VMOVUPS     Z4, (DX)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l414
+
+l415:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l417
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l418
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l418
+	PREFETCHT1 (R9)(R15*1)
+
+l418:
+	VMOVUPD.Z   (CX)(R13*8), K1, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPD.Z   (AX)(R13*8), K1, Z1
+	VFMADD213PD Z3, Z0, Z1
+	VMOVUPD     Z1, K1, (DX)(R13*8)
+	ADDQ        R14, R13
+
+l417:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
-	DECQ  R11
-	JG    l300
+	DECQ  R12
+	JG    l410
 	VZEROUPPER
 	RET
 
@@ -8874,125 +9290,141 @@ TEXT ·avx512Float64CombineColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l306:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l308
+l419:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l421
 
-l307:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  64(R8)(R14*1)
-	PREFETCHT1  128(R8)(R14*1)
-	PREFETCHT1  192(R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	PREFETCHT1  128(R9)(R14*1)
-	PREFETCHT1  192(R9)(R14*1)
-	VMOVUPS     (CX)(R12*8), Z0
-	VMOVUPS     (DI)(R12*8), Z1
-	VMOVUPS     (SI)(R12*8), Z2
+l420:
+	TESTQ      R10, R10
+	JZ         l422
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	PREFETCHT1 128(R8)(R15*1)
+	PREFETCHT1 192(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l422
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l422:
+	VMOVUPS     (CX)(R13*8), Z0
+	VMOVUPS     (DI)(R13*8), Z1
+	VMOVUPS     (SI)(R13*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     64(CX)(R12*8), Z1
-	VMOVUPS     64(DI)(R12*8), Z2
-	VMOVUPS     64(SI)(R12*8), Z3
+	VMOVUPS     64(CX)(R13*8), Z1
+	VMOVUPS     64(DI)(R13*8), Z2
+	VMOVUPS     64(SI)(R13*8), Z3
 	VFMADD213PD Z2, Z3, Z1
-	VMOVUPS     128(CX)(R12*8), Z2
-	VMOVUPS     128(DI)(R12*8), Z3
-	VMOVUPS     128(SI)(R12*8), Z4
+	VMOVUPS     128(CX)(R13*8), Z2
+	VMOVUPS     128(DI)(R13*8), Z3
+	VMOVUPS     128(SI)(R13*8), Z4
 	VFMADD213PD Z3, Z4, Z2
-	VMOVUPS     192(CX)(R12*8), Z3
-	VMOVUPS     192(DI)(R12*8), Z4
-	VMOVUPS     192(SI)(R12*8), Z5
+	VMOVUPS     192(CX)(R13*8), Z3
+	VMOVUPS     192(DI)(R13*8), Z4
+	VMOVUPS     192(SI)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     (AX)(R12*8), Z4
-	VMOVUPS     (BX)(R12*8), Z5
+	VMOVUPS     (AX)(R13*8), Z4
+	VMOVUPS     (BX)(R13*8), Z5
 	VFMADD213PD Z0, Z5, Z4
-	VMOVUPS     64(AX)(R12*8), Z0
-	VMOVUPS     64(BX)(R12*8), Z5
+	VMOVUPS     64(AX)(R13*8), Z0
+	VMOVUPS     64(BX)(R13*8), Z5
 	VFMADD213PD Z1, Z5, Z0
-	VMOVUPS     128(AX)(R12*8), Z1
-	VMOVUPS     128(BX)(R12*8), Z5
+	VMOVUPS     128(AX)(R13*8), Z1
+	VMOVUPS     128(BX)(R13*8), Z5
 	VFMADD213PD Z2, Z5, Z1
-	VMOVUPS     192(AX)(R12*8), Z2
-	VMOVUPS     192(BX)(R12*8), Z5
+	VMOVUPS     192(AX)(R13*8), Z2
+	VMOVUPS     192(BX)(R13*8), Z5
 	VFMADD213PD Z3, Z5, Z2
-	VMOVUPS     Z4, (DX)(R12*8)
-	VMOVUPS     Z0, 64(DX)(R12*8)
-	VMOVUPS     Z1, 128(DX)(R12*8)
-	VMOVUPS     Z2, 192(DX)(R12*8)
-	ADDQ        $0x20, R12
-	CMPQ        R12, R13
-	JLE         l307
+	VMOVUPS     Z4, (DX)(R13*8)
+	VMOVUPS     Z0, 64(DX)(R13*8)
+	VMOVUPS     Z1, 128(DX)(R13*8)
+	VMOVUPS     Z2, 192(DX)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l420
 
-l308:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l310
+l421:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l424
 
-l309:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (CX)(R12*8), Z0
-	VMOVUPS     (DI)(R12*8), Z1
-	VMOVUPS     (SI)(R12*8), Z2
+l423:
+	TESTQ      R10, R10
+	JZ         l425
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l425
+	PREFETCHT1 (R9)(R15*1)
+
+l425:
+	VMOVUPS     (CX)(R13*8), Z0
+	VMOVUPS     (DI)(R13*8), Z1
+	VMOVUPS     (SI)(R13*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     (AX)(R12*8), Z1
-	VMOVUPS     (BX)(R12*8), Z2
+	VMOVUPS     (AX)(R13*8), Z1
+	VMOVUPS     (BX)(R13*8), Z2
 	VFMADD213PD Z0, Z2, Z1
-	VMOVUPS     Z1, (DX)(R12*8)
-	ADDQ        $0x08, R12
-	CMPQ        R12, R13
-	JLE         l309
+	VMOVUPS     Z1, (DX)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l423
 
-l310:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l311
-	MOVQ        $-1, R14
-	BZHIQ       R13, R14, R14
-	KMOVW       R14, K1
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R8)(R14*1)
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPD.Z   (CX)(R12*8), K1, Z0
-	VMOVUPD.Z   (DI)(R12*8), K1, Z1
-	VMOVUPD.Z   (SI)(R12*8), K1, Z2
+l424:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l426
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l427
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l427
+	PREFETCHT1 (R9)(R15*1)
+
+l427:
+	VMOVUPD.Z   (CX)(R13*8), K1, Z0
+	VMOVUPD.Z   (DI)(R13*8), K1, Z1
+	VMOVUPD.Z   (SI)(R13*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD.Z   (AX)(R12*8), K1, Z1
-	VMOVUPD.Z   (BX)(R12*8), K1, Z2
+	VMOVUPD.Z   (AX)(R13*8), K1, Z1
+	VMOVUPD.Z   (BX)(R13*8), K1, Z2
 	VFMADD213PD Z0, Z2, Z1
-	VMOVUPD     Z1, K1, (DX)(R12*8)
-	ADDQ        R13, R12
+	VMOVUPD     Z1, K1, (DX)(R13*8)
+	ADDQ        R14, R13
 
-l311:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
+l426:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l306
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l419
 	VZEROUPPER
 	RET
 
@@ -9016,146 +9448,158 @@ TEXT ·avx512Float64CombineStream(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 224(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l312:
-	XORQ         R12, R12
-	MOVQ         DX, R13
-	NEGQ         R13
-	ANDQ         $0x3f, R13
-	SHRQ         $0x03, R13
-	CMPQ         R13, R10
-	CMOVQGT      R10, R13
-	TESTQ        R13, R13
-	JZ           l313
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPD.Z    (CX)(R12*8), K1, Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD.Z    (AX)(R12*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPD      Z1, K1, (DX)(R12*8)
-	ADDQ         R13, R12
+l428:
+	XORQ         R13, R13
+	VBROADCASTSD (BX), Z0
+	VBROADCASTSD (SI), Z1
+	VBROADCASTSD (DI), Z2
+	MOVQ         DX, R14
+	NEGQ         R14
+	ANDQ         $0x3f, R14
+	SHRQ         $0x03, R14
+	CMPQ         R14, R11
+	CMOVQGT      R11, R14
+	TESTQ        R14, R14
+	JZ           l429
+	MOVQ         $-1, R15
+	BZHIQ        R14, R15, R15
+	KMOVW        R15, K1
+	TESTQ        R10, R10
+	JZ           l430
+	MOVQ         R10, R15
+	IMULQ        R13, R15
+	PREFETCHT1   (R8)(R15*1)
+	CMPQ         R9, R8
+	JE           l430
+	PREFETCHT1   (R9)(R15*1)
 
-l313:
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l315
+l430:
+	VMOVUPD.Z   (CX)(R13*8), K1, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPD.Z   (AX)(R13*8), K1, Z4
+	VFMADD213PD Z3, Z0, Z4
+	VMOVUPD     Z4, K1, (DX)(R13*8)
+	ADDQ        R14, R13
 
-l314:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   64(R8)(R14*1)
-	PREFETCHT1   128(R8)(R14*1)
-	PREFETCHT1   192(R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	PREFETCHT1   128(R9)(R14*1)
-	PREFETCHT1   192(R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      64(CX)(R12*8), Z3
-	VFMADD213PD  Z1, Z2, Z3
-	VMOVUPS      128(CX)(R12*8), Z4
-	VFMADD213PD  Z1, Z2, Z4
-	VMOVUPS      192(CX)(R12*8), Z5
-	VFMADD213PD  Z1, Z2, Z5
-	VMOVUPS      (AX)(R12*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPS      64(AX)(R12*8), Z0
-	VFMADD213PD  Z3, Z2, Z0
-	VMOVUPS      128(AX)(R12*8), Z3
-	VFMADD213PD  Z4, Z2, Z3
-	VMOVUPS      192(AX)(R12*8), Z4
-	VFMADD213PD  Z5, Z2, Z4
-	VMOVNTPS     Z1, (DX)(R12*8)
-	VMOVNTPS     Z0, 64(DX)(R12*8)
-	VMOVNTPS     Z3, 128(DX)(R12*8)
-	VMOVNTPS     Z4, 192(DX)(R12*8)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l314
+l429:
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l432
 
-l315:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l317
+l431:
+	TESTQ      R10, R10
+	JZ         l433
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	PREFETCHT1 64(R8)(R15*1)
+	PREFETCHT1 128(R8)(R15*1)
+	PREFETCHT1 192(R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l433
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
 
-l316:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (CX)(R12*8), Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      (AX)(R12*8), Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVNTPS     Z1, (DX)(R12*8)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l316
+l433:
+	VMOVUPS     (CX)(R13*8), Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPS     64(CX)(R13*8), Z4
+	VFMADD213PD Z2, Z1, Z4
+	VMOVUPS     128(CX)(R13*8), Z5
+	VFMADD213PD Z2, Z1, Z5
+	VMOVUPS     192(CX)(R13*8), Z6
+	VFMADD213PD Z2, Z1, Z6
+	VMOVUPS     (AX)(R13*8), Z7
+	VFMADD213PD Z3, Z0, Z7
+	VMOVUPS     64(AX)(R13*8), Z3
+	VFMADD213PD Z4, Z0, Z3
+	VMOVUPS     128(AX)(R13*8), Z4
+	VFMADD213PD Z5, Z0, Z4
+	VMOVUPS     192(AX)(R13*8), Z5
+	VFMADD213PD Z6, Z0, Z5
+	VMOVNTPS    Z7, (DX)(R13*8)
+	VMOVNTPS    Z3, 64(DX)(R13*8)
+	VMOVNTPS    Z4, 128(DX)(R13*8)
+	VMOVNTPS    Z5, 192(DX)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l431
 
-l317:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l318
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R8)(R14*1)
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPD.Z    (CX)(R12*8), K1, Z0
-	VBROADCASTSD (DI), Z1
-	VBROADCASTSD (SI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD.Z    (AX)(R12*8), K1, Z1
-	VBROADCASTSD (BX), Z2
-	VFMADD213PD  Z0, Z2, Z1
-	VMOVUPD      Z1, K1, (DX)(R12*8)
-	ADDQ         R13, R12
+l432:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l435
 
-l318:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
+l434:
+	TESTQ      R10, R10
+	JZ         l436
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l436
+	PREFETCHT1 (R9)(R15*1)
+
+l436:
+	VMOVUPS     (CX)(R13*8), Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPS     (AX)(R13*8), Z4
+	VFMADD213PD Z3, Z0, Z4
+	VMOVNTPS    Z4, (DX)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l434
+
+l435:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l437
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l438
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R8)(R15*1)
+	CMPQ       R9, R8
+	JE         l438
+	PREFETCHT1 (R9)(R15*1)
+
+l438:
+	VMOVUPD.Z   (CX)(R13*8), K1, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPD.Z   (AX)(R13*8), K1, Z1
+	VFMADD213PD Z3, Z0, Z1
+	VMOVUPD     Z1, K1, (DX)(R13*8)
+	ADDQ        R14, R13
+
+l437:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R8
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R8
+	ADDQ  R14, R9
 	ADDQ  $0x08, BX
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
-	DECQ  R11
-	JG    l312
+	DECQ  R12
+	JG    l428
 	VZEROUPPER
 	RET
 
@@ -9179,14 +9623,14 @@ TEXT ·avx512Float64GapRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l319:
+l439:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l321
+	JG   l441
 
-l320:
+l440:
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (SI), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -9236,15 +9680,15 @@ l320:
 	VMOVUPS      Z1, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l320
+	JLE          l440
 
-l321:
+l441:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l323
+	JG   l443
 
-l322:
+l442:
 	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (SI), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -9261,13 +9705,13 @@ l322:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l322
+	JLE          l442
 
-l323:
+l443:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l324
+	JZ           l444
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -9287,7 +9731,7 @@ l323:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l324:
+l444:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
@@ -9297,7 +9741,7 @@ l324:
 	ADDQ $0x08, SI
 	ADDQ $0x08, DI
 	DECQ R9
-	JG   l319
+	JG   l439
 	VZEROUPPER
 	RET
 
@@ -9321,14 +9765,14 @@ TEXT ·avx512Float64GapColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l325:
+l445:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l327
+	JG   l447
 
-l326:
+l446:
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (SI)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -9384,15 +9828,15 @@ l326:
 	VMOVUPS      Z3, 192(BX)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l326
+	JLE          l446
 
-l327:
+l447:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l329
+	JG   l449
 
-l328:
+l448:
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (SI)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -9409,13 +9853,13 @@ l328:
 	VMOVUPS      Z0, (BX)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l328
+	JLE          l448
 
-l329:
+l449:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l330
+	JZ           l450
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -9435,7 +9879,7 @@ l329:
 	VMOVUPD      Z0, K1, (BX)(R10*8)
 	ADDQ         R11, R10
 
-l330:
+l450:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
@@ -9443,7 +9887,7 @@ l330:
 	LEAQ (DX)(R10*8), DX
 	LEAQ (BX)(R10*8), BX
 	DECQ R9
-	JG   l325
+	JG   l445
 	VZEROUPPER
 	RET
 
@@ -9467,15 +9911,15 @@ TEXT ·avx512Float64GapSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l331:
+l451:
 	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x20, R11
 	CMPQ         R10, R11
-	JG           l333
+	JG           l453
 
-l332:
+l452:
 	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (BX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -9525,15 +9969,15 @@ l332:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l332
+	JLE          l452
 
-l333:
+l453:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l335
+	JG   l455
 
-l334:
+l454:
 	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (BX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -9550,13 +9994,13 @@ l334:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l334
+	JLE          l454
 
-l335:
+l455:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l336
+	JZ           l456
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -9578,7 +10022,7 @@ l335:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l336:
+l456:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -9597,7 +10041,7 @@ l336:
 	ADDQ          $0x08, SI
 	ADDQ          $0x08, DI
 	DECQ          R9
-	JG            l331
+	JG            l451
 	VZEROUPPER
 	RET
 
@@ -9621,14 +10065,14 @@ TEXT ·avx512Float64GapSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l337:
+l457:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l339
+	JG   l459
 
-l338:
+l458:
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (BX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -9692,15 +10136,15 @@ l338:
 	VMOVUPS      Z3, 192(DI)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l338
+	JLE          l458
 
-l339:
+l459:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l341
+	JG   l461
 
-l340:
+l460:
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (BX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -9719,13 +10163,13 @@ l340:
 	VMOVUPS      Z0, (DI)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l340
+	JLE          l460
 
-l341:
+l461:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l342
+	JZ           l462
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -9747,14 +10191,14 @@ l341:
 	VMOVUPD      Z0, K1, (DI)(R10*8)
 	ADDQ         R11, R10
 
-l342:
+l462:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
 	LEAQ (CX)(R10*8), CX
 	LEAQ (DX)(R10*8), DX
 	DECQ R9
-	JG   l337
+	JG   l457
 	VZEROUPPER
 	RET
 
@@ -9778,15 +10222,15 @@ TEXT ·avx512Float64MixtureLogRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l343:
+l463:
 	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         R8, R11
 	SUBQ         $0x20, R11
 	CMPQ         R10, R11
-	JG           l345
+	JG           l465
 
-l344:
+l464:
 	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (BX), Z2
 	VMULPD       Z2, Z1, Z1
@@ -10003,15 +10447,15 @@ l344:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l344
+	JLE          l464
 
-l345:
+l465:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l347
+	JG   l467
 
-l346:
+l466:
 	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (BX), Z2
 	VMULPD       Z2, Z1, Z1
@@ -10090,13 +10534,13 @@ l346:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l346
+	JLE          l466
 
-l347:
+l467:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l348
+	JZ           l468
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -10180,7 +10624,7 @@ l347:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R11, R10
 
-l348:
+l468:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -10199,7 +10643,7 @@ l348:
 	ADDQ          $0x08, SI
 	ADDQ          $0x08, DI
 	DECQ          R9
-	JG            l343
+	JG            l463
 	VZEROUPPER
 	RET
 
@@ -10277,14 +10721,14 @@ TEXT ·avx512Float64MixtureLogColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 192(R9), R9
 
-l349:
+l469:
 	XORQ R10, R10
 	MOVQ R8, R11
 	SUBQ $0x20, R11
 	CMPQ R10, R11
-	JG   l351
+	JG   l471
 
-l350:
+l470:
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (BX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
@@ -10521,15 +10965,15 @@ l350:
 	VMOVUPS      Z3, 192(DI)(R10*8)
 	ADDQ         $0x20, R10
 	CMPQ         R10, R11
-	JLE          l350
+	JLE          l470
 
-l351:
+l471:
 	MOVQ R8, R11
 	SUBQ $0x08, R11
 	CMPQ R10, R11
-	JG   l353
+	JG   l473
 
-l352:
+l472:
 	VMOVUPS      (AX)(R10*8), Z0
 	VMOVUPS      (BX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
@@ -10610,13 +11054,13 @@ l352:
 	VMOVUPS      Z0, (DI)(R10*8)
 	ADDQ         $0x08, R10
 	CMPQ         R10, R11
-	JLE          l352
+	JLE          l472
 
-l353:
+l473:
 	MOVQ         R8, R11
 	SUBQ         R10, R11
 	TESTQ        R11, R11
-	JZ           l354
+	JZ           l474
 	MOVQ         $-1, R12
 	BZHIQ        R11, R12, R12
 	KMOVW        R12, K1
@@ -10700,14 +11144,14 @@ l353:
 	VMOVUPD      Z0, K1, (DI)(R10*8)
 	ADDQ         R11, R10
 
-l354:
+l474:
 	MOVQ t+0(FP), R10
 	MOVQ 208(R10), R10
 	LEAQ (AX)(R10*8), AX
 	LEAQ (CX)(R10*8), CX
 	LEAQ (DX)(R10*8), DX
 	DECQ R9
-	JG   l349
+	JG   l469
 	VZEROUPPER
 	RET
 
@@ -10723,83 +11167,92 @@ TEXT ·avx512Float64ShortSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l355:
-	XORQ         R8, R8
+l475:
+	XORQ         R9, R9
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         SI, R9
-	SUBQ         $0x20, R9
-	CMPQ         R8, R9
-	JG           l357
+	VBROADCASTSD (CX), Z1
+	MOVQ         DI, R10
+	SUBQ         $0x20, R10
+	CMPQ         R9, R10
+	JG           l477
 
-l356:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R8*8), Z3
-	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
-	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
-	VSUBPD       Z2, Z5, Z2
-	VADDPD       Z4, Z1, Z1
-	VADDPD       Z2, Z3, Z3
-	VADDPD       Z3, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l356
+l476:
+	TESTQ      SI, SI
+	JZ         l478
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l357:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l359
+l478:
+	VMOVUPS (AX)(R9*8), Z2
+	VSUBPD  Z1, Z2, Z2
+	VMOVUPS 64(AX)(R9*8), Z3
+	VSUBPD  Z1, Z3, Z3
+	VMOVUPS 128(AX)(R9*8), Z4
+	VSUBPD  Z1, Z4, Z4
+	VMOVUPS 192(AX)(R9*8), Z5
+	VSUBPD  Z1, Z5, Z5
+	VADDPD  Z4, Z2, Z2
+	VADDPD  Z5, Z3, Z3
+	VADDPD  Z3, Z2, Z2
+	VADDPD  Z0, Z2, Z0
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l476
 
-l358:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
-	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l358
+l477:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l480
 
-l359:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l360
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
-	VBROADCASTSD (CX), Z2
-	VSUBPD       Z2, Z1, Z1
+l479:
+	TESTQ      SI, SI
+	JZ         l481
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l481:
+	VMOVUPS (AX)(R9*8), Z2
+	VSUBPD  Z1, Z2, Z2
+	VADDPD  Z0, Z2, Z0
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l479
+
+l480:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l482
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l483
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (BX)(R11*1)
+
+l483:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VSUBPD       Z1, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R9, R8
+	ADDQ         R10, R9
 
-l360:
+l482:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -10809,17 +11262,16 @@ l360:
 	VMOVSD        (DX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (DX)
-	MOVQ          t+0(FP), R8
-	MOVQ          208(R8), R8
-	LEAQ          (AX)(R8*8), AX
 	MOVQ          t+0(FP), R9
-	MOVQ          232(R9), R9
-	IMULQ         R8, R9
-	ADDQ          R9, BX
+	MOVQ          208(R9), R9
+	LEAQ          (AX)(R9*8), AX
+	MOVQ          SI, R10
+	IMULQ         R9, R10
+	ADDQ          R10, BX
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
-	DECQ          DI
-	JG            l355
+	DECQ          R8
+	JG            l475
 	VZEROUPPER
 	RET
 
@@ -10835,351 +11287,114 @@ TEXT ·avx512Float64ShortSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 216(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
-
-l361:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l363
-
-l362:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (CX)(R8*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z1
-	VMOVUPS    64(CX)(R8*8), Z2
-	VSUBPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z2
-	VMOVUPS    128(CX)(R8*8), Z3
-	VSUBPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z3
-	VMOVUPS    192(CX)(R8*8), Z4
-	VSUBPD     Z4, Z3, Z3
-	VMOVUPS    (DX)(R8*8), Z4
-	VADDPD     Z4, Z0, Z0
-	VMOVUPS    64(DX)(R8*8), Z4
-	VADDPD     Z4, Z1, Z1
-	VMOVUPS    128(DX)(R8*8), Z4
-	VADDPD     Z4, Z2, Z2
-	VMOVUPS    192(DX)(R8*8), Z4
-	VADDPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R8*8)
-	VMOVUPS    Z1, 64(DX)(R8*8)
-	VMOVUPS    Z2, 128(DX)(R8*8)
-	VMOVUPS    Z3, 192(DX)(R8*8)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l362
-
-l363:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l365
-
-l364:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (CX)(R8*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    (DX)(R8*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R8*8)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l364
-
-l365:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l366
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPD.Z  (AX)(R8*8), K1, Z0
-	VMOVUPD.Z  (CX)(R8*8), K1, Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPD.Z  (DX)(R8*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R8*8)
-	ADDQ       R9, R8
-
-l366:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l361
-	VZEROUPPER
-	RET
-
-// func avx512Float64ProductSumRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
-TEXT ·avx512Float64ProductSumRows(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
 	MOVQ 200(DI), DI
 	MOVQ t+0(FP), R8
 	MOVQ 192(R8), R8
 
-l367:
-	XORQ         R9, R9
-	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l369
-
-l368:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z1
-	VMOVUPS    (CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    64(AX)(R9*8), Z2
-	VMOVUPS    64(CX)(R9*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    128(AX)(R9*8), Z3
-	VMOVUPS    128(CX)(R9*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    192(AX)(R9*8), Z4
-	VMOVUPS    192(CX)(R9*8), Z5
-	VMULPD     Z5, Z4, Z4
-	VMOVUPS    Z1, (DX)(R9*8)
-	VMOVUPS    Z2, 64(DX)(R9*8)
-	VMOVUPS    Z3, 128(DX)(R9*8)
-	VMOVUPS    Z4, 192(DX)(R9*8)
-	VADDPD     Z3, Z1, Z1
-	VADDPD     Z4, Z2, Z2
-	VADDPD     Z2, Z1, Z1
-	VADDPD     Z0, Z1, Z0
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l368
-
-l369:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l371
-
-l370:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z1
-	VMOVUPS    (CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    Z1, (DX)(R9*8)
-	VADDPD     Z0, Z1, Z0
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l370
-
-l371:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l372
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VMOVUPD.Z    (CX)(R9*8), K1, Z2
-	VMULPD       Z2, Z1, Z1
-	VMOVUPD      Z1, K1, (DX)(R9*8)
-	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVAPD      Z1, K1, Z2
-	VADDPD       Z0, Z2, Z0
-	ADDQ         R10, R9
-
-l372:
-	VEXTRACTF64X4 $0x01, Z0, Y1
-	VADDPD        Y1, Y0, Y0
-	VEXTRACTF32X4 $0x01, Y0, X1
-	VADDPD        X1, X0, X0
-	VUNPCKHPD     X0, X0, X1
-	VADDPD        X1, X0, X0
-	VMOVSD        (BX), X1
-	VADDPD        X1, X0, X0
-	VMOVSD        X0, (BX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*8), AX
-	LEAQ          (CX)(R9*8), CX
-	LEAQ          (DX)(R9*8), DX
-	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, SI
-	ADDQ          $0x08, BX
-	DECQ          R8
-	JG            l367
-	VZEROUPPER
-	RET
-
-// func avx512Float64ProductSumColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
-// Requires: AVX, AVX512F, BMI2, MMX+
-TEXT ·avx512Float64ProductSumColumns(SB), NOSPLIT, $0-8
-	MOVQ t+0(FP), AX
-	MOVQ (AX), AX
-	MOVQ t+0(FP), CX
-	MOVQ 24(CX), CX
-	MOVQ t+0(FP), DX
-	MOVQ 72(DX), DX
-	MOVQ t+0(FP), BX
-	MOVQ 168(BX), BX
-	MOVQ t+0(FP), SI
-	MOVQ 216(SI), SI
-	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
-	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
-
-l373:
+l484:
 	XORQ R9, R9
 	MOVQ DI, R10
 	SUBQ $0x20, R10
 	CMPQ R9, R10
-	JG   l375
+	JG   l486
 
-l374:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l485:
+	TESTQ      SI, SI
+	JZ         l487
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	VMOVUPS    (BX)(R9*8), Z4
-	VADDPD     Z4, Z0, Z0
-	VMOVUPS    64(BX)(R9*8), Z4
-	VADDPD     Z4, Z1, Z1
-	VMOVUPS    128(BX)(R9*8), Z4
-	VADDPD     Z4, Z2, Z2
-	VMOVUPS    192(BX)(R9*8), Z4
-	VADDPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (BX)(R9*8)
-	VMOVUPS    Z1, 64(BX)(R9*8)
-	VMOVUPS    Z2, 128(BX)(R9*8)
-	VMOVUPS    Z3, 192(BX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l374
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l375:
+l487:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (CX)(R9*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z1
+	VMOVUPS 64(CX)(R9*8), Z2
+	VSUBPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z2
+	VMOVUPS 128(CX)(R9*8), Z3
+	VSUBPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z3
+	VMOVUPS 192(CX)(R9*8), Z4
+	VSUBPD  Z4, Z3, Z3
+	VMOVUPS (DX)(R9*8), Z4
+	VADDPD  Z4, Z0, Z0
+	VMOVUPS 64(DX)(R9*8), Z4
+	VADDPD  Z4, Z1, Z1
+	VMOVUPS 128(DX)(R9*8), Z4
+	VADDPD  Z4, Z2, Z2
+	VMOVUPS 192(DX)(R9*8), Z4
+	VADDPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R9*8)
+	VMOVUPS Z1, 64(DX)(R9*8)
+	VMOVUPS Z2, 128(DX)(R9*8)
+	VMOVUPS Z3, 192(DX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l485
+
+l486:
 	MOVQ DI, R10
 	SUBQ $0x08, R10
 	CMPQ R9, R10
-	JG   l377
+	JG   l489
 
-l376:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+l488:
+	TESTQ      SI, SI
+	JZ         l490
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    (BX)(R9*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (BX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l376
+	PREFETCHT1 (BX)(R11*1)
 
-l377:
+l490:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (CX)(R9*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS (DX)(R9*8), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l488
+
+l489:
 	MOVQ       DI, R10
 	SUBQ       R9, R10
 	TESTQ      R10, R10
-	JZ         l378
+	JZ         l491
 	MOVQ       $-1, R11
 	BZHIQ      R10, R11, R11
 	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
+	TESTQ      SI, SI
+	JZ         l492
+	MOVQ       SI, R11
 	IMULQ      R9, R11
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	VMOVUPD.Z  (BX)(R9*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (BX)(R9*8)
-	ADDQ       R10, R9
+	PREFETCHT1 (BX)(R11*1)
 
-l378:
+l492:
+	VMOVUPD.Z (AX)(R9*8), K1, Z0
+	VMOVUPD.Z (CX)(R9*8), K1, Z1
+	VSUBPD    Z1, Z0, Z0
+	VMOVUPD.Z (DX)(R9*8), K1, Z1
+	VADDPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R9*8)
+	ADDQ      R10, R9
+
+l491:
 	MOVQ  t+0(FP), R9
 	MOVQ  208(R9), R9
 	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
-	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
+	MOVQ  SI, R10
 	IMULQ R9, R10
-	ADDQ  R10, SI
+	ADDQ  R10, BX
 	DECQ  R8
-	JG    l373
+	JG    l484
 	VZEROUPPER
 	RET
 
@@ -11203,125 +11418,129 @@ TEXT ·avx512Float64NormalizeRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l379:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l381
+l493:
+	XORQ         R13, R13
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (DI), Z1
+	VBROADCASTSD (R8), Z2
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l495
 
-l380:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	PREFETCHT1   64(R9)(R14*1)
-	PREFETCHT1   128(R9)(R14*1)
-	PREFETCHT1   192(R9)(R14*1)
-	VMOVUPS      (AX)(R12*8), Z0
-	VBROADCASTSD (SI), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R12*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R12*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R12*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD (R8), Z4
-	VBROADCASTSD (DI), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VFMADD213PD  Z4, Z5, Z2
-	VFMADD213PD  Z4, Z5, Z3
-	VFMADD213PD  Z4, Z5, Z1
-	VMOVUPS      (DX)(R12*8), Z4
-	VMOVUPS      (CX)(R12*8), Z5
-	VFMADD213PD  Z4, Z5, Z0
-	VMOVUPS      64(DX)(R12*8), Z4
-	VMOVUPS      64(CX)(R12*8), Z5
-	VFMADD213PD  Z4, Z5, Z2
-	VMOVUPS      128(DX)(R12*8), Z4
-	VMOVUPS      128(CX)(R12*8), Z5
-	VFMADD213PD  Z4, Z5, Z3
-	VMOVUPS      192(DX)(R12*8), Z4
-	VMOVUPS      192(CX)(R12*8), Z5
-	VFMADD213PD  Z4, Z5, Z1
-	VMOVUPS      Z0, (BX)(R12*8)
-	VMOVUPS      Z2, 64(BX)(R12*8)
-	VMOVUPS      Z3, 128(BX)(R12*8)
-	VMOVUPS      Z1, 192(BX)(R12*8)
-	ADDQ         $0x20, R12
-	CMPQ         R12, R13
-	JLE          l380
+l494:
+	TESTQ      R10, R10
+	JZ         l496
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
 
-l381:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l383
+l496:
+	VMOVUPS     (AX)(R13*8), Z3
+	VSUBPD      Z0, Z3, Z3
+	VMOVUPS     64(AX)(R13*8), Z4
+	VSUBPD      Z0, Z4, Z4
+	VMOVUPS     128(AX)(R13*8), Z5
+	VSUBPD      Z0, Z5, Z5
+	VMOVUPS     192(AX)(R13*8), Z6
+	VSUBPD      Z0, Z6, Z6
+	VFMADD213PD Z2, Z1, Z3
+	VFMADD213PD Z2, Z1, Z4
+	VFMADD213PD Z2, Z1, Z5
+	VFMADD213PD Z2, Z1, Z6
+	VMOVUPS     (DX)(R13*8), Z7
+	VMOVUPS     (CX)(R13*8), Z8
+	VFMADD213PD Z7, Z8, Z3
+	VMOVUPS     64(DX)(R13*8), Z7
+	VMOVUPS     64(CX)(R13*8), Z8
+	VFMADD213PD Z7, Z8, Z4
+	VMOVUPS     128(DX)(R13*8), Z7
+	VMOVUPS     128(CX)(R13*8), Z8
+	VFMADD213PD Z7, Z8, Z5
+	VMOVUPS     192(DX)(R13*8), Z7
+	VMOVUPS     192(CX)(R13*8), Z8
+	VFMADD213PD Z7, Z8, Z6
+	VMOVUPS     Z3, (BX)(R13*8)
+	VMOVUPS     Z4, 64(BX)(R13*8)
+	VMOVUPS     Z5, 128(BX)(R13*8)
+	VMOVUPS     Z6, 192(BX)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l494
 
-l382:
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPS      (AX)(R12*8), Z0
-	VBROADCASTSD (SI), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (R8), Z1
-	VBROADCASTSD (DI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      (DX)(R12*8), Z1
-	VMOVUPS      (CX)(R12*8), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPS      Z0, (BX)(R12*8)
-	ADDQ         $0x08, R12
-	CMPQ         R12, R13
-	JLE          l382
+l495:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l498
 
-l383:
-	MOVQ         R10, R13
-	SUBQ         R12, R13
-	TESTQ        R13, R13
-	JZ           l384
-	MOVQ         $-1, R14
-	BZHIQ        R13, R14, R14
-	KMOVW        R14, K1
-	MOVQ         t+0(FP), R14
-	MOVQ         232(R14), R14
-	IMULQ        R12, R14
-	PREFETCHT1   (R9)(R14*1)
-	VMOVUPD.Z    (AX)(R12*8), K1, Z0
-	VBROADCASTSD (SI), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (R8), Z1
-	VBROADCASTSD (DI), Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD.Z    (DX)(R12*8), K1, Z1
-	VMOVUPD.Z    (CX)(R12*8), K1, Z2
-	VFMADD213PD  Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (BX)(R12*8)
-	ADDQ         R13, R12
+l497:
+	TESTQ      R10, R10
+	JZ         l499
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
 
-l384:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
-	LEAQ  (BX)(R12*8), BX
+l499:
+	VMOVUPS     (AX)(R13*8), Z3
+	VSUBPD      Z0, Z3, Z3
+	VFMADD213PD Z2, Z1, Z3
+	VMOVUPS     (DX)(R13*8), Z4
+	VMOVUPS     (CX)(R13*8), Z5
+	VFMADD213PD Z4, Z5, Z3
+	VMOVUPS     Z3, (BX)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l497
+
+l498:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l500
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l501
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l501:
+	VMOVUPD.Z   (AX)(R13*8), K1, Z3
+	VSUBPD      Z0, Z3, Z0
+	VFMADD213PD Z2, Z1, Z0
+	VMOVUPD.Z   (DX)(R13*8), K1, Z1
+	VMOVUPD.Z   (CX)(R13*8), K1, Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPD     Z0, K1, (BX)(R13*8)
+	ADDQ        R14, R13
+
+l500:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
 	ADDQ  $0x08, SI
 	ADDQ  $0x08, DI
 	ADDQ  $0x08, R8
-	DECQ  R11
-	JG    l379
+	DECQ  R12
+	JG    l493
 	VZEROUPPER
 	RET
 
@@ -11345,131 +11564,816 @@ TEXT ·avx512Float64NormalizeColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R9
 	MOVQ 216(R9), R9
 	MOVQ t+0(FP), R10
-	MOVQ 200(R10), R10
+	MOVQ 232(R10), R10
 	MOVQ t+0(FP), R11
-	MOVQ 192(R11), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
 
-l385:
-	XORQ R12, R12
-	MOVQ R10, R13
-	SUBQ $0x20, R13
-	CMPQ R12, R13
-	JG   l387
+l502:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l504
 
-l386:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	PREFETCHT1  64(R9)(R14*1)
-	PREFETCHT1  128(R9)(R14*1)
-	PREFETCHT1  192(R9)(R14*1)
-	VMOVUPS     (AX)(R12*8), Z0
-	VMOVUPS     (SI)(R12*8), Z1
+l503:
+	TESTQ      R10, R10
+	JZ         l505
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l505:
+	VMOVUPS     (AX)(R13*8), Z0
+	VMOVUPS     (SI)(R13*8), Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPS     64(AX)(R12*8), Z1
-	VMOVUPS     64(SI)(R12*8), Z2
+	VMOVUPS     64(AX)(R13*8), Z1
+	VMOVUPS     64(SI)(R13*8), Z2
 	VSUBPD      Z2, Z1, Z1
-	VMOVUPS     128(AX)(R12*8), Z2
-	VMOVUPS     128(SI)(R12*8), Z3
+	VMOVUPS     128(AX)(R13*8), Z2
+	VMOVUPS     128(SI)(R13*8), Z3
 	VSUBPD      Z3, Z2, Z2
-	VMOVUPS     192(AX)(R12*8), Z3
-	VMOVUPS     192(SI)(R12*8), Z4
+	VMOVUPS     192(AX)(R13*8), Z3
+	VMOVUPS     192(SI)(R13*8), Z4
 	VSUBPD      Z4, Z3, Z3
-	VMOVUPS     (R8)(R12*8), Z4
-	VMOVUPS     (DI)(R12*8), Z5
+	VMOVUPS     (R8)(R13*8), Z4
+	VMOVUPS     (DI)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z0
-	VMOVUPS     64(R8)(R12*8), Z4
-	VMOVUPS     64(DI)(R12*8), Z5
+	VMOVUPS     64(R8)(R13*8), Z4
+	VMOVUPS     64(DI)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z1
-	VMOVUPS     128(R8)(R12*8), Z4
-	VMOVUPS     128(DI)(R12*8), Z5
+	VMOVUPS     128(R8)(R13*8), Z4
+	VMOVUPS     128(DI)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z2
-	VMOVUPS     192(R8)(R12*8), Z4
-	VMOVUPS     192(DI)(R12*8), Z5
+	VMOVUPS     192(R8)(R13*8), Z4
+	VMOVUPS     192(DI)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     (DX)(R12*8), Z4
-	VMOVUPS     (CX)(R12*8), Z5
+	VMOVUPS     (DX)(R13*8), Z4
+	VMOVUPS     (CX)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z0
-	VMOVUPS     64(DX)(R12*8), Z4
-	VMOVUPS     64(CX)(R12*8), Z5
+	VMOVUPS     64(DX)(R13*8), Z4
+	VMOVUPS     64(CX)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z1
-	VMOVUPS     128(DX)(R12*8), Z4
-	VMOVUPS     128(CX)(R12*8), Z5
+	VMOVUPS     128(DX)(R13*8), Z4
+	VMOVUPS     128(CX)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z2
-	VMOVUPS     192(DX)(R12*8), Z4
-	VMOVUPS     192(CX)(R12*8), Z5
+	VMOVUPS     192(DX)(R13*8), Z4
+	VMOVUPS     192(CX)(R13*8), Z5
 	VFMADD213PD Z4, Z5, Z3
-	VMOVUPS     Z0, (BX)(R12*8)
-	VMOVUPS     Z1, 64(BX)(R12*8)
-	VMOVUPS     Z2, 128(BX)(R12*8)
-	VMOVUPS     Z3, 192(BX)(R12*8)
-	ADDQ        $0x20, R12
-	CMPQ        R12, R13
-	JLE         l386
+	VMOVUPS     Z0, (BX)(R13*8)
+	VMOVUPS     Z1, 64(BX)(R13*8)
+	VMOVUPS     Z2, 128(BX)(R13*8)
+	VMOVUPS     Z3, 192(BX)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l503
 
-l387:
-	MOVQ R10, R13
-	SUBQ $0x08, R13
-	CMPQ R12, R13
-	JG   l389
+l504:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l507
 
-l388:
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPS     (AX)(R12*8), Z0
-	VMOVUPS     (SI)(R12*8), Z1
+l506:
+	TESTQ      R10, R10
+	JZ         l508
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l508:
+	VMOVUPS     (AX)(R13*8), Z0
+	VMOVUPS     (SI)(R13*8), Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPS     (R8)(R12*8), Z1
-	VMOVUPS     (DI)(R12*8), Z2
+	VMOVUPS     (R8)(R13*8), Z1
+	VMOVUPS     (DI)(R13*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     (DX)(R12*8), Z1
-	VMOVUPS     (CX)(R12*8), Z2
+	VMOVUPS     (DX)(R13*8), Z1
+	VMOVUPS     (CX)(R13*8), Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPS     Z0, (BX)(R12*8)
-	ADDQ        $0x08, R12
-	CMPQ        R12, R13
-	JLE         l388
+	VMOVUPS     Z0, (BX)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l506
 
-l389:
-	MOVQ        R10, R13
-	SUBQ        R12, R13
-	TESTQ       R13, R13
-	JZ          l390
-	MOVQ        $-1, R14
-	BZHIQ       R13, R14, R14
-	KMOVW       R14, K1
-	MOVQ        t+0(FP), R14
-	MOVQ        232(R14), R14
-	IMULQ       R12, R14
-	PREFETCHT1  (R9)(R14*1)
-	VMOVUPD.Z   (AX)(R12*8), K1, Z0
-	VMOVUPD.Z   (SI)(R12*8), K1, Z1
+l507:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l509
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l510
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l510:
+	VMOVUPD.Z   (AX)(R13*8), K1, Z0
+	VMOVUPD.Z   (SI)(R13*8), K1, Z1
 	VSUBPD      Z1, Z0, Z0
-	VMOVUPD.Z   (R8)(R12*8), K1, Z1
-	VMOVUPD.Z   (DI)(R12*8), K1, Z2
+	VMOVUPD.Z   (R8)(R13*8), K1, Z1
+	VMOVUPD.Z   (DI)(R13*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD.Z   (DX)(R12*8), K1, Z1
-	VMOVUPD.Z   (CX)(R12*8), K1, Z2
+	VMOVUPD.Z   (DX)(R13*8), K1, Z1
+	VMOVUPD.Z   (CX)(R13*8), K1, Z2
 	VFMADD213PD Z1, Z2, Z0
-	VMOVUPD     Z0, K1, (BX)(R12*8)
-	ADDQ        R13, R12
+	VMOVUPD     Z0, K1, (BX)(R13*8)
+	ADDQ        R14, R13
 
-l390:
-	MOVQ  t+0(FP), R12
-	MOVQ  208(R12), R12
-	LEAQ  (AX)(R12*8), AX
-	LEAQ  (CX)(R12*8), CX
-	LEAQ  (DX)(R12*8), DX
-	LEAQ  (BX)(R12*8), BX
+l509:
 	MOVQ  t+0(FP), R13
-	MOVQ  232(R13), R13
-	IMULQ R12, R13
-	ADDQ  R13, R9
-	DECQ  R11
-	JG    l385
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l502
+	VZEROUPPER
+	RET
+
+// func avx512Float64NormalizedDotRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, AVX512VL, BMI2, MMX+
+TEXT ·avx512Float64NormalizedDotRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l511:
+	XORQ         R13, R13
+	VBROADCASTSD c0<>+0(SB), Z0
+	VBROADCASTSD (BX), Z1
+	VBROADCASTSD (SI), Z2
+	VBROADCASTSD (DI), Z3
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l513
+
+l512:
+	TESTQ      R10, R10
+	JZ         l514
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l514:
+	VMOVUPS     (AX)(R13*8), Z4
+	VSUBPD      Z1, Z4, Z4
+	VMOVUPS     64(AX)(R13*8), Z5
+	VSUBPD      Z1, Z5, Z5
+	VMOVUPS     128(AX)(R13*8), Z6
+	VSUBPD      Z1, Z6, Z6
+	VMOVUPS     192(AX)(R13*8), Z7
+	VSUBPD      Z1, Z7, Z7
+	VFMADD213PD Z3, Z2, Z4
+	VFMADD213PD Z3, Z2, Z5
+	VFMADD213PD Z3, Z2, Z6
+	VFMADD213PD Z3, Z2, Z7
+	VMOVUPS     (CX)(R13*8), Z8
+	VMOVUPS     (DX)(R13*8), Z9
+	VMULPD      Z9, Z8, Z8
+	VMOVUPS     64(CX)(R13*8), Z9
+	VMOVUPS     64(DX)(R13*8), Z10
+	VMULPD      Z10, Z9, Z9
+	VMOVUPS     128(CX)(R13*8), Z10
+	VMOVUPS     128(DX)(R13*8), Z11
+	VMULPD      Z11, Z10, Z10
+	VMOVUPS     192(CX)(R13*8), Z11
+	VMOVUPS     192(DX)(R13*8), Z12
+	VMULPD      Z12, Z11, Z11
+	VMULPD      Z8, Z4, Z4
+	VMULPD      Z9, Z5, Z5
+	VMULPD      Z10, Z6, Z6
+	VMULPD      Z11, Z7, Z7
+	VADDPD      Z6, Z4, Z4
+	VADDPD      Z7, Z5, Z5
+	VADDPD      Z5, Z4, Z4
+	VADDPD      Z0, Z4, Z0
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l512
+
+l513:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l516
+
+l515:
+	TESTQ      R10, R10
+	JZ         l517
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l517:
+	VMOVUPS     (AX)(R13*8), Z4
+	VSUBPD      Z1, Z4, Z4
+	VFMADD213PD Z3, Z2, Z4
+	VMOVUPS     (CX)(R13*8), Z5
+	VMOVUPS     (DX)(R13*8), Z6
+	VMULPD      Z6, Z5, Z5
+	VMULPD      Z5, Z4, Z4
+	VADDPD      Z0, Z4, Z0
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l515
+
+l516:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l518
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l519
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l519:
+	VMOVUPD.Z    (AX)(R13*8), K1, Z4
+	VSUBPD       Z1, Z4, Z1
+	VFMADD213PD  Z3, Z2, Z1
+	VMOVUPD.Z    (CX)(R13*8), K1, Z2
+	VMOVUPD.Z    (DX)(R13*8), K1, Z3
+	VMULPD       Z3, Z2, Z2
+	VMULPD       Z2, Z1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVAPD      Z1, K1, Z2
+	VADDPD       Z0, Z2, Z0
+	ADDQ         R14, R13
+
+l518:
+	VEXTRACTF64X4 $0x01, Z0, Y1
+	VADDPD        Y1, Y0, Y0
+	VEXTRACTF32X4 $0x01, Y0, X1
+	VADDPD        X1, X0, X0
+	VUNPCKHPD     X0, X0, X1
+	VADDPD        X1, X0, X0
+	VMOVSD        (R8), X1
+	VADDPD        X1, X0, X0
+	VMOVSD        X0, (R8)
+	MOVQ          t+0(FP), R13
+	MOVQ          208(R13), R13
+	LEAQ          (AX)(R13*8), AX
+	LEAQ          (CX)(R13*8), CX
+	LEAQ          (DX)(R13*8), DX
+	MOVQ          R10, R14
+	IMULQ         R13, R14
+	ADDQ          R14, R9
+	ADDQ          $0x08, BX
+	ADDQ          $0x08, SI
+	ADDQ          $0x08, DI
+	ADDQ          $0x08, R8
+	DECQ          R12
+	JG            l511
+	VZEROUPPER
+	RET
+
+// func avx512Float64NormalizedDotColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64NormalizedDotColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 96(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 120(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 144(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 168(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l520:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l522
+
+l521:
+	TESTQ      R10, R10
+	JZ         l523
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l523:
+	VMOVUPS     (AX)(R13*8), Z0
+	VMOVUPS     (BX)(R13*8), Z1
+	VSUBPD      Z1, Z0, Z0
+	VMOVUPS     64(AX)(R13*8), Z1
+	VMOVUPS     64(BX)(R13*8), Z2
+	VSUBPD      Z2, Z1, Z1
+	VMOVUPS     128(AX)(R13*8), Z2
+	VMOVUPS     128(BX)(R13*8), Z3
+	VSUBPD      Z3, Z2, Z2
+	VMOVUPS     192(AX)(R13*8), Z3
+	VMOVUPS     192(BX)(R13*8), Z4
+	VSUBPD      Z4, Z3, Z3
+	VMOVUPS     (DI)(R13*8), Z4
+	VMOVUPS     (SI)(R13*8), Z5
+	VFMADD213PD Z4, Z5, Z0
+	VMOVUPS     64(DI)(R13*8), Z4
+	VMOVUPS     64(SI)(R13*8), Z5
+	VFMADD213PD Z4, Z5, Z1
+	VMOVUPS     128(DI)(R13*8), Z4
+	VMOVUPS     128(SI)(R13*8), Z5
+	VFMADD213PD Z4, Z5, Z2
+	VMOVUPS     192(DI)(R13*8), Z4
+	VMOVUPS     192(SI)(R13*8), Z5
+	VFMADD213PD Z4, Z5, Z3
+	VMOVUPS     (CX)(R13*8), Z4
+	VMOVUPS     (DX)(R13*8), Z5
+	VMULPD      Z5, Z4, Z4
+	VMOVUPS     64(CX)(R13*8), Z5
+	VMOVUPS     64(DX)(R13*8), Z6
+	VMULPD      Z6, Z5, Z5
+	VMOVUPS     128(CX)(R13*8), Z6
+	VMOVUPS     128(DX)(R13*8), Z7
+	VMULPD      Z7, Z6, Z6
+	VMOVUPS     192(CX)(R13*8), Z7
+	VMOVUPS     192(DX)(R13*8), Z8
+	VMULPD      Z8, Z7, Z7
+	VMULPD      Z4, Z0, Z0
+	VMULPD      Z5, Z1, Z1
+	VMULPD      Z6, Z2, Z2
+	VMULPD      Z7, Z3, Z3
+	VMOVUPS     (R8)(R13*8), Z4
+	VADDPD      Z4, Z0, Z0
+	VMOVUPS     64(R8)(R13*8), Z4
+	VADDPD      Z4, Z1, Z1
+	VMOVUPS     128(R8)(R13*8), Z4
+	VADDPD      Z4, Z2, Z2
+	VMOVUPS     192(R8)(R13*8), Z4
+	VADDPD      Z4, Z3, Z3
+	VMOVUPS     Z0, (R8)(R13*8)
+	VMOVUPS     Z1, 64(R8)(R13*8)
+	VMOVUPS     Z2, 128(R8)(R13*8)
+	VMOVUPS     Z3, 192(R8)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l521
+
+l522:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l525
+
+l524:
+	TESTQ      R10, R10
+	JZ         l526
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l526:
+	VMOVUPS     (AX)(R13*8), Z0
+	VMOVUPS     (BX)(R13*8), Z1
+	VSUBPD      Z1, Z0, Z0
+	VMOVUPS     (DI)(R13*8), Z1
+	VMOVUPS     (SI)(R13*8), Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPS     (CX)(R13*8), Z1
+	VMOVUPS     (DX)(R13*8), Z2
+	VMULPD      Z2, Z1, Z1
+	VMULPD      Z1, Z0, Z0
+	VMOVUPS     (R8)(R13*8), Z1
+	VADDPD      Z1, Z0, Z0
+	VMOVUPS     Z0, (R8)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l524
+
+l525:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l527
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l528
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l528:
+	VMOVUPD.Z   (AX)(R13*8), K1, Z0
+	VMOVUPD.Z   (BX)(R13*8), K1, Z1
+	VSUBPD      Z1, Z0, Z0
+	VMOVUPD.Z   (DI)(R13*8), K1, Z1
+	VMOVUPD.Z   (SI)(R13*8), K1, Z2
+	VFMADD213PD Z1, Z2, Z0
+	VMOVUPD.Z   (CX)(R13*8), K1, Z1
+	VMOVUPD.Z   (DX)(R13*8), K1, Z2
+	VMULPD      Z2, Z1, Z1
+	VMULPD      Z1, Z0, Z0
+	VMOVUPD.Z   (R8)(R13*8), K1, Z1
+	VADDPD      Z1, Z0, Z0
+	VMOVUPD     Z0, K1, (R8)(R13*8)
+	ADDQ        R14, R13
+
+l527:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l520
+	VZEROUPPER
+	RET
+
+// func avx512Float64NormalizeGradRows(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64NormalizeGradRows(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l529:
+	XORQ         R13, R13
+	VBROADCASTSD (SI), Z0
+	VBROADCASTSD (DI), Z1
+	VBROADCASTSD (R8), Z2
+	MOVQ         t+0(FP), R14
+	VBROADCASTSD 240(R14), Z3
+	MOVQ         R11, R14
+	SUBQ         $0x20, R14
+	CMPQ         R13, R14
+	JG           l531
+
+l530:
+	TESTQ      R10, R10
+	JZ         l532
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l532:
+	VMOVUPS     (CX)(R13*8), Z4
+	VMOVUPS     (DX)(R13*8), Z5
+	VMULPD      Z5, Z4, Z4
+	VMOVUPS     64(CX)(R13*8), Z5
+	VMOVUPS     64(DX)(R13*8), Z6
+	VMULPD      Z6, Z5, Z5
+	VMOVUPS     128(CX)(R13*8), Z6
+	VMOVUPS     128(DX)(R13*8), Z7
+	VMULPD      Z7, Z6, Z6
+	VMOVUPS     192(CX)(R13*8), Z7
+	VMOVUPS     192(DX)(R13*8), Z8
+	VMULPD      Z8, Z7, Z7
+	VMOVUPS     (AX)(R13*8), Z8
+	VSUBPD      Z0, Z8, Z8
+	VMOVUPS     64(AX)(R13*8), Z9
+	VSUBPD      Z0, Z9, Z9
+	VMOVUPS     128(AX)(R13*8), Z10
+	VSUBPD      Z0, Z10, Z10
+	VMOVUPS     192(AX)(R13*8), Z11
+	VSUBPD      Z0, Z11, Z11
+	VFMADD213PD Z2, Z1, Z8
+	VFMADD213PD Z2, Z1, Z9
+	VFMADD213PD Z2, Z1, Z10
+	VFMADD213PD Z2, Z1, Z11
+	VSUBPD      Z8, Z4, Z4
+	VSUBPD      Z9, Z5, Z5
+	VSUBPD      Z10, Z6, Z6
+	VSUBPD      Z11, Z7, Z7
+	VMULPD      Z3, Z4, Z4
+	VMULPD      Z3, Z5, Z5
+	VMULPD      Z3, Z6, Z6
+	VMULPD      Z3, Z7, Z7
+	VMOVUPS     Z4, (BX)(R13*8)
+	VMOVUPS     Z5, 64(BX)(R13*8)
+	VMOVUPS     Z6, 128(BX)(R13*8)
+	VMOVUPS     Z7, 192(BX)(R13*8)
+	ADDQ        $0x20, R13
+	CMPQ        R13, R14
+	JLE         l530
+
+l531:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l534
+
+l533:
+	TESTQ      R10, R10
+	JZ         l535
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l535:
+	VMOVUPS     (CX)(R13*8), Z4
+	VMOVUPS     (DX)(R13*8), Z5
+	VMULPD      Z5, Z4, Z4
+	VMOVUPS     (AX)(R13*8), Z5
+	VSUBPD      Z0, Z5, Z5
+	VFMADD213PD Z2, Z1, Z5
+	VSUBPD      Z5, Z4, Z4
+	VMULPD      Z3, Z4, Z4
+	VMOVUPS     Z4, (BX)(R13*8)
+	ADDQ        $0x08, R13
+	CMPQ        R13, R14
+	JLE         l533
+
+l534:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l536
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l537
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l537:
+	VMOVUPD.Z   (CX)(R13*8), K1, Z4
+	VMOVUPD.Z   (DX)(R13*8), K1, Z5
+	VMULPD      Z5, Z4, Z4
+	VMOVUPD.Z   (AX)(R13*8), K1, Z5
+	VSUBPD      Z0, Z5, Z0
+	VFMADD213PD Z2, Z1, Z0
+	VSUBPD      Z0, Z4, Z0
+	VMULPD      Z3, Z0, Z0
+	VMOVUPD     Z0, K1, (BX)(R13*8)
+	ADDQ        R14, R13
+
+l536:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	ADDQ  $0x08, SI
+	ADDQ  $0x08, DI
+	ADDQ  $0x08, R8
+	DECQ  R12
+	JG    l529
+	VZEROUPPER
+	RET
+
+// func avx512Float64NormalizeGradColumns(t *struct{X []float64; Y []float64; Z []float64; Out []float64; A []float64; B []float64; C []float64; Acc []float64; Rows int; Cols int; Stride int; Next uintptr; NextToo uintptr; NextSize int; K float64})
+// Requires: AVX, AVX512F, BMI2, MMX+
+TEXT ·avx512Float64NormalizeGradColumns(SB), NOSPLIT, $0-8
+	MOVQ t+0(FP), AX
+	MOVQ (AX), AX
+	MOVQ t+0(FP), CX
+	MOVQ 24(CX), CX
+	MOVQ t+0(FP), DX
+	MOVQ 48(DX), DX
+	MOVQ t+0(FP), BX
+	MOVQ 72(BX), BX
+	MOVQ t+0(FP), SI
+	MOVQ 96(SI), SI
+	MOVQ t+0(FP), DI
+	MOVQ 120(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 144(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 216(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 232(R10), R10
+	MOVQ t+0(FP), R11
+	MOVQ 200(R11), R11
+	MOVQ t+0(FP), R12
+	MOVQ 192(R12), R12
+
+l538:
+	XORQ R13, R13
+	MOVQ R11, R14
+	SUBQ $0x20, R14
+	CMPQ R13, R14
+	JG   l540
+
+l539:
+	TESTQ      R10, R10
+	JZ         l541
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+	PREFETCHT1 64(R9)(R15*1)
+	PREFETCHT1 128(R9)(R15*1)
+	PREFETCHT1 192(R9)(R15*1)
+
+l541:
+	VMOVUPS      (CX)(R13*8), Z0
+	VMOVUPS      (DX)(R13*8), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      64(CX)(R13*8), Z1
+	VMOVUPS      64(DX)(R13*8), Z2
+	VMULPD       Z2, Z1, Z1
+	VMOVUPS      128(CX)(R13*8), Z2
+	VMOVUPS      128(DX)(R13*8), Z3
+	VMULPD       Z3, Z2, Z2
+	VMOVUPS      192(CX)(R13*8), Z3
+	VMOVUPS      192(DX)(R13*8), Z4
+	VMULPD       Z4, Z3, Z3
+	VMOVUPS      (AX)(R13*8), Z4
+	VMOVUPS      (SI)(R13*8), Z5
+	VSUBPD       Z5, Z4, Z4
+	VMOVUPS      64(AX)(R13*8), Z5
+	VMOVUPS      64(SI)(R13*8), Z6
+	VSUBPD       Z6, Z5, Z5
+	VMOVUPS      128(AX)(R13*8), Z6
+	VMOVUPS      128(SI)(R13*8), Z7
+	VSUBPD       Z7, Z6, Z6
+	VMOVUPS      192(AX)(R13*8), Z7
+	VMOVUPS      192(SI)(R13*8), Z8
+	VSUBPD       Z8, Z7, Z7
+	VMOVUPS      (R8)(R13*8), Z8
+	VMOVUPS      (DI)(R13*8), Z9
+	VFMADD213PD  Z8, Z9, Z4
+	VMOVUPS      64(R8)(R13*8), Z8
+	VMOVUPS      64(DI)(R13*8), Z9
+	VFMADD213PD  Z8, Z9, Z5
+	VMOVUPS      128(R8)(R13*8), Z8
+	VMOVUPS      128(DI)(R13*8), Z9
+	VFMADD213PD  Z8, Z9, Z6
+	VMOVUPS      192(R8)(R13*8), Z8
+	VMOVUPS      192(DI)(R13*8), Z9
+	VFMADD213PD  Z8, Z9, Z7
+	VSUBPD       Z4, Z0, Z0
+	VSUBPD       Z5, Z1, Z1
+	VSUBPD       Z6, Z2, Z2
+	VSUBPD       Z7, Z3, Z3
+	MOVQ         t+0(FP), R15
+	VBROADCASTSD 240(R15), Z4
+	VMULPD       Z4, Z0, Z0
+	VMULPD       Z4, Z1, Z1
+	VMULPD       Z4, Z2, Z2
+	VMULPD       Z4, Z3, Z3
+	VMOVUPS      Z0, (BX)(R13*8)
+	VMOVUPS      Z1, 64(BX)(R13*8)
+	VMOVUPS      Z2, 128(BX)(R13*8)
+	VMOVUPS      Z3, 192(BX)(R13*8)
+	ADDQ         $0x20, R13
+	CMPQ         R13, R14
+	JLE          l539
+
+l540:
+	MOVQ R11, R14
+	SUBQ $0x08, R14
+	CMPQ R13, R14
+	JG   l543
+
+l542:
+	TESTQ      R10, R10
+	JZ         l544
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l544:
+	VMOVUPS      (CX)(R13*8), Z0
+	VMOVUPS      (DX)(R13*8), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      (AX)(R13*8), Z1
+	VMOVUPS      (SI)(R13*8), Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPS      (R8)(R13*8), Z2
+	VMOVUPS      (DI)(R13*8), Z3
+	VFMADD213PD  Z2, Z3, Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R15
+	VBROADCASTSD 240(R15), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPS      Z0, (BX)(R13*8)
+	ADDQ         $0x08, R13
+	CMPQ         R13, R14
+	JLE          l542
+
+l543:
+	MOVQ       R11, R14
+	SUBQ       R13, R14
+	TESTQ      R14, R14
+	JZ         l545
+	MOVQ       $-1, R15
+	BZHIQ      R14, R15, R15
+	KMOVW      R15, K1
+	TESTQ      R10, R10
+	JZ         l546
+	MOVQ       R10, R15
+	IMULQ      R13, R15
+	PREFETCHT1 (R9)(R15*1)
+
+l546:
+	VMOVUPD.Z    (CX)(R13*8), K1, Z0
+	VMOVUPD.Z    (DX)(R13*8), K1, Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPD.Z    (AX)(R13*8), K1, Z1
+	VMOVUPD.Z    (SI)(R13*8), K1, Z2
+	VSUBPD       Z2, Z1, Z1
+	VMOVUPD.Z    (R8)(R13*8), K1, Z2
+	VMOVUPD.Z    (DI)(R13*8), K1, Z3
+	VFMADD213PD  Z2, Z3, Z1
+	VSUBPD       Z1, Z0, Z0
+	MOVQ         t+0(FP), R15
+	VBROADCASTSD 240(R15), Z1
+	VMULPD       Z1, Z0, Z0
+	VMOVUPD      Z0, K1, (BX)(R13*8)
+	ADDQ         R14, R13
+
+l545:
+	MOVQ  t+0(FP), R13
+	MOVQ  208(R13), R13
+	LEAQ  (AX)(R13*8), AX
+	LEAQ  (CX)(R13*8), CX
+	LEAQ  (DX)(R13*8), DX
+	LEAQ  (BX)(R13*8), BX
+	MOVQ  R10, R14
+	IMULQ R13, R14
+	ADDQ  R14, R9
+	DECQ  R12
+	JG    l538
 	VZEROUPPER
 	RET
 
@@ -11487,34 +12391,39 @@ TEXT ·avx512Float64SumFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l391:
-	XORQ         R9, R9
+l547:
+	XORQ         R10, R10
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         DI, R10
-	SUBQ         $0x20, R10
-	CMPQ         R9, R10
-	JG           l393
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l549
 
-l392:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z1
+l548:
+	TESTQ      DI, DI
+	JZ         l550
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l550:
+	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R9*8), Z3
+	VMOVUPS      64(AX)(R10*8), Z3
 	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
+	VMOVUPS      128(AX)(R10*8), Z4
 	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(AX)(R10*8), Z5
 	VSUBPD       Z2, Z5, Z2
 	VBROADCASTSD (DX), Z5
 	VCMPPD       $0x0e, Z1, Z5, K1
@@ -11530,22 +12439,25 @@ l392:
 	VADDPD       Z2, Z3, Z3
 	VADDPD       Z3, Z1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l392
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l548
 
-l393:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l395
+l549:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l552
 
-l394:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z1
+l551:
+	TESTQ      DI, DI
+	JZ         l553
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l553:
+	VMOVUPS      (AX)(R10*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	VBROADCASTSD (DX), Z2
@@ -11553,23 +12465,26 @@ l394:
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z2, K1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l394
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l551
 
-l395:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l396
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l552:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l554
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l555
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l555:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
 	VBROADCASTSD (DX), Z2
@@ -11579,9 +12494,9 @@ l395:
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R10, R9
+	ADDQ         R11, R10
 
-l396:
+l554:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -11591,18 +12506,17 @@ l396:
 	VMOVSD        (BX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (BX)
-	MOVQ          t+0(FP), R9
-	MOVQ          208(R9), R9
-	LEAQ          (AX)(R9*8), AX
 	MOVQ          t+0(FP), R10
-	MOVQ          232(R10), R10
-	IMULQ         R9, R10
-	ADDQ          R10, SI
+	MOVQ          208(R10), R10
+	LEAQ          (AX)(R10*8), AX
+	MOVQ          DI, R11
+	IMULQ         R10, R11
+	ADDQ          R11, SI
 	ADDQ          $0x08, CX
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
-	DECQ          R8
-	JG            l391
+	DECQ          R9
+	JG            l547
 	VZEROUPPER
 	RET
 
@@ -11620,125 +12534,135 @@ TEXT ·avx512Float64SumFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l397:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l399
+l556:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l558
 
-l398:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (CX)(R9*8), Z1
+l557:
+	TESTQ      DI, DI
+	JZ         l559
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l559:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (CX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z1
-	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(CX)(R10*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R9*8), Z2
-	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(CX)(R10*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R9*8), Z3
-	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(CX)(R10*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (DX)(R9*8), Z4
+	VMOVUPS      (DX)(R10*8), Z4
 	VCMPPD       $0x0e, Z0, Z4, K1
 	VBROADCASTSD c0<>+0(SB), Z4
 	VMOVAPD      Z4, K1, Z0
-	VMOVUPS      64(DX)(R9*8), Z5
+	VMOVUPS      64(DX)(R10*8), Z5
 	VCMPPD       $0x0e, Z1, Z5, K1
 	VMOVAPD      Z4, K1, Z1
-	VMOVUPS      128(DX)(R9*8), Z5
+	VMOVUPS      128(DX)(R10*8), Z5
 	VCMPPD       $0x0e, Z2, Z5, K1
 	VMOVAPD      Z4, K1, Z2
-	VMOVUPS      192(DX)(R9*8), Z5
+	VMOVUPS      192(DX)(R10*8), Z5
 	VCMPPD       $0x0e, Z3, Z5, K1
 	VMOVAPD      Z4, K1, Z3
-	VMOVUPS      (BX)(R9*8), Z4
+	VMOVUPS      (BX)(R10*8), Z4
 	VADDPD       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R9*8), Z4
+	VMOVUPS      64(BX)(R10*8), Z4
 	VADDPD       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R9*8), Z4
+	VMOVUPS      128(BX)(R10*8), Z4
 	VADDPD       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R9*8), Z4
+	VMOVUPS      192(BX)(R10*8), Z4
 	VADDPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (BX)(R9*8)
-	VMOVUPS      Z1, 64(BX)(R9*8)
-	VMOVUPS      Z2, 128(BX)(R9*8)
-	VMOVUPS      Z3, 192(BX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l398
+	VMOVUPS      Z0, (BX)(R10*8)
+	VMOVUPS      Z1, 64(BX)(R10*8)
+	VMOVUPS      Z2, 128(BX)(R10*8)
+	VMOVUPS      Z3, 192(BX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l557
 
-l399:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l401
+l558:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l561
 
-l400:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (CX)(R9*8), Z1
+l560:
+	TESTQ      DI, DI
+	JZ         l562
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l562:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (CX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (DX)(R9*8), Z1
+	VMOVUPS      (DX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c0<>+0(SB), Z1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      (BX)(R9*8), Z1
+	VMOVUPS      (BX)(R10*8), Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l400
+	VMOVUPS      Z0, (BX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l560
 
-l401:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l402
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+l561:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l563
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l564
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l564:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (DX)(R9*8), K1, Z1
+	VMOVUPD.Z    (DX)(R10*8), K1, Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c0<>+0(SB), Z1
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD.Z    (BX)(R9*8), K1, Z1
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (BX)(R10*8)
+	ADDQ         R11, R10
 
-l402:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
+l563:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l397
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l556
 	VZEROUPPER
 	RET
 
@@ -11758,15 +12682,15 @@ TEXT ·avx512Float64CountFromRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l403:
+l565:
 	XORQ         R8, R8
 	VBROADCASTSD c0<>+0(SB), Z0
 	MOVQ         SI, R9
 	SUBQ         $0x20, R9
 	CMPQ         R8, R9
-	JG           l405
+	JG           l567
 
-l404:
+l566:
 	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -11797,15 +12721,15 @@ l404:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l404
+	JLE          l566
 
-l405:
+l567:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l407
+	JG   l569
 
-l406:
+l568:
 	VMOVUPS      (AX)(R8*8), Z1
 	VBROADCASTSD (CX), Z2
 	VSUBPD       Z2, Z1, Z1
@@ -11818,13 +12742,13 @@ l406:
 	VADDPD       Z0, Z1, Z0
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l406
+	JLE          l568
 
-l407:
+l569:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l408
+	JZ           l570
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -11842,7 +12766,7 @@ l407:
 	VADDPD       Z0, Z2, Z0
 	ADDQ         R9, R8
 
-l408:
+l570:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -11859,7 +12783,7 @@ l408:
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
 	DECQ          DI
-	JG            l403
+	JG            l565
 	VZEROUPPER
 	RET
 
@@ -11879,14 +12803,14 @@ TEXT ·avx512Float64CountFromColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 192(DI), DI
 
-l409:
+l571:
 	XORQ R8, R8
 	MOVQ SI, R9
 	SUBQ $0x20, R9
 	CMPQ R8, R9
-	JG   l411
+	JG   l573
 
-l410:
+l572:
 	VMOVUPS      (AX)(R8*8), Z0
 	VMOVUPS      (CX)(R8*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -11931,15 +12855,15 @@ l410:
 	VMOVUPS      Z3, 192(BX)(R8*8)
 	ADDQ         $0x20, R8
 	CMPQ         R8, R9
-	JLE          l410
+	JLE          l572
 
-l411:
+l573:
 	MOVQ SI, R9
 	SUBQ $0x08, R9
 	CMPQ R8, R9
-	JG   l413
+	JG   l575
 
-l412:
+l574:
 	VMOVUPS      (AX)(R8*8), Z0
 	VMOVUPS      (CX)(R8*8), Z1
 	VSUBPD       Z1, Z0, Z0
@@ -11954,13 +12878,13 @@ l412:
 	VMOVUPS      Z0, (BX)(R8*8)
 	ADDQ         $0x08, R8
 	CMPQ         R8, R9
-	JLE          l412
+	JLE          l574
 
-l413:
+l575:
 	MOVQ         SI, R9
 	SUBQ         R8, R9
 	TESTQ        R9, R9
-	JZ           l414
+	JZ           l576
 	MOVQ         $-1, R10
 	BZHIQ        R9, R10, R10
 	KMOVW        R10, K1
@@ -11978,12 +12902,12 @@ l413:
 	VMOVUPD      Z0, K1, (BX)(R8*8)
 	ADDQ         R9, R8
 
-l414:
+l576:
 	MOVQ t+0(FP), R8
 	MOVQ 208(R8), R8
 	LEAQ (AX)(R8*8), AX
 	DECQ DI
-	JG   l409
+	JG   l571
 	VZEROUPPER
 	RET
 
@@ -12001,110 +12925,116 @@ TEXT ·avx512Float64ExcessRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l415:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l417
+l577:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	VBROADCASTSD (BX), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l579
 
-l416:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+l578:
+	TESTQ      DI, DI
+	JZ         l580
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l580:
+	VMOVUPS      (AX)(R10*8), Z2
+	VSUBPD       Z0, Z2, Z2
+	VMOVUPS      64(AX)(R10*8), Z3
+	VSUBPD       Z0, Z3, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VSUBPD       Z0, Z4, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VSUBPD       Z0, Z5, Z5
 	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
 	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VBROADCASTSD (BX), Z4
-	VSUBPD       Z4, Z0, Z0
-	VSUBPD       Z4, Z2, Z2
-	VSUBPD       Z4, Z3, Z3
-	VSUBPD       Z4, Z1, Z1
-	VBROADCASTSD c0<>+0(SB), Z4
-	VMAXPD       Z0, Z4, Z0
-	VMAXPD       Z2, Z4, Z2
-	VMAXPD       Z3, Z4, Z3
-	VMAXPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l416
+	VSUBPD       Z1, Z4, Z4
+	VSUBPD       Z1, Z5, Z5
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMAXPD       Z2, Z6, Z2
+	VMAXPD       Z3, Z6, Z3
+	VMAXPD       Z4, Z6, Z4
+	VMAXPD       Z5, Z6, Z5
+	VMOVUPS      Z2, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z5, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l578
 
-l417:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l419
+l579:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l582
 
-l418:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (BX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l418
+l581:
+	TESTQ      DI, DI
+	JZ         l583
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l419:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l420
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD (BX), Z1
+l583:
+	VMOVUPS      (AX)(R10*8), Z2
+	VSUBPD       Z0, Z2, Z2
+	VSUBPD       Z1, Z2, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMAXPD       Z2, Z3, Z2
+	VMOVUPS      Z2, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l581
+
+l582:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l584
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l585
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l585:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VSUBPD       Z0, Z2, Z0
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
 	VMAXPD       Z0, Z1, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l420:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l584:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
-	DECQ  R8
-	JG    l415
+	DECQ  R9
+	JG    l577
 	VZEROUPPER
 	RET
 
@@ -12122,114 +13052,124 @@ TEXT ·avx512Float64ExcessColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 216(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l421:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l423
+l586:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l588
 
-l422:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (DX)(R9*8), Z1
+l587:
+	TESTQ      DI, DI
+	JZ         l589
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l589:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z1
-	VMOVUPS      64(DX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(DX)(R10*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R9*8), Z2
-	VMOVUPS      128(DX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(DX)(R10*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R9*8), Z3
-	VMOVUPS      192(DX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(DX)(R10*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (BX)(R9*8), Z4
+	VMOVUPS      (BX)(R10*8), Z4
 	VSUBPD       Z4, Z0, Z0
-	VMOVUPS      64(BX)(R9*8), Z4
+	VMOVUPS      64(BX)(R10*8), Z4
 	VSUBPD       Z4, Z1, Z1
-	VMOVUPS      128(BX)(R9*8), Z4
+	VMOVUPS      128(BX)(R10*8), Z4
 	VSUBPD       Z4, Z2, Z2
-	VMOVUPS      192(BX)(R9*8), Z4
+	VMOVUPS      192(BX)(R10*8), Z4
 	VSUBPD       Z4, Z3, Z3
 	VBROADCASTSD c0<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
 	VMAXPD       Z1, Z4, Z1
 	VMAXPD       Z2, Z4, Z2
 	VMAXPD       Z3, Z4, Z3
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z1, 64(CX)(R9*8)
-	VMOVUPS      Z2, 128(CX)(R9*8)
-	VMOVUPS      Z3, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l422
+	VMOVUPS      Z0, (CX)(R10*8)
+	VMOVUPS      Z1, 64(CX)(R10*8)
+	VMOVUPS      Z2, 128(CX)(R10*8)
+	VMOVUPS      Z3, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l587
 
-l423:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l425
+l588:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l591
 
-l424:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (DX)(R9*8), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (BX)(R9*8), Z1
-	VSUBPD       Z1, Z0, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMAXPD       Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l424
+l590:
+	TESTQ      DI, DI
+	JZ         l592
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
 
-l425:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l426
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VMOVUPD.Z    (DX)(R9*8), K1, Z1
+l592:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (DX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (BX)(R9*8), K1, Z1
+	VMOVUPS      (BX)(R10*8), Z1
 	VSUBPD       Z1, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
 	VMAXPD       Z0, Z1, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPS      Z0, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l590
 
-l426:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l591:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l593
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l594
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (SI)(R12*1)
+
+l594:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VSUBPD       Z1, Z0, Z0
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMAXPD       Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
+
+l593:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l421
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l586
 	VZEROUPPER
 	RET
 
@@ -12249,135 +13189,151 @@ TEXT ·avx512Float64KeptRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l427:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l429
+l595:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l597
 
-l428:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
+l596:
+	TESTQ      R8, R8
+	JZ         l598
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l598
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l598:
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z2
 	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z3
 	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z4
 	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VBROADCASTSD c0<>+0(SB), Z5
 	VFMADD213PD  Z0, Z5, Z4
-	VMOVUPS      64(CX)(R10*8), Z0
+	VMOVUPS      64(CX)(R11*8), Z0
 	VFMADD213PD  Z2, Z5, Z0
-	VMOVUPS      128(CX)(R10*8), Z2
+	VMOVUPS      128(CX)(R11*8), Z2
 	VFMADD213PD  Z3, Z5, Z2
-	VMOVUPS      192(CX)(R10*8), Z3
+	VMOVUPS      192(CX)(R11*8), Z3
 	VFMADD213PD  Z1, Z5, Z3
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*8), Z5
+	VMOVUPS      (CX)(R11*8), Z5
 	VCMPPD       $0x04, Z1, Z5, K1
 	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      64(CX)(R10*8), Z5
+	VMOVUPS      64(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z1, Z5, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      128(CX)(R10*8), Z5
+	VMOVUPS      128(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z1, Z5, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      192(CX)(R10*8), Z5
+	VMOVUPS      192(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z1, Z5, K1
 	VMOVAPD.Z    Z3, K1, Z1
-	VMOVUPS      Z4, (DX)(R10*8)
-	VMOVUPS      Z0, 64(DX)(R10*8)
-	VMOVUPS      Z2, 128(DX)(R10*8)
-	VMOVUPS      Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l428
+	VMOVUPS      Z4, (DX)(R11*8)
+	VMOVUPS      Z0, 64(DX)(R11*8)
+	VMOVUPS      Z2, 128(DX)(R11*8)
+	VMOVUPS      Z1, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l596
 
-l429:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l431
+l597:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l600
 
-l430:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
+l599:
+	TESTQ      R8, R8
+	JZ         l601
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l601
+	PREFETCHT1 (DI)(R13*1)
+
+l601:
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VFMADD213PD  Z0, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (CX)(R10*8), Z2
+	VMOVUPS      (CX)(R11*8), Z2
 	VCMPPD       $0x04, Z0, Z2, K1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l430
+	VMOVUPS      Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l599
 
-l431:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l432
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+l600:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l602
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l603
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l603
+	PREFETCHT1 (DI)(R13*1)
+
+l603:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
 	VBROADCASTSD (BX), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VFMADD213PD  Z0, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z0, Z2, K2
 	VMOVAPD.Z    Z1, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l432:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l602:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l427
+	DECQ  R10
+	JG    l595
 	VZEROUPPER
 	RET
 
@@ -12397,137 +13353,153 @@ TEXT ·avx512Float64KeptColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l433:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l435
+l604:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l606
 
-l434:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+l605:
+	TESTQ      R8, R8
+	JZ         l607
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l607
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l607:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z1
-	VMOVUPS      64(BX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z1
+	VMOVUPS      64(BX)(R11*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*8), Z2
-	VMOVUPS      128(BX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z2
+	VMOVUPS      128(BX)(R11*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*8), Z3
-	VMOVUPS      192(BX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z3
+	VMOVUPS      192(BX)(R11*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VBROADCASTSD c0<>+0(SB), Z5
 	VFMADD213PD  Z0, Z5, Z4
-	VMOVUPS      64(CX)(R10*8), Z0
+	VMOVUPS      64(CX)(R11*8), Z0
 	VFMADD213PD  Z1, Z5, Z0
-	VMOVUPS      128(CX)(R10*8), Z1
+	VMOVUPS      128(CX)(R11*8), Z1
 	VFMADD213PD  Z2, Z5, Z1
-	VMOVUPS      192(CX)(R10*8), Z2
+	VMOVUPS      192(CX)(R11*8), Z2
 	VFMADD213PD  Z3, Z5, Z2
 	VBROADCASTSD c0<>+0(SB), Z3
-	VMOVUPS      (CX)(R10*8), Z5
+	VMOVUPS      (CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      64(CX)(R10*8), Z5
+	VMOVUPS      64(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      128(CX)(R10*8), Z5
+	VMOVUPS      128(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      192(CX)(R10*8), Z5
+	VMOVUPS      192(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      Z4, (DX)(R10*8)
-	VMOVUPS      Z0, 64(DX)(R10*8)
-	VMOVUPS      Z1, 128(DX)(R10*8)
-	VMOVUPS      Z2, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l434
+	VMOVUPS      Z4, (DX)(R11*8)
+	VMOVUPS      Z0, 64(DX)(R11*8)
+	VMOVUPS      Z1, 128(DX)(R11*8)
+	VMOVUPS      Z2, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l605
 
-l435:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l437
+l606:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l609
 
-l436:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (BX)(R10*8), Z1
+l608:
+	TESTQ      R8, R8
+	JZ         l610
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l610
+	PREFETCHT1 (DI)(R13*1)
+
+l610:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (BX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VFMADD213PD  Z0, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (CX)(R10*8), Z2
+	VMOVUPS      (CX)(R11*8), Z2
 	VCMPPD       $0x04, Z0, Z2, K1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l436
+	VMOVUPS      Z0, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l608
 
-l437:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l438
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+l609:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l611
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l612
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l612
+	PREFETCHT1 (DI)(R13*1)
+
+l612:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+	VMOVUPD.Z    (BX)(R11*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VFMADD213PD  Z0, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z0, Z2, K2
 	VMOVAPD.Z    Z1, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l438:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l611:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l433
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l604
 	VZEROUPPER
 	RET
 
@@ -12547,125 +13519,142 @@ TEXT ·avx512Float64KeptSumRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l439:
-	XORQ         R10, R10
+l613:
+	XORQ         R11, R11
 	VBROADCASTSD c0<>+0(SB), Z0
-	MOVQ         R8, R11
-	SUBQ         $0x20, R11
-	CMPQ         R10, R11
-	JG           l441
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l615
 
-l440:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z1
+l614:
+	TESTQ      R8, R8
+	JZ         l616
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l616
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l616:
+	VMOVUPS      (AX)(R11*8), Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      64(AX)(R10*8), Z3
+	VMOVUPS      64(AX)(R11*8), Z3
 	VSUBPD       Z2, Z3, Z3
-	VMOVUPS      128(AX)(R10*8), Z4
+	VMOVUPS      128(AX)(R11*8), Z4
 	VSUBPD       Z2, Z4, Z4
-	VMOVUPS      192(AX)(R10*8), Z5
+	VMOVUPS      192(AX)(R11*8), Z5
 	VSUBPD       Z2, Z5, Z2
-	VMOVUPS      (CX)(R10*8), Z5
+	VMOVUPS      (CX)(R11*8), Z5
 	VBROADCASTSD c0<>+0(SB), Z6
 	VFMADD213PD  Z1, Z6, Z5
-	VMOVUPS      64(CX)(R10*8), Z1
+	VMOVUPS      64(CX)(R11*8), Z1
 	VFMADD213PD  Z3, Z6, Z1
-	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVUPS      128(CX)(R11*8), Z3
 	VFMADD213PD  Z4, Z6, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(CX)(R11*8), Z4
 	VFMADD213PD  Z2, Z6, Z4
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (CX)(R10*8), Z6
+	VMOVUPS      (CX)(R11*8), Z6
 	VCMPPD       $0x04, Z2, Z6, K1
 	VMOVAPD.Z    Z5, K1, Z5
-	VMOVUPS      64(CX)(R10*8), Z6
+	VMOVUPS      64(CX)(R11*8), Z6
 	VCMPPD       $0x04, Z2, Z6, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      128(CX)(R10*8), Z6
+	VMOVUPS      128(CX)(R11*8), Z6
 	VCMPPD       $0x04, Z2, Z6, K1
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      192(CX)(R10*8), Z6
+	VMOVUPS      192(CX)(R11*8), Z6
 	VCMPPD       $0x04, Z2, Z6, K1
 	VMOVAPD.Z    Z4, K1, Z2
 	VADDPD       Z3, Z5, Z5
 	VADDPD       Z2, Z1, Z1
 	VADDPD       Z1, Z5, Z5
 	VADDPD       Z0, Z5, Z0
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l440
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l614
 
-l441:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l443
+l615:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l618
 
-l442:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z1
+l617:
+	TESTQ      R8, R8
+	JZ         l619
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l619
+	PREFETCHT1 (DI)(R13*1)
+
+l619:
+	VMOVUPS      (AX)(R11*8), Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      (CX)(R10*8), Z2
+	VMOVUPS      (CX)(R11*8), Z2
 	VBROADCASTSD c0<>+0(SB), Z3
 	VFMADD213PD  Z1, Z3, Z2
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (CX)(R10*8), Z3
+	VMOVUPS      (CX)(R11*8), Z3
 	VCMPPD       $0x04, Z1, Z3, K1
 	VMOVAPD.Z    Z2, K1, Z1
 	VADDPD       Z0, Z1, Z0
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l442
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l617
 
-l443:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l444
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+l618:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l620
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l621
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l621
+	PREFETCHT1 (DI)(R13*1)
+
+l621:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z1
 	VBROADCASTSD (DX), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VBROADCASTSD c0<>+0(SB), Z3
 	VFMADD213PD  Z1, Z3, Z2
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (CX)(R10*8), K1, Z3
+	VMOVUPD.Z    (CX)(R11*8), K1, Z3
 	VCMPPD       $0x04, Z1, Z3, K2
 	VMOVAPD.Z    Z2, K2, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VMOVAPD      Z1, K1, Z2
 	VADDPD       Z0, Z2, Z0
-	ADDQ         R11, R10
+	ADDQ         R12, R11
 
-l444:
+l620:
 	VEXTRACTF64X4 $0x01, Z0, Y1
 	VADDPD        Y1, Y0, Y0
 	VEXTRACTF32X4 $0x01, Y0, X1
@@ -12675,19 +13664,18 @@ l444:
 	VMOVSD        (BX), X1
 	VADDPD        X1, X0, X0
 	VMOVSD        X0, (BX)
-	MOVQ          t+0(FP), R10
-	MOVQ          208(R10), R10
-	LEAQ          (AX)(R10*8), AX
-	LEAQ          (CX)(R10*8), CX
 	MOVQ          t+0(FP), R11
-	MOVQ          232(R11), R11
-	IMULQ         R10, R11
-	ADDQ          R11, SI
-	ADDQ          R11, DI
+	MOVQ          208(R11), R11
+	LEAQ          (AX)(R11*8), AX
+	LEAQ          (CX)(R11*8), CX
+	MOVQ          R8, R12
+	IMULQ         R11, R12
+	ADDQ          R12, SI
+	ADDQ          R12, DI
 	ADDQ          $0x08, DX
 	ADDQ          $0x08, BX
-	DECQ          R9
-	JG            l439
+	DECQ          R10
+	JG            l613
 	VZEROUPPER
 	RET
 
@@ -12707,148 +13695,164 @@ TEXT ·avx512Float64KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l445:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l447
+l622:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l624
 
-l446:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (DX)(R10*8), Z1
+l623:
+	TESTQ      R8, R8
+	JZ         l625
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l625
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l625:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (DX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z1
-	VMOVUPS      64(DX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z1
+	VMOVUPS      64(DX)(R11*8), Z2
 	VSUBPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R10*8), Z2
-	VMOVUPS      128(DX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z2
+	VMOVUPS      128(DX)(R11*8), Z3
 	VSUBPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R10*8), Z3
-	VMOVUPS      192(DX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z3
+	VMOVUPS      192(DX)(R11*8), Z4
 	VSUBPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VBROADCASTSD c0<>+0(SB), Z5
 	VFMADD213PD  Z0, Z5, Z4
-	VMOVUPS      64(CX)(R10*8), Z0
+	VMOVUPS      64(CX)(R11*8), Z0
 	VFMADD213PD  Z1, Z5, Z0
-	VMOVUPS      128(CX)(R10*8), Z1
+	VMOVUPS      128(CX)(R11*8), Z1
 	VFMADD213PD  Z2, Z5, Z1
-	VMOVUPS      192(CX)(R10*8), Z2
+	VMOVUPS      192(CX)(R11*8), Z2
 	VFMADD213PD  Z3, Z5, Z2
 	VBROADCASTSD c0<>+0(SB), Z3
-	VMOVUPS      (CX)(R10*8), Z5
+	VMOVUPS      (CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      64(CX)(R10*8), Z5
+	VMOVUPS      64(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      128(CX)(R10*8), Z5
+	VMOVUPS      128(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      192(CX)(R10*8), Z5
+	VMOVUPS      192(CX)(R11*8), Z5
 	VCMPPD       $0x04, Z3, Z5, K1
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      (BX)(R10*8), Z3
+	VMOVUPS      (BX)(R11*8), Z3
 	VADDPD       Z3, Z4, Z3
-	VMOVUPS      64(BX)(R10*8), Z4
+	VMOVUPS      64(BX)(R11*8), Z4
 	VADDPD       Z4, Z0, Z0
-	VMOVUPS      128(BX)(R10*8), Z4
+	VMOVUPS      128(BX)(R11*8), Z4
 	VADDPD       Z4, Z1, Z1
-	VMOVUPS      192(BX)(R10*8), Z4
+	VMOVUPS      192(BX)(R11*8), Z4
 	VADDPD       Z4, Z2, Z2
-	VMOVUPS      Z3, (BX)(R10*8)
-	VMOVUPS      Z0, 64(BX)(R10*8)
-	VMOVUPS      Z1, 128(BX)(R10*8)
-	VMOVUPS      Z2, 192(BX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l446
+	VMOVUPS      Z3, (BX)(R11*8)
+	VMOVUPS      Z0, 64(BX)(R11*8)
+	VMOVUPS      Z1, 128(BX)(R11*8)
+	VMOVUPS      Z2, 192(BX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l623
 
-l447:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l449
+l624:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l627
 
-l448:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
-	VMOVUPS      (DX)(R10*8), Z1
+l626:
+	TESTQ      R8, R8
+	JZ         l628
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l628
+	PREFETCHT1 (DI)(R13*1)
+
+l628:
+	VMOVUPS      (AX)(R11*8), Z0
+	VMOVUPS      (DX)(R11*8), Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VFMADD213PD  Z0, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (CX)(R10*8), Z2
+	VMOVUPS      (CX)(R11*8), Z2
 	VCMPPD       $0x04, Z0, Z2, K1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      (BX)(R10*8), Z1
+	VMOVUPS      (BX)(R11*8), Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l448
+	VMOVUPS      Z0, (BX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l626
 
-l449:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l450
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
-	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+l627:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l629
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l630
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l630
+	PREFETCHT1 (DI)(R13*1)
+
+l630:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
+	VMOVUPD.Z    (DX)(R11*8), K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VFMADD213PD  Z0, Z2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z2
 	VCMPPD       $0x04, Z0, Z2, K2
 	VMOVAPD.Z    Z1, K2, Z0
-	VMOVUPD.Z    (BX)(R10*8), K1, Z1
+	VMOVUPD.Z    (BX)(R11*8), K1, Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l450:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l629:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l445
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l622
 	VZEROUPPER
 	RET
 
@@ -12864,37 +13868,44 @@ TEXT ·avx512Float64GELURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l451:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l453
+l631:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l633
 
-l452:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l632:
+	TESTQ      SI, SI
+	JZ         l634
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l634
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l634:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
@@ -13139,39 +14150,44 @@ l452:
 	VMULPD       Z18, Z7, Z7
 	VMULPD       Z19, Z4, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R8*8), Z9
+	VMOVUPS      (AX)(R9*8), Z9
 	VMAXPD       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R8*8), Z10
+	VMOVUPS      64(AX)(R9*8), Z10
 	VMAXPD       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R8*8), Z11
+	VMOVUPS      128(AX)(R9*8), Z11
 	VMAXPD       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R8*8), Z12
+	VMOVUPS      192(AX)(R9*8), Z12
 	VMAXPD       Z12, Z8, Z8
 	VFMADD213PD  Z9, Z0, Z5
 	VFMADD213PD  Z10, Z2, Z6
 	VFMADD213PD  Z11, Z3, Z7
 	VFMADD213PD  Z8, Z1, Z4
-	VMOVUPS      Z5, (CX)(R8*8)
-	VMOVUPS      Z6, 64(CX)(R8*8)
-	VMOVUPS      Z7, 128(CX)(R8*8)
-	VMOVUPS      Z4, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l452
+	VMOVUPS      Z5, (CX)(R9*8)
+	VMOVUPS      Z6, 64(CX)(R9*8)
+	VMOVUPS      Z7, 128(CX)(R9*8)
+	VMOVUPS      Z4, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l632
 
-l453:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l455
+l633:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l636
 
-l454:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l635:
+	TESTQ      SI, SI
+	JZ         l637
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l637
+	PREFETCHT1 (BX)(R11*1)
+
+l637:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -13267,28 +14283,33 @@ l454:
 	VSCALEFPD.Z  Z3, Z4, K1, Z4
 	VMULPD       Z4, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R8*8), Z3
+	VMOVUPS      (AX)(R9*8), Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z0, Z1
-	VMOVUPS      Z1, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l454
+	VMOVUPS      Z1, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l635
 
-l455:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l456
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l636:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l638
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l639
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l639
+	PREFETCHT1 (BX)(R11*1)
+
+l639:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -13384,24 +14405,23 @@ l455:
 	VSCALEFPD.Z  Z3, Z4, K2, Z4
 	VMULPD       Z4, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R8*8), K1, Z3
+	VMOVUPD.Z    (AX)(R9*8), K1, Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z0, Z1
-	VMOVUPD      Z1, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z1, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l456:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l638:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l451
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l631
 	VZEROUPPER
 	RET
 
@@ -13495,37 +14515,44 @@ TEXT ·avx512Float64GELUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l457:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l459
+l640:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l642
 
-l458:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l641:
+	TESTQ      SI, SI
+	JZ         l643
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l643
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l643:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
@@ -13770,39 +14797,44 @@ l458:
 	VMULPD       Z18, Z7, Z7
 	VMULPD       Z19, Z4, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R8*8), Z9
+	VMOVUPS      (AX)(R9*8), Z9
 	VMAXPD       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R8*8), Z10
+	VMOVUPS      64(AX)(R9*8), Z10
 	VMAXPD       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R8*8), Z11
+	VMOVUPS      128(AX)(R9*8), Z11
 	VMAXPD       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R8*8), Z12
+	VMOVUPS      192(AX)(R9*8), Z12
 	VMAXPD       Z12, Z8, Z8
 	VFMADD213PD  Z9, Z0, Z5
 	VFMADD213PD  Z10, Z2, Z6
 	VFMADD213PD  Z11, Z3, Z7
 	VFMADD213PD  Z8, Z1, Z4
-	VMOVUPS      Z5, (CX)(R8*8)
-	VMOVUPS      Z6, 64(CX)(R8*8)
-	VMOVUPS      Z7, 128(CX)(R8*8)
-	VMOVUPS      Z4, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l458
+	VMOVUPS      Z5, (CX)(R9*8)
+	VMOVUPS      Z6, 64(CX)(R9*8)
+	VMOVUPS      Z7, 128(CX)(R9*8)
+	VMOVUPS      Z4, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l641
 
-l459:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l461
+l642:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l645
 
-l460:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l644:
+	TESTQ      SI, SI
+	JZ         l646
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l646
+	PREFETCHT1 (BX)(R11*1)
+
+l646:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -13898,28 +14930,33 @@ l460:
 	VSCALEFPD.Z  Z3, Z4, K1, Z4
 	VMULPD       Z4, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R8*8), Z3
+	VMOVUPS      (AX)(R9*8), Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z0, Z1
-	VMOVUPS      Z1, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l460
+	VMOVUPS      Z1, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l644
 
-l461:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l462
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l645:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l647
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l648
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l648
+	PREFETCHT1 (BX)(R11*1)
+
+l648:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -14015,24 +15052,23 @@ l461:
 	VSCALEFPD.Z  Z3, Z4, K2, Z4
 	VMULPD       Z4, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R8*8), K1, Z3
+	VMOVUPD.Z    (AX)(R9*8), K1, Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z0, Z1
-	VMOVUPD      Z1, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z1, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l462:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l647:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l457
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l640
 	VZEROUPPER
 	RET
 
@@ -14050,37 +15086,44 @@ TEXT ·avx512Float64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l463:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l465
+l649:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l651
 
-l464:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l650:
+	TESTQ      DI, DI
+	JZ         l652
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l652
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l652:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
@@ -14335,47 +15378,52 @@ l464:
 	VSUBPD       Z3, Z4, Z7
 	VSUBPD       Z1, Z4, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*8), Z9
+	VMOVUPS      (AX)(R10*8), Z9
 	VCMPPD       $0x0e, Z8, Z9, K1
 	VMOVAPD      Z5, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z5
+	VMOVUPS      64(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z6, K1, Z2
-	VMOVUPS      128(AX)(R9*8), Z5
+	VMOVUPS      128(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z7, K1, Z3
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z4, K1, Z1
-	VMOVUPS      (CX)(R9*8), Z4
+	VMOVUPS      (CX)(R10*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R9*8), Z4
+	VMOVUPS      64(CX)(R10*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l464
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l650
 
-l465:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l467
+l651:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l654
 
-l466:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l653:
+	TESTQ      DI, DI
+	JZ         l655
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l655
+	PREFETCHT1 (SI)(R12*1)
+
+l655:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -14475,30 +15523,35 @@ l466:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*8), Z3
+	VMOVUPS      (AX)(R10*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      (CX)(R9*8), Z1
+	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l466
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l653
 
-l467:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l468
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+l654:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l656
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l657
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l657
+	PREFETCHT1 (SI)(R12*1)
+
+l657:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -14598,27 +15651,26 @@ l467:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R9*8), K1, Z3
+	VMOVUPD.Z    (AX)(R10*8), K1, Z3
 	VCMPPD       $0x0e, Z2, Z3, K2
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l468:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l656:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l463
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l649
 	VZEROUPPER
 	RET
 
@@ -14639,37 +15691,44 @@ TEXT ·avx512Float64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l469:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l471
+l658:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l660
 
-l470:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l659:
+	TESTQ      DI, DI
+	JZ         l661
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l661
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l661:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
@@ -14924,47 +15983,52 @@ l470:
 	VSUBPD       Z3, Z4, Z7
 	VSUBPD       Z1, Z4, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*8), Z9
+	VMOVUPS      (AX)(R10*8), Z9
 	VCMPPD       $0x0e, Z8, Z9, K1
 	VMOVAPD      Z5, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z5
+	VMOVUPS      64(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z6, K1, Z2
-	VMOVUPS      128(AX)(R9*8), Z5
+	VMOVUPS      128(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z7, K1, Z3
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z4, K1, Z1
-	VMOVUPS      (CX)(R9*8), Z4
+	VMOVUPS      (CX)(R10*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      64(CX)(R9*8), Z4
+	VMOVUPS      64(CX)(R10*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l470
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l659
 
-l471:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l473
+l660:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l663
 
-l472:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l662:
+	TESTQ      DI, DI
+	JZ         l664
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l664
+	PREFETCHT1 (SI)(R12*1)
+
+l664:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -15064,30 +16128,35 @@ l472:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*8), Z3
+	VMOVUPS      (AX)(R10*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      (CX)(R9*8), Z1
+	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l472
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l662
 
-l473:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l474
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+l663:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l665
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l666
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l666
+	PREFETCHT1 (SI)(R12*1)
+
+l666:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -15187,27 +16256,26 @@ l473:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R9*8), K1, Z3
+	VMOVUPD.Z    (AX)(R10*8), K1, Z3
 	VCMPPD       $0x0e, Z2, Z3, K2
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l474:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l665:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l469
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l658
 	VZEROUPPER
 	RET
 
@@ -15225,37 +16293,44 @@ TEXT ·avx512Float64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l475:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l477
+l667:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l669
 
-l476:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l668:
+	TESTQ      DI, DI
+	JZ         l670
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l670
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l670:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z5
@@ -15373,47 +16448,52 @@ l476:
 	VMULPD       Z14, Z3, Z3
 	VMULPD       Z15, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*8), Z9
+	VMOVUPS      (AX)(R10*8), Z9
 	VMAXPD       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R9*8), Z10
+	VMOVUPS      64(AX)(R10*8), Z10
 	VMAXPD       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R9*8), Z11
+	VMOVUPS      128(AX)(R10*8), Z11
 	VMAXPD       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R9*8), Z12
+	VMOVUPS      192(AX)(R10*8), Z12
 	VMAXPD       Z12, Z8, Z8
 	VFMADD213PD  Z9, Z5, Z1
 	VFMADD213PD  Z10, Z6, Z2
 	VFMADD213PD  Z11, Z7, Z3
 	VFMADD213PD  Z8, Z4, Z0
-	VMOVUPS      (CX)(R9*8), Z4
+	VMOVUPS      (CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R9*8), Z4
+	VMOVUPS      64(CX)(R10*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z0, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l476
+	VMOVUPS      Z1, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z0, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l668
 
-l477:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l479
+l669:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l672
 
-l478:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l671:
+	TESTQ      DI, DI
+	JZ         l673
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l673
+	PREFETCHT1 (SI)(R12*1)
+
+l673:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -15460,30 +16540,35 @@ l478:
 	VDIVPD       Z0, Z2, Z0
 	VMULPD       Z3, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*8), Z3
+	VMOVUPS      (AX)(R10*8), Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z1, Z0
-	VMOVUPS      (CX)(R9*8), Z1
+	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l478
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l671
 
-l479:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l480
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+l672:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l674
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l675
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l675
+	PREFETCHT1 (SI)(R12*1)
+
+l675:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -15530,27 +16615,26 @@ l479:
 	VDIVPD       Z0, Z2, Z0
 	VMULPD       Z3, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R9*8), K1, Z3
+	VMOVUPD.Z    (AX)(R10*8), K1, Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z1, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l480:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l674:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l475
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l667
 	VZEROUPPER
 	RET
 
@@ -15568,37 +16652,44 @@ TEXT ·avx512Float64SwiGLUColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l481:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l483
+l676:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l678
 
-l482:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l677:
+	TESTQ      DI, DI
+	JZ         l679
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l679
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l679:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z5
@@ -15716,47 +16807,52 @@ l482:
 	VMULPD       Z14, Z3, Z3
 	VMULPD       Z15, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R9*8), Z9
+	VMOVUPS      (AX)(R10*8), Z9
 	VMAXPD       Z9, Z8, Z9
-	VMOVUPS      64(AX)(R9*8), Z10
+	VMOVUPS      64(AX)(R10*8), Z10
 	VMAXPD       Z10, Z8, Z10
-	VMOVUPS      128(AX)(R9*8), Z11
+	VMOVUPS      128(AX)(R10*8), Z11
 	VMAXPD       Z11, Z8, Z11
-	VMOVUPS      192(AX)(R9*8), Z12
+	VMOVUPS      192(AX)(R10*8), Z12
 	VMAXPD       Z12, Z8, Z8
 	VFMADD213PD  Z9, Z5, Z1
 	VFMADD213PD  Z10, Z6, Z2
 	VFMADD213PD  Z11, Z7, Z3
 	VFMADD213PD  Z8, Z4, Z0
-	VMOVUPS      (CX)(R9*8), Z4
+	VMOVUPS      (CX)(R10*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R9*8), Z4
+	VMOVUPS      64(CX)(R10*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(CX)(R10*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z0, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l482
+	VMOVUPS      Z1, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z0, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l677
 
-l483:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l485
+l678:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l681
 
-l484:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l680:
+	TESTQ      DI, DI
+	JZ         l682
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l682
+	PREFETCHT1 (SI)(R12*1)
+
+l682:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -15803,30 +16899,35 @@ l484:
 	VDIVPD       Z0, Z2, Z0
 	VMULPD       Z3, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R9*8), Z3
+	VMOVUPS      (AX)(R10*8), Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z1, Z0
-	VMOVUPS      (CX)(R9*8), Z1
+	VMOVUPS      (CX)(R10*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l484
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l680
 
-l485:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l486
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+l681:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l683
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l684
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l684
+	PREFETCHT1 (SI)(R12*1)
+
+l684:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -15873,27 +16974,26 @@ l485:
 	VDIVPD       Z0, Z2, Z0
 	VMULPD       Z3, Z0, Z0
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R9*8), K1, Z3
+	VMOVUPD.Z    (AX)(R10*8), K1, Z3
 	VMAXPD       Z3, Z2, Z2
 	VFMADD213PD  Z2, Z1, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l486:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l683:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l481
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l676
 	VZEROUPPER
 	RET
 
@@ -15913,37 +17013,44 @@ TEXT ·avx512Float64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l487:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l489
+l685:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l687
 
-l488:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
+l686:
+	TESTQ      R8, R8
+	JZ         l688
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l688
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l688:
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z5
@@ -16075,55 +17182,60 @@ l488:
 	VSUBPD       Z3, Z4, Z7
 	VSUBPD       Z0, Z4, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R10*8), Z9
+	VMOVUPS      (AX)(R11*8), Z9
 	VCMPPD       $0x0e, Z8, Z9, K1
 	VMOVAPD      Z5, K1, Z1
-	VMOVUPS      64(AX)(R10*8), Z5
+	VMOVUPS      64(AX)(R11*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z6, K1, Z2
-	VMOVUPS      128(AX)(R10*8), Z5
+	VMOVUPS      128(AX)(R11*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z7, K1, Z3
-	VMOVUPS      192(AX)(R10*8), Z5
+	VMOVUPS      192(AX)(R11*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z4, K1, Z0
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R10*8), Z4
+	VMOVUPS      64(CX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z4
+	VMOVUPS      128(CX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(CX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      (DX)(R10*8), Z4
+	VMOVUPS      (DX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      64(DX)(R10*8), Z4
+	VMOVUPS      64(DX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(DX)(R10*8), Z4
+	VMOVUPS      128(DX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(DX)(R10*8), Z4
+	VMOVUPS      192(DX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (BX)(R10*8)
-	VMOVUPS      Z2, 64(BX)(R10*8)
-	VMOVUPS      Z3, 128(BX)(R10*8)
-	VMOVUPS      Z0, 192(BX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l488
+	VMOVUPS      Z1, (BX)(R11*8)
+	VMOVUPS      Z2, 64(BX)(R11*8)
+	VMOVUPS      Z3, 128(BX)(R11*8)
+	VMOVUPS      Z0, 192(BX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l686
 
-l489:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l491
+l687:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l690
 
-l490:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
+l689:
+	TESTQ      R8, R8
+	JZ         l691
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l691
+	PREFETCHT1 (DI)(R13*1)
+
+l691:
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -16175,32 +17287,37 @@ l490:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R10*8), Z3
+	VMOVUPS      (AX)(R11*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      (DX)(R10*8), Z1
+	VMOVUPS      (DX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l490
+	VMOVUPS      Z0, (BX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l689
 
-l491:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l492
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+l690:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l692
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l693
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l693
+	PREFETCHT1 (DI)(R13*1)
+
+l693:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -16252,30 +17369,29 @@ l491:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R10*8), K1, Z3
+	VMOVUPD.Z    (AX)(R11*8), K1, Z3
 	VCMPPD       $0x0e, Z2, Z3, K2
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+	VMOVUPD.Z    (DX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l492:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
-	LEAQ  (BX)(R10*8), BX
+l692:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l487
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	LEAQ  (BX)(R11*8), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l685
 	VZEROUPPER
 	RET
 
@@ -16295,37 +17411,44 @@ TEXT ·avx512Float64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l493:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l495
+l694:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l696
 
-l494:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
+l695:
+	TESTQ      R8, R8
+	JZ         l697
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l697
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l697:
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc090000000000000<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z5
@@ -16457,55 +17580,60 @@ l494:
 	VSUBPD       Z3, Z4, Z7
 	VSUBPD       Z0, Z4, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R10*8), Z9
+	VMOVUPS      (AX)(R11*8), Z9
 	VCMPPD       $0x0e, Z8, Z9, K1
 	VMOVAPD      Z5, K1, Z1
-	VMOVUPS      64(AX)(R10*8), Z5
+	VMOVUPS      64(AX)(R11*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z6, K1, Z2
-	VMOVUPS      128(AX)(R10*8), Z5
+	VMOVUPS      128(AX)(R11*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z7, K1, Z3
-	VMOVUPS      192(AX)(R10*8), Z5
+	VMOVUPS      192(AX)(R11*8), Z5
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD      Z4, K1, Z0
-	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (CX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      64(CX)(R10*8), Z4
+	VMOVUPS      64(CX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(CX)(R10*8), Z4
+	VMOVUPS      128(CX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(CX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      (DX)(R10*8), Z4
+	VMOVUPS      (DX)(R11*8), Z4
 	VMULPD       Z4, Z1, Z1
-	VMOVUPS      64(DX)(R10*8), Z4
+	VMOVUPS      64(DX)(R11*8), Z4
 	VMULPD       Z4, Z2, Z2
-	VMOVUPS      128(DX)(R10*8), Z4
+	VMOVUPS      128(DX)(R11*8), Z4
 	VMULPD       Z4, Z3, Z3
-	VMOVUPS      192(DX)(R10*8), Z4
+	VMOVUPS      192(DX)(R11*8), Z4
 	VMULPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (BX)(R10*8)
-	VMOVUPS      Z2, 64(BX)(R10*8)
-	VMOVUPS      Z3, 128(BX)(R10*8)
-	VMOVUPS      Z0, 192(BX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l494
+	VMOVUPS      Z1, (BX)(R11*8)
+	VMOVUPS      Z2, 64(BX)(R11*8)
+	VMOVUPS      Z3, 128(BX)(R11*8)
+	VMOVUPS      Z0, 192(BX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l695
 
-l495:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l497
+l696:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l699
 
-l496:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPS      (AX)(R10*8), Z0
+l698:
+	TESTQ      R8, R8
+	JZ         l700
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l700
+	PREFETCHT1 (DI)(R13*1)
+
+l700:
+	VMOVUPS      (AX)(R11*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -16557,32 +17685,37 @@ l496:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R10*8), Z3
+	VMOVUPS      (AX)(R11*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (CX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      (DX)(R10*8), Z1
+	VMOVUPS      (DX)(R11*8), Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l496
+	VMOVUPS      Z0, (BX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l698
 
-l497:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l498
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+l699:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l701
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l702
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l702
+	PREFETCHT1 (DI)(R13*1)
+
+l702:
+	VMOVUPD.Z    (AX)(R11*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc090000000000000<>+0(SB), Z1
@@ -16634,30 +17767,29 @@ l497:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VSUBPD       Z0, Z1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R10*8), K1, Z3
+	VMOVUPD.Z    (AX)(R11*8), K1, Z3
 	VCMPPD       $0x0e, Z2, Z3, K2
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+	VMOVUPD.Z    (DX)(R11*8), K1, Z1
 	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l498:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
-	LEAQ  (BX)(R10*8), BX
+l701:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l493
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	LEAQ  (BX)(R11*8), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l694
 	VZEROUPPER
 	RET
 
@@ -16673,106 +17805,122 @@ TEXT ·avx512Float64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l499:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l501
+l703:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l705
 
-l500:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l704:
+	TESTQ      SI, SI
+	JZ         l706
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l706
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l706:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z4
 	VXORPS       Z4, Z0, Z0
 	VXORPS       Z4, Z2, Z2
 	VXORPS       Z4, Z3, Z3
 	VXORPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l500
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l704
 
-l501:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l503
+l705:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l708
 
-l502:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l707:
+	TESTQ      SI, SI
+	JZ         l709
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l709
+	PREFETCHT1 (BX)(R11*1)
+
+l709:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l502
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l707
 
-l503:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l504
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l708:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l710
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l711
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l711
+	PREFETCHT1 (BX)(R11*1)
+
+l711:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l504:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l710:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l499
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l703
 	VZEROUPPER
 	RET
 
@@ -16788,106 +17936,122 @@ TEXT ·avx512Float64FunctionSign(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l505:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l507
+l712:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l714
 
-l506:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l713:
+	TESTQ      SI, SI
+	JZ         l715
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l715
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l715:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VANDPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VANDPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VANDPS       Z1, Z4, Z1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
 	VORPS        Z4, Z0, Z0
 	VORPS        Z4, Z2, Z2
 	VORPS        Z4, Z3, Z3
 	VORPS        Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l506
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l713
 
-l507:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l509
+l714:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l717
 
-l508:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l716:
+	TESTQ      SI, SI
+	JZ         l718
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l718
+	PREFETCHT1 (BX)(R11*1)
+
+l718:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l508
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l716
 
-l509:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l510
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l717:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l719
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l720
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l720
+	PREFETCHT1 (BX)(R11*1)
+
+l720:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l510:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l719:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l505
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l712
 	VZEROUPPER
 	RET
 
@@ -16903,37 +18067,44 @@ TEXT ·avx512Float64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l511:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l513
+l721:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l723
 
-l512:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l722:
+	TESTQ      SI, SI
+	JZ         l724
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l724
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l724:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VXORPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VXORPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VXORPS       Z1, Z4, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z4
 	VORPS        Z4, Z0, Z5
@@ -17000,27 +18171,32 @@ l512:
 	VXORPS       Z4, Z2, Z2
 	VXORPS       Z4, Z3, Z3
 	VXORPS       Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l512
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l722
 
-l513:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l515
+l723:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l726
 
-l514:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l725:
+	TESTQ      SI, SI
+	JZ         l727
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l727
+	PREFETCHT1 (BX)(R11*1)
+
+l727:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
@@ -17046,25 +18222,30 @@ l514:
 	VSUBPD       Z0, Z1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l514
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l725
 
-l515:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l516
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l726:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l728
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l729
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l729
+	PREFETCHT1 (BX)(R11*1)
+
+l729:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
@@ -17090,21 +18271,20 @@ l515:
 	VSUBPD       Z0, Z1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l516:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l728:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l511
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l721
 	VZEROUPPER
 	RET
 
@@ -17120,37 +18300,44 @@ TEXT ·avx512Float64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l517:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l519
+l730:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l732
 
-l518:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l731:
+	TESTQ      SI, SI
+	JZ         l733
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l733
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l733:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z4
 	VXORPS       Z4, Z0, Z0
@@ -17167,14 +18354,14 @@ l518:
 	VMOVAPD.Z    Z5, K1, Z3
 	VCMPPD       $0x0e, Z1, Z4, K1
 	VMOVAPD.Z    Z5, K1, Z1
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VBROADCASTSD c8000000000000000<>+0(SB), Z5
 	VORPS        Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z6
 	VORPS        Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z7
 	VORPS        Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VORPS        Z5, Z8, Z5
 	VBROADCASTSD c8000000000000000<>+0(SB), Z8
 	VXORPS       Z8, Z4, Z4
@@ -17189,57 +18376,62 @@ l518:
 	VSUBPD       Z2, Z6, Z2
 	VSUBPD       Z3, Z7, Z3
 	VSUBPD       Z1, Z5, Z1
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VBROADCASTSD c8000000000000000<>+0(SB), Z5
 	VANDPS       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z6
 	VANDPS       Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z7
 	VANDPS       Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VANDPS       Z5, Z8, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z0, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z5
 	VMOVAPD.Z    Z5, K1, Z4
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z6
 	VCMPPD       $0x0e, Z6, Z2, K1
 	VMOVAPD.Z    Z5, K1, Z6
-	VMOVUPS      128(AX)(R8*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z7
 	VCMPPD       $0x0e, Z7, Z3, K1
 	VMOVAPD.Z    Z5, K1, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VCMPPD       $0x0e, Z8, Z1, K1
 	VMOVAPD.Z    Z5, K1, Z5
 	VSUBPD       Z4, Z0, Z0
 	VSUBPD       Z6, Z2, Z2
 	VSUBPD       Z7, Z3, Z3
 	VSUBPD       Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l518
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l731
 
-l519:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l521
+l732:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l735
 
-l520:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l734:
+	TESTQ      SI, SI
+	JZ         l736
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l736
+	PREFETCHT1 (BX)(R11*1)
+
+l736:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
@@ -17248,41 +18440,46 @@ l520:
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c4330000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VADDPD       Z0, Z1, Z1
 	VSUBPD       Z0, Z1, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VCMPPD       $0x0e, Z1, Z0, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l520
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l734
 
-l521:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l522
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l735:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l737
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l738
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l738
+	PREFETCHT1 (BX)(R11*1)
+
+l738:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
@@ -17291,37 +18488,36 @@ l521:
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c4330000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VADDPD       Z0, Z1, Z1
 	VSUBPD       Z0, Z1, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VCMPPD       $0x0e, Z1, Z0, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K2, Z1
 	VSUBPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l522:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l737:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l517
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l730
 	VZEROUPPER
 	RET
 
@@ -17337,97 +18533,113 @@ TEXT ·avx512Float64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l523:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l525
+l739:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l741
 
-l524:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l740:
+	TESTQ      SI, SI
+	JZ         l742
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l742
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l742:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VXORPS       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VXORPS       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VXORPS       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l524
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l740
 
-l525:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l527
+l741:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l744
 
-l526:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l743:
+	TESTQ      SI, SI
+	JZ         l745
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l745
+	PREFETCHT1 (BX)(R11*1)
+
+l745:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l526
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l743
 
-l527:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l528
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l744:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l746
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l747
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l747
+	PREFETCHT1 (BX)(R11*1)
+
+l747:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VXORPS       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l528:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l746:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l523
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l739
 	VZEROUPPER
 	RET
 
@@ -17443,100 +18655,116 @@ TEXT ·avx512Float64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l529:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l531
+l748:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l750
 
-l530:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 128(DX)(R10*1)
-	PREFETCHT1 192(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (AX)(R8*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z1
-	VMOVUPS    64(AX)(R8*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z2
-	VMOVUPS    128(AX)(R8*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z3
-	VMOVUPS    192(AX)(R8*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(R8*8)
-	VMOVUPS    Z1, 64(CX)(R8*8)
-	VMOVUPS    Z2, 128(CX)(R8*8)
-	VMOVUPS    Z3, 192(CX)(R8*8)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l530
+l749:
+	TESTQ      SI, SI
+	JZ         l751
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l751
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l531:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l533
+l751:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (AX)(R9*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z1
+	VMOVUPS 64(AX)(R9*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z2
+	VMOVUPS 128(AX)(R9*8), Z3
+	VMULPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z3
+	VMOVUPS 192(AX)(R9*8), Z4
+	VMULPD  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R9*8)
+	VMOVUPS Z1, 64(CX)(R9*8)
+	VMOVUPS Z2, 128(CX)(R9*8)
+	VMOVUPS Z3, 192(CX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l749
 
-l532:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (AX)(R8*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(R8*8)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l532
+l750:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l753
 
-l533:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l534
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPD.Z  (AX)(R8*8), K1, Z0
-	VMOVUPD.Z  (AX)(R8*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (CX)(R8*8)
-	ADDQ       R9, R8
+l752:
+	TESTQ      SI, SI
+	JZ         l754
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l754
+	PREFETCHT1 (BX)(R11*1)
 
-l534:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l754:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (AX)(R9*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l752
+
+l753:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l755
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l756
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l756
+	PREFETCHT1 (BX)(R11*1)
+
+l756:
+	VMOVUPD.Z (AX)(R9*8), K1, Z0
+	VMOVUPD.Z (AX)(R9*8), K1, Z1
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R9*8)
+	ADDQ      R10, R9
+
+l755:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l529
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l748
 	VZEROUPPER
 	RET
 
@@ -17552,112 +18780,128 @@ TEXT ·avx512Float64FunctionCube(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l535:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l537
+l757:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l759
 
-l536:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 128(DX)(R10*1)
-	PREFETCHT1 192(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (AX)(R8*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z1
-	VMOVUPS    64(AX)(R8*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z2
-	VMOVUPS    128(AX)(R8*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z3
-	VMOVUPS    192(AX)(R8*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    (AX)(R8*8), Z4
-	VMULPD     Z4, Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z4
-	VMULPD     Z4, Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z4
-	VMULPD     Z4, Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (CX)(R8*8)
-	VMOVUPS    Z1, 64(CX)(R8*8)
-	VMOVUPS    Z2, 128(CX)(R8*8)
-	VMOVUPS    Z3, 192(CX)(R8*8)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l536
+l758:
+	TESTQ      SI, SI
+	JZ         l760
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l760
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l537:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l539
+l760:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (AX)(R9*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z1
+	VMOVUPS 64(AX)(R9*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z2
+	VMOVUPS 128(AX)(R9*8), Z3
+	VMULPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z3
+	VMOVUPS 192(AX)(R9*8), Z4
+	VMULPD  Z4, Z3, Z3
+	VMOVUPS (AX)(R9*8), Z4
+	VMULPD  Z4, Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z4
+	VMULPD  Z4, Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z4
+	VMULPD  Z4, Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z4
+	VMULPD  Z4, Z3, Z3
+	VMOVUPS Z0, (CX)(R9*8)
+	VMOVUPS Z1, 64(CX)(R9*8)
+	VMOVUPS Z2, 128(CX)(R9*8)
+	VMOVUPS Z3, 192(CX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l758
 
-l538:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VMOVUPS    (AX)(R8*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    (AX)(R8*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (CX)(R8*8)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l538
+l759:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l762
 
-l539:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l540
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPD.Z  (AX)(R8*8), K1, Z0
-	VMOVUPD.Z  (AX)(R8*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD.Z  (AX)(R8*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (CX)(R8*8)
-	ADDQ       R9, R8
+l761:
+	TESTQ      SI, SI
+	JZ         l763
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l763
+	PREFETCHT1 (BX)(R11*1)
 
-l540:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l763:
+	VMOVUPS (AX)(R9*8), Z0
+	VMOVUPS (AX)(R9*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS (AX)(R9*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS Z0, (CX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l761
+
+l762:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l764
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l765
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l765
+	PREFETCHT1 (BX)(R11*1)
+
+l765:
+	VMOVUPD.Z (AX)(R9*8), K1, Z0
+	VMOVUPD.Z (AX)(R9*8), K1, Z1
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD.Z (AX)(R9*8), K1, Z1
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R9*8)
+	ADDQ      R10, R9
+
+l764:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l535
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l757
 	VZEROUPPER
 	RET
 
@@ -17673,94 +18917,110 @@ TEXT ·avx512Float64FunctionSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l541:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l543
+l766:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l768
 
-l542:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 64(DX)(R10*1)
-	PREFETCHT1 128(DX)(R10*1)
-	PREFETCHT1 192(DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	PREFETCHT1 64(BX)(R10*1)
-	PREFETCHT1 128(BX)(R10*1)
-	PREFETCHT1 192(BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VSQRTPD    Z0, Z0
-	VMOVUPS    64(AX)(R8*8), Z1
-	VSQRTPD    Z1, Z1
-	VMOVUPS    128(AX)(R8*8), Z2
-	VSQRTPD    Z2, Z2
-	VMOVUPS    192(AX)(R8*8), Z3
-	VSQRTPD    Z3, Z3
-	VMOVUPS    Z0, (CX)(R8*8)
-	VMOVUPS    Z1, 64(CX)(R8*8)
-	VMOVUPS    Z2, 128(CX)(R8*8)
-	VMOVUPS    Z3, 192(CX)(R8*8)
-	ADDQ       $0x20, R8
-	CMPQ       R8, R9
-	JLE        l542
+l767:
+	TESTQ      SI, SI
+	JZ         l769
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l769
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
 
-l543:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l545
+l769:
+	VMOVUPS (AX)(R9*8), Z0
+	VSQRTPD Z0, Z0
+	VMOVUPS 64(AX)(R9*8), Z1
+	VSQRTPD Z1, Z1
+	VMOVUPS 128(AX)(R9*8), Z2
+	VSQRTPD Z2, Z2
+	VMOVUPS 192(AX)(R9*8), Z3
+	VSQRTPD Z3, Z3
+	VMOVUPS Z0, (CX)(R9*8)
+	VMOVUPS Z1, 64(CX)(R9*8)
+	VMOVUPS Z2, 128(CX)(R9*8)
+	VMOVUPS Z3, 192(CX)(R9*8)
+	ADDQ    $0x20, R9
+	CMPQ    R9, R10
+	JLE     l767
 
-l544:
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPS    (AX)(R8*8), Z0
-	VSQRTPD    Z0, Z0
-	VMOVUPS    Z0, (CX)(R8*8)
-	ADDQ       $0x08, R8
-	CMPQ       R8, R9
-	JLE        l544
+l768:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l771
 
-l545:
-	MOVQ       SI, R9
-	SUBQ       R8, R9
-	TESTQ      R9, R9
-	JZ         l546
-	MOVQ       $-1, R10
-	BZHIQ      R9, R10, R10
-	KMOVW      R10, K1
-	MOVQ       t+0(FP), R10
-	MOVQ       232(R10), R10
-	IMULQ      R8, R10
-	PREFETCHT1 (DX)(R10*1)
-	PREFETCHT1 (BX)(R10*1)
-	VMOVUPD.Z  (AX)(R8*8), K1, Z0
-	VSQRTPD    Z0, Z0
-	VMOVUPD    Z0, K1, (CX)(R8*8)
-	ADDQ       R9, R8
+l770:
+	TESTQ      SI, SI
+	JZ         l772
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l772
+	PREFETCHT1 (BX)(R11*1)
 
-l546:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l772:
+	VMOVUPS (AX)(R9*8), Z0
+	VSQRTPD Z0, Z0
+	VMOVUPS Z0, (CX)(R9*8)
+	ADDQ    $0x08, R9
+	CMPQ    R9, R10
+	JLE     l770
+
+l771:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l773
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l774
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l774
+	PREFETCHT1 (BX)(R11*1)
+
+l774:
+	VMOVUPD.Z (AX)(R9*8), K1, Z0
+	VSQRTPD   Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R9*8)
+	ADDQ      R10, R9
+
+l773:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l541
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l766
 	VZEROUPPER
 	RET
 
@@ -17776,97 +19036,113 @@ TEXT ·avx512Float64FunctionInverse(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l547:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l549
+l775:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l777
 
-l548:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
+l776:
+	TESTQ      SI, SI
+	JZ         l778
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l778
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l778:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VDIVPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VDIVPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VDIVPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VDIVPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z0, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l548
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l776
 
-l549:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l551
+l777:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l780
 
-l550:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l779:
+	TESTQ      SI, SI
+	JZ         l781
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l781
+	PREFETCHT1 (BX)(R11*1)
+
+l781:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l550
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l779
 
-l551:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l552
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l780:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l782
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l783
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l783
+	PREFETCHT1 (BX)(R11*1)
+
+l783:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VDIVPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l552:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l782:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l547
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l775
 	VZEROUPPER
 	RET
 
@@ -17882,103 +19158,119 @@ TEXT ·avx512Float64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l553:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l555
+l784:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l786
 
-l554:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l785:
+	TESTQ      SI, SI
+	JZ         l787
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l787
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l787:
+	VMOVUPS      (AX)(R9*8), Z0
 	VSQRTPD      Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z1
+	VMOVUPS      64(AX)(R9*8), Z1
 	VSQRTPD      Z1, Z1
-	VMOVUPS      128(AX)(R8*8), Z2
+	VMOVUPS      128(AX)(R9*8), Z2
 	VSQRTPD      Z2, Z2
-	VMOVUPS      192(AX)(R8*8), Z3
+	VMOVUPS      192(AX)(R9*8), Z3
 	VSQRTPD      Z3, Z3
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z4
 	VDIVPD       Z0, Z4, Z0
 	VDIVPD       Z1, Z4, Z1
 	VDIVPD       Z2, Z4, Z2
 	VDIVPD       Z3, Z4, Z3
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z1, 64(CX)(R8*8)
-	VMOVUPS      Z2, 128(CX)(R8*8)
-	VMOVUPS      Z3, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l554
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z1, 64(CX)(R9*8)
+	VMOVUPS      Z2, 128(CX)(R9*8)
+	VMOVUPS      Z3, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l785
 
-l555:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l557
+l786:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l789
 
-l556:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l788:
+	TESTQ      SI, SI
+	JZ         l790
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l790
+	PREFETCHT1 (BX)(R11*1)
+
+l790:
+	VMOVUPS      (AX)(R9*8), Z0
 	VSQRTPD      Z0, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VDIVPD       Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l556
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l788
 
-l557:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l558
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l789:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l791
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l792
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l792
+	PREFETCHT1 (BX)(R11*1)
+
+l792:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VSQRTPD      Z0, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VDIVPD       Z0, Z1, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l558:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l791:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l553
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l784
 	VZEROUPPER
 	RET
 
@@ -17994,37 +19286,44 @@ TEXT ·avx512Float64FunctionExp(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l559:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l561
+l793:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l795
 
-l560:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
+l794:
+	TESTQ      SI, SI
+	JZ         l796
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l796
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l796:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMINPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VMINPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VMINPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VMINPD       Z4, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
 	VMAXPD       Z1, Z4, Z1
@@ -18183,28 +19482,33 @@ l560:
 	VMULPD       Z6, Z9, Z1
 	VMULPD       Z7, Z10, Z2
 	VMULPD       Z4, Z11, Z3
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z1, 64(CX)(R8*8)
-	VMOVUPS      Z2, 128(CX)(R8*8)
-	VMOVUPS      Z3, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l560
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z1, 64(CX)(R9*8)
+	VMOVUPS      Z2, 128(CX)(R9*8)
+	VMOVUPS      Z3, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l794
 
-l561:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l563
+l795:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l798
 
-l562:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l797:
+	TESTQ      SI, SI
+	JZ         l799
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l799
+	PREFETCHT1 (BX)(R11*1)
+
+l799:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMINPD       Z1, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
 	VMAXPD       Z0, Z1, Z0
@@ -18261,26 +19565,31 @@ l562:
 	VFMADD213PD  Z0, Z0, Z2
 	VPSLLQ       $0x34, Z1, Z1
 	VMULPD       Z1, Z2, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l562
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l797
 
-l563:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l564
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l798:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l800
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l801
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l801
+	PREFETCHT1 (BX)(R11*1)
+
+l801:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VMINPD       Z1, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
 	VMAXPD       Z0, Z1, Z0
@@ -18337,21 +19646,20 @@ l563:
 	VFMADD213PD  Z0, Z0, Z2
 	VPSLLQ       $0x34, Z1, Z1
 	VMULPD       Z1, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l564:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l800:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l559
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l793
 	VZEROUPPER
 	RET
 
@@ -18376,37 +19684,44 @@ TEXT ·avx512Float64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l565:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l567
+l802:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l804
 
-l566:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
+l803:
+	TESTQ      SI, SI
+	JZ         l805
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l805
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l805:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMINPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VMINPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VMINPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VMINPD       Z4, Z0, Z0
 	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Z4
 	VMAXPD       Z1, Z4, Z1
@@ -18540,14 +19855,14 @@ l566:
 	VADDPD       Z2, Z2, Z2
 	VADDPD       Z3, Z3, Z3
 	VADDPD       Z0, Z0, Z0
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VBROADCASTSD c8000000000000000<>+0(SB), Z5
 	VORPS        Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z6
 	VORPS        Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z7
 	VORPS        Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VORPS        Z5, Z8, Z5
 	VBROADCASTSD c8000000000000000<>+0(SB), Z8
 	VXORPS       Z8, Z4, Z4
@@ -18556,39 +19871,44 @@ l566:
 	VXORPS       Z8, Z5, Z5
 	VBROADCASTSD c3ca0000000000000<>+0(SB), Z8
 	VCMPPD       $0x0e, Z4, Z8, K1
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VMOVAPD      Z4, K1, Z1
 	VCMPPD       $0x0e, Z6, Z8, K1
-	VMOVUPS      64(AX)(R8*8), Z4
+	VMOVUPS      64(AX)(R9*8), Z4
 	VMOVAPD      Z4, K1, Z2
 	VCMPPD       $0x0e, Z7, Z8, K1
-	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVUPS      128(AX)(R9*8), Z4
 	VMOVAPD      Z4, K1, Z3
 	VCMPPD       $0x0e, Z5, Z8, K1
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VMOVAPD      Z4, K1, Z0
-	VMOVUPS      Z1, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z0, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l566
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l803
 
-l567:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l569
+l804:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l807
 
-l568:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l806:
+	TESTQ      SI, SI
+	JZ         l808
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l808
+	PREFETCHT1 (BX)(R11*1)
+
+l808:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMINPD       Z1, Z0, Z0
 	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Z1
 	VMAXPD       Z0, Z1, Z0
@@ -18638,35 +19958,40 @@ l568:
 	VSUBPD       Z2, Z1, Z2
 	VFMADD213PD  Z2, Z1, Z0
 	VADDPD       Z0, Z0, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSD c3ca0000000000000<>+0(SB), Z2
 	VCMPPD       $0x0e, Z1, Z2, K1
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l568
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l806
 
-l569:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l570
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
+l807:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l809
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l810
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l810
+	PREFETCHT1 (BX)(R11*1)
+
+l810:
 	VBROADCASTSD c40862fa5e32a2993<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VMINPD       Z1, Z0, Z0
 	VBROADCASTSD cc0430fc1931f09c9<>+0(SB), Z1
 	VMAXPD       Z0, Z1, Z0
@@ -18716,30 +20041,29 @@ l569:
 	VSUBPD       Z2, Z1, Z2
 	VFMADD213PD  Z2, Z1, Z0
 	VADDPD       Z0, Z0, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VORPS        Z2, Z1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VXORPS       Z2, Z1, Z1
 	VBROADCASTSD c3ca0000000000000<>+0(SB), Z2
 	VCMPPD       $0x0e, Z1, Z2, K2
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l570:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l809:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l565
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l802
 	VZEROUPPER
 	RET
 
@@ -18764,41 +20088,48 @@ TEXT ·avx512Float64FunctionLog(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l571:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l573
+l811:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l813
 
-l572:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l812:
+	TESTQ      SI, SI
+	JZ         l814
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l814
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l814:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c404a000000000000<>+0(SB), Z2
 	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R8*8), Z3
+	VMOVUPS      64(AX)(R9*8), Z3
 	VCMPPD       $0x0e, Z3, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVUPS      128(AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
+	VMOVUPS      192(AX)(R9*8), Z5
 	VCMPPD       $0x0e, Z5, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z1
 	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
@@ -18810,13 +20141,13 @@ l572:
 	VPSLLQ       $0x34, Z6, Z6
 	VPSLLQ       $0x34, Z7, Z7
 	VPSLLQ       $0x34, Z2, Z2
-	VMOVUPS      (AX)(R8*8), Z8
+	VMOVUPS      (AX)(R9*8), Z8
 	VMULPD       Z5, Z8, Z5
-	VMOVUPS      64(AX)(R8*8), Z8
+	VMOVUPS      64(AX)(R9*8), Z8
 	VMULPD       Z6, Z8, Z6
-	VMOVUPS      128(AX)(R8*8), Z8
+	VMOVUPS      128(AX)(R9*8), Z8
 	VMULPD       Z7, Z8, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VMULPD       Z2, Z8, Z2
 	VPSRLQ       $0x34, Z5, Z8
 	VPSRLQ       $0x34, Z6, Z9
@@ -18941,84 +20272,89 @@ l572:
 	VFMADD213PD  Z17, Z2, Z3
 	VFMADD213PD  Z18, Z2, Z4
 	VFMADD213PD  Z19, Z2, Z1
-	VMOVUPS      (AX)(R8*8), Z2
-	VMOVUPS      (AX)(R8*8), Z5
+	VMOVUPS      (AX)(R9*8), Z2
+	VMOVUPS      (AX)(R9*8), Z5
 	VORPS        Z5, Z2, Z2
-	VMOVUPS      64(AX)(R8*8), Z5
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z5
+	VMOVUPS      64(AX)(R9*8), Z6
 	VORPS        Z6, Z5, Z5
-	VMOVUPS      128(AX)(R8*8), Z6
-	VMOVUPS      128(AX)(R8*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z6
+	VMOVUPS      128(AX)(R9*8), Z7
 	VORPS        Z7, Z6, Z6
-	VMOVUPS      192(AX)(R8*8), Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z7
+	VMOVUPS      192(AX)(R9*8), Z8
 	VORPS        Z8, Z7, Z7
-	VMOVUPS      (AX)(R8*8), Z8
+	VMOVUPS      (AX)(R9*8), Z8
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z9
 	VCMPPD       $0x0e, Z8, Z9, K1
 	VMOVAPD      Z0, K1, Z2
-	VMOVUPS      64(AX)(R8*8), Z0
+	VMOVUPS      64(AX)(R9*8), Z0
 	VCMPPD       $0x0e, Z0, Z9, K1
 	VMOVAPD      Z3, K1, Z5
-	VMOVUPS      128(AX)(R8*8), Z0
+	VMOVUPS      128(AX)(R9*8), Z0
 	VCMPPD       $0x0e, Z0, Z9, K1
 	VMOVAPD      Z4, K1, Z6
-	VMOVUPS      192(AX)(R8*8), Z0
+	VMOVUPS      192(AX)(R9*8), Z0
 	VCMPPD       $0x0e, Z0, Z9, K1
 	VMOVAPD      Z1, K1, Z7
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VCMPPD       $0x00, Z0, Z1, K1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
 	VMOVAPD      Z1, K1, Z2
-	VMOVUPS      64(AX)(R8*8), Z3
+	VMOVUPS      64(AX)(R9*8), Z3
 	VCMPPD       $0x00, Z0, Z3, K1
 	VMOVAPD      Z1, K1, Z5
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VCMPPD       $0x00, Z0, Z3, K1
 	VMOVAPD      Z1, K1, Z6
-	VMOVUPS      192(AX)(R8*8), Z3
+	VMOVUPS      192(AX)(R9*8), Z3
 	VCMPPD       $0x00, Z0, Z3, K1
 	VMOVAPD      Z1, K1, Z7
-	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c0<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z3
 	VMOVAPD.Z    Z3, K1, Z0
-	VMOVUPS      64(AX)(R8*8), Z4
+	VMOVUPS      64(AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z1, K1
 	VMOVAPD.Z    Z3, K1, Z4
-	VMOVUPS      128(AX)(R8*8), Z8
+	VMOVUPS      128(AX)(R9*8), Z8
 	VCMPPD       $0x0e, Z8, Z1, K1
 	VMOVAPD.Z    Z3, K1, Z8
-	VMOVUPS      192(AX)(R8*8), Z9
+	VMOVUPS      192(AX)(R9*8), Z9
 	VCMPPD       $0x0e, Z9, Z1, K1
 	VMOVAPD.Z    Z3, K1, Z1
 	VORPS        Z0, Z2, Z0
 	VORPS        Z4, Z5, Z2
 	VORPS        Z8, Z6, Z3
 	VORPS        Z1, Z7, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l572
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l812
 
-l573:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l575
+l813:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l816
 
-l574:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l815:
+	TESTQ      SI, SI
+	JZ         l817
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l817
+	PREFETCHT1 (BX)(R11*1)
+
+l817:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c404a000000000000<>+0(SB), Z0
@@ -19026,7 +20362,7 @@ l574:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z1
 	VPSLLQ       $0x34, Z1, Z1
-	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R9*8), Z2
 	VMULPD       Z1, Z2, Z1
 	VPSRLQ       $0x34, Z1, Z2
 	VBROADCASTSD c4330000000000000<>+0(SB), Z3
@@ -19073,43 +20409,48 @@ l574:
 	VFNMADD213PD Z1, Z2, Z4
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z1
 	VFMADD213PD  Z4, Z1, Z0
-	VMOVUPS      (AX)(R8*8), Z1
-	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R9*8), Z1
+	VMOVUPS      (AX)(R9*8), Z2
 	VORPS        Z2, Z1, Z1
-	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R9*8), Z2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD      Z0, K1, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R9*8), Z2
 	VCMPPD       $0x00, Z0, Z2, K1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z0
 	VMOVAPD      Z0, K1, Z1
-	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c0<>+0(SB), Z2
 	VCMPPD       $0x0e, Z0, Z2, K1
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
 	VORPS        Z0, Z1, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l574
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l815
 
-l575:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l576
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l816:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l818
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l819
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l819
+	PREFETCHT1 (BX)(R11*1)
+
+l819:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c404a000000000000<>+0(SB), Z0
@@ -19117,7 +20458,7 @@ l575:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z1
 	VPSLLQ       $0x34, Z1, Z1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
 	VMULPD       Z1, Z2, Z1
 	VPSRLQ       $0x34, Z1, Z2
 	VBROADCASTSD c4330000000000000<>+0(SB), Z3
@@ -19164,39 +20505,38 @@ l575:
 	VFNMADD213PD Z1, Z2, Z4
 	VBROADCASTSD c3fe62e42fefa39ef<>+0(SB), Z1
 	VFMADD213PD  Z4, Z1, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
 	VORPS        Z2, Z1, Z1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z3
 	VCMPPD       $0x0e, Z2, Z3, K2
 	VMOVAPD      Z0, K2, Z1
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
 	VCMPPD       $0x00, Z0, Z2, K2
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z0
 	VMOVAPD      Z0, K2, Z1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c0<>+0(SB), Z2
 	VCMPPD       $0x0e, Z0, Z2, K2
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
 	VORPS        Z0, Z1, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l576:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l818:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l571
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l811
 	VZEROUPPER
 	RET
 
@@ -19215,41 +20555,48 @@ TEXT ·avx512Float64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l577:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l579
+l820:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l822
 
-l578:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l821:
+	TESTQ      SI, SI
+	JZ         l823
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l823
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l823:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c404a000000000000<>+0(SB), Z2
 	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R8*8), Z3
+	VMOVUPS      64(AX)(R9*8), Z3
 	VCMPPD       $0x0e, Z3, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVUPS      128(AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R8*8), Z5
+	VMOVUPS      192(AX)(R9*8), Z5
 	VCMPPD       $0x0e, Z5, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z1
 	VBROADCASTSD c43380000000003ff<>+0(SB), Z2
@@ -19261,13 +20608,13 @@ l578:
 	VPSLLQ       $0x34, Z6, Z6
 	VPSLLQ       $0x34, Z7, Z7
 	VPSLLQ       $0x34, Z2, Z2
-	VMOVUPS      (AX)(R8*8), Z8
+	VMOVUPS      (AX)(R9*8), Z8
 	VMULPD       Z5, Z8, Z5
-	VMOVUPS      64(AX)(R8*8), Z8
+	VMOVUPS      64(AX)(R9*8), Z8
 	VMULPD       Z6, Z8, Z6
-	VMOVUPS      128(AX)(R8*8), Z8
+	VMOVUPS      128(AX)(R9*8), Z8
 	VMULPD       Z7, Z8, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VMULPD       Z2, Z8, Z2
 	VPSRLQ       $0x34, Z5, Z8
 	VPSRLQ       $0x34, Z6, Z9
@@ -19392,84 +20739,89 @@ l578:
 	VFMADD213PD  Z3, Z2, Z17
 	VFMADD213PD  Z4, Z2, Z18
 	VFMADD213PD  Z1, Z2, Z19
-	VMOVUPS      (AX)(R8*8), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z1
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z1
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z2, Z1, Z1
-	VMOVUPS      128(AX)(R8*8), Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z2
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z3, Z2, Z2
-	VMOVUPS      192(AX)(R8*8), Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z3
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z4, Z3, Z3
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z5
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VMOVAPD      Z16, K1, Z0
-	VMOVUPS      64(AX)(R8*8), Z4
+	VMOVUPS      64(AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VMOVAPD      Z17, K1, Z1
-	VMOVUPS      128(AX)(R8*8), Z4
+	VMOVUPS      128(AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VMOVAPD      Z18, K1, Z2
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VMOVAPD      Z19, K1, Z3
 	VBROADCASTSD c0<>+0(SB), Z4
-	VMOVUPS      (AX)(R8*8), Z5
+	VMOVUPS      (AX)(R9*8), Z5
 	VCMPPD       $0x00, Z4, Z5, K1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z5
 	VMOVAPD      Z5, K1, Z0
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z6
 	VCMPPD       $0x00, Z4, Z6, K1
 	VMOVAPD      Z5, K1, Z1
-	VMOVUPS      128(AX)(R8*8), Z6
+	VMOVUPS      128(AX)(R9*8), Z6
 	VCMPPD       $0x00, Z4, Z6, K1
 	VMOVAPD      Z5, K1, Z2
-	VMOVUPS      192(AX)(R8*8), Z6
+	VMOVUPS      192(AX)(R9*8), Z6
 	VCMPPD       $0x00, Z4, Z6, K1
 	VMOVAPD      Z5, K1, Z3
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VBROADCASTSD c0<>+0(SB), Z5
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z6
 	VMOVAPD.Z    Z6, K1, Z4
-	VMOVUPS      64(AX)(R8*8), Z7
+	VMOVUPS      64(AX)(R9*8), Z7
 	VCMPPD       $0x0e, Z7, Z5, K1
 	VMOVAPD.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R8*8), Z8
+	VMOVUPS      128(AX)(R9*8), Z8
 	VCMPPD       $0x0e, Z8, Z5, K1
 	VMOVAPD.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R8*8), Z9
+	VMOVUPS      192(AX)(R9*8), Z9
 	VCMPPD       $0x0e, Z9, Z5, K1
 	VMOVAPD.Z    Z6, K1, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z7, Z1, Z1
 	VORPS        Z8, Z2, Z2
 	VORPS        Z5, Z3, Z3
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z1, 64(CX)(R8*8)
-	VMOVUPS      Z2, 128(CX)(R8*8)
-	VMOVUPS      Z3, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l578
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z1, 64(CX)(R9*8)
+	VMOVUPS      Z2, 128(CX)(R9*8)
+	VMOVUPS      Z3, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l821
 
-l579:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l581
+l822:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l825
 
-l580:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l824:
+	TESTQ      SI, SI
+	JZ         l826
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l826
+	PREFETCHT1 (BX)(R11*1)
+
+l826:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c404a000000000000<>+0(SB), Z0
@@ -19477,7 +20829,7 @@ l580:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z1
 	VPSLLQ       $0x34, Z1, Z1
-	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R9*8), Z2
 	VMULPD       Z1, Z2, Z1
 	VPSRLQ       $0x34, Z1, Z2
 	VBROADCASTSD c4330000000000000<>+0(SB), Z3
@@ -19524,43 +20876,48 @@ l580:
 	VFNMADD213PD Z1, Z2, Z4
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
 	VFMADD213PD  Z0, Z1, Z4
-	VMOVUPS      (AX)(R8*8), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z0
+	VMOVUPS      (AX)(R9*8), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z2
 	VCMPPD       $0x0e, Z1, Z2, K1
 	VMOVAPD      Z4, K1, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R8*8), Z2
+	VMOVUPS      (AX)(R9*8), Z2
 	VCMPPD       $0x00, Z1, Z2, K1
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
 	VMOVAPD      Z1, K1, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VCMPPD       $0x0e, Z1, Z2, K1
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l580
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l824
 
-l581:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l582
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l825:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l827
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l828
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l828
+	PREFETCHT1 (BX)(R11*1)
+
+l828:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c404a000000000000<>+0(SB), Z0
@@ -19568,7 +20925,7 @@ l581:
 	VBROADCASTSD c43380000000003ff<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z1
 	VPSLLQ       $0x34, Z1, Z1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
 	VMULPD       Z1, Z2, Z1
 	VPSRLQ       $0x34, Z1, Z2
 	VBROADCASTSD c4330000000000000<>+0(SB), Z3
@@ -19615,39 +20972,38 @@ l581:
 	VFNMADD213PD Z1, Z2, Z4
 	VBROADCASTSD c3ff71547652b82fe<>+0(SB), Z1
 	VFMADD213PD  Z0, Z1, Z4
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD c7ff0000000000000<>+0(SB), Z2
 	VCMPPD       $0x0e, Z1, Z2, K2
 	VMOVAPD      Z4, K2, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (AX)(R8*8), K1, Z2
+	VMOVUPD.Z    (AX)(R9*8), K1, Z2
 	VCMPPD       $0x00, Z1, Z2, K2
 	VBROADCASTSD cfff0000000000000<>+0(SB), Z1
 	VMOVAPD      Z1, K2, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
 	VCMPPD       $0x0e, Z1, Z2, K2
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l582:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l827:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l577
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l820
 	VZEROUPPER
 	RET
 
@@ -19663,37 +21019,44 @@ TEXT ·avx512Float64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l583:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l585
+l829:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l831
 
-l584:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l830:
+	TESTQ      SI, SI
+	JZ         l832
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l832
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l832:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VADDPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VADDPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VADDPD       Z1, Z4, Z1
 	VBROADCASTSD c10000000000000<>+0(SB), Z5
 	VCMPPD       $0x0e, Z0, Z5, K1
@@ -19836,27 +21199,27 @@ l584:
 	VFNMADD213PD Z2, Z10, Z17
 	VFNMADD213PD Z3, Z11, Z18
 	VFNMADD213PD Z1, Z8, Z19
-	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VADDPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VADDPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VADDPD       Z1, Z8, Z1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z8
 	VSUBPD       Z8, Z0, Z9
 	VSUBPD       Z8, Z2, Z10
 	VSUBPD       Z8, Z3, Z11
 	VSUBPD       Z8, Z1, Z8
-	VMOVUPS      (AX)(R8*8), Z12
+	VMOVUPS      (AX)(R9*8), Z12
 	VSUBPD       Z9, Z12, Z9
-	VMOVUPS      64(AX)(R8*8), Z12
+	VMOVUPS      64(AX)(R9*8), Z12
 	VSUBPD       Z10, Z12, Z10
-	VMOVUPS      128(AX)(R8*8), Z12
+	VMOVUPS      128(AX)(R9*8), Z12
 	VSUBPD       Z11, Z12, Z11
-	VMOVUPS      192(AX)(R8*8), Z12
+	VMOVUPS      192(AX)(R9*8), Z12
 	VSUBPD       Z8, Z12, Z8
 	VDIVPD       Z0, Z9, Z9
 	VDIVPD       Z2, Z10, Z10
@@ -19908,40 +21271,45 @@ l584:
 	VORPS        Z2, Z9, Z2
 	VORPS        Z3, Z10, Z3
 	VORPS        Z1, Z11, Z1
-	VMOVUPS      (AX)(R8*8), Z4
+	VMOVUPS      (AX)(R9*8), Z4
 	VBROADCASTSD c8000000000000000<>+0(SB), Z5
 	VANDPS       Z5, Z4, Z4
-	VMOVUPS      64(AX)(R8*8), Z6
+	VMOVUPS      64(AX)(R9*8), Z6
 	VANDPS       Z5, Z6, Z6
-	VMOVUPS      128(AX)(R8*8), Z7
+	VMOVUPS      128(AX)(R9*8), Z7
 	VANDPS       Z5, Z7, Z7
-	VMOVUPS      192(AX)(R8*8), Z8
+	VMOVUPS      192(AX)(R9*8), Z8
 	VANDPS       Z5, Z8, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z1, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l584
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z1, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l830
 
-l585:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l587
+l831:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l834
 
-l586:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l833:
+	TESTQ      SI, SI
+	JZ         l835
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l835
+	PREFETCHT1 (BX)(R11*1)
+
+l835:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
@@ -19995,12 +21363,12 @@ l586:
 	VFMADD213PD  Z5, Z3, Z4
 	VFNMADD213PD Z0, Z3, Z4
 	VFNMADD213PD Z0, Z2, Z4
-	VMOVUPS      (AX)(R8*8), Z0
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
 	VADDPD       Z2, Z0, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
 	VSUBPD       Z2, Z0, Z2
-	VMOVUPS      (AX)(R8*8), Z3
+	VMOVUPS      (AX)(R9*8), Z3
 	VSUBPD       Z2, Z3, Z2
 	VDIVPD       Z0, Z2, Z2
 	VADDPD       Z2, Z4, Z2
@@ -20019,29 +21387,34 @@ l586:
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
 	VORPS        Z0, Z2, Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l586
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l833
 
-l587:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l588
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l834:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l836
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l837
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l837
+	PREFETCHT1 (BX)(R11*1)
+
+l837:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z0
 	VBROADCASTSD c10000000000000<>+0(SB), Z1
@@ -20095,12 +21468,12 @@ l587:
 	VFMADD213PD  Z5, Z3, Z4
 	VFNMADD213PD Z0, Z3, Z4
 	VFNMADD213PD Z0, Z2, Z4
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
 	VADDPD       Z2, Z0, Z0
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
 	VSUBPD       Z2, Z0, Z2
-	VMOVUPD.Z    (AX)(R8*8), K1, Z3
+	VMOVUPD.Z    (AX)(R9*8), K1, Z3
 	VSUBPD       Z2, Z3, Z2
 	VDIVPD       Z0, Z2, Z2
 	VADDPD       Z2, Z4, Z2
@@ -20119,25 +21492,24 @@ l587:
 	VBROADCASTSD c7ff8000000000001<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
 	VORPS        Z0, Z2, Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VBROADCASTSD c8000000000000000<>+0(SB), Z2
 	VANDPS       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l588:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l836:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l583
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l829
 	VZEROUPPER
 	RET
 
@@ -20153,37 +21525,44 @@ TEXT ·avx512Float64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l589:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l591
+l838:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l840
 
-l590:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l839:
+	TESTQ      SI, SI
+	JZ         l841
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l841
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l841:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
@@ -20348,44 +21727,49 @@ l590:
 	VADDPD       Z4, Z2, Z7
 	VADDPD       Z4, Z3, Z4
 	VBROADCASTSD c0<>+0(SB), Z8
-	VMOVUPS      (AX)(R8*8), Z9
+	VMOVUPS      (AX)(R9*8), Z9
 	VCMPPD       $0x0e, Z8, Z9, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z9
 	VMOVAPD      Z9, K1, Z0
-	VMOVUPS      64(AX)(R8*8), Z10
+	VMOVUPS      64(AX)(R9*8), Z10
 	VCMPPD       $0x0e, Z8, Z10, K1
 	VMOVAPD      Z9, K1, Z1
-	VMOVUPS      128(AX)(R8*8), Z10
+	VMOVUPS      128(AX)(R9*8), Z10
 	VCMPPD       $0x0e, Z8, Z10, K1
 	VMOVAPD      Z9, K1, Z2
-	VMOVUPS      192(AX)(R8*8), Z10
+	VMOVUPS      192(AX)(R9*8), Z10
 	VCMPPD       $0x0e, Z8, Z10, K1
 	VMOVAPD      Z9, K1, Z3
 	VDIVPD       Z5, Z0, Z0
 	VDIVPD       Z6, Z1, Z1
 	VDIVPD       Z7, Z2, Z2
 	VDIVPD       Z4, Z3, Z3
-	VMOVUPS      Z0, (CX)(R8*8)
-	VMOVUPS      Z1, 64(CX)(R8*8)
-	VMOVUPS      Z2, 128(CX)(R8*8)
-	VMOVUPS      Z3, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l590
+	VMOVUPS      Z0, (CX)(R9*8)
+	VMOVUPS      Z1, 64(CX)(R9*8)
+	VMOVUPS      Z2, 128(CX)(R9*8)
+	VMOVUPS      Z3, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l839
 
-l591:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l593
+l840:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l843
 
-l592:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l842:
+	TESTQ      SI, SI
+	JZ         l844
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l844
+	PREFETCHT1 (BX)(R11*1)
+
+l844:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
@@ -20446,30 +21830,35 @@ l592:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPS      (AX)(R8*8), Z3
+	VMOVUPS      (AX)(R9*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
 	VMOVAPD      Z2, K1, Z0
 	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l592
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l842
 
-l593:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l594
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l843:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l845
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l846
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l846
+	PREFETCHT1 (BX)(R11*1)
+
+l846:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
@@ -20530,26 +21919,25 @@ l593:
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VADDPD       Z1, Z0, Z1
 	VBROADCASTSD c0<>+0(SB), Z2
-	VMOVUPD.Z    (AX)(R8*8), K1, Z3
+	VMOVUPD.Z    (AX)(R9*8), K1, Z3
 	VCMPPD       $0x0e, Z2, Z3, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
 	VMOVAPD      Z2, K2, Z0
 	VDIVPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l594:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l845:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l589
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l838
 	VZEROUPPER
 	RET
 
@@ -20565,37 +21953,44 @@ TEXT ·avx512Float64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 224(BX), BX
 	MOVQ t+0(FP), SI
-	MOVQ 200(SI), SI
+	MOVQ 232(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 192(DI), DI
+	MOVQ 200(DI), DI
+	MOVQ t+0(FP), R8
+	MOVQ 192(R8), R8
 
-l595:
-	XORQ R8, R8
-	MOVQ SI, R9
-	SUBQ $0x20, R9
-	CMPQ R8, R9
-	JG   l597
+l847:
+	XORQ R9, R9
+	MOVQ DI, R10
+	SUBQ $0x20, R10
+	CMPQ R9, R10
+	JG   l849
 
-l596:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   64(DX)(R10*1)
-	PREFETCHT1   128(DX)(R10*1)
-	PREFETCHT1   192(DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	PREFETCHT1   64(BX)(R10*1)
-	PREFETCHT1   128(BX)(R10*1)
-	PREFETCHT1   192(BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l848:
+	TESTQ      SI, SI
+	JZ         l850
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	PREFETCHT1 64(DX)(R11*1)
+	PREFETCHT1 128(DX)(R11*1)
+	PREFETCHT1 192(DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l850
+	PREFETCHT1 (BX)(R11*1)
+	PREFETCHT1 64(BX)(R11*1)
+	PREFETCHT1 128(BX)(R11*1)
+	PREFETCHT1 192(BX)(R11*1)
+
+l850:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VORPS        Z1, Z2, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VORPS        Z1, Z3, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VORPS        Z1, Z4, Z1
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z4
 	VMAXPD       Z0, Z4, Z0
@@ -20850,39 +22245,44 @@ l596:
 	VFNMADD213PD Z2, Z7, Z14
 	VFNMADD213PD Z3, Z4, Z15
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMAXPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R8*8), Z2
+	VMOVUPS      64(AX)(R9*8), Z2
 	VMAXPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R8*8), Z3
+	VMOVUPS      128(AX)(R9*8), Z3
 	VMAXPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R8*8), Z4
+	VMOVUPS      192(AX)(R9*8), Z4
 	VMAXPD       Z4, Z0, Z0
 	VADDPD       Z1, Z12, Z1
 	VADDPD       Z2, Z13, Z2
 	VADDPD       Z3, Z14, Z3
 	VADDPD       Z0, Z15, Z0
-	VMOVUPS      Z1, (CX)(R8*8)
-	VMOVUPS      Z2, 64(CX)(R8*8)
-	VMOVUPS      Z3, 128(CX)(R8*8)
-	VMOVUPS      Z0, 192(CX)(R8*8)
-	ADDQ         $0x20, R8
-	CMPQ         R8, R9
-	JLE          l596
+	VMOVUPS      Z1, (CX)(R9*8)
+	VMOVUPS      Z2, 64(CX)(R9*8)
+	VMOVUPS      Z3, 128(CX)(R9*8)
+	VMOVUPS      Z0, 192(CX)(R9*8)
+	ADDQ         $0x20, R9
+	CMPQ         R9, R10
+	JLE          l848
 
-l597:
-	MOVQ SI, R9
-	SUBQ $0x08, R9
-	CMPQ R8, R9
-	JG   l599
+l849:
+	MOVQ DI, R10
+	SUBQ $0x08, R10
+	CMPQ R9, R10
+	JG   l852
 
-l598:
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPS      (AX)(R8*8), Z0
+l851:
+	TESTQ      SI, SI
+	JZ         l853
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l853
+	PREFETCHT1 (BX)(R11*1)
+
+l853:
+	VMOVUPS      (AX)(R9*8), Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
@@ -20976,28 +22376,33 @@ l598:
 	VFNMADD213PD Z0, Z2, Z3
 	VFNMADD213PD Z0, Z1, Z3
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R8*8), Z1
+	VMOVUPS      (AX)(R9*8), Z1
 	VMAXPD       Z1, Z0, Z0
 	VADDPD       Z0, Z3, Z0
-	VMOVUPS      Z0, (CX)(R8*8)
-	ADDQ         $0x08, R8
-	CMPQ         R8, R9
-	JLE          l598
+	VMOVUPS      Z0, (CX)(R9*8)
+	ADDQ         $0x08, R9
+	CMPQ         R9, R10
+	JLE          l851
 
-l599:
-	MOVQ         SI, R9
-	SUBQ         R8, R9
-	TESTQ        R9, R9
-	JZ           l600
-	MOVQ         $-1, R10
-	BZHIQ        R9, R10, R10
-	KMOVW        R10, K1
-	MOVQ         t+0(FP), R10
-	MOVQ         232(R10), R10
-	IMULQ        R8, R10
-	PREFETCHT1   (DX)(R10*1)
-	PREFETCHT1   (BX)(R10*1)
-	VMOVUPD.Z    (AX)(R8*8), K1, Z0
+l852:
+	MOVQ       DI, R10
+	SUBQ       R9, R10
+	TESTQ      R10, R10
+	JZ         l854
+	MOVQ       $-1, R11
+	BZHIQ      R10, R11, R11
+	KMOVW      R11, K1
+	TESTQ      SI, SI
+	JZ         l855
+	MOVQ       SI, R11
+	IMULQ      R9, R11
+	PREFETCHT1 (DX)(R11*1)
+	CMPQ       BX, DX
+	JE         l855
+	PREFETCHT1 (BX)(R11*1)
+
+l855:
+	VMOVUPD.Z    (AX)(R9*8), K1, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VORPS        Z1, Z0, Z0
 	VBROADCASTSD cc0874e9c65eceee0<>+0(SB), Z1
@@ -21091,24 +22496,23 @@ l599:
 	VFNMADD213PD Z0, Z2, Z3
 	VFNMADD213PD Z0, Z1, Z3
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R8*8), K1, Z1
+	VMOVUPD.Z    (AX)(R9*8), K1, Z1
 	VMAXPD       Z1, Z0, Z0
 	VADDPD       Z0, Z3, Z0
-	VMOVUPD      Z0, K1, (CX)(R8*8)
-	ADDQ         R9, R8
+	VMOVUPD      Z0, K1, (CX)(R9*8)
+	ADDQ         R10, R9
 
-l600:
-	MOVQ  t+0(FP), R8
-	MOVQ  208(R8), R8
-	LEAQ  (AX)(R8*8), AX
-	LEAQ  (CX)(R8*8), CX
+l854:
 	MOVQ  t+0(FP), R9
-	MOVQ  232(R9), R9
-	IMULQ R8, R9
-	ADDQ  R9, DX
-	ADDQ  R9, BX
-	DECQ  DI
-	JG    l595
+	MOVQ  208(R9), R9
+	LEAQ  (AX)(R9*8), AX
+	LEAQ  (CX)(R9*8), CX
+	MOVQ  SI, R10
+	IMULQ R9, R10
+	ADDQ  R10, DX
+	ADDQ  R10, BX
+	DECQ  R8
+	JG    l847
 	VZEROUPPER
 	RET
 
@@ -21144,101 +22548,117 @@ TEXT ·avx512Float64FunctionSub(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l601:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l603
+l856:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l858
 
-l602:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VSUBPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VSUBPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VSUBPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l602
+l857:
+	TESTQ      DI, DI
+	JZ         l859
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l859
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l603:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l605
+l859:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*8), Z1
+	VMOVUPS 64(CX)(R10*8), Z2
+	VSUBPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*8), Z2
+	VMOVUPS 128(CX)(R10*8), Z3
+	VSUBPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*8), Z3
+	VMOVUPS 192(CX)(R10*8), Z4
+	VSUBPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*8)
+	VMOVUPS Z1, 64(DX)(R10*8)
+	VMOVUPS Z2, 128(DX)(R10*8)
+	VMOVUPS Z3, 192(DX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l857
 
-l604:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l604
+l858:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l861
 
-l605:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l606
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VSUBPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
+l860:
+	TESTQ      DI, DI
+	JZ         l862
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l862
+	PREFETCHT1 (SI)(R12*1)
 
-l606:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l862:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VSUBPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l860
+
+l861:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l863
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l864
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l864
+	PREFETCHT1 (SI)(R12*1)
+
+l864:
+	VMOVUPD.Z (AX)(R10*8), K1, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VSUBPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R10*8)
+	ADDQ      R11, R10
+
+l863:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l601
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l856
 	VZEROUPPER
 	RET
 
@@ -21256,98 +22676,112 @@ TEXT ·avx512Float64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l607:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l609
-
-l608:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l865:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VSUBPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*8), Z2
-	VSUBPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VSUBPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VSUBPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z0, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l608
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l867
 
-l609:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l611
+l866:
+	TESTQ      DI, DI
+	JZ         l868
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l868
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l610:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l610
+l868:
+	VMOVUPS (AX)(R10*8), Z1
+	VSUBPD  Z1, Z0, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VSUBPD  Z2, Z0, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VSUBPD  Z3, Z0, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VSUBPD  Z4, Z0, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l866
 
-l611:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l612
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l867:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l870
 
-l612:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l869:
+	TESTQ      DI, DI
+	JZ         l871
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l871
+	PREFETCHT1 (SI)(R12*1)
+
+l871:
+	VMOVUPS (AX)(R10*8), Z1
+	VSUBPD  Z1, Z0, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l869
+
+l870:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l872
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l873
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l873
+	PREFETCHT1 (SI)(R12*1)
+
+l873:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VSUBPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l872:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l607
+	DECQ  R9
+	JG    l865
 	VZEROUPPER
 	RET
 
@@ -21365,98 +22799,112 @@ TEXT ·avx512Float64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l613:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l615
+l874:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l876
 
-l614:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VSUBPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VSUBPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VSUBPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l614
+l875:
+	TESTQ      DI, DI
+	JZ         l877
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l877
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l615:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l617
+l877:
+	VMOVUPS (AX)(R10*8), Z1
+	VSUBPD  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VSUBPD  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VSUBPD  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VSUBPD  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l875
 
-l616:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l616
+l876:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l879
 
-l617:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l618
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VSUBPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l878:
+	TESTQ      DI, DI
+	JZ         l880
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l880
+	PREFETCHT1 (SI)(R12*1)
 
-l618:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l880:
+	VMOVUPS (AX)(R10*8), Z1
+	VSUBPD  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l878
+
+l879:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l881
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l882
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l882
+	PREFETCHT1 (SI)(R12*1)
+
+l882:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VSUBPD    Z0, Z1, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l881:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l613
+	DECQ  R9
+	JG    l874
 	VZEROUPPER
 	RET
 
@@ -21474,101 +22922,117 @@ TEXT ·avx512Float64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l619:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l621
+l883:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l885
 
-l620:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VDIVPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VDIVPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VDIVPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VDIVPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l620
+l884:
+	TESTQ      DI, DI
+	JZ         l886
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l886
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l621:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l623
+l886:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VDIVPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*8), Z1
+	VMOVUPS 64(CX)(R10*8), Z2
+	VDIVPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*8), Z2
+	VMOVUPS 128(CX)(R10*8), Z3
+	VDIVPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*8), Z3
+	VMOVUPS 192(CX)(R10*8), Z4
+	VDIVPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*8)
+	VMOVUPS Z1, 64(DX)(R10*8)
+	VMOVUPS Z2, 128(DX)(R10*8)
+	VMOVUPS Z3, 192(DX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l884
 
-l622:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VDIVPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l622
+l885:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l888
 
-l623:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l624
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VDIVPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
+l887:
+	TESTQ      DI, DI
+	JZ         l889
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l889
+	PREFETCHT1 (SI)(R12*1)
 
-l624:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l889:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VDIVPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l887
+
+l888:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l890
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l891
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l891
+	PREFETCHT1 (SI)(R12*1)
+
+l891:
+	VMOVUPD.Z (AX)(R10*8), K1, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VDIVPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R10*8)
+	ADDQ      R11, R10
+
+l890:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l619
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l883
 	VZEROUPPER
 	RET
 
@@ -21586,98 +23050,112 @@ TEXT ·avx512Float64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l625:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l627
-
-l626:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
+l892:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VDIVPD       Z1, Z0, Z1
-	VMOVUPS      64(AX)(R9*8), Z2
-	VDIVPD       Z2, Z0, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VDIVPD       Z3, Z0, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VDIVPD       Z4, Z0, Z0
-	VMOVUPS      Z1, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z0, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l626
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l894
 
-l627:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l629
+l893:
+	TESTQ      DI, DI
+	JZ         l895
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l895
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l628:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l628
+l895:
+	VMOVUPS (AX)(R10*8), Z1
+	VDIVPD  Z1, Z0, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VDIVPD  Z2, Z0, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VDIVPD  Z3, Z0, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VDIVPD  Z4, Z0, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l893
 
-l629:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l630
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l894:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l897
 
-l630:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l896:
+	TESTQ      DI, DI
+	JZ         l898
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l898
+	PREFETCHT1 (SI)(R12*1)
+
+l898:
+	VMOVUPS (AX)(R10*8), Z1
+	VDIVPD  Z1, Z0, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l896
+
+l897:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l899
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l900
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l900
+	PREFETCHT1 (SI)(R12*1)
+
+l900:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VDIVPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l899:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l625
+	DECQ  R9
+	JG    l892
 	VZEROUPPER
 	RET
 
@@ -21695,98 +23173,112 @@ TEXT ·avx512Float64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l631:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l633
+l901:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l903
 
-l632:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VDIVPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VDIVPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VDIVPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l632
+l902:
+	TESTQ      DI, DI
+	JZ         l904
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l904
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l633:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l635
+l904:
+	VMOVUPS (AX)(R10*8), Z1
+	VDIVPD  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VDIVPD  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VDIVPD  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VDIVPD  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l902
 
-l634:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l634
+l903:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l906
 
-l635:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l636
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VDIVPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l905:
+	TESTQ      DI, DI
+	JZ         l907
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l907
+	PREFETCHT1 (SI)(R12*1)
 
-l636:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l907:
+	VMOVUPS (AX)(R10*8), Z1
+	VDIVPD  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l905
+
+l906:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l908
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l909
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l909
+	PREFETCHT1 (SI)(R12*1)
+
+l909:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VDIVPD    Z0, Z1, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l908:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l631
+	DECQ  R9
+	JG    l901
 	VZEROUPPER
 	RET
 
@@ -21804,110 +23296,126 @@ TEXT ·avx512Float64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l637:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l639
+l910:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l912
 
-l638:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l911:
+	TESTQ      DI, DI
+	JZ         l913
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l913
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l913:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
+	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z4
 	VCMPPD       $0x0e, Z3, Z4, K1
 	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l638
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l911
 
-l639:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l641
+l912:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l915
 
-l640:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l914:
+	TESTQ      DI, DI
+	JZ         l916
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l916
+	PREFETCHT1 (SI)(R12*1)
+
+l916:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l640
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l914
 
-l641:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l642
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l915:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l917
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l918
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l918
+	PREFETCHT1 (SI)(R12*1)
+
+l918:
+	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l642:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l917:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l637
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l910
 	VZEROUPPER
 	RET
 
@@ -21925,107 +23433,121 @@ TEXT ·avx512Float64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l643:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l645
+l919:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l921
 
-l644:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
+l920:
+	TESTQ      DI, DI
+	JZ         l922
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l922
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l922:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x0e, Z1, Z0, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z3, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z4, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z5, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l644
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x0e, Z3, Z0, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x0e, Z4, Z0, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x0e, Z5, Z0, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z2, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l920
 
-l645:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l647
+l921:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l924
 
-l646:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l646
+l923:
+	TESTQ      DI, DI
+	JZ         l925
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l925
+	PREFETCHT1 (SI)(R12*1)
 
-l647:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l648
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K2
+l925:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x0e, Z1, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l923
+
+l924:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l926
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l927
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l927
+	PREFETCHT1 (SI)(R12*1)
+
+l927:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VCMPPD       $0x0e, Z1, Z0, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l648:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l926:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l643
+	DECQ  R9
+	JG    l919
 	VZEROUPPER
 	RET
 
@@ -22043,107 +23565,121 @@ TEXT ·avx512Float64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l649:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l651
-
-l650:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x0e, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l650
-
-l651:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l653
-
-l652:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l928:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l930
+
+l929:
+	TESTQ      DI, DI
+	JZ         l931
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l931
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l931:
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l652
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x0e, Z0, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x0e, Z0, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x0e, Z0, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z2, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l929
 
-l653:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l654
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l930:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l933
+
+l932:
+	TESTQ      DI, DI
+	JZ         l934
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l934
+	PREFETCHT1 (SI)(R12*1)
+
+l934:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l932
+
+l933:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l935
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l936
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l936
+	PREFETCHT1 (SI)(R12*1)
+
+l936:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l654:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l935:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l649
+	DECQ  R9
+	JG    l928
 	VZEROUPPER
 	RET
 
@@ -22161,143 +23697,159 @@ TEXT ·avx512Float64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l655:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l657
+l937:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l939
 
-l656:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l938:
+	TESTQ      DI, DI
+	JZ         l940
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l940
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l940:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
+	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z3
 	VCMPPD       $0x0e, Z2, Z3, K1
 	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z4
 	VCMPPD       $0x0e, Z3, Z4, K1
 	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z5
 	VCMPPD       $0x0e, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      (CX)(R9*8), Z4
-	VMOVUPS      (AX)(R9*8), Z5
+	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (AX)(R10*8), Z5
 	VCMPPD       $0x00, Z4, Z5, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z5
 	VMOVAPD.Z    Z5, K1, Z4
-	VMOVUPS      64(CX)(R9*8), Z6
-	VMOVUPS      64(AX)(R9*8), Z7
+	VMOVUPS      64(CX)(R10*8), Z6
+	VMOVUPS      64(AX)(R10*8), Z7
 	VCMPPD       $0x00, Z6, Z7, K1
 	VMOVAPD.Z    Z5, K1, Z6
-	VMOVUPS      128(CX)(R9*8), Z7
-	VMOVUPS      128(AX)(R9*8), Z8
+	VMOVUPS      128(CX)(R10*8), Z7
+	VMOVUPS      128(AX)(R10*8), Z8
 	VCMPPD       $0x00, Z7, Z8, K1
 	VMOVAPD.Z    Z5, K1, Z7
-	VMOVUPS      192(CX)(R9*8), Z8
-	VMOVUPS      192(AX)(R9*8), Z9
+	VMOVUPS      192(CX)(R10*8), Z8
+	VMOVUPS      192(AX)(R10*8), Z9
 	VCMPPD       $0x00, Z8, Z9, K1
 	VMOVAPD.Z    Z5, K1, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l656
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l938
 
-l657:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l659
+l939:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l942
 
-l658:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l941:
+	TESTQ      DI, DI
+	JZ         l943
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l943
+	PREFETCHT1 (SI)(R12*1)
+
+l943:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      (CX)(R9*8), Z1
-	VMOVUPS      (AX)(R9*8), Z2
+	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (AX)(R10*8), Z2
 	VCMPPD       $0x00, Z1, Z2, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l658
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l941
 
-l659:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l660
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l942:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l944
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l945
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l945
+	PREFETCHT1 (SI)(R12*1)
+
+l945:
+	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
 	VCMPPD       $0x00, Z1, Z2, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l660:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l944:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l655
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l937
 	VZEROUPPER
 	RET
 
@@ -22315,137 +23867,148 @@ TEXT ·avx512Float64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l661:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l663
+l946:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l948
 
-l662:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
+l947:
+	TESTQ      DI, DI
+	JZ         l949
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l949
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l949:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x0e, Z1, Z0, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z3, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z4, Z1, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z5, Z1, K1
 	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      (AX)(R9*8), Z2
-	VBROADCASTSD (DX), Z5
-	VCMPPD       $0x00, Z2, Z5, K1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x0e, Z3, Z0, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x0e, Z4, Z0, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x0e, Z5, Z0, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      (AX)(R10*8), Z5
+	VCMPPD       $0x00, Z5, Z0, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z6
-	VMOVAPD.Z    Z6, K1, Z2
-	VMOVUPS      64(AX)(R9*8), Z7
-	VCMPPD       $0x00, Z7, Z5, K1
-	VMOVAPD.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R9*8), Z8
-	VCMPPD       $0x00, Z8, Z5, K1
-	VMOVAPD.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R9*8), Z9
-	VCMPPD       $0x00, Z9, Z5, K1
 	VMOVAPD.Z    Z6, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z7, Z3, Z2
-	VORPS        Z8, Z4, Z3
+	VMOVUPS      64(AX)(R10*8), Z7
+	VCMPPD       $0x00, Z7, Z0, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*8), Z8
+	VCMPPD       $0x00, Z8, Z0, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*8), Z9
+	VCMPPD       $0x00, Z9, Z0, K1
+	VMOVAPD.Z    Z6, K1, Z6
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l662
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z2, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l947
 
-l663:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l665
+l948:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l951
 
-l664:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      (AX)(R9*8), Z1
-	VBROADCASTSD (DX), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
+l950:
+	TESTQ      DI, DI
+	JZ         l952
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l952
+	PREFETCHT1 (SI)(R12*1)
+
+l952:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x0e, Z1, Z0, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l664
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z2, Z0, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l950
 
-l665:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l666
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VCMPPD       $0x0e, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
-	VBROADCASTSD (DX), Z2
-	VCMPPD       $0x00, Z1, Z2, K2
+l951:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l953
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l954
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l954
+	PREFETCHT1 (SI)(R12*1)
+
+l954:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VCMPPD       $0x0e, Z1, Z0, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K2, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VCMPPD       $0x00, Z2, Z0, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l666:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l953:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l661
+	DECQ  R9
+	JG    l946
 	VZEROUPPER
 	RET
 
@@ -22463,137 +24026,148 @@ TEXT ·avx512Float64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l667:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l669
-
-l668:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x0e, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x0e, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x0e, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x0e, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VBROADCASTSD (DX), Z5
-	VMOVUPS      (AX)(R9*8), Z2
-	VCMPPD       $0x00, Z5, Z2, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z6
-	VMOVAPD.Z    Z6, K1, Z2
-	VMOVUPS      64(AX)(R9*8), Z7
-	VCMPPD       $0x00, Z5, Z7, K1
-	VMOVAPD.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R9*8), Z8
-	VCMPPD       $0x00, Z5, Z8, K1
-	VMOVAPD.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R9*8), Z9
-	VCMPPD       $0x00, Z5, Z9, K1
-	VMOVAPD.Z    Z6, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z7, Z3, Z2
-	VORPS        Z8, Z4, Z3
-	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l668
-
-l669:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l671
-
-l670:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l955:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l957
+
+l956:
+	TESTQ      DI, DI
+	JZ         l958
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l958
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l958:
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x0e, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x0e, Z0, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x0e, Z0, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x0e, Z0, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      (AX)(R10*8), Z5
+	VCMPPD       $0x00, Z0, Z5, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z6
+	VMOVAPD.Z    Z6, K1, Z5
+	VMOVUPS      64(AX)(R10*8), Z7
+	VCMPPD       $0x00, Z0, Z7, K1
+	VMOVAPD.Z    Z6, K1, Z7
+	VMOVUPS      128(AX)(R10*8), Z8
+	VCMPPD       $0x00, Z0, Z8, K1
+	VMOVAPD.Z    Z6, K1, Z8
+	VMOVUPS      192(AX)(R10*8), Z9
+	VCMPPD       $0x00, Z0, Z9, K1
+	VMOVAPD.Z    Z6, K1, Z6
+	VORPS        Z5, Z1, Z1
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z2, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l956
+
+l957:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l960
+
+l959:
+	TESTQ      DI, DI
+	JZ         l961
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l961
+	PREFETCHT1 (SI)(R12*1)
+
+l961:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x0e, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l670
+	VMOVUPS      (AX)(R10*8), Z2
+	VCMPPD       $0x00, Z0, Z2, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l959
 
-l671:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l672
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l960:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l962
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l963
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l963
+	PREFETCHT1 (SI)(R12*1)
+
+l963:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x0e, Z0, Z1, K2
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K2, Z0
-	VBROADCASTSD (DX), Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
-	VCMPPD       $0x00, Z1, Z2, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K2, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VCMPPD       $0x00, Z0, Z2, K2
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
+	VMOVAPD.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l672:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l962:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l667
+	DECQ  R9
+	JG    l955
 	VZEROUPPER
 	RET
 
@@ -22611,101 +24185,117 @@ TEXT ·avx512Float64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l673:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l675
+l964:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l966
 
-l674:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VADDPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VADDPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VADDPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l674
+l965:
+	TESTQ      DI, DI
+	JZ         l967
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l967
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l675:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l677
+l967:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*8), Z1
+	VMOVUPS 64(CX)(R10*8), Z2
+	VADDPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*8), Z2
+	VMOVUPS 128(CX)(R10*8), Z3
+	VADDPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*8), Z3
+	VMOVUPS 192(CX)(R10*8), Z4
+	VADDPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*8)
+	VMOVUPS Z1, 64(DX)(R10*8)
+	VMOVUPS Z2, 128(DX)(R10*8)
+	VMOVUPS Z3, 192(DX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l965
 
-l676:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l676
+l966:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l969
 
-l677:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l678
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VADDPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
+l968:
+	TESTQ      DI, DI
+	JZ         l970
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l970
+	PREFETCHT1 (SI)(R12*1)
 
-l678:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l970:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VADDPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l968
+
+l969:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l971
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l972
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l972
+	PREFETCHT1 (SI)(R12*1)
+
+l972:
+	VMOVUPD.Z (AX)(R10*8), K1, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VADDPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R10*8)
+	ADDQ      R11, R10
+
+l971:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l673
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l964
 	VZEROUPPER
 	RET
 
@@ -22723,98 +24313,112 @@ TEXT ·avx512Float64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l679:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l681
+l973:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l975
 
-l680:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VADDPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VADDPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VADDPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VADDPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l680
+l974:
+	TESTQ      DI, DI
+	JZ         l976
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l976
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l681:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l683
+l976:
+	VMOVUPS (AX)(R10*8), Z1
+	VADDPD  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VADDPD  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VADDPD  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VADDPD  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l974
 
-l682:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VADDPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l682
+l975:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l978
 
-l683:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l684
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VADDPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l977:
+	TESTQ      DI, DI
+	JZ         l979
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l979
+	PREFETCHT1 (SI)(R12*1)
 
-l684:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l979:
+	VMOVUPS (AX)(R10*8), Z1
+	VADDPD  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l977
+
+l978:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l980
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l981
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l981
+	PREFETCHT1 (SI)(R12*1)
+
+l981:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VADDPD    Z0, Z1, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l980:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l679
+	DECQ  R9
+	JG    l973
 	VZEROUPPER
 	RET
 
@@ -22832,101 +24436,117 @@ TEXT ·avx512Float64FunctionMul(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l685:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l687
+l982:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l984
 
-l686:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VMULPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VMULPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VMULPD     Z4, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l686
+l983:
+	TESTQ      DI, DI
+	JZ         l985
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l985
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l687:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l689
+l985:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*8), Z1
+	VMOVUPS 64(CX)(R10*8), Z2
+	VMULPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*8), Z2
+	VMOVUPS 128(CX)(R10*8), Z3
+	VMULPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*8), Z3
+	VMOVUPS 192(CX)(R10*8), Z4
+	VMULPD  Z4, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*8)
+	VMOVUPS Z1, 64(DX)(R10*8)
+	VMOVUPS Z2, 128(DX)(R10*8)
+	VMOVUPS Z3, 192(DX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l983
 
-l688:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l688
+l984:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l987
 
-l689:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l690
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VMULPD     Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
+l986:
+	TESTQ      DI, DI
+	JZ         l988
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l988
+	PREFETCHT1 (SI)(R12*1)
 
-l690:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l988:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMULPD  Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l986
+
+l987:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l989
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l990
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l990
+	PREFETCHT1 (SI)(R12*1)
+
+l990:
+	VMOVUPD.Z (AX)(R10*8), K1, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VMULPD    Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R10*8)
+	ADDQ      R11, R10
+
+l989:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l685
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l982
 	VZEROUPPER
 	RET
 
@@ -22944,98 +24564,112 @@ TEXT ·avx512Float64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l691:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l693
+l991:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l993
 
-l692:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VMULPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VMULPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VMULPD       Z1, Z4, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l692
+l992:
+	TESTQ      DI, DI
+	JZ         l994
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l994
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l693:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l695
+l994:
+	VMOVUPS (AX)(R10*8), Z1
+	VMULPD  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VMULPD  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VMULPD  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VMULPD  Z0, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l992
 
-l694:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l694
+l993:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l996
 
-l695:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l696
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VMULPD       Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l995:
+	TESTQ      DI, DI
+	JZ         l997
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l997
+	PREFETCHT1 (SI)(R12*1)
 
-l696:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l997:
+	VMOVUPS (AX)(R10*8), Z1
+	VMULPD  Z0, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l995
+
+l996:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l998
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l999
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l999
+	PREFETCHT1 (SI)(R12*1)
+
+l999:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VMULPD    Z0, Z1, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l998:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l691
+	DECQ  R9
+	JG    l991
 	VZEROUPPER
 	RET
 
@@ -23053,110 +24687,126 @@ TEXT ·avx512Float64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l697:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l699
+l1000:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1002
 
-l698:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l1001:
+	TESTQ      DI, DI
+	JZ         l1003
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1003
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1003:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x00, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
+	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z3
 	VCMPPD       $0x00, Z2, Z3, K1
 	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z4
 	VCMPPD       $0x00, Z3, Z4, K1
 	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z5
 	VCMPPD       $0x00, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l698
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1001
 
-l699:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l701
+l1002:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1005
 
-l700:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l1004:
+	TESTQ      DI, DI
+	JZ         l1006
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1006
+	PREFETCHT1 (SI)(R12*1)
+
+l1006:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x00, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l700
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1004
 
-l701:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l702
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l1005:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1007
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1008
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1008
+	PREFETCHT1 (SI)(R12*1)
+
+l1008:
+	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x00, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l702:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1007:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l697
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1000
 	VZEROUPPER
 	RET
 
@@ -23174,107 +24824,121 @@ TEXT ·avx512Float64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l703:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l705
-
-l704:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x00, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x00, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x00, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x00, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l704
-
-l705:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l707
-
-l706:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l1009:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1011
+
+l1010:
+	TESTQ      DI, DI
+	JZ         l1012
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1012
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1012:
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x00, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l706
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x00, Z0, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x00, Z0, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x00, Z0, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z2, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1010
 
-l707:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l708
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l1011:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1014
+
+l1013:
+	TESTQ      DI, DI
+	JZ         l1015
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1015
+	PREFETCHT1 (SI)(R12*1)
+
+l1015:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x00, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1013
+
+l1014:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1016
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1017
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1017
+	PREFETCHT1 (SI)(R12*1)
+
+l1017:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x00, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l708:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1016:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l703
+	DECQ  R9
+	JG    l1009
 	VZEROUPPER
 	RET
 
@@ -23292,110 +24956,126 @@ TEXT ·avx512Float64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l709:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l711
+l1018:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1020
 
-l710:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l1019:
+	TESTQ      DI, DI
+	JZ         l1021
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1021
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1021:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x04, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
 	VMOVAPD.Z    Z1, K1, Z0
-	VMOVUPS      64(CX)(R9*8), Z2
-	VMOVUPS      64(AX)(R9*8), Z3
+	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z3
 	VCMPPD       $0x04, Z2, Z3, K1
 	VMOVAPD.Z    Z1, K1, Z2
-	VMOVUPS      128(CX)(R9*8), Z3
-	VMOVUPS      128(AX)(R9*8), Z4
+	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z4
 	VCMPPD       $0x04, Z3, Z4, K1
 	VMOVAPD.Z    Z1, K1, Z3
-	VMOVUPS      192(CX)(R9*8), Z4
-	VMOVUPS      192(AX)(R9*8), Z5
+	VMOVUPS      192(CX)(R10*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z5
 	VCMPPD       $0x04, Z4, Z5, K1
 	VMOVAPD.Z    Z1, K1, Z1
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z2, 64(DX)(R9*8)
-	VMOVUPS      Z3, 128(DX)(R9*8)
-	VMOVUPS      Z1, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l710
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z2, 64(DX)(R10*8)
+	VMOVUPS      Z3, 128(DX)(R10*8)
+	VMOVUPS      Z1, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1019
 
-l711:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l713
+l1020:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1023
 
-l712:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (CX)(R9*8), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+l1022:
+	TESTQ      DI, DI
+	JZ         l1024
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1024
+	PREFETCHT1 (SI)(R12*1)
+
+l1024:
+	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x04, Z0, Z1, K1
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l712
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1022
 
-l713:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l714
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (CX)(R9*8), K1, Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l1023:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1025
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1026
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1026
+	PREFETCHT1 (SI)(R12*1)
+
+l1026:
+	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x04, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l714:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1025:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l709
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1018
 	VZEROUPPER
 	RET
 
@@ -23413,107 +25093,121 @@ TEXT ·avx512Float64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l715:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l717
-
-l716:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z0
-	VCMPPD       $0x04, Z1, Z0, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R9*8), Z3
-	VCMPPD       $0x04, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R9*8), Z4
-	VCMPPD       $0x04, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R9*8), Z5
-	VCMPPD       $0x04, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z3, 64(CX)(R9*8)
-	VMOVUPS      Z4, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l716
-
-l717:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l719
-
-l718:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
+l1027:
+	XORQ         R10, R10
 	VBROADCASTSD (DX), Z0
-	VMOVUPS      (AX)(R9*8), Z1
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1029
+
+l1028:
+	TESTQ      DI, DI
+	JZ         l1030
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1030
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1030:
+	VMOVUPS      (AX)(R10*8), Z1
 	VCMPPD       $0x04, Z0, Z1, K1
-	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l718
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z2
+	VMOVAPD.Z    Z2, K1, Z1
+	VMOVUPS      64(AX)(R10*8), Z3
+	VCMPPD       $0x04, Z0, Z3, K1
+	VMOVAPD.Z    Z2, K1, Z3
+	VMOVUPS      128(AX)(R10*8), Z4
+	VCMPPD       $0x04, Z0, Z4, K1
+	VMOVAPD.Z    Z2, K1, Z4
+	VMOVUPS      192(AX)(R10*8), Z5
+	VCMPPD       $0x04, Z0, Z5, K1
+	VMOVAPD.Z    Z2, K1, Z2
+	VMOVUPS      Z1, (CX)(R10*8)
+	VMOVUPS      Z3, 64(CX)(R10*8)
+	VMOVUPS      Z4, 128(CX)(R10*8)
+	VMOVUPS      Z2, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1028
 
-l719:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l720
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VBROADCASTSD (DX), Z0
-	VMOVUPD.Z    (AX)(R9*8), K1, Z1
+l1029:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1032
+
+l1031:
+	TESTQ      DI, DI
+	JZ         l1033
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1033
+	PREFETCHT1 (SI)(R12*1)
+
+l1033:
+	VMOVUPS      (AX)(R10*8), Z1
+	VCMPPD       $0x04, Z0, Z1, K1
+	VBROADCASTSD c3ff0000000000000<>+0(SB), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      Z1, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1031
+
+l1032:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1034
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1035
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1035
+	PREFETCHT1 (SI)(R12*1)
+
+l1035:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z1
 	VCMPPD       $0x04, Z0, Z1, K2
 	VBROADCASTSD c3ff0000000000000<>+0(SB), Z0
 	VMOVAPD.Z    Z0, K2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l720:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1034:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l715
+	DECQ  R9
+	JG    l1027
 	VZEROUPPER
 	RET
 
@@ -23531,52 +25225,59 @@ TEXT ·avx512Float64FunctionMaximum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l721:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l723
+l1036:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1038
 
-l722:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (CX)(R9*8), Z1
+l1037:
+	TESTQ      DI, DI
+	JZ         l1039
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1039
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1039:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (CX)(R10*8), Z1
 	VMAXPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z1
-	VMOVUPS      64(CX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z1
+	VMOVUPS      64(CX)(R10*8), Z2
 	VMAXPD       Z2, Z1, Z1
-	VMOVUPS      128(AX)(R9*8), Z2
-	VMOVUPS      128(CX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z2
+	VMOVUPS      128(CX)(R10*8), Z3
 	VMAXPD       Z3, Z2, Z2
-	VMOVUPS      192(AX)(R9*8), Z3
-	VMOVUPS      192(CX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z3
+	VMOVUPS      192(CX)(R10*8), Z4
 	VMAXPD       Z4, Z3, Z3
-	VMOVUPS      (CX)(R9*8), Z4
-	VMOVUPS      (AX)(R9*8), Z5
+	VMOVUPS      (CX)(R10*8), Z4
+	VMOVUPS      (AX)(R10*8), Z5
 	VMAXPD       Z5, Z4, Z4
-	VMOVUPS      64(CX)(R9*8), Z5
-	VMOVUPS      64(AX)(R9*8), Z6
+	VMOVUPS      64(CX)(R10*8), Z5
+	VMOVUPS      64(AX)(R10*8), Z6
 	VMAXPD       Z6, Z5, Z5
-	VMOVUPS      128(CX)(R9*8), Z6
-	VMOVUPS      128(AX)(R9*8), Z7
+	VMOVUPS      128(CX)(R10*8), Z6
+	VMOVUPS      128(AX)(R10*8), Z7
 	VMAXPD       Z7, Z6, Z6
-	VMOVUPS      192(CX)(R9*8), Z7
-	VMOVUPS      192(AX)(R9*8), Z8
+	VMOVUPS      192(CX)(R10*8), Z7
+	VMOVUPS      192(AX)(R10*8), Z8
 	VMAXPD       Z8, Z7, Z7
 	VORPS        Z4, Z0, Z8
 	VORPS        Z5, Z1, Z9
@@ -23595,82 +25296,91 @@ l722:
 	VXORPS       Z1, Z9, Z1
 	VXORPS       Z2, Z10, Z2
 	VXORPS       Z3, Z11, Z3
-	VMOVUPS      Z0, (DX)(R9*8)
-	VMOVUPS      Z1, 64(DX)(R9*8)
-	VMOVUPS      Z2, 128(DX)(R9*8)
-	VMOVUPS      Z3, 192(DX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l722
+	VMOVUPS      Z0, (DX)(R10*8)
+	VMOVUPS      Z1, 64(DX)(R10*8)
+	VMOVUPS      Z2, 128(DX)(R10*8)
+	VMOVUPS      Z3, 192(DX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1037
 
-l723:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l725
+l1038:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1041
 
-l724:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VMOVUPS      (CX)(R9*8), Z1
+l1040:
+	TESTQ      DI, DI
+	JZ         l1042
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1042
+	PREFETCHT1 (SI)(R12*1)
+
+l1042:
+	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (CX)(R10*8), Z1
 	VMAXPD       Z1, Z0, Z0
-	VMOVUPS      (CX)(R9*8), Z1
-	VMOVUPS      (AX)(R9*8), Z2
+	VMOVUPS      (CX)(R10*8), Z1
+	VMOVUPS      (AX)(R10*8), Z2
 	VMAXPD       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (DX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l724
+	VMOVUPS      Z0, (DX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1040
 
-l725:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l726
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
+l1041:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1043
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1044
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1044
+	PREFETCHT1 (SI)(R12*1)
+
+l1044:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
 	VMAXPD       Z1, Z0, Z0
-	VMOVUPD.Z    (CX)(R9*8), K1, Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
 	VMAXPD       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (DX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (DX)(R10*8)
+	ADDQ         R11, R10
 
-l726:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1043:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l721
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1036
 	VZEROUPPER
 	RET
 
@@ -23688,46 +25398,53 @@ TEXT ·avx512Float64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l727:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l729
+l1045:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1047
 
-l728:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l1046:
+	TESTQ      DI, DI
+	JZ         l1048
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1048
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
+
+l1048:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VMAXPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
+	VMOVUPS      64(AX)(R10*8), Z2
 	VMAXPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
+	VMOVUPS      128(AX)(R10*8), Z3
 	VMAXPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
+	VMOVUPS      192(AX)(R10*8), Z4
 	VMAXPD       Z1, Z4, Z1
 	VBROADCASTSD (DX), Z4
-	VMOVUPS      (AX)(R9*8), Z5
+	VMOVUPS      (AX)(R10*8), Z5
 	VMAXPD       Z5, Z4, Z5
-	VMOVUPS      64(AX)(R9*8), Z6
+	VMOVUPS      64(AX)(R10*8), Z6
 	VMAXPD       Z6, Z4, Z6
-	VMOVUPS      128(AX)(R9*8), Z7
+	VMOVUPS      128(AX)(R10*8), Z7
 	VMAXPD       Z7, Z4, Z7
-	VMOVUPS      192(AX)(R9*8), Z8
+	VMOVUPS      192(AX)(R10*8), Z8
 	VMAXPD       Z8, Z4, Z4
 	VORPS        Z5, Z0, Z8
 	VORPS        Z6, Z2, Z9
@@ -23746,82 +25463,91 @@ l728:
 	VXORPS       Z2, Z9, Z2
 	VXORPS       Z3, Z10, Z3
 	VXORPS       Z1, Z11, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l728
+	VMOVUPS      Z0, (CX)(R10*8)
+	VMOVUPS      Z2, 64(CX)(R10*8)
+	VMOVUPS      Z3, 128(CX)(R10*8)
+	VMOVUPS      Z1, 192(CX)(R10*8)
+	ADDQ         $0x20, R10
+	CMPQ         R10, R11
+	JLE          l1046
 
-l729:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l731
+l1047:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1050
 
-l730:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
+l1049:
+	TESTQ      DI, DI
+	JZ         l1051
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1051
+	PREFETCHT1 (SI)(R12*1)
+
+l1051:
+	VMOVUPS      (AX)(R10*8), Z0
 	VBROADCASTSD (DX), Z1
 	VMAXPD       Z1, Z0, Z0
 	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z2
+	VMOVUPS      (AX)(R10*8), Z2
 	VMAXPD       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l730
+	VMOVUPS      Z0, (CX)(R10*8)
+	ADDQ         $0x08, R10
+	CMPQ         R10, R11
+	JLE          l1049
 
-l731:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l732
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
+l1050:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1052
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1053
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1053
+	PREFETCHT1 (SI)(R12*1)
+
+l1053:
+	VMOVUPD.Z    (AX)(R10*8), K1, Z0
 	VBROADCASTSD (DX), Z1
 	VMAXPD       Z1, Z0, Z0
 	VBROADCASTSD (DX), Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
+	VMOVUPD.Z    (AX)(R10*8), K1, Z2
 	VMAXPD       Z2, Z1, Z1
 	VORPS        Z1, Z0, Z2
 	VXORPS       Z1, Z0, Z0
 	VBROADCASTSD c8000000000000000<>+0(SB), Z1
 	VANDPS       Z1, Z0, Z0
 	VXORPS       Z0, Z2, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+	VMOVUPD      Z0, K1, (CX)(R10*8)
+	ADDQ         R11, R10
 
-l732:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1052:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l727
+	DECQ  R9
+	JG    l1045
 	VZEROUPPER
 	RET
 
@@ -23839,125 +25565,141 @@ TEXT ·avx512Float64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l733:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l735
+l1054:
+	XORQ R10, R10
+	MOVQ R8, R11
+	SUBQ $0x20, R11
+	CMPQ R10, R11
+	JG   l1056
 
-l734:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 64(BX)(R11*1)
-	PREFETCHT1 128(BX)(R11*1)
-	PREFETCHT1 192(BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	PREFETCHT1 64(SI)(R11*1)
-	PREFETCHT1 128(SI)(R11*1)
-	PREFETCHT1 192(SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMINPD     Z1, Z0, Z0
-	VMOVUPS    64(AX)(R9*8), Z1
-	VMOVUPS    64(CX)(R9*8), Z2
-	VMINPD     Z2, Z1, Z1
-	VMOVUPS    128(AX)(R9*8), Z2
-	VMOVUPS    128(CX)(R9*8), Z3
-	VMINPD     Z3, Z2, Z2
-	VMOVUPS    192(AX)(R9*8), Z3
-	VMOVUPS    192(CX)(R9*8), Z4
-	VMINPD     Z4, Z3, Z3
-	VMOVUPS    (CX)(R9*8), Z4
-	VMOVUPS    (AX)(R9*8), Z5
-	VMINPD     Z5, Z4, Z4
-	VMOVUPS    64(CX)(R9*8), Z5
-	VMOVUPS    64(AX)(R9*8), Z6
-	VMINPD     Z6, Z5, Z5
-	VMOVUPS    128(CX)(R9*8), Z6
-	VMOVUPS    128(AX)(R9*8), Z7
-	VMINPD     Z7, Z6, Z6
-	VMOVUPS    192(CX)(R9*8), Z7
-	VMOVUPS    192(AX)(R9*8), Z8
-	VMINPD     Z8, Z7, Z7
-	VORPS      Z4, Z0, Z0
-	VORPS      Z5, Z1, Z1
-	VORPS      Z6, Z2, Z2
-	VORPS      Z7, Z3, Z3
-	VMOVUPS    Z0, (DX)(R9*8)
-	VMOVUPS    Z1, 64(DX)(R9*8)
-	VMOVUPS    Z2, 128(DX)(R9*8)
-	VMOVUPS    Z3, 192(DX)(R9*8)
-	ADDQ       $0x20, R9
-	CMPQ       R9, R10
-	JLE        l734
+l1055:
+	TESTQ      DI, DI
+	JZ         l1057
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1057
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l735:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l737
+l1057:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMINPD  Z1, Z0, Z0
+	VMOVUPS 64(AX)(R10*8), Z1
+	VMOVUPS 64(CX)(R10*8), Z2
+	VMINPD  Z2, Z1, Z1
+	VMOVUPS 128(AX)(R10*8), Z2
+	VMOVUPS 128(CX)(R10*8), Z3
+	VMINPD  Z3, Z2, Z2
+	VMOVUPS 192(AX)(R10*8), Z3
+	VMOVUPS 192(CX)(R10*8), Z4
+	VMINPD  Z4, Z3, Z3
+	VMOVUPS (CX)(R10*8), Z4
+	VMOVUPS (AX)(R10*8), Z5
+	VMINPD  Z5, Z4, Z4
+	VMOVUPS 64(CX)(R10*8), Z5
+	VMOVUPS 64(AX)(R10*8), Z6
+	VMINPD  Z6, Z5, Z5
+	VMOVUPS 128(CX)(R10*8), Z6
+	VMOVUPS 128(AX)(R10*8), Z7
+	VMINPD  Z7, Z6, Z6
+	VMOVUPS 192(CX)(R10*8), Z7
+	VMOVUPS 192(AX)(R10*8), Z8
+	VMINPD  Z8, Z7, Z7
+	VORPS   Z4, Z0, Z0
+	VORPS   Z5, Z1, Z1
+	VORPS   Z6, Z2, Z2
+	VORPS   Z7, Z3, Z3
+	VMOVUPS Z0, (DX)(R10*8)
+	VMOVUPS Z1, 64(DX)(R10*8)
+	VMOVUPS Z2, 128(DX)(R10*8)
+	VMOVUPS Z3, 192(DX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1055
 
-l736:
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPS    (AX)(R9*8), Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMINPD     Z1, Z0, Z0
-	VMOVUPS    (CX)(R9*8), Z1
-	VMOVUPS    (AX)(R9*8), Z2
-	VMINPD     Z2, Z1, Z1
-	VORPS      Z1, Z0, Z0
-	VMOVUPS    Z0, (DX)(R9*8)
-	ADDQ       $0x08, R9
-	CMPQ       R9, R10
-	JLE        l736
+l1056:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1059
 
-l737:
-	MOVQ       DI, R10
-	SUBQ       R9, R10
-	TESTQ      R10, R10
-	JZ         l738
-	MOVQ       $-1, R11
-	BZHIQ      R10, R11, R11
-	KMOVW      R11, K1
-	MOVQ       t+0(FP), R11
-	MOVQ       232(R11), R11
-	IMULQ      R9, R11
-	PREFETCHT1 (BX)(R11*1)
-	PREFETCHT1 (SI)(R11*1)
-	VMOVUPD.Z  (AX)(R9*8), K1, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VMINPD     Z1, Z0, Z0
-	VMOVUPD.Z  (CX)(R9*8), K1, Z1
-	VMOVUPD.Z  (AX)(R9*8), K1, Z2
-	VMINPD     Z2, Z1, Z1
-	VORPS      Z1, Z0, Z0
-	VMOVUPD    Z0, K1, (DX)(R9*8)
-	ADDQ       R10, R9
+l1058:
+	TESTQ      DI, DI
+	JZ         l1060
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1060
+	PREFETCHT1 (SI)(R12*1)
 
-l738:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
-	LEAQ  (DX)(R9*8), DX
+l1060:
+	VMOVUPS (AX)(R10*8), Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMINPD  Z1, Z0, Z0
+	VMOVUPS (CX)(R10*8), Z1
+	VMOVUPS (AX)(R10*8), Z2
+	VMINPD  Z2, Z1, Z1
+	VORPS   Z1, Z0, Z0
+	VMOVUPS Z0, (DX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1058
+
+l1059:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1061
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1062
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1062
+	PREFETCHT1 (SI)(R12*1)
+
+l1062:
+	VMOVUPD.Z (AX)(R10*8), K1, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VMINPD    Z1, Z0, Z0
+	VMOVUPD.Z (CX)(R10*8), K1, Z1
+	VMOVUPD.Z (AX)(R10*8), K1, Z2
+	VMINPD    Z2, Z1, Z1
+	VORPS     Z1, Z0, Z0
+	VMOVUPD   Z0, K1, (DX)(R10*8)
+	ADDQ      R11, R10
+
+l1061:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
-	DECQ  R8
-	JG    l733
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	LEAQ  (DX)(R10*8), DX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
+	DECQ  R9
+	JG    l1054
 	VZEROUPPER
 	RET
 
@@ -23975,119 +25717,130 @@ TEXT ·avx512Float64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 224(SI), SI
 	MOVQ t+0(FP), DI
-	MOVQ 200(DI), DI
+	MOVQ 232(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 192(R8), R8
+	MOVQ 200(R8), R8
+	MOVQ t+0(FP), R9
+	MOVQ 192(R9), R9
 
-l739:
-	XORQ R9, R9
-	MOVQ DI, R10
-	SUBQ $0x20, R10
-	CMPQ R9, R10
-	JG   l741
+l1063:
+	XORQ         R10, R10
+	VBROADCASTSD (DX), Z0
+	MOVQ         R8, R11
+	SUBQ         $0x20, R11
+	CMPQ         R10, R11
+	JG           l1065
 
-l740:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   64(BX)(R11*1)
-	PREFETCHT1   128(BX)(R11*1)
-	PREFETCHT1   192(BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	PREFETCHT1   64(SI)(R11*1)
-	PREFETCHT1   128(SI)(R11*1)
-	PREFETCHT1   192(SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VMINPD       Z1, Z0, Z0
-	VMOVUPS      64(AX)(R9*8), Z2
-	VMINPD       Z1, Z2, Z2
-	VMOVUPS      128(AX)(R9*8), Z3
-	VMINPD       Z1, Z3, Z3
-	VMOVUPS      192(AX)(R9*8), Z4
-	VMINPD       Z1, Z4, Z1
-	VBROADCASTSD (DX), Z4
-	VMOVUPS      (AX)(R9*8), Z5
-	VMINPD       Z5, Z4, Z5
-	VMOVUPS      64(AX)(R9*8), Z6
-	VMINPD       Z6, Z4, Z6
-	VMOVUPS      128(AX)(R9*8), Z7
-	VMINPD       Z7, Z4, Z7
-	VMOVUPS      192(AX)(R9*8), Z8
-	VMINPD       Z8, Z4, Z4
-	VORPS        Z5, Z0, Z0
-	VORPS        Z6, Z2, Z2
-	VORPS        Z7, Z3, Z3
-	VORPS        Z4, Z1, Z1
-	VMOVUPS      Z0, (CX)(R9*8)
-	VMOVUPS      Z2, 64(CX)(R9*8)
-	VMOVUPS      Z3, 128(CX)(R9*8)
-	VMOVUPS      Z1, 192(CX)(R9*8)
-	ADDQ         $0x20, R9
-	CMPQ         R9, R10
-	JLE          l740
+l1064:
+	TESTQ      DI, DI
+	JZ         l1066
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	PREFETCHT1 64(BX)(R12*1)
+	PREFETCHT1 128(BX)(R12*1)
+	PREFETCHT1 192(BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1066
+	PREFETCHT1 (SI)(R12*1)
+	PREFETCHT1 64(SI)(R12*1)
+	PREFETCHT1 128(SI)(R12*1)
+	PREFETCHT1 192(SI)(R12*1)
 
-l741:
-	MOVQ DI, R10
-	SUBQ $0x08, R10
-	CMPQ R9, R10
-	JG   l743
+l1066:
+	VMOVUPS (AX)(R10*8), Z1
+	VMINPD  Z0, Z1, Z1
+	VMOVUPS 64(AX)(R10*8), Z2
+	VMINPD  Z0, Z2, Z2
+	VMOVUPS 128(AX)(R10*8), Z3
+	VMINPD  Z0, Z3, Z3
+	VMOVUPS 192(AX)(R10*8), Z4
+	VMINPD  Z0, Z4, Z4
+	VMOVUPS (AX)(R10*8), Z5
+	VMINPD  Z5, Z0, Z5
+	VMOVUPS 64(AX)(R10*8), Z6
+	VMINPD  Z6, Z0, Z6
+	VMOVUPS 128(AX)(R10*8), Z7
+	VMINPD  Z7, Z0, Z7
+	VMOVUPS 192(AX)(R10*8), Z8
+	VMINPD  Z8, Z0, Z8
+	VORPS   Z5, Z1, Z1
+	VORPS   Z6, Z2, Z2
+	VORPS   Z7, Z3, Z3
+	VORPS   Z8, Z4, Z4
+	VMOVUPS Z1, (CX)(R10*8)
+	VMOVUPS Z2, 64(CX)(R10*8)
+	VMOVUPS Z3, 128(CX)(R10*8)
+	VMOVUPS Z4, 192(CX)(R10*8)
+	ADDQ    $0x20, R10
+	CMPQ    R10, R11
+	JLE     l1064
 
-l742:
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPS      (AX)(R9*8), Z0
-	VBROADCASTSD (DX), Z1
-	VMINPD       Z1, Z0, Z0
-	VBROADCASTSD (DX), Z1
-	VMOVUPS      (AX)(R9*8), Z2
-	VMINPD       Z2, Z1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R9*8)
-	ADDQ         $0x08, R9
-	CMPQ         R9, R10
-	JLE          l742
+l1065:
+	MOVQ R8, R11
+	SUBQ $0x08, R11
+	CMPQ R10, R11
+	JG   l1068
 
-l743:
-	MOVQ         DI, R10
-	SUBQ         R9, R10
-	TESTQ        R10, R10
-	JZ           l744
-	MOVQ         $-1, R11
-	BZHIQ        R10, R11, R11
-	KMOVW        R11, K1
-	MOVQ         t+0(FP), R11
-	MOVQ         232(R11), R11
-	IMULQ        R9, R11
-	PREFETCHT1   (BX)(R11*1)
-	PREFETCHT1   (SI)(R11*1)
-	VMOVUPD.Z    (AX)(R9*8), K1, Z0
-	VBROADCASTSD (DX), Z1
-	VMINPD       Z1, Z0, Z0
-	VBROADCASTSD (DX), Z1
-	VMOVUPD.Z    (AX)(R9*8), K1, Z2
-	VMINPD       Z2, Z1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R9*8)
-	ADDQ         R10, R9
+l1067:
+	TESTQ      DI, DI
+	JZ         l1069
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1069
+	PREFETCHT1 (SI)(R12*1)
 
-l744:
-	MOVQ  t+0(FP), R9
-	MOVQ  208(R9), R9
-	LEAQ  (AX)(R9*8), AX
-	LEAQ  (CX)(R9*8), CX
+l1069:
+	VMOVUPS (AX)(R10*8), Z1
+	VMINPD  Z0, Z1, Z1
+	VMOVUPS (AX)(R10*8), Z2
+	VMINPD  Z2, Z0, Z2
+	VORPS   Z2, Z1, Z1
+	VMOVUPS Z1, (CX)(R10*8)
+	ADDQ    $0x08, R10
+	CMPQ    R10, R11
+	JLE     l1067
+
+l1068:
+	MOVQ       R8, R11
+	SUBQ       R10, R11
+	TESTQ      R11, R11
+	JZ         l1070
+	MOVQ       $-1, R12
+	BZHIQ      R11, R12, R12
+	KMOVW      R12, K1
+	TESTQ      DI, DI
+	JZ         l1071
+	MOVQ       DI, R12
+	IMULQ      R10, R12
+	PREFETCHT1 (BX)(R12*1)
+	CMPQ       SI, BX
+	JE         l1071
+	PREFETCHT1 (SI)(R12*1)
+
+l1071:
+	VMOVUPD.Z (AX)(R10*8), K1, Z1
+	VMINPD    Z0, Z1, Z1
+	VMOVUPD.Z (AX)(R10*8), K1, Z2
+	VMINPD    Z2, Z0, Z0
+	VORPS     Z0, Z1, Z0
+	VMOVUPD   Z0, K1, (CX)(R10*8)
+	ADDQ      R11, R10
+
+l1070:
 	MOVQ  t+0(FP), R10
-	MOVQ  232(R10), R10
-	IMULQ R9, R10
-	ADDQ  R10, BX
-	ADDQ  R10, SI
+	MOVQ  208(R10), R10
+	LEAQ  (AX)(R10*8), AX
+	LEAQ  (CX)(R10*8), CX
+	MOVQ  DI, R11
+	IMULQ R10, R11
+	ADDQ  R11, BX
+	ADDQ  R11, SI
 	ADDQ  $0x08, DX
-	DECQ  R8
-	JG    l739
+	DECQ  R9
+	JG    l1063
 	VZEROUPPER
 	RET
 
@@ -24107,144 +25860,160 @@ TEXT ·avx512Float64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l745:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l747
+l1072:
+	XORQ R11, R11
+	MOVQ R9, R12
+	SUBQ $0x20, R12
+	CMPQ R11, R12
+	JG   l1074
 
-l746:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
+l1073:
+	TESTQ      R8, R8
+	JZ         l1075
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1075
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1075:
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z0
+	VMOVUPS      (AX)(R11*8), Z0
 	VCMPPD       $0x04, Z1, Z0, K1
-	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (CX)(R11*8), Z0
 	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
+	VMOVUPS      64(AX)(R11*8), Z2
 	VCMPPD       $0x04, Z1, Z2, K1
-	VMOVUPS      64(CX)(R10*8), Z2
+	VMOVUPS      64(CX)(R11*8), Z2
 	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
+	VMOVUPS      128(AX)(R11*8), Z3
 	VCMPPD       $0x04, Z1, Z3, K1
-	VMOVUPS      128(CX)(R10*8), Z3
+	VMOVUPS      128(CX)(R11*8), Z3
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
+	VMOVUPS      192(AX)(R11*8), Z4
 	VCMPPD       $0x04, Z1, Z4, K1
-	VMOVUPS      192(CX)(R10*8), Z1
+	VMOVUPS      192(CX)(R11*8), Z1
 	VMOVAPD.Z    Z1, K1, Z1
 	VBROADCASTSD c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*8), Z4
+	VMOVUPS      (AX)(R11*8), Z4
 	VCMPPD       $0x00, Z5, Z4, K1
-	VMOVUPS      (DX)(R10*8), Z4
+	VMOVUPS      (DX)(R11*8), Z4
 	VMOVAPD.Z    Z4, K1, Z4
-	VMOVUPS      64(AX)(R10*8), Z6
+	VMOVUPS      64(AX)(R11*8), Z6
 	VCMPPD       $0x00, Z5, Z6, K1
-	VMOVUPS      64(DX)(R10*8), Z6
+	VMOVUPS      64(DX)(R11*8), Z6
 	VMOVAPD.Z    Z6, K1, Z6
-	VMOVUPS      128(AX)(R10*8), Z7
+	VMOVUPS      128(AX)(R11*8), Z7
 	VCMPPD       $0x00, Z5, Z7, K1
-	VMOVUPS      128(DX)(R10*8), Z7
+	VMOVUPS      128(DX)(R11*8), Z7
 	VMOVAPD.Z    Z7, K1, Z7
-	VMOVUPS      192(AX)(R10*8), Z8
+	VMOVUPS      192(AX)(R11*8), Z8
 	VCMPPD       $0x00, Z5, Z8, K1
-	VMOVUPS      192(DX)(R10*8), Z5
+	VMOVUPS      192(DX)(R11*8), Z5
 	VMOVAPD.Z    Z5, K1, Z5
 	VORPS        Z4, Z0, Z0
 	VORPS        Z6, Z2, Z2
 	VORPS        Z7, Z3, Z3
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (BX)(R10*8)
-	VMOVUPS      Z2, 64(BX)(R10*8)
-	VMOVUPS      Z3, 128(BX)(R10*8)
-	VMOVUPS      Z1, 192(BX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l746
+	VMOVUPS      Z0, (BX)(R11*8)
+	VMOVUPS      Z2, 64(BX)(R11*8)
+	VMOVUPS      Z3, 128(BX)(R11*8)
+	VMOVUPS      Z1, 192(BX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1073
 
-l747:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l749
+l1074:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1077
 
-l748:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1076:
+	TESTQ      R8, R8
+	JZ         l1078
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1078
+	PREFETCHT1 (DI)(R13*1)
+
+l1078:
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*8), Z1
+	VMOVUPS      (AX)(R11*8), Z1
 	VCMPPD       $0x04, Z0, Z1, K1
-	VMOVUPS      (CX)(R10*8), Z0
+	VMOVUPS      (CX)(R11*8), Z0
 	VMOVAPD.Z    Z0, K1, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z2
+	VMOVUPS      (AX)(R11*8), Z2
 	VCMPPD       $0x00, Z1, Z2, K1
-	VMOVUPS      (DX)(R10*8), Z1
+	VMOVUPS      (DX)(R11*8), Z1
 	VMOVAPD.Z    Z1, K1, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (BX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l748
+	VMOVUPS      Z0, (BX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1076
 
-l749:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l750
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
+l1077:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1079
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1080
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1080
+	PREFETCHT1 (DI)(R13*1)
+
+l1080:
 	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
+	VMOVUPD.Z    (AX)(R11*8), K1, Z1
 	VCMPPD       $0x04, Z0, Z1, K2
-	VMOVUPD.Z    (CX)(R10*8), K1, Z0
+	VMOVUPD.Z    (CX)(R11*8), K1, Z0
 	VMOVAPD.Z    Z0, K2, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
 	VCMPPD       $0x00, Z1, Z2, K2
-	VMOVUPD.Z    (DX)(R10*8), K1, Z1
+	VMOVUPD.Z    (DX)(R11*8), K1, Z1
 	VMOVAPD.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (BX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (BX)(R11*8)
+	ADDQ         R12, R11
 
-l750:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
-	LEAQ  (BX)(R10*8), BX
+l1079:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
-	DECQ  R9
-	JG    l745
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	LEAQ  (BX)(R11*8), BX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
+	DECQ  R10
+	JG    l1072
 	VZEROUPPER
 	RET
 
@@ -24264,141 +26033,155 @@ TEXT ·avx512Float64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l751:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l753
+l1081:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Z0
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l1083
 
-l752:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z0
-	VCMPPD       $0x04, Z1, Z0, K1
-	VBROADCASTSD (BX), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R10*8), Z3
-	VCMPPD       $0x04, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R10*8), Z4
-	VCMPPD       $0x04, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R10*8), Z5
-	VCMPPD       $0x04, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VBROADCASTSD c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*8), Z2
-	VCMPPD       $0x00, Z5, Z2, K1
-	VMOVUPS      (CX)(R10*8), Z2
-	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      64(AX)(R10*8), Z6
-	VCMPPD       $0x00, Z5, Z6, K1
-	VMOVUPS      64(CX)(R10*8), Z6
-	VMOVAPD.Z    Z6, K1, Z6
-	VMOVUPS      128(AX)(R10*8), Z7
-	VCMPPD       $0x00, Z5, Z7, K1
-	VMOVUPS      128(CX)(R10*8), Z7
-	VMOVAPD.Z    Z7, K1, Z7
-	VMOVUPS      192(AX)(R10*8), Z8
-	VCMPPD       $0x00, Z5, Z8, K1
-	VMOVUPS      192(CX)(R10*8), Z5
+l1082:
+	TESTQ      R8, R8
+	JZ         l1084
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1084
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1084:
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*8), Z1
+	VCMPPD       $0x04, Z2, Z1, K1
+	VMOVAPD.Z    Z0, K1, Z1
+	VMOVUPS      64(AX)(R11*8), Z3
+	VCMPPD       $0x04, Z2, Z3, K1
+	VMOVAPD.Z    Z0, K1, Z3
+	VMOVUPS      128(AX)(R11*8), Z4
+	VCMPPD       $0x04, Z2, Z4, K1
+	VMOVAPD.Z    Z0, K1, Z4
+	VMOVUPS      192(AX)(R11*8), Z5
+	VCMPPD       $0x04, Z2, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z2
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMOVUPS      (AX)(R11*8), Z5
+	VCMPPD       $0x00, Z6, Z5, K1
+	VMOVUPS      (CX)(R11*8), Z5
 	VMOVAPD.Z    Z5, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z6, Z3, Z2
-	VORPS        Z7, Z4, Z3
+	VMOVUPS      64(AX)(R11*8), Z7
+	VCMPPD       $0x00, Z6, Z7, K1
+	VMOVUPS      64(CX)(R11*8), Z7
+	VMOVAPD.Z    Z7, K1, Z7
+	VMOVUPS      128(AX)(R11*8), Z8
+	VCMPPD       $0x00, Z6, Z8, K1
+	VMOVUPS      128(CX)(R11*8), Z8
+	VMOVAPD.Z    Z8, K1, Z8
+	VMOVUPS      192(AX)(R11*8), Z9
+	VCMPPD       $0x00, Z6, Z9, K1
+	VMOVUPS      192(CX)(R11*8), Z6
+	VMOVAPD.Z    Z6, K1, Z6
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z2, 64(DX)(R10*8)
-	VMOVUPS      Z3, 128(DX)(R10*8)
-	VMOVUPS      Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l752
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (DX)(R11*8)
+	VMOVUPS      Z3, 64(DX)(R11*8)
+	VMOVUPS      Z4, 128(DX)(R11*8)
+	VMOVUPS      Z2, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1082
 
-l753:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l755
+l1083:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1086
 
-l754:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*8), Z1
-	VCMPPD       $0x04, Z0, Z1, K1
-	VBROADCASTSD (BX), Z0
-	VMOVAPD.Z    Z0, K1, Z0
+l1085:
+	TESTQ      R8, R8
+	JZ         l1087
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1087
+	PREFETCHT1 (DI)(R13*1)
+
+l1087:
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
-	VMOVUPS      (CX)(R10*8), Z1
-	VMOVAPD.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l754
+	VMOVUPS      (AX)(R11*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVAPD.Z    Z0, K1, Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*8), Z3
+	VCMPPD       $0x00, Z2, Z3, K1
+	VMOVUPS      (CX)(R11*8), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1085
 
-l755:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l756
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VCMPPD       $0x04, Z0, Z1, K2
-	VBROADCASTSD (BX), Z0
+l1086:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1088
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1089
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1089
+	PREFETCHT1 (DI)(R13*1)
+
+l1089:
+	VBROADCASTSD c0<>+0(SB), Z1
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
+	VCMPPD       $0x04, Z1, Z2, K2
 	VMOVAPD.Z    Z0, K2, Z0
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (AX)(R10*8), K1, Z2
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
 	VCMPPD       $0x00, Z1, Z2, K2
-	VMOVUPD.Z    (CX)(R10*8), K1, Z1
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMOVAPD.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l756:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l1088:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l751
+	DECQ  R10
+	JG    l1081
 	VZEROUPPER
 	RET
 
@@ -24418,141 +26201,155 @@ TEXT ·avx512Float64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l757:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l759
+l1090:
+	XORQ         R11, R11
+	VBROADCASTSD (BX), Z0
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l1092
 
-l758:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z0
-	VCMPPD       $0x04, Z1, Z0, K1
-	VMOVUPS      (CX)(R10*8), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VMOVUPS      64(AX)(R10*8), Z2
-	VCMPPD       $0x04, Z1, Z2, K1
-	VMOVUPS      64(CX)(R10*8), Z2
-	VMOVAPD.Z    Z2, K1, Z2
-	VMOVUPS      128(AX)(R10*8), Z3
-	VCMPPD       $0x04, Z1, Z3, K1
-	VMOVUPS      128(CX)(R10*8), Z3
+l1091:
+	TESTQ      R8, R8
+	JZ         l1093
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1093
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1093:
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*8), Z1
+	VCMPPD       $0x04, Z2, Z1, K1
+	VMOVUPS      (CX)(R11*8), Z1
+	VMOVAPD.Z    Z1, K1, Z1
+	VMOVUPS      64(AX)(R11*8), Z3
+	VCMPPD       $0x04, Z2, Z3, K1
+	VMOVUPS      64(CX)(R11*8), Z3
 	VMOVAPD.Z    Z3, K1, Z3
-	VMOVUPS      192(AX)(R10*8), Z4
-	VCMPPD       $0x04, Z1, Z4, K1
-	VMOVUPS      192(CX)(R10*8), Z1
-	VMOVAPD.Z    Z1, K1, Z1
-	VBROADCASTSD c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*8), Z4
-	VCMPPD       $0x00, Z5, Z4, K1
-	VBROADCASTSD (BX), Z6
-	VMOVAPD.Z    Z6, K1, Z4
-	VMOVUPS      64(AX)(R10*8), Z7
-	VCMPPD       $0x00, Z5, Z7, K1
-	VMOVAPD.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R10*8), Z8
-	VCMPPD       $0x00, Z5, Z8, K1
-	VMOVAPD.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R10*8), Z9
-	VCMPPD       $0x00, Z5, Z9, K1
-	VMOVAPD.Z    Z6, K1, Z5
-	VORPS        Z4, Z0, Z0
-	VORPS        Z7, Z2, Z2
-	VORPS        Z8, Z3, Z3
+	VMOVUPS      128(AX)(R11*8), Z4
+	VCMPPD       $0x04, Z2, Z4, K1
+	VMOVUPS      128(CX)(R11*8), Z4
+	VMOVAPD.Z    Z4, K1, Z4
+	VMOVUPS      192(AX)(R11*8), Z5
+	VCMPPD       $0x04, Z2, Z5, K1
+	VMOVUPS      192(CX)(R11*8), Z2
+	VMOVAPD.Z    Z2, K1, Z2
+	VBROADCASTSD c0<>+0(SB), Z6
+	VMOVUPS      (AX)(R11*8), Z5
+	VCMPPD       $0x00, Z6, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z5
+	VMOVUPS      64(AX)(R11*8), Z7
+	VCMPPD       $0x00, Z6, Z7, K1
+	VMOVAPD.Z    Z0, K1, Z7
+	VMOVUPS      128(AX)(R11*8), Z8
+	VCMPPD       $0x00, Z6, Z8, K1
+	VMOVAPD.Z    Z0, K1, Z8
+	VMOVUPS      192(AX)(R11*8), Z9
+	VCMPPD       $0x00, Z6, Z9, K1
+	VMOVAPD.Z    Z0, K1, Z6
 	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (DX)(R10*8)
-	VMOVUPS      Z2, 64(DX)(R10*8)
-	VMOVUPS      Z3, 128(DX)(R10*8)
-	VMOVUPS      Z1, 192(DX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l758
+	VORPS        Z7, Z3, Z3
+	VORPS        Z8, Z4, Z4
+	VORPS        Z6, Z2, Z2
+	VMOVUPS      Z1, (DX)(R11*8)
+	VMOVUPS      Z3, 64(DX)(R11*8)
+	VMOVUPS      Z4, 128(DX)(R11*8)
+	VMOVUPS      Z2, 192(DX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1091
 
-l759:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l761
+l1092:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1095
 
-l760:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*8), Z1
-	VCMPPD       $0x04, Z0, Z1, K1
-	VMOVUPS      (CX)(R10*8), Z0
-	VMOVAPD.Z    Z0, K1, Z0
+l1094:
+	TESTQ      R8, R8
+	JZ         l1096
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1096
+	PREFETCHT1 (DI)(R13*1)
+
+l1096:
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
-	VBROADCASTSD (BX), Z1
+	VMOVUPS      (AX)(R11*8), Z2
+	VCMPPD       $0x04, Z1, Z2, K1
+	VMOVUPS      (CX)(R11*8), Z1
 	VMOVAPD.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (DX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l760
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*8), Z3
+	VCMPPD       $0x00, Z2, Z3, K1
+	VMOVAPD.Z    Z0, K1, Z2
+	VORPS        Z2, Z1, Z1
+	VMOVUPS      Z1, (DX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1094
 
-l761:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l762
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VCMPPD       $0x04, Z0, Z1, K2
-	VMOVUPD.Z    (CX)(R10*8), K1, Z0
-	VMOVAPD.Z    Z0, K2, Z0
+l1095:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1097
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1098
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1098
+	PREFETCHT1 (DI)(R13*1)
+
+l1098:
 	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (AX)(R10*8), K1, Z2
-	VCMPPD       $0x00, Z1, Z2, K2
-	VBROADCASTSD (BX), Z1
+	VMOVUPD.Z    (AX)(R11*8), K1, Z2
+	VCMPPD       $0x04, Z1, Z2, K2
+	VMOVUPD.Z    (CX)(R11*8), K1, Z1
 	VMOVAPD.Z    Z1, K2, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (DX)(R10*8)
-	ADDQ         R11, R10
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPD.Z    (AX)(R11*8), K1, Z3
+	VCMPPD       $0x00, Z2, Z3, K2
+	VMOVAPD.Z    Z0, K2, Z0
+	VORPS        Z0, Z1, Z0
+	VMOVUPD      Z0, K1, (DX)(R11*8)
+	ADDQ         R12, R11
 
-l762:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
-	LEAQ  (DX)(R10*8), DX
+l1097:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	LEAQ  (DX)(R11*8), DX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l757
+	DECQ  R10
+	JG    l1090
 	VZEROUPPER
 	RET
 
@@ -24572,138 +26369,150 @@ TEXT ·avx512Float64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 224(DI), DI
 	MOVQ t+0(FP), R8
-	MOVQ 200(R8), R8
+	MOVQ 232(R8), R8
 	MOVQ t+0(FP), R9
-	MOVQ 192(R9), R9
+	MOVQ 200(R9), R9
+	MOVQ t+0(FP), R10
+	MOVQ 192(R10), R10
 
-l763:
-	XORQ R10, R10
-	MOVQ R8, R11
-	SUBQ $0x20, R11
-	CMPQ R10, R11
-	JG   l765
-
-l764:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   64(SI)(R12*1)
-	PREFETCHT1   128(SI)(R12*1)
-	PREFETCHT1   192(SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	PREFETCHT1   64(DI)(R12*1)
-	PREFETCHT1   128(DI)(R12*1)
-	PREFETCHT1   192(DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z0
-	VCMPPD       $0x04, Z1, Z0, K1
-	VBROADCASTSD (DX), Z2
-	VMOVAPD.Z    Z2, K1, Z0
-	VMOVUPS      64(AX)(R10*8), Z3
-	VCMPPD       $0x04, Z1, Z3, K1
-	VMOVAPD.Z    Z2, K1, Z3
-	VMOVUPS      128(AX)(R10*8), Z4
-	VCMPPD       $0x04, Z1, Z4, K1
-	VMOVAPD.Z    Z2, K1, Z4
-	VMOVUPS      192(AX)(R10*8), Z5
-	VCMPPD       $0x04, Z1, Z5, K1
-	VMOVAPD.Z    Z2, K1, Z1
-	VBROADCASTSD c0<>+0(SB), Z5
-	VMOVUPS      (AX)(R10*8), Z2
-	VCMPPD       $0x00, Z5, Z2, K1
-	VBROADCASTSD (BX), Z6
-	VMOVAPD.Z    Z6, K1, Z2
-	VMOVUPS      64(AX)(R10*8), Z7
-	VCMPPD       $0x00, Z5, Z7, K1
-	VMOVAPD.Z    Z6, K1, Z7
-	VMOVUPS      128(AX)(R10*8), Z8
-	VCMPPD       $0x00, Z5, Z8, K1
-	VMOVAPD.Z    Z6, K1, Z8
-	VMOVUPS      192(AX)(R10*8), Z9
-	VCMPPD       $0x00, Z5, Z9, K1
-	VMOVAPD.Z    Z6, K1, Z5
-	VORPS        Z2, Z0, Z0
-	VORPS        Z7, Z3, Z2
-	VORPS        Z8, Z4, Z3
-	VORPS        Z5, Z1, Z1
-	VMOVUPS      Z0, (CX)(R10*8)
-	VMOVUPS      Z2, 64(CX)(R10*8)
-	VMOVUPS      Z3, 128(CX)(R10*8)
-	VMOVUPS      Z1, 192(CX)(R10*8)
-	ADDQ         $0x20, R10
-	CMPQ         R10, R11
-	JLE          l764
-
-l765:
-	MOVQ R8, R11
-	SUBQ $0x08, R11
-	CMPQ R10, R11
-	JG   l767
-
-l766:
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPS      (AX)(R10*8), Z1
-	VCMPPD       $0x04, Z0, Z1, K1
+l1099:
+	XORQ         R11, R11
 	VBROADCASTSD (DX), Z0
-	VMOVAPD.Z    Z0, K1, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPS      (AX)(R10*8), Z2
-	VCMPPD       $0x00, Z1, Z2, K1
 	VBROADCASTSD (BX), Z1
-	VMOVAPD.Z    Z1, K1, Z1
-	VORPS        Z1, Z0, Z0
-	VMOVUPS      Z0, (CX)(R10*8)
-	ADDQ         $0x08, R10
-	CMPQ         R10, R11
-	JLE          l766
+	MOVQ         R9, R12
+	SUBQ         $0x20, R12
+	CMPQ         R11, R12
+	JG           l1101
 
-l767:
-	MOVQ         R8, R11
-	SUBQ         R10, R11
-	TESTQ        R11, R11
-	JZ           l768
-	MOVQ         $-1, R12
-	BZHIQ        R11, R12, R12
-	KMOVW        R12, K1
-	MOVQ         t+0(FP), R12
-	MOVQ         232(R12), R12
-	IMULQ        R10, R12
-	PREFETCHT1   (SI)(R12*1)
-	PREFETCHT1   (DI)(R12*1)
-	VBROADCASTSD c0<>+0(SB), Z0
-	VMOVUPD.Z    (AX)(R10*8), K1, Z1
-	VCMPPD       $0x04, Z0, Z1, K2
-	VBROADCASTSD (DX), Z0
+l1100:
+	TESTQ      R8, R8
+	JZ         l1102
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	PREFETCHT1 64(SI)(R13*1)
+	PREFETCHT1 128(SI)(R13*1)
+	PREFETCHT1 192(SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1102
+	PREFETCHT1 (DI)(R13*1)
+	PREFETCHT1 64(DI)(R13*1)
+	PREFETCHT1 128(DI)(R13*1)
+	PREFETCHT1 192(DI)(R13*1)
+
+l1102:
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (AX)(R11*8), Z2
+	VCMPPD       $0x04, Z3, Z2, K1
+	VMOVAPD.Z    Z0, K1, Z2
+	VMOVUPS      64(AX)(R11*8), Z4
+	VCMPPD       $0x04, Z3, Z4, K1
+	VMOVAPD.Z    Z0, K1, Z4
+	VMOVUPS      128(AX)(R11*8), Z5
+	VCMPPD       $0x04, Z3, Z5, K1
+	VMOVAPD.Z    Z0, K1, Z5
+	VMOVUPS      192(AX)(R11*8), Z6
+	VCMPPD       $0x04, Z3, Z6, K1
+	VMOVAPD.Z    Z0, K1, Z3
+	VBROADCASTSD c0<>+0(SB), Z7
+	VMOVUPS      (AX)(R11*8), Z6
+	VCMPPD       $0x00, Z7, Z6, K1
+	VMOVAPD.Z    Z1, K1, Z6
+	VMOVUPS      64(AX)(R11*8), Z8
+	VCMPPD       $0x00, Z7, Z8, K1
+	VMOVAPD.Z    Z1, K1, Z8
+	VMOVUPS      128(AX)(R11*8), Z9
+	VCMPPD       $0x00, Z7, Z9, K1
+	VMOVAPD.Z    Z1, K1, Z9
+	VMOVUPS      192(AX)(R11*8), Z10
+	VCMPPD       $0x00, Z7, Z10, K1
+	VMOVAPD.Z    Z1, K1, Z7
+	VORPS        Z6, Z2, Z2
+	VORPS        Z8, Z4, Z4
+	VORPS        Z9, Z5, Z5
+	VORPS        Z7, Z3, Z3
+	VMOVUPS      Z2, (CX)(R11*8)
+	VMOVUPS      Z4, 64(CX)(R11*8)
+	VMOVUPS      Z5, 128(CX)(R11*8)
+	VMOVUPS      Z3, 192(CX)(R11*8)
+	ADDQ         $0x20, R11
+	CMPQ         R11, R12
+	JLE          l1100
+
+l1101:
+	MOVQ R9, R12
+	SUBQ $0x08, R12
+	CMPQ R11, R12
+	JG   l1104
+
+l1103:
+	TESTQ      R8, R8
+	JZ         l1105
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1105
+	PREFETCHT1 (DI)(R13*1)
+
+l1105:
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPS      (AX)(R11*8), Z3
+	VCMPPD       $0x04, Z2, Z3, K1
+	VMOVAPD.Z    Z0, K1, Z2
+	VBROADCASTSD c0<>+0(SB), Z3
+	VMOVUPS      (AX)(R11*8), Z4
+	VCMPPD       $0x00, Z3, Z4, K1
+	VMOVAPD.Z    Z1, K1, Z3
+	VORPS        Z3, Z2, Z2
+	VMOVUPS      Z2, (CX)(R11*8)
+	ADDQ         $0x08, R11
+	CMPQ         R11, R12
+	JLE          l1103
+
+l1104:
+	MOVQ       R9, R12
+	SUBQ       R11, R12
+	TESTQ      R12, R12
+	JZ         l1106
+	MOVQ       $-1, R13
+	BZHIQ      R12, R13, R13
+	KMOVW      R13, K1
+	TESTQ      R8, R8
+	JZ         l1107
+	MOVQ       R8, R13
+	IMULQ      R11, R13
+	PREFETCHT1 (SI)(R13*1)
+	CMPQ       DI, SI
+	JE         l1107
+	PREFETCHT1 (DI)(R13*1)
+
+l1107:
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPD.Z    (AX)(R11*8), K1, Z3
+	VCMPPD       $0x04, Z2, Z3, K2
 	VMOVAPD.Z    Z0, K2, Z0
-	VBROADCASTSD c0<>+0(SB), Z1
-	VMOVUPD.Z    (AX)(R10*8), K1, Z2
-	VCMPPD       $0x00, Z1, Z2, K2
-	VBROADCASTSD (BX), Z1
+	VBROADCASTSD c0<>+0(SB), Z2
+	VMOVUPD.Z    (AX)(R11*8), K1, Z3
+	VCMPPD       $0x00, Z2, Z3, K2
 	VMOVAPD.Z    Z1, K2, Z1
 	VORPS        Z1, Z0, Z0
-	VMOVUPD      Z0, K1, (CX)(R10*8)
-	ADDQ         R11, R10
+	VMOVUPD      Z0, K1, (CX)(R11*8)
+	ADDQ         R12, R11
 
-l768:
-	MOVQ  t+0(FP), R10
-	MOVQ  208(R10), R10
-	LEAQ  (AX)(R10*8), AX
-	LEAQ  (CX)(R10*8), CX
+l1106:
 	MOVQ  t+0(FP), R11
-	MOVQ  232(R11), R11
-	IMULQ R10, R11
-	ADDQ  R11, SI
-	ADDQ  R11, DI
+	MOVQ  208(R11), R11
+	LEAQ  (AX)(R11*8), AX
+	LEAQ  (CX)(R11*8), CX
+	MOVQ  R8, R12
+	IMULQ R11, R12
+	ADDQ  R12, SI
+	ADDQ  R12, DI
 	ADDQ  $0x08, DX
 	ADDQ  $0x08, BX
-	DECQ  R9
-	JG    l763
+	DECQ  R10
+	JG    l1099
 	VZEROUPPER
 	RET
 
@@ -24719,55 +26528,53 @@ TEXT ·avx512Float64FunctionFill(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 192(BX), BX
 
-l769:
-	XORQ SI, SI
-	MOVQ DX, DI
-	SUBQ $0x20, DI
-	CMPQ SI, DI
-	JG   l771
-
-l770:
+l1108:
+	XORQ         SI, SI
 	VBROADCASTSD (CX), Z0
-	VMOVUPS      Z0, (AX)(SI*8)
-	VMOVUPS      Z0, 64(AX)(SI*8)
-	VMOVUPS      Z0, 128(AX)(SI*8)
-	VMOVUPS      Z0, 192(AX)(SI*8)
-	ADDQ         $0x20, SI
+	MOVQ         DX, DI
+	SUBQ         $0x20, DI
 	CMPQ         SI, DI
-	JLE          l770
+	JG           l1110
 
-l771:
+l1109:
+	VMOVUPS Z0, (AX)(SI*8)
+	VMOVUPS Z0, 64(AX)(SI*8)
+	VMOVUPS Z0, 128(AX)(SI*8)
+	VMOVUPS Z0, 192(AX)(SI*8)
+	ADDQ    $0x20, SI
+	CMPQ    SI, DI
+	JLE     l1109
+
+l1110:
 	MOVQ DX, DI
 	SUBQ $0x08, DI
 	CMPQ SI, DI
-	JG   l773
+	JG   l1112
 
-l772:
-	VBROADCASTSD (CX), Z0
-	VMOVUPS      Z0, (AX)(SI*8)
-	ADDQ         $0x08, SI
-	CMPQ         SI, DI
-	JLE          l772
+l1111:
+	VMOVUPS Z0, (AX)(SI*8)
+	ADDQ    $0x08, SI
+	CMPQ    SI, DI
+	JLE     l1111
 
-l773:
-	MOVQ         DX, DI
-	SUBQ         SI, DI
-	TESTQ        DI, DI
-	JZ           l774
-	MOVQ         $-1, R8
-	BZHIQ        DI, R8, R8
-	KMOVW        R8, K1
-	VBROADCASTSD (CX), Z0
-	VMOVUPD      Z0, K1, (AX)(SI*8)
-	ADDQ         DI, SI
+l1112:
+	MOVQ    DX, DI
+	SUBQ    SI, DI
+	TESTQ   DI, DI
+	JZ      l1113
+	MOVQ    $-1, R8
+	BZHIQ   DI, R8, R8
+	KMOVW   R8, K1
+	VMOVUPD Z0, K1, (AX)(SI*8)
+	ADDQ    DI, SI
 
-l774:
+l1113:
 	MOVQ t+0(FP), SI
 	MOVQ 208(SI), SI
 	LEAQ (AX)(SI*8), AX
 	ADDQ $0x08, CX
 	DECQ BX
-	JG   l769
+	JG   l1108
 	VZEROUPPER
 	RET
 
@@ -24782,7 +26589,7 @@ TEXT ·avx512Float64Drain(SB), NOSPLIT, $0-8
 	MOVQ   48(DX), DX
 	VXORPS Y0, Y0, Y0
 
-l775:
+l1114:
 	VMOVUPD (CX), Y1
 	VADDPD  (AX), Y1, Y1
 	VMOVUPD Y1, (AX)
@@ -24790,7 +26597,7 @@ l775:
 	ADDQ    $0x20, AX
 	ADDQ    $0x20, CX
 	SUBQ    $0x04, DX
-	JG      l775
+	JG      l1114
 	VZEROUPPER
 	RET
 
@@ -24813,13 +26620,13 @@ TEXT ·avx512Float64PackRowsPlain(SB), NOSPLIT, $0-8
 	MOVQ   t+0(FP), SI
 	MOVQ   48(SI), SI
 
-l776:
+l1115:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l777:
+l1116:
 	PREFETCHT1 (DI)(DX*8)
 	PREFETCHT1 64(DI)(DX*8)
 	PREFETCHT1 128(DI)(DX*8)
@@ -24835,11 +26642,11 @@ l777:
 	ADDQ       $0x00000100, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l777
+	JG         l1116
 	ADDQ       DX, CX
 	ADDQ       $0x00000100, AX
 	DECQ       SI
-	JG         l776
+	JG         l1115
 	VZEROUPPER
 	RET
 
@@ -24861,9 +26668,9 @@ TEXT ·avx512Float64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), R8
 	MOVQ 48(R8), R8
 	CMPQ R8, $0x04
-	JL   l779
+	JL   l1118
 
-l778:
+l1117:
 	MOVQ            SI, R9
 	MOVQ            R9, R10
 	LEAQ            (R10)(AX*4), R9
@@ -24896,9 +26703,9 @@ l778:
 	ADDQ            $0x20, SI
 	SUBQ            $0x04, R8
 	CMPQ            R8, $0x04
-	JGE             l778
+	JGE             l1117
 
-l779:
+l1118:
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
 	LEAQ (DX)(AX*2), DX
@@ -24922,13 +26729,13 @@ TEXT ·avx512Float64PackA(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 48(SI), SI
 
-l780:
+l1119:
 	MOVQ CX, DI
 	MOVQ AX, R8
 	MOVQ t+0(FP), R9
 	MOVQ 56(R9), R9
 
-l781:
+l1120:
 	PREFETCHT1 (DI)(DX*8)
 	VMOVUPS    (DI), X0
 	VMOVUPS    X0, (R8)
@@ -24939,11 +26746,11 @@ l781:
 	ADDQ       $0x00000030, DI
 	ADDQ       BX, R8
 	DECQ       R9
-	JG         l781
+	JG         l1120
 	ADDQ       DX, CX
 	ADDQ       $0x00000030, AX
 	DECQ       SI
-	JG         l780
+	JG         l1119
 	VZEROUPPER
 	RET
 
@@ -24960,10 +26767,10 @@ TEXT ·avx512Float64PackBT(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), BX
 	MOVQ 56(BX), BX
 
-l782:
+l1121:
 	MOVQ $0x00000010, SI
 
-l783:
+l1122:
 	MOVQ CX, R8
 	LEAQ (CX)(DX*2), R9
 	ADDQ DX, R9
@@ -24972,9 +26779,9 @@ l783:
 	MOVQ AX, DI
 	LEAQ (CX)(DX*4), R11
 
-l784:
+l1123:
 	CMPQ       R10, $0x02
-	JL         l785
+	JL         l1124
 	PREFETCHT1 (R11)
 	ADDQ       $0x20, R11
 	VMOVUPS    (R8), X0
@@ -24987,12 +26794,12 @@ l784:
 	ADDQ       $0x00000010, R9
 	ADDQ       $0x00000200, DI
 	SUBQ       $0x02, R10
-	JMP        l784
+	JMP        l1123
 
-l785:
-l786:
+l1124:
+l1125:
 	CMPQ   R10, $0x01
-	JL     l787
+	JL     l1126
 	VMOVSD (R8), X0
 	VMOVSD X0, (DI)
 	VMOVSD (R8)(DX*1), X0
@@ -25001,16 +26808,16 @@ l786:
 	ADDQ   $0x00000008, R9
 	ADDQ   $0x00000100, DI
 	SUBQ   $0x01, R10
-	JMP    l786
+	JMP    l1125
 
-l787:
+l1126:
 	LEAQ (CX)(DX*2), CX
 	ADDQ $0x10, AX
 	DECQ SI
-	JG   l783
+	JG   l1122
 	LEAQ -240(DI), AX
 	DECQ BX
-	JG   l782
+	JG   l1121
 	VZEROUPPER
 	RET
 
@@ -25030,7 +26837,7 @@ TEXT ·avx512Float64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l788:
+l1127:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25064,15 +26871,15 @@ l788:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l789
+	JZ         l1128
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l791
+	JL         l1130
 
-l790:
+l1129:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -25140,7 +26947,7 @@ l790:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l792
+	JB           l1131
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -25149,22 +26956,22 @@ l790:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l792:
+l1131:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l790
+	JGE  l1129
 
-l791:
+l1130:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l789:
+l1128:
 	CMPQ R11, $0x04
-	JL   l794
+	JL   l1133
 
-l793:
+l1132:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -25225,13 +27032,13 @@ l793:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l793
+	JGE          l1132
 
-l794:
+l1133:
 	CMPQ R11, $0x01
-	JL   l796
+	JL   l1135
 
-l795:
+l1134:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -25253,9 +27060,9 @@ l795:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l795
+	JGE          l1134
 
-l796:
+l1135:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25279,7 +27086,7 @@ l796:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l788
+	JG      l1127
 	VZEROUPPER
 	RET
 
@@ -25299,7 +27106,7 @@ TEXT ·avx512Float64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l797:
+l1136:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25341,15 +27148,15 @@ l797:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l798
+	JZ         l1137
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l800
+	JL         l1139
 
-l799:
+l1138:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -25437,7 +27244,7 @@ l799:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l801
+	JB           l1140
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -25446,22 +27253,22 @@ l799:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l801:
+l1140:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l799
+	JGE  l1138
 
-l800:
+l1139:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l798:
+l1137:
 	CMPQ R11, $0x04
-	JL   l803
+	JL   l1142
 
-l802:
+l1141:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -25542,13 +27349,13 @@ l802:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l802
+	JGE          l1141
 
-l803:
+l1142:
 	CMPQ R11, $0x01
-	JL   l805
+	JL   l1144
 
-l804:
+l1143:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -25575,9 +27382,9 @@ l804:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l804
+	JGE          l1143
 
-l805:
+l1144:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -25609,7 +27416,7 @@ l805:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l797
+	JG      l1136
 	VZEROUPPER
 	RET
 
@@ -25629,7 +27436,7 @@ TEXT ·avx512Float64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l806:
+l1145:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -25679,15 +27486,15 @@ l806:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l807
+	JZ         l1146
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l809
+	JL         l1148
 
-l808:
+l1147:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -25795,7 +27602,7 @@ l808:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l810
+	JB           l1149
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -25804,22 +27611,22 @@ l808:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l810:
+l1149:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l808
+	JGE  l1147
 
-l809:
+l1148:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l807:
+l1146:
 	CMPQ R11, $0x04
-	JL   l812
+	JL   l1151
 
-l811:
+l1150:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -25920,13 +27727,13 @@ l811:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l811
+	JGE          l1150
 
-l812:
+l1151:
 	CMPQ R11, $0x01
-	JL   l814
+	JL   l1153
 
-l813:
+l1152:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -25958,9 +27765,9 @@ l813:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l813
+	JGE          l1152
 
-l814:
+l1153:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26000,7 +27807,7 @@ l814:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l806
+	JG      l1145
 	VZEROUPPER
 	RET
 
@@ -26020,7 +27827,7 @@ TEXT ·avx512Float64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l815:
+l1154:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26078,15 +27885,15 @@ l815:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l816
+	JZ         l1155
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l818
+	JL         l1157
 
-l817:
+l1156:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26214,7 +28021,7 @@ l817:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l819
+	JB           l1158
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -26223,22 +28030,22 @@ l817:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l819:
+l1158:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l817
+	JGE  l1156
 
-l818:
+l1157:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l816:
+l1155:
 	CMPQ R11, $0x04
-	JL   l821
+	JL   l1160
 
-l820:
+l1159:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26359,13 +28166,13 @@ l820:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l820
+	JGE          l1159
 
-l821:
+l1160:
 	CMPQ R11, $0x01
-	JL   l823
+	JL   l1162
 
-l822:
+l1161:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -26402,9 +28209,9 @@ l822:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l822
+	JGE          l1161
 
-l823:
+l1162:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26452,7 +28259,7 @@ l823:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l815
+	JG      l1154
 	VZEROUPPER
 	RET
 
@@ -26472,7 +28279,7 @@ TEXT ·avx512Float64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l824:
+l1163:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -26538,15 +28345,15 @@ l824:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l825
+	JZ         l1164
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l827
+	JL         l1166
 
-l826:
+l1165:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -26694,7 +28501,7 @@ l826:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l828
+	JB           l1167
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -26703,22 +28510,22 @@ l826:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l828:
+l1167:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l826
+	JGE  l1165
 
-l827:
+l1166:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l825:
+l1164:
 	CMPQ R11, $0x04
-	JL   l830
+	JL   l1169
 
-l829:
+l1168:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -26859,13 +28666,13 @@ l829:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l829
+	JGE          l1168
 
-l830:
+l1169:
 	CMPQ R11, $0x01
-	JL   l832
+	JL   l1171
 
-l831:
+l1170:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -26907,9 +28714,9 @@ l831:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l831
+	JGE          l1170
 
-l832:
+l1171:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -26965,7 +28772,7 @@ l832:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l824
+	JG      l1163
 	VZEROUPPER
 	RET
 
@@ -26985,7 +28792,7 @@ TEXT ·avx512Float64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l833:
+l1172:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -27059,15 +28866,15 @@ l833:
 	MOVQ       t+0(FP), R12
 	MOVQ       184(R12), R12
 	TESTQ      R12, R12
-	JZ         l834
+	JZ         l1173
 	MOVQ       t+0(FP), R13
 	MOVQ       168(R13), R13
 	MOVQ       t+0(FP), R14
 	MOVQ       176(R14), R14
 	CMPQ       R11, $0x04
-	JL         l836
+	JL         l1175
 
-l835:
+l1174:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27235,7 +29042,7 @@ l835:
 	PREFETCHT1   (R13)
 	ADDQ         R12, R13
 	CMPQ         R13, R14
-	JB           l837
+	JB           l1176
 	MOVQ         t+0(FP), R13
 	MOVQ         200(R13), R13
 	ADDQ         R13, R14
@@ -27244,22 +29051,22 @@ l835:
 	MOVQ         192(R15), R15
 	SUBQ         R15, R13
 
-l837:
+l1176:
 	SUBQ $0x04, R11
 	CMPQ R11, $0x04
-	JGE  l835
+	JGE  l1174
 
-l836:
+l1175:
 	MOVQ t+0(FP), R12
 	MOVQ R13, 168(R12)
 	MOVQ t+0(FP), R12
 	MOVQ R14, 176(R12)
 
-l834:
+l1173:
 	CMPQ R11, $0x04
-	JL   l839
+	JL   l1178
 
-l838:
+l1177:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27420,13 +29227,13 @@ l838:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R11
 	CMPQ         R11, $0x04
-	JGE          l838
+	JGE          l1177
 
-l839:
+l1178:
 	CMPQ R11, $0x01
-	JL   l841
+	JL   l1180
 
-l840:
+l1179:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -27473,9 +29280,9 @@ l840:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R11
 	CMPQ         R11, $0x01
-	JGE          l840
+	JGE          l1179
 
-l841:
+l1180:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -27539,7 +29346,7 @@ l841:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l833
+	JG      l1172
 	VZEROUPPER
 	RET
 
@@ -27559,7 +29366,7 @@ TEXT ·avx512Float64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l842:
+l1181:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -27593,15 +29400,15 @@ l842:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l843
+	JZ         l1182
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l845
+	JL         l1184
 
-l844:
+l1183:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -27665,7 +29472,7 @@ l844:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l846
+	JB           l1185
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -27674,22 +29481,22 @@ l844:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l846:
+l1185:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l844
+	JGE  l1183
 
-l845:
+l1184:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l843:
+l1182:
 	CMPQ R8, $0x04
-	JL   l848
+	JL   l1187
 
-l847:
+l1186:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -27746,13 +29553,13 @@ l847:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l847
+	JGE          l1186
 
-l848:
+l1187:
 	CMPQ R8, $0x01
-	JL   l850
+	JL   l1189
 
-l849:
+l1188:
 	VMOVUPS      (AX), Z4
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z5
@@ -27770,9 +29577,9 @@ l849:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l849
+	JGE          l1188
 
-l850:
+l1189:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -27796,7 +29603,7 @@ l850:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l842
+	JG      l1181
 	VZEROUPPER
 	RET
 
@@ -27816,7 +29623,7 @@ TEXT ·avx512Float64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l851:
+l1190:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -27858,15 +29665,15 @@ l851:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l852
+	JZ         l1191
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l854
+	JL         l1193
 
-l853:
+l1192:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -27950,7 +29757,7 @@ l853:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l855
+	JB           l1194
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -27959,22 +29766,22 @@ l853:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l855:
+l1194:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l853
+	JGE  l1192
 
-l854:
+l1193:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l852:
+l1191:
 	CMPQ R8, $0x04
-	JL   l857
+	JL   l1196
 
-l856:
+l1195:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28051,13 +29858,13 @@ l856:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l856
+	JGE          l1195
 
-l857:
+l1196:
 	CMPQ R8, $0x01
-	JL   l859
+	JL   l1198
 
-l858:
+l1197:
 	VMOVUPS      (AX), Z8
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z9
@@ -28080,9 +29887,9 @@ l858:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l858
+	JGE          l1197
 
-l859:
+l1198:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -28114,7 +29921,7 @@ l859:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l851
+	JG      l1190
 	VZEROUPPER
 	RET
 
@@ -28134,7 +29941,7 @@ TEXT ·avx512Float64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l860:
+l1199:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -28184,15 +29991,15 @@ l860:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l861
+	JZ         l1200
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l863
+	JL         l1202
 
-l862:
+l1201:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28296,7 +30103,7 @@ l862:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l864
+	JB           l1203
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -28305,22 +30112,22 @@ l862:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l864:
+l1203:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l862
+	JGE  l1201
 
-l863:
+l1202:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l861:
+l1200:
 	CMPQ R8, $0x04
-	JL   l866
+	JL   l1205
 
-l865:
+l1204:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28417,13 +30224,13 @@ l865:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l865
+	JGE          l1204
 
-l866:
+l1205:
 	CMPQ R8, $0x01
-	JL   l868
+	JL   l1207
 
-l867:
+l1206:
 	VMOVUPS      (AX), Z12
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z13
@@ -28451,9 +30258,9 @@ l867:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l867
+	JGE          l1206
 
-l868:
+l1207:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -28493,7 +30300,7 @@ l868:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l860
+	JG      l1199
 	VZEROUPPER
 	RET
 
@@ -28513,7 +30320,7 @@ TEXT ·avx512Float64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l869:
+l1208:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -28571,15 +30378,15 @@ l869:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l870
+	JZ         l1209
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l872
+	JL         l1211
 
-l871:
+l1210:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28703,7 +30510,7 @@ l871:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l873
+	JB           l1212
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -28712,22 +30519,22 @@ l871:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l873:
+l1212:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l871
+	JGE  l1210
 
-l872:
+l1211:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l870:
+l1209:
 	CMPQ R8, $0x04
-	JL   l875
+	JL   l1214
 
-l874:
+l1213:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28844,13 +30651,13 @@ l874:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l874
+	JGE          l1213
 
-l875:
+l1214:
 	CMPQ R8, $0x01
-	JL   l877
+	JL   l1216
 
-l876:
+l1215:
 	VMOVUPS      (AX), Z16
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z17
@@ -28883,9 +30690,9 @@ l876:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l876
+	JGE          l1215
 
-l877:
+l1216:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -28933,7 +30740,7 @@ l877:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l869
+	JG      l1208
 	VZEROUPPER
 	RET
 
@@ -28953,7 +30760,7 @@ TEXT ·avx512Float64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l878:
+l1217:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -29019,15 +30826,15 @@ l878:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l879
+	JZ         l1218
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l881
+	JL         l1220
 
-l880:
+l1219:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -29171,7 +30978,7 @@ l880:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l882
+	JB           l1221
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -29180,22 +30987,22 @@ l880:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l882:
+l1221:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l880
+	JGE  l1219
 
-l881:
+l1220:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l879:
+l1218:
 	CMPQ R8, $0x04
-	JL   l884
+	JL   l1223
 
-l883:
+l1222:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -29332,13 +31139,13 @@ l883:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l883
+	JGE          l1222
 
-l884:
+l1223:
 	CMPQ R8, $0x01
-	JL   l886
+	JL   l1225
 
-l885:
+l1224:
 	VMOVUPS      (AX), Z20
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z21
@@ -29376,9 +31183,9 @@ l885:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l885
+	JGE          l1224
 
-l886:
+l1225:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -29434,7 +31241,7 @@ l886:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l878
+	JG      l1217
 	VZEROUPPER
 	RET
 
@@ -29454,7 +31261,7 @@ TEXT ·avx512Float64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), DI
 	MOVQ 104(DI), DI
 
-l887:
+l1226:
 	MOVQ       t+0(FP), R8
 	MOVQ       128(R8), R8
 	SHLQ       $0x03, R8
@@ -29528,15 +31335,15 @@ l887:
 	MOVQ       t+0(FP), R10
 	MOVQ       184(R10), R10
 	TESTQ      R10, R10
-	JZ         l888
+	JZ         l1227
 	MOVQ       t+0(FP), R11
 	MOVQ       168(R11), R11
 	MOVQ       t+0(FP), R12
 	MOVQ       176(R12), R12
 	CMPQ       R8, $0x04
-	JL         l890
+	JL         l1229
 
-l889:
+l1228:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29700,7 +31507,7 @@ l889:
 	PREFETCHT1   (R11)
 	ADDQ         R10, R11
 	CMPQ         R11, R12
-	JB           l891
+	JB           l1230
 	MOVQ         t+0(FP), R11
 	MOVQ         200(R11), R11
 	ADDQ         R11, R12
@@ -29709,22 +31516,22 @@ l889:
 	MOVQ         192(R13), R13
 	SUBQ         R13, R11
 
-l891:
+l1230:
 	SUBQ $0x04, R8
 	CMPQ R8, $0x04
-	JGE  l889
+	JGE  l1228
 
-l890:
+l1229:
 	MOVQ t+0(FP), R10
 	MOVQ R11, 168(R10)
 	MOVQ t+0(FP), R10
 	MOVQ R12, 176(R10)
 
-l888:
+l1227:
 	CMPQ R8, $0x04
-	JL   l893
+	JL   l1232
 
-l892:
+l1231:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29881,13 +31688,13 @@ l892:
 	ADDQ         $0x00000400, AX
 	SUBQ         $0x04, R8
 	CMPQ         R8, $0x04
-	JGE          l892
+	JGE          l1231
 
-l893:
+l1232:
 	CMPQ R8, $0x01
-	JL   l895
+	JL   l1234
 
-l894:
+l1233:
 	VMOVUPS      (AX), Z24
 	PREFETCHT0   512(AX)
 	VMOVUPS      64(AX), Z25
@@ -29930,9 +31737,9 @@ l894:
 	ADDQ         $0x00000100, AX
 	SUBQ         $0x01, R8
 	CMPQ         R8, $0x01
-	JGE          l894
+	JGE          l1233
 
-l895:
+l1234:
 	MOVQ    t+0(FP), R8
 	MOVQ    136(R8), R8
 	SHLQ    $0x03, R8
@@ -29996,7 +31803,7 @@ l895:
 	ADDQ    $0x00000100, CX
 	ADDQ    $0x00000100, DX
 	DECQ    DI
-	JG      l887
+	JG      l1226
 	VZEROUPPER
 	RET
 
@@ -30016,7 +31823,7 @@ TEXT ·avx512Float64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l896:
+l1235:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30046,9 +31853,9 @@ l896:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l898
+	JL     l1237
 
-l897:
+l1236:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z2
@@ -30095,13 +31902,13 @@ l897:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l897
+	JGE          l1236
 
-l898:
+l1237:
 	CMPQ R12, $0x01
-	JL   l900
+	JL   l1239
 
-l899:
+l1238:
 	VMOVUPS      (R10), Z1
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z2
@@ -30120,9 +31927,9 @@ l899:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l899
+	JGE          l1238
 
-l900:
+l1239:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30140,7 +31947,7 @@ l900:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l896
+	JG      l1235
 	VZEROUPPER
 	RET
 
@@ -30160,7 +31967,7 @@ TEXT ·avx512Float64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l901:
+l1240:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30191,9 +31998,9 @@ l901:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l903
+	JL     l1242
 
-l902:
+l1241:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z3
@@ -30256,13 +32063,13 @@ l902:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l902
+	JGE          l1241
 
-l903:
+l1242:
 	CMPQ R12, $0x01
-	JL   l905
+	JL   l1244
 
-l904:
+l1243:
 	VMOVUPS      (R10), Z2
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z3
@@ -30283,9 +32090,9 @@ l904:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l904
+	JGE          l1243
 
-l905:
+l1244:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30305,7 +32112,7 @@ l905:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l901
+	JG      l1240
 	VZEROUPPER
 	RET
 
@@ -30325,7 +32132,7 @@ TEXT ·avx512Float64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l906:
+l1245:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30357,9 +32164,9 @@ l906:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l908
+	JL     l1247
 
-l907:
+l1246:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z4
@@ -30438,13 +32245,13 @@ l907:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l907
+	JGE          l1246
 
-l908:
+l1247:
 	CMPQ R12, $0x01
-	JL   l910
+	JL   l1249
 
-l909:
+l1248:
 	VMOVUPS      (R10), Z3
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z4
@@ -30467,9 +32274,9 @@ l909:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l909
+	JGE          l1248
 
-l910:
+l1249:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30491,7 +32298,7 @@ l910:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l906
+	JG      l1245
 	VZEROUPPER
 	RET
 
@@ -30511,7 +32318,7 @@ TEXT ·avx512Float64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l911:
+l1250:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30544,9 +32351,9 @@ l911:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l913
+	JL     l1252
 
-l912:
+l1251:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z5
@@ -30641,13 +32448,13 @@ l912:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l912
+	JGE          l1251
 
-l913:
+l1252:
 	CMPQ R12, $0x01
-	JL   l915
+	JL   l1254
 
-l914:
+l1253:
 	VMOVUPS      (R10), Z4
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z5
@@ -30672,9 +32479,9 @@ l914:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l914
+	JGE          l1253
 
-l915:
+l1254:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30698,7 +32505,7 @@ l915:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l911
+	JG      l1250
 	VZEROUPPER
 	RET
 
@@ -30718,7 +32525,7 @@ TEXT ·avx512Float64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l916:
+l1255:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30752,9 +32559,9 @@ l916:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l918
+	JL     l1257
 
-l917:
+l1256:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z6
@@ -30865,13 +32672,13 @@ l917:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l917
+	JGE          l1256
 
-l918:
+l1257:
 	CMPQ R12, $0x01
-	JL   l920
+	JL   l1259
 
-l919:
+l1258:
 	VMOVUPS      (R10), Z5
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z6
@@ -30898,9 +32705,9 @@ l919:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l919
+	JGE          l1258
 
-l920:
+l1259:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -30926,7 +32733,7 @@ l920:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l916
+	JG      l1255
 	VZEROUPPER
 	RET
 
@@ -30946,7 +32753,7 @@ TEXT ·avx512Float64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l921:
+l1260:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -30981,9 +32788,9 @@ l921:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x08
-	JL     l923
+	JL     l1262
 
-l922:
+l1261:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z7
@@ -31110,13 +32917,13 @@ l922:
 	ADDQ         $0x00000040, R9
 	SUBQ         $0x08, R12
 	CMPQ         R12, $0x08
-	JGE          l922
+	JGE          l1261
 
-l923:
+l1262:
 	CMPQ R12, $0x01
-	JL   l925
+	JL   l1264
 
-l924:
+l1263:
 	VMOVUPS      (R10), Z6
 	ADDQ         R11, R10
 	VBROADCASTSD (R8), Z7
@@ -31145,9 +32952,9 @@ l924:
 	ADDQ         $0x00000008, R9
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l924
+	JGE          l1263
 
-l925:
+l1264:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31175,7 +32982,7 @@ l925:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l921
+	JG      l1260
 	VZEROUPPER
 	RET
 
@@ -31195,7 +33002,7 @@ TEXT ·avx512Float64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l926:
+l1265:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -31225,9 +33032,9 @@ l926:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l928
+	JL     l1267
 
-l927:
+l1266:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z2
@@ -31263,13 +33070,13 @@ l927:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l927
+	JGE          l1266
 
-l928:
+l1267:
 	CMPQ R10, $0x01
-	JL   l930
+	JL   l1269
 
-l929:
+l1268:
 	VMOVUPS      (DI), Z1
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z2
@@ -31277,9 +33084,9 @@ l929:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l929
+	JGE          l1268
 
-l930:
+l1269:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31297,7 +33104,7 @@ l930:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l926
+	JG      l1265
 	VZEROUPPER
 	RET
 
@@ -31317,7 +33124,7 @@ TEXT ·avx512Float64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l931:
+l1270:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -31348,9 +33155,9 @@ l931:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l933
+	JL     l1272
 
-l932:
+l1271:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z3
@@ -31402,13 +33209,13 @@ l932:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l932
+	JGE          l1271
 
-l933:
+l1272:
 	CMPQ R10, $0x01
-	JL   l935
+	JL   l1274
 
-l934:
+l1273:
 	VMOVUPS      (DI), Z2
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z3
@@ -31418,9 +33225,9 @@ l934:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l934
+	JGE          l1273
 
-l935:
+l1274:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31440,7 +33247,7 @@ l935:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l931
+	JG      l1270
 	VZEROUPPER
 	RET
 
@@ -31460,7 +33267,7 @@ TEXT ·avx512Float64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l936:
+l1275:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -31492,9 +33299,9 @@ l936:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l938
+	JL     l1277
 
-l937:
+l1276:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z4
@@ -31562,13 +33369,13 @@ l937:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l937
+	JGE          l1276
 
-l938:
+l1277:
 	CMPQ R10, $0x01
-	JL   l940
+	JL   l1279
 
-l939:
+l1278:
 	VMOVUPS      (DI), Z3
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z4
@@ -31580,9 +33387,9 @@ l939:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l939
+	JGE          l1278
 
-l940:
+l1279:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31604,7 +33411,7 @@ l940:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l936
+	JG      l1275
 	VZEROUPPER
 	RET
 
@@ -31624,7 +33431,7 @@ TEXT ·avx512Float64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l941:
+l1280:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -31657,9 +33464,9 @@ l941:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l943
+	JL     l1282
 
-l942:
+l1281:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z5
@@ -31743,13 +33550,13 @@ l942:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l942
+	JGE          l1281
 
-l943:
+l1282:
 	CMPQ R10, $0x01
-	JL   l945
+	JL   l1284
 
-l944:
+l1283:
 	VMOVUPS      (DI), Z4
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z5
@@ -31763,9 +33570,9 @@ l944:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l944
+	JGE          l1283
 
-l945:
+l1284:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31789,7 +33596,7 @@ l945:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l941
+	JG      l1280
 	VZEROUPPER
 	RET
 
@@ -31809,7 +33616,7 @@ TEXT ·avx512Float64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l946:
+l1285:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -31843,9 +33650,9 @@ l946:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l948
+	JL     l1287
 
-l947:
+l1286:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z6
@@ -31945,13 +33752,13 @@ l947:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l947
+	JGE          l1286
 
-l948:
+l1287:
 	CMPQ R10, $0x01
-	JL   l950
+	JL   l1289
 
-l949:
+l1288:
 	VMOVUPS      (DI), Z5
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z6
@@ -31967,9 +33774,9 @@ l949:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l949
+	JGE          l1288
 
-l950:
+l1289:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -31995,7 +33802,7 @@ l950:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l946
+	JG      l1285
 	VZEROUPPER
 	RET
 
@@ -32015,7 +33822,7 @@ TEXT ·avx512Float64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l951:
+l1290:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -32050,9 +33857,9 @@ l951:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x08
-	JL     l953
+	JL     l1292
 
-l952:
+l1291:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z7
@@ -32168,13 +33975,13 @@ l952:
 	ADDQ         $0x00000180, R8
 	SUBQ         $0x08, R10
 	CMPQ         R10, $0x08
-	JGE          l952
+	JGE          l1291
 
-l953:
+l1292:
 	CMPQ R10, $0x01
-	JL   l955
+	JL   l1294
 
-l954:
+l1293:
 	VMOVUPS      (DI), Z6
 	ADDQ         R9, DI
 	VBROADCASTSD (R8), Z7
@@ -32192,9 +33999,9 @@ l954:
 	ADDQ         $0x00000030, R8
 	SUBQ         $0x01, R10
 	CMPQ         R10, $0x01
-	JGE          l954
+	JGE          l1293
 
-l955:
+l1294:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32222,7 +34029,7 @@ l955:
 	ADDQ    $0x00000040, AX
 	ADDQ    $0x00000040, CX
 	DECQ    SI
-	JG      l951
+	JG      l1290
 	VZEROUPPER
 	RET
 
@@ -32242,7 +34049,7 @@ TEXT ·avx512Float64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l956:
+l1295:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -32276,9 +34083,9 @@ l956:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l958
+	JL     l1297
 
-l957:
+l1296:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -32339,13 +34146,13 @@ l957:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l957
+	JGE          l1296
 
-l958:
+l1297:
 	CMPQ R12, $0x01
-	JL   l960
+	JL   l1299
 
-l959:
+l1298:
 	VMOVUPS      (R10), Z4
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z5
@@ -32364,9 +34171,9 @@ l959:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l959
+	JGE          l1298
 
-l960:
+l1299:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32390,7 +34197,7 @@ l960:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l956
+	JG      l1295
 	VZEROUPPER
 	RET
 
@@ -32410,7 +34217,7 @@ TEXT ·avx512Float64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l961:
+l1300:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -32448,9 +34255,9 @@ l961:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l963
+	JL     l1302
 
-l962:
+l1301:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -32531,13 +34338,13 @@ l962:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l962
+	JGE          l1301
 
-l963:
+l1302:
 	CMPQ R12, $0x01
-	JL   l965
+	JL   l1304
 
-l964:
+l1303:
 	VMOVUPS      (R10), Z8
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z9
@@ -32561,9 +34368,9 @@ l964:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l964
+	JGE          l1303
 
-l965:
+l1304:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32595,7 +34402,7 @@ l965:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l961
+	JG      l1300
 	VZEROUPPER
 	RET
 
@@ -32615,7 +34422,7 @@ TEXT ·avx512Float64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l966:
+l1305:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -32657,9 +34464,9 @@ l966:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l968
+	JL     l1307
 
-l967:
+l1306:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -32760,13 +34567,13 @@ l967:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l967
+	JGE          l1306
 
-l968:
+l1307:
 	CMPQ R12, $0x01
-	JL   l970
+	JL   l1309
 
-l969:
+l1308:
 	VMOVUPS      (R10), Z12
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z13
@@ -32795,9 +34602,9 @@ l969:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l969
+	JGE          l1308
 
-l970:
+l1309:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -32837,7 +34644,7 @@ l970:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l966
+	JG      l1305
 	VZEROUPPER
 	RET
 
@@ -32857,7 +34664,7 @@ TEXT ·avx512Float64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l971:
+l1310:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -32903,9 +34710,9 @@ l971:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l973
+	JL     l1312
 
-l972:
+l1311:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -33026,13 +34833,13 @@ l972:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l972
+	JGE          l1311
 
-l973:
+l1312:
 	CMPQ R12, $0x01
-	JL   l975
+	JL   l1314
 
-l974:
+l1313:
 	VMOVUPS      (R10), Z16
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z17
@@ -33066,9 +34873,9 @@ l974:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l974
+	JGE          l1313
 
-l975:
+l1314:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -33116,7 +34923,7 @@ l975:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l971
+	JG      l1310
 	VZEROUPPER
 	RET
 
@@ -33136,7 +34943,7 @@ TEXT ·avx512Float64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l976:
+l1315:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -33186,9 +34993,9 @@ l976:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l978
+	JL     l1317
 
-l977:
+l1316:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -33329,13 +35136,13 @@ l977:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l977
+	JGE          l1316
 
-l978:
+l1317:
 	CMPQ R12, $0x01
-	JL   l980
+	JL   l1319
 
-l979:
+l1318:
 	VMOVUPS      (R10), Z20
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z21
@@ -33374,9 +35181,9 @@ l979:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l979
+	JGE          l1318
 
-l980:
+l1319:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -33432,7 +35239,7 @@ l980:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l976
+	JG      l1315
 	VZEROUPPER
 	RET
 
@@ -33452,7 +35259,7 @@ TEXT ·avx512Float64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l981:
+l1320:
 	MOVQ   t+0(FP), DI
 	MOVQ   128(DI), DI
 	SHLQ   $0x03, DI
@@ -33506,9 +35313,9 @@ l981:
 	MOVQ   t+0(FP), R12
 	MOVQ   96(R12), R12
 	CMPQ   R12, $0x04
-	JL     l983
+	JL     l1322
 
-l982:
+l1321:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -33669,13 +35476,13 @@ l982:
 	ADDQ         $0x00000020, DI
 	SUBQ         $0x04, R12
 	CMPQ         R12, $0x04
-	JGE          l982
+	JGE          l1321
 
-l983:
+l1322:
 	CMPQ R12, $0x01
-	JL   l985
+	JL   l1324
 
-l984:
+l1323:
 	VMOVUPS      (R10), Z24
 	PREFETCHT1   (R10)(R9*1)
 	VMOVUPS      64(R10), Z25
@@ -33719,9 +35526,9 @@ l984:
 	ADDQ         $0x00000008, DI
 	SUBQ         $0x01, R12
 	CMPQ         R12, $0x01
-	JGE          l984
+	JGE          l1323
 
-l985:
+l1324:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -33785,7 +35592,7 @@ l985:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l981
+	JG      l1320
 	VZEROUPPER
 	RET
 
@@ -33800,7 +35607,7 @@ TEXT ·avx512Float64Dots1Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l986:
+l1325:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	MOVQ   t+0(FP), SI
@@ -33821,9 +35628,9 @@ l986:
 	MOVQ   t+0(FP), R10
 	MOVQ   96(R10), R10
 	CMPQ   R10, $0x04
-	JL     l988
+	JL     l1327
 
-l987:
+l1326:
 	MOVQ            DI, R11
 	PREFETCHT1      (AX)
 	ADDQ            R9, AX
@@ -33902,9 +35709,9 @@ l987:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R10
 	CMPQ            R10, $0x04
-	JGE             l987
+	JGE             l1326
 
-l988:
+l1327:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -33929,7 +35736,7 @@ l988:
 	VMOVUPS Z1, 64(R8)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l986
+	JL      l1325
 	VZEROUPPER
 	RET
 
@@ -33944,7 +35751,7 @@ TEXT ·avx512Float64Dots2Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l989:
+l1328:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -33967,9 +35774,9 @@ l989:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l991
+	JL     l1330
 
-l990:
+l1329:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34064,9 +35871,9 @@ l990:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l990
+	JGE             l1329
 
-l991:
+l1330:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34095,7 +35902,7 @@ l991:
 	VMOVUPS Z3, 64(R10)(DI*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l989
+	JL      l1328
 	VZEROUPPER
 	RET
 
@@ -34110,7 +35917,7 @@ TEXT ·avx512Float64Dots3Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l992:
+l1331:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34135,9 +35942,9 @@ l992:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l994
+	JL     l1333
 
-l993:
+l1332:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34248,9 +36055,9 @@ l993:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l993
+	JGE             l1332
 
-l994:
+l1333:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34283,7 +36090,7 @@ l994:
 	VMOVUPS Z5, 64(R10)(DI*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l992
+	JL      l1331
 	VZEROUPPER
 	RET
 
@@ -34298,7 +36105,7 @@ TEXT ·avx512Float64Dots4Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l995:
+l1334:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34325,9 +36132,9 @@ l995:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l997
+	JL     l1336
 
-l996:
+l1335:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34454,9 +36261,9 @@ l996:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l996
+	JGE             l1335
 
-l997:
+l1336:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34493,7 +36300,7 @@ l997:
 	VMOVUPS Z7, 64(SI)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l995
+	JL      l1334
 	VZEROUPPER
 	RET
 
@@ -34508,7 +36315,7 @@ TEXT ·avx512Float64Dots5Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l998:
+l1337:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34537,9 +36344,9 @@ l998:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1000
+	JL     l1339
 
-l999:
+l1338:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34682,9 +36489,9 @@ l999:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l999
+	JGE             l1338
 
-l1000:
+l1339:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34725,7 +36532,7 @@ l1000:
 	VMOVUPS Z9, 64(SI)(R10*1)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l998
+	JL      l1337
 	VZEROUPPER
 	RET
 
@@ -34740,7 +36547,7 @@ TEXT ·avx512Float64Dots6Plain(SB), NOSPLIT, $0-8
 	LEAQ (DX)(DX*2), BX
 	XORQ CX, CX
 
-l1001:
+l1340:
 	VXORPS Z0, Z0, Z0
 	VXORPS Z1, Z1, Z1
 	VXORPS Z2, Z2, Z2
@@ -34771,9 +36578,9 @@ l1001:
 	MOVQ   t+0(FP), R11
 	MOVQ   96(R11), R11
 	CMPQ   R11, $0x04
-	JL     l1003
+	JL     l1342
 
-l1002:
+l1341:
 	MOVQ            R9, R12
 	PREFETCHT1      (AX)
 	ADDQ            R10, AX
@@ -34932,9 +36739,9 @@ l1002:
 	ADDQ            $0x00000020, SI
 	SUBQ            $0x04, R11
 	CMPQ            R11, $0x04
-	JGE             l1002
+	JGE             l1341
 
-l1003:
+l1342:
 	MOVQ    t+0(FP), SI
 	MOVQ    48(SI), SI
 	MOVQ    t+0(FP), DI
@@ -34979,7 +36786,7 @@ l1003:
 	VMOVUPS Z11, 64(SI)(R10*2)
 	ADDQ    $0x10, CX
 	CMPQ    CX, $0x10
-	JL      l1001
+	JL      l1340
 	VZEROUPPER
 	RET
 
@@ -34999,7 +36806,7 @@ TEXT ·avx512Float64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1004:
+l1343:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -35031,9 +36838,9 @@ l1004:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1006
+	JL      l1345
 
-l1005:
+l1344:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -35100,13 +36907,13 @@ l1005:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1005
+	JGE          l1344
 
-l1006:
+l1345:
 	CMPQ R13, $0x01
-	JL   l1008
+	JL   l1347
 
-l1007:
+l1346:
 	VMOVUPS      (R11), Z4
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z5
@@ -35125,9 +36932,9 @@ l1007:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1007
+	JGE          l1346
 
-l1008:
+l1347:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -35141,7 +36948,7 @@ l1008:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1004
+	JG      l1343
 	VZEROUPPER
 	RET
 
@@ -35161,7 +36968,7 @@ TEXT ·avx512Float64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1009:
+l1348:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -35197,9 +37004,9 @@ l1009:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1011
+	JL      l1350
 
-l1010:
+l1349:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -35286,13 +37093,13 @@ l1010:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1010
+	JGE          l1349
 
-l1011:
+l1350:
 	CMPQ R13, $0x01
-	JL   l1013
+	JL   l1352
 
-l1012:
+l1351:
 	VMOVUPS      (R11), Z8
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z9
@@ -35316,9 +37123,9 @@ l1012:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1012
+	JGE          l1351
 
-l1013:
+l1352:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -35336,7 +37143,7 @@ l1013:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1009
+	JG      l1348
 	VZEROUPPER
 	RET
 
@@ -35356,7 +37163,7 @@ TEXT ·avx512Float64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1014:
+l1353:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -35396,9 +37203,9 @@ l1014:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1016
+	JL      l1355
 
-l1015:
+l1354:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -35505,13 +37312,13 @@ l1015:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1015
+	JGE          l1354
 
-l1016:
+l1355:
 	CMPQ R13, $0x01
-	JL   l1018
+	JL   l1357
 
-l1017:
+l1356:
 	VMOVUPS      (R11), Z12
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z13
@@ -35540,9 +37347,9 @@ l1017:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1017
+	JGE          l1356
 
-l1018:
+l1357:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -35564,7 +37371,7 @@ l1018:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1014
+	JG      l1353
 	VZEROUPPER
 	RET
 
@@ -35584,7 +37391,7 @@ TEXT ·avx512Float64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1019:
+l1358:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -35628,9 +37435,9 @@ l1019:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1021
+	JL      l1360
 
-l1020:
+l1359:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -35757,13 +37564,13 @@ l1020:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1020
+	JGE          l1359
 
-l1021:
+l1360:
 	CMPQ R13, $0x01
-	JL   l1023
+	JL   l1362
 
-l1022:
+l1361:
 	VMOVUPS      (R11), Z16
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z17
@@ -35797,9 +37604,9 @@ l1022:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1022
+	JGE          l1361
 
-l1023:
+l1362:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -35825,7 +37632,7 @@ l1023:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1019
+	JG      l1358
 	VZEROUPPER
 	RET
 
@@ -35845,7 +37652,7 @@ TEXT ·avx512Float64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1024:
+l1363:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -35893,9 +37700,9 @@ l1024:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1026
+	JL      l1365
 
-l1025:
+l1364:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -36042,13 +37849,13 @@ l1025:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1025
+	JGE          l1364
 
-l1026:
+l1365:
 	CMPQ R13, $0x01
-	JL   l1028
+	JL   l1367
 
-l1027:
+l1366:
 	VMOVUPS      (R11), Z20
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z21
@@ -36087,9 +37894,9 @@ l1027:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1027
+	JGE          l1366
 
-l1028:
+l1367:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -36119,7 +37926,7 @@ l1028:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1024
+	JG      l1363
 	VZEROUPPER
 	RET
 
@@ -36139,7 +37946,7 @@ TEXT ·avx512Float64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVQ t+0(FP), SI
 	MOVQ 104(SI), SI
 
-l1029:
+l1368:
 	MOVQ    t+0(FP), DI
 	MOVQ    136(DI), DI
 	SHLQ    $0x03, DI
@@ -36191,9 +37998,9 @@ l1029:
 	MOVQ    t+0(FP), R13
 	MOVQ    96(R13), R13
 	CMPQ    R13, $0x04
-	JL      l1031
+	JL      l1370
 
-l1030:
+l1369:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -36360,13 +38167,13 @@ l1030:
 	ADDQ         R10, DI
 	SUBQ         $0x04, R13
 	CMPQ         R13, $0x04
-	JGE          l1030
+	JGE          l1369
 
-l1031:
+l1370:
 	CMPQ R13, $0x01
-	JL   l1033
+	JL   l1372
 
-l1032:
+l1371:
 	VMOVUPS      (R11), Z24
 	PREFETCHT1   (R11)(R9*1)
 	VMOVUPS      64(R11), Z25
@@ -36410,9 +38217,9 @@ l1032:
 	ADDQ         R10, DI
 	SUBQ         $0x01, R13
 	CMPQ         R13, $0x01
-	JGE          l1032
+	JGE          l1371
 
-l1033:
+l1372:
 	MOVQ    t+0(FP), DI
 	MOVQ    128(DI), DI
 	SHLQ    $0x03, DI
@@ -36446,6 +38253,6 @@ l1033:
 	ADDQ    $0x00000100, AX
 	ADDQ    $0x00000100, CX
 	DECQ    SI
-	JG      l1029
+	JG      l1368
 	VZEROUPPER
 	RET

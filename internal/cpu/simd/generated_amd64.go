@@ -269,16 +269,22 @@ func avx2Float32ShortSumRows(t *Tile[float32])
 func avx2Float32ShortSumColumns(t *Tile[float32])
 
 //go:noescape
-func avx2Float32ProductSumRows(t *Tile[float32])
-
-//go:noescape
-func avx2Float32ProductSumColumns(t *Tile[float32])
-
-//go:noescape
 func avx2Float32NormalizeRows(t *Tile[float32])
 
 //go:noescape
 func avx2Float32NormalizeColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32NormalizedDotRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32NormalizedDotColumns(t *Tile[float32])
+
+//go:noescape
+func avx2Float32NormalizeGradRows(t *Tile[float32])
+
+//go:noescape
+func avx2Float32NormalizeGradColumns(t *Tile[float32])
 
 //go:noescape
 func avx2Float32SumFromRows(t *Tile[float32])
@@ -819,17 +825,18 @@ var avx2Float32 = Set[float32]{
 	Combine: Kernel[float32]{Rows: avx2Float32CombineRows, Columns: avx2Float32CombineColumns, Stream: avx2Float32CombineStream,
 		Float16:  HalfKernels[float32]{HalfOut: avx2Float32CombineRowsFloat16Out},
 		BFloat16: HalfKernels[float32]{HalfOut: avx2Float32CombineRowsBFloat16Out}},
-	Gap:        Kernel[float32]{Rows: avx2Float32GapRows, Columns: avx2Float32GapColumns},
-	GapSum:     Kernel[float32]{Rows: avx2Float32GapSumRows, Columns: avx2Float32GapSumColumns},
-	MixtureLog: Kernel[float32]{Rows: avx2Float32MixtureLogRows, Columns: avx2Float32MixtureLogColumns},
-	ShortSum:   Kernel[float32]{Rows: avx2Float32ShortSumRows, Columns: avx2Float32ShortSumColumns},
-	ProductSum: Kernel[float32]{Rows: avx2Float32ProductSumRows, Columns: avx2Float32ProductSumColumns},
-	Normalize:  Kernel[float32]{Rows: avx2Float32NormalizeRows, Columns: avx2Float32NormalizeColumns},
-	SumFrom:    Kernel[float32]{Rows: avx2Float32SumFromRows, Columns: avx2Float32SumFromColumns},
-	CountFrom:  Kernel[float32]{Rows: avx2Float32CountFromRows, Columns: avx2Float32CountFromColumns},
-	Excess:     Kernel[float32]{Rows: avx2Float32ExcessRows, Columns: avx2Float32ExcessColumns},
-	Kept:       Kernel[float32]{Rows: avx2Float32KeptRows, Columns: avx2Float32KeptColumns},
-	KeptSum:    Kernel[float32]{Rows: avx2Float32KeptSumRows, Columns: avx2Float32KeptSumColumns},
+	Gap:           Kernel[float32]{Rows: avx2Float32GapRows, Columns: avx2Float32GapColumns},
+	GapSum:        Kernel[float32]{Rows: avx2Float32GapSumRows, Columns: avx2Float32GapSumColumns},
+	MixtureLog:    Kernel[float32]{Rows: avx2Float32MixtureLogRows, Columns: avx2Float32MixtureLogColumns},
+	ShortSum:      Kernel[float32]{Rows: avx2Float32ShortSumRows, Columns: avx2Float32ShortSumColumns},
+	Normalize:     Kernel[float32]{Rows: avx2Float32NormalizeRows, Columns: avx2Float32NormalizeColumns},
+	NormalizedDot: Kernel[float32]{Rows: avx2Float32NormalizedDotRows, Columns: avx2Float32NormalizedDotColumns},
+	NormalizeGrad: Kernel[float32]{Rows: avx2Float32NormalizeGradRows, Columns: avx2Float32NormalizeGradColumns},
+	SumFrom:       Kernel[float32]{Rows: avx2Float32SumFromRows, Columns: avx2Float32SumFromColumns},
+	CountFrom:     Kernel[float32]{Rows: avx2Float32CountFromRows, Columns: avx2Float32CountFromColumns},
+	Excess:        Kernel[float32]{Rows: avx2Float32ExcessRows, Columns: avx2Float32ExcessColumns},
+	Kept:          Kernel[float32]{Rows: avx2Float32KeptRows, Columns: avx2Float32KeptColumns},
+	KeptSum:       Kernel[float32]{Rows: avx2Float32KeptSumRows, Columns: avx2Float32KeptSumColumns},
 	GELU: Kernel[float32]{Rows: avx2Float32GELURows, Columns: avx2Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx2Float32GELURowsBFloat16XOut}},
@@ -1194,16 +1201,22 @@ func avx2Float64ShortSumRows(t *Tile[float64])
 func avx2Float64ShortSumColumns(t *Tile[float64])
 
 //go:noescape
-func avx2Float64ProductSumRows(t *Tile[float64])
-
-//go:noescape
-func avx2Float64ProductSumColumns(t *Tile[float64])
-
-//go:noescape
 func avx2Float64NormalizeRows(t *Tile[float64])
 
 //go:noescape
 func avx2Float64NormalizeColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64NormalizedDotRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64NormalizedDotColumns(t *Tile[float64])
+
+//go:noescape
+func avx2Float64NormalizeGradRows(t *Tile[float64])
+
+//go:noescape
+func avx2Float64NormalizeGradColumns(t *Tile[float64])
 
 //go:noescape
 func avx2Float64SumFromRows(t *Tile[float64])
@@ -1548,44 +1561,45 @@ func avx2Float64SlabDots2Plain(t *Product[float64])
 func avx2Float64SlabDots3Plain(t *Product[float64])
 
 var avx2Float64 = Set[float64]{
-	Max:          Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
-	Min:          Kernel[float64]{Rows: avx2Float64MinRows, Columns: avx2Float64MinColumns},
-	Sum:          Kernel[float64]{Rows: avx2Float64SumRows, Columns: avx2Float64SumColumns},
-	Dot:          Kernel[float64]{Rows: avx2Float64DotRows, Columns: avx2Float64DotColumns},
-	WeightedSum:  Kernel[float64]{Rows: avx2Float64WeightedSumRows, Columns: avx2Float64WeightedSumColumns},
-	CountEqual:   Kernel[float64]{Rows: avx2Float64CountEqualRows, Columns: avx2Float64CountEqualColumns},
-	ExpSum:       Kernel[float64]{Rows: avx2Float64ExpSumRows, Columns: avx2Float64ExpSumColumns},
-	ExpStore:     Kernel[float64]{Rows: avx2Float64ExpStoreRows, Columns: avx2Float64ExpStoreColumns},
-	ExpAffine:    Kernel[float64]{Rows: avx2Float64ExpAffineRows, Columns: avx2Float64ExpAffineColumns, Stream: avx2Float64ExpAffineStream},
-	ExpAndTies:   Kernel[float64]{Rows: avx2Float64ExpAndTiesRows, Columns: avx2Float64ExpAndTiesColumns},
-	Affine:       Kernel[float64]{Rows: avx2Float64AffineRows, Columns: avx2Float64AffineColumns, Stream: avx2Float64AffineStream},
-	Product:      Kernel[float64]{Rows: avx2Float64ProductRows, Columns: avx2Float64ProductColumns, Stream: avx2Float64ProductStream},
-	KeptProduct:  Kernel[float64]{Rows: avx2Float64KeptProductRows, Columns: avx2Float64KeptProductColumns, Stream: avx2Float64KeptProductStream},
-	Hide:         Kernel[float64]{Rows: avx2Float64HideRows, Columns: avx2Float64HideColumns},
-	MinusExp:     Kernel[float64]{Rows: avx2Float64MinusExpRows, Columns: avx2Float64MinusExpColumns, Stream: avx2Float64MinusExpStream},
-	Axpby:        Kernel[float64]{Rows: avx2Float64AxpbyRows, Columns: avx2Float64AxpbyColumns},
-	AxpbySquared: Kernel[float64]{Rows: avx2Float64AxpbySquaredRows, Columns: avx2Float64AxpbySquaredColumns},
-	AdamStep:     Kernel[float64]{Rows: avx2Float64AdamStepRows, Columns: avx2Float64AdamStepColumns},
-	Tanh:         Kernel[float64]{Rows: avx2Float64TanhRows, Columns: avx2Float64TanhColumns},
-	TanhGrad:     Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
-	SquareSum:    Kernel[float64]{Rows: avx2Float64SquareSumRows, Columns: avx2Float64SquareSumColumns},
-	MulAdd:       Kernel[float64]{Rows: avx2Float64MulAddRows, Columns: avx2Float64MulAddColumns},
-	Combine:      Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns, Stream: avx2Float64CombineStream},
-	Gap:          Kernel[float64]{Rows: avx2Float64GapRows, Columns: avx2Float64GapColumns},
-	GapSum:       Kernel[float64]{Rows: avx2Float64GapSumRows, Columns: avx2Float64GapSumColumns},
-	MixtureLog:   Kernel[float64]{Rows: avx2Float64MixtureLogRows, Columns: avx2Float64MixtureLogColumns},
-	ShortSum:     Kernel[float64]{Rows: avx2Float64ShortSumRows, Columns: avx2Float64ShortSumColumns},
-	ProductSum:   Kernel[float64]{Rows: avx2Float64ProductSumRows, Columns: avx2Float64ProductSumColumns},
-	Normalize:    Kernel[float64]{Rows: avx2Float64NormalizeRows, Columns: avx2Float64NormalizeColumns},
-	SumFrom:      Kernel[float64]{Rows: avx2Float64SumFromRows, Columns: avx2Float64SumFromColumns},
-	CountFrom:    Kernel[float64]{Rows: avx2Float64CountFromRows, Columns: avx2Float64CountFromColumns},
-	Excess:       Kernel[float64]{Rows: avx2Float64ExcessRows, Columns: avx2Float64ExcessColumns},
-	Kept:         Kernel[float64]{Rows: avx2Float64KeptRows, Columns: avx2Float64KeptColumns},
-	KeptSum:      Kernel[float64]{Rows: avx2Float64KeptSumRows, Columns: avx2Float64KeptSumColumns},
-	GELU:         Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
-	GELUGrad:     Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
-	SwiGLU:       Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
-	SwiGLUGrad:   Kernel[float64]{Rows: avx2Float64SwiGLUGradRows, Columns: avx2Float64SwiGLUGradColumns},
+	Max:           Kernel[float64]{Rows: avx2Float64MaxRows, Columns: avx2Float64MaxColumns},
+	Min:           Kernel[float64]{Rows: avx2Float64MinRows, Columns: avx2Float64MinColumns},
+	Sum:           Kernel[float64]{Rows: avx2Float64SumRows, Columns: avx2Float64SumColumns},
+	Dot:           Kernel[float64]{Rows: avx2Float64DotRows, Columns: avx2Float64DotColumns},
+	WeightedSum:   Kernel[float64]{Rows: avx2Float64WeightedSumRows, Columns: avx2Float64WeightedSumColumns},
+	CountEqual:    Kernel[float64]{Rows: avx2Float64CountEqualRows, Columns: avx2Float64CountEqualColumns},
+	ExpSum:        Kernel[float64]{Rows: avx2Float64ExpSumRows, Columns: avx2Float64ExpSumColumns},
+	ExpStore:      Kernel[float64]{Rows: avx2Float64ExpStoreRows, Columns: avx2Float64ExpStoreColumns},
+	ExpAffine:     Kernel[float64]{Rows: avx2Float64ExpAffineRows, Columns: avx2Float64ExpAffineColumns, Stream: avx2Float64ExpAffineStream},
+	ExpAndTies:    Kernel[float64]{Rows: avx2Float64ExpAndTiesRows, Columns: avx2Float64ExpAndTiesColumns},
+	Affine:        Kernel[float64]{Rows: avx2Float64AffineRows, Columns: avx2Float64AffineColumns, Stream: avx2Float64AffineStream},
+	Product:       Kernel[float64]{Rows: avx2Float64ProductRows, Columns: avx2Float64ProductColumns, Stream: avx2Float64ProductStream},
+	KeptProduct:   Kernel[float64]{Rows: avx2Float64KeptProductRows, Columns: avx2Float64KeptProductColumns, Stream: avx2Float64KeptProductStream},
+	Hide:          Kernel[float64]{Rows: avx2Float64HideRows, Columns: avx2Float64HideColumns},
+	MinusExp:      Kernel[float64]{Rows: avx2Float64MinusExpRows, Columns: avx2Float64MinusExpColumns, Stream: avx2Float64MinusExpStream},
+	Axpby:         Kernel[float64]{Rows: avx2Float64AxpbyRows, Columns: avx2Float64AxpbyColumns},
+	AxpbySquared:  Kernel[float64]{Rows: avx2Float64AxpbySquaredRows, Columns: avx2Float64AxpbySquaredColumns},
+	AdamStep:      Kernel[float64]{Rows: avx2Float64AdamStepRows, Columns: avx2Float64AdamStepColumns},
+	Tanh:          Kernel[float64]{Rows: avx2Float64TanhRows, Columns: avx2Float64TanhColumns},
+	TanhGrad:      Kernel[float64]{Rows: avx2Float64TanhGradRows, Columns: avx2Float64TanhGradColumns},
+	SquareSum:     Kernel[float64]{Rows: avx2Float64SquareSumRows, Columns: avx2Float64SquareSumColumns},
+	MulAdd:        Kernel[float64]{Rows: avx2Float64MulAddRows, Columns: avx2Float64MulAddColumns},
+	Combine:       Kernel[float64]{Rows: avx2Float64CombineRows, Columns: avx2Float64CombineColumns, Stream: avx2Float64CombineStream},
+	Gap:           Kernel[float64]{Rows: avx2Float64GapRows, Columns: avx2Float64GapColumns},
+	GapSum:        Kernel[float64]{Rows: avx2Float64GapSumRows, Columns: avx2Float64GapSumColumns},
+	MixtureLog:    Kernel[float64]{Rows: avx2Float64MixtureLogRows, Columns: avx2Float64MixtureLogColumns},
+	ShortSum:      Kernel[float64]{Rows: avx2Float64ShortSumRows, Columns: avx2Float64ShortSumColumns},
+	Normalize:     Kernel[float64]{Rows: avx2Float64NormalizeRows, Columns: avx2Float64NormalizeColumns},
+	NormalizedDot: Kernel[float64]{Rows: avx2Float64NormalizedDotRows, Columns: avx2Float64NormalizedDotColumns},
+	NormalizeGrad: Kernel[float64]{Rows: avx2Float64NormalizeGradRows, Columns: avx2Float64NormalizeGradColumns},
+	SumFrom:       Kernel[float64]{Rows: avx2Float64SumFromRows, Columns: avx2Float64SumFromColumns},
+	CountFrom:     Kernel[float64]{Rows: avx2Float64CountFromRows, Columns: avx2Float64CountFromColumns},
+	Excess:        Kernel[float64]{Rows: avx2Float64ExcessRows, Columns: avx2Float64ExcessColumns},
+	Kept:          Kernel[float64]{Rows: avx2Float64KeptRows, Columns: avx2Float64KeptColumns},
+	KeptSum:       Kernel[float64]{Rows: avx2Float64KeptSumRows, Columns: avx2Float64KeptSumColumns},
+	GELU:          Kernel[float64]{Rows: avx2Float64GELURows, Columns: avx2Float64GELUColumns},
+	GELUGrad:      Kernel[float64]{Rows: avx2Float64GELUGradRows, Columns: avx2Float64GELUGradColumns},
+	SwiGLU:        Kernel[float64]{Rows: avx2Float64SwiGLURows, Columns: avx2Float64SwiGLUColumns},
+	SwiGLUGrad:    Kernel[float64]{Rows: avx2Float64SwiGLUGradRows, Columns: avx2Float64SwiGLUGradColumns},
 	Functions: withGoLoops(Functions[float64]{
 		Abs:          Function[float64]{0: avx2Float64FunctionAbs},
 		Sign:         Function[float64]{0: avx2Float64FunctionSign},
@@ -1963,16 +1977,22 @@ func avx512Float32ShortSumRows(t *Tile[float32])
 func avx512Float32ShortSumColumns(t *Tile[float32])
 
 //go:noescape
-func avx512Float32ProductSumRows(t *Tile[float32])
-
-//go:noescape
-func avx512Float32ProductSumColumns(t *Tile[float32])
-
-//go:noescape
 func avx512Float32NormalizeRows(t *Tile[float32])
 
 //go:noescape
 func avx512Float32NormalizeColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32NormalizedDotRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32NormalizedDotColumns(t *Tile[float32])
+
+//go:noescape
+func avx512Float32NormalizeGradRows(t *Tile[float32])
+
+//go:noescape
+func avx512Float32NormalizeGradColumns(t *Tile[float32])
 
 //go:noescape
 func avx512Float32SumFromRows(t *Tile[float32])
@@ -2664,17 +2684,18 @@ var avx512Float32 = Set[float32]{
 	Combine: Kernel[float32]{Rows: avx512Float32CombineRows, Columns: avx512Float32CombineColumns, Stream: avx512Float32CombineStream,
 		Float16:  HalfKernels[float32]{HalfOut: avx512Float32CombineRowsFloat16Out},
 		BFloat16: HalfKernels[float32]{HalfOut: avx512Float32CombineRowsBFloat16Out}},
-	Gap:        Kernel[float32]{Rows: avx512Float32GapRows, Columns: avx512Float32GapColumns},
-	GapSum:     Kernel[float32]{Rows: avx512Float32GapSumRows, Columns: avx512Float32GapSumColumns},
-	MixtureLog: Kernel[float32]{Rows: avx512Float32MixtureLogRows, Columns: avx512Float32MixtureLogColumns},
-	ShortSum:   Kernel[float32]{Rows: avx512Float32ShortSumRows, Columns: avx512Float32ShortSumColumns},
-	ProductSum: Kernel[float32]{Rows: avx512Float32ProductSumRows, Columns: avx512Float32ProductSumColumns},
-	Normalize:  Kernel[float32]{Rows: avx512Float32NormalizeRows, Columns: avx512Float32NormalizeColumns},
-	SumFrom:    Kernel[float32]{Rows: avx512Float32SumFromRows, Columns: avx512Float32SumFromColumns},
-	CountFrom:  Kernel[float32]{Rows: avx512Float32CountFromRows, Columns: avx512Float32CountFromColumns},
-	Excess:     Kernel[float32]{Rows: avx512Float32ExcessRows, Columns: avx512Float32ExcessColumns},
-	Kept:       Kernel[float32]{Rows: avx512Float32KeptRows, Columns: avx512Float32KeptColumns},
-	KeptSum:    Kernel[float32]{Rows: avx512Float32KeptSumRows, Columns: avx512Float32KeptSumColumns},
+	Gap:           Kernel[float32]{Rows: avx512Float32GapRows, Columns: avx512Float32GapColumns},
+	GapSum:        Kernel[float32]{Rows: avx512Float32GapSumRows, Columns: avx512Float32GapSumColumns},
+	MixtureLog:    Kernel[float32]{Rows: avx512Float32MixtureLogRows, Columns: avx512Float32MixtureLogColumns},
+	ShortSum:      Kernel[float32]{Rows: avx512Float32ShortSumRows, Columns: avx512Float32ShortSumColumns},
+	Normalize:     Kernel[float32]{Rows: avx512Float32NormalizeRows, Columns: avx512Float32NormalizeColumns},
+	NormalizedDot: Kernel[float32]{Rows: avx512Float32NormalizedDotRows, Columns: avx512Float32NormalizedDotColumns},
+	NormalizeGrad: Kernel[float32]{Rows: avx512Float32NormalizeGradRows, Columns: avx512Float32NormalizeGradColumns},
+	SumFrom:       Kernel[float32]{Rows: avx512Float32SumFromRows, Columns: avx512Float32SumFromColumns},
+	CountFrom:     Kernel[float32]{Rows: avx512Float32CountFromRows, Columns: avx512Float32CountFromColumns},
+	Excess:        Kernel[float32]{Rows: avx512Float32ExcessRows, Columns: avx512Float32ExcessColumns},
+	Kept:          Kernel[float32]{Rows: avx512Float32KeptRows, Columns: avx512Float32KeptColumns},
+	KeptSum:       Kernel[float32]{Rows: avx512Float32KeptSumRows, Columns: avx512Float32KeptSumColumns},
 	GELU: Kernel[float32]{Rows: avx512Float32GELURows, Columns: avx512Float32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: avx512Float32GELURowsBFloat16XOut}},
@@ -3024,16 +3045,22 @@ func avx512Float64ShortSumRows(t *Tile[float64])
 func avx512Float64ShortSumColumns(t *Tile[float64])
 
 //go:noescape
-func avx512Float64ProductSumRows(t *Tile[float64])
-
-//go:noescape
-func avx512Float64ProductSumColumns(t *Tile[float64])
-
-//go:noescape
 func avx512Float64NormalizeRows(t *Tile[float64])
 
 //go:noescape
 func avx512Float64NormalizeColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64NormalizedDotRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64NormalizedDotColumns(t *Tile[float64])
+
+//go:noescape
+func avx512Float64NormalizeGradRows(t *Tile[float64])
+
+//go:noescape
+func avx512Float64NormalizeGradColumns(t *Tile[float64])
 
 //go:noescape
 func avx512Float64SumFromRows(t *Tile[float64])
@@ -3369,44 +3396,45 @@ func avx512Float64Extend5Plain(t *Product[float64])
 func avx512Float64Extend6Plain(t *Product[float64])
 
 var avx512Float64 = Set[float64]{
-	Max:          Kernel[float64]{Rows: avx512Float64MaxRows, Columns: avx512Float64MaxColumns},
-	Min:          Kernel[float64]{Rows: avx512Float64MinRows, Columns: avx512Float64MinColumns},
-	Sum:          Kernel[float64]{Rows: avx512Float64SumRows, Columns: avx512Float64SumColumns},
-	Dot:          Kernel[float64]{Rows: avx512Float64DotRows, Columns: avx512Float64DotColumns},
-	WeightedSum:  Kernel[float64]{Rows: avx512Float64WeightedSumRows, Columns: avx512Float64WeightedSumColumns},
-	CountEqual:   Kernel[float64]{Rows: avx512Float64CountEqualRows, Columns: avx512Float64CountEqualColumns},
-	ExpSum:       Kernel[float64]{Rows: avx512Float64ExpSumRows, Columns: avx512Float64ExpSumColumns},
-	ExpStore:     Kernel[float64]{Rows: avx512Float64ExpStoreRows, Columns: avx512Float64ExpStoreColumns},
-	ExpAffine:    Kernel[float64]{Rows: avx512Float64ExpAffineRows, Columns: avx512Float64ExpAffineColumns, Stream: avx512Float64ExpAffineStream},
-	ExpAndTies:   Kernel[float64]{Rows: avx512Float64ExpAndTiesRows, Columns: avx512Float64ExpAndTiesColumns},
-	Affine:       Kernel[float64]{Rows: avx512Float64AffineRows, Columns: avx512Float64AffineColumns, Stream: avx512Float64AffineStream},
-	Product:      Kernel[float64]{Rows: avx512Float64ProductRows, Columns: avx512Float64ProductColumns, Stream: avx512Float64ProductStream},
-	KeptProduct:  Kernel[float64]{Rows: avx512Float64KeptProductRows, Columns: avx512Float64KeptProductColumns, Stream: avx512Float64KeptProductStream},
-	Hide:         Kernel[float64]{Rows: avx512Float64HideRows, Columns: avx512Float64HideColumns},
-	MinusExp:     Kernel[float64]{Rows: avx512Float64MinusExpRows, Columns: avx512Float64MinusExpColumns, Stream: avx512Float64MinusExpStream},
-	Axpby:        Kernel[float64]{Rows: avx512Float64AxpbyRows, Columns: avx512Float64AxpbyColumns},
-	AxpbySquared: Kernel[float64]{Rows: avx512Float64AxpbySquaredRows, Columns: avx512Float64AxpbySquaredColumns},
-	AdamStep:     Kernel[float64]{Rows: avx512Float64AdamStepRows, Columns: avx512Float64AdamStepColumns},
-	Tanh:         Kernel[float64]{Rows: avx512Float64TanhRows, Columns: avx512Float64TanhColumns},
-	TanhGrad:     Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
-	SquareSum:    Kernel[float64]{Rows: avx512Float64SquareSumRows, Columns: avx512Float64SquareSumColumns},
-	MulAdd:       Kernel[float64]{Rows: avx512Float64MulAddRows, Columns: avx512Float64MulAddColumns},
-	Combine:      Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns, Stream: avx512Float64CombineStream},
-	Gap:          Kernel[float64]{Rows: avx512Float64GapRows, Columns: avx512Float64GapColumns},
-	GapSum:       Kernel[float64]{Rows: avx512Float64GapSumRows, Columns: avx512Float64GapSumColumns},
-	MixtureLog:   Kernel[float64]{Rows: avx512Float64MixtureLogRows, Columns: avx512Float64MixtureLogColumns},
-	ShortSum:     Kernel[float64]{Rows: avx512Float64ShortSumRows, Columns: avx512Float64ShortSumColumns},
-	ProductSum:   Kernel[float64]{Rows: avx512Float64ProductSumRows, Columns: avx512Float64ProductSumColumns},
-	Normalize:    Kernel[float64]{Rows: avx512Float64NormalizeRows, Columns: avx512Float64NormalizeColumns},
-	SumFrom:      Kernel[float64]{Rows: avx512Float64SumFromRows, Columns: avx512Float64SumFromColumns},
-	CountFrom:    Kernel[float64]{Rows: avx512Float64CountFromRows, Columns: avx512Float64CountFromColumns},
-	Excess:       Kernel[float64]{Rows: avx512Float64ExcessRows, Columns: avx512Float64ExcessColumns},
-	Kept:         Kernel[float64]{Rows: avx512Float64KeptRows, Columns: avx512Float64KeptColumns},
-	KeptSum:      Kernel[float64]{Rows: avx512Float64KeptSumRows, Columns: avx512Float64KeptSumColumns},
-	GELU:         Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
-	GELUGrad:     Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
-	SwiGLU:       Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},
-	SwiGLUGrad:   Kernel[float64]{Rows: avx512Float64SwiGLUGradRows, Columns: avx512Float64SwiGLUGradColumns},
+	Max:           Kernel[float64]{Rows: avx512Float64MaxRows, Columns: avx512Float64MaxColumns},
+	Min:           Kernel[float64]{Rows: avx512Float64MinRows, Columns: avx512Float64MinColumns},
+	Sum:           Kernel[float64]{Rows: avx512Float64SumRows, Columns: avx512Float64SumColumns},
+	Dot:           Kernel[float64]{Rows: avx512Float64DotRows, Columns: avx512Float64DotColumns},
+	WeightedSum:   Kernel[float64]{Rows: avx512Float64WeightedSumRows, Columns: avx512Float64WeightedSumColumns},
+	CountEqual:    Kernel[float64]{Rows: avx512Float64CountEqualRows, Columns: avx512Float64CountEqualColumns},
+	ExpSum:        Kernel[float64]{Rows: avx512Float64ExpSumRows, Columns: avx512Float64ExpSumColumns},
+	ExpStore:      Kernel[float64]{Rows: avx512Float64ExpStoreRows, Columns: avx512Float64ExpStoreColumns},
+	ExpAffine:     Kernel[float64]{Rows: avx512Float64ExpAffineRows, Columns: avx512Float64ExpAffineColumns, Stream: avx512Float64ExpAffineStream},
+	ExpAndTies:    Kernel[float64]{Rows: avx512Float64ExpAndTiesRows, Columns: avx512Float64ExpAndTiesColumns},
+	Affine:        Kernel[float64]{Rows: avx512Float64AffineRows, Columns: avx512Float64AffineColumns, Stream: avx512Float64AffineStream},
+	Product:       Kernel[float64]{Rows: avx512Float64ProductRows, Columns: avx512Float64ProductColumns, Stream: avx512Float64ProductStream},
+	KeptProduct:   Kernel[float64]{Rows: avx512Float64KeptProductRows, Columns: avx512Float64KeptProductColumns, Stream: avx512Float64KeptProductStream},
+	Hide:          Kernel[float64]{Rows: avx512Float64HideRows, Columns: avx512Float64HideColumns},
+	MinusExp:      Kernel[float64]{Rows: avx512Float64MinusExpRows, Columns: avx512Float64MinusExpColumns, Stream: avx512Float64MinusExpStream},
+	Axpby:         Kernel[float64]{Rows: avx512Float64AxpbyRows, Columns: avx512Float64AxpbyColumns},
+	AxpbySquared:  Kernel[float64]{Rows: avx512Float64AxpbySquaredRows, Columns: avx512Float64AxpbySquaredColumns},
+	AdamStep:      Kernel[float64]{Rows: avx512Float64AdamStepRows, Columns: avx512Float64AdamStepColumns},
+	Tanh:          Kernel[float64]{Rows: avx512Float64TanhRows, Columns: avx512Float64TanhColumns},
+	TanhGrad:      Kernel[float64]{Rows: avx512Float64TanhGradRows, Columns: avx512Float64TanhGradColumns},
+	SquareSum:     Kernel[float64]{Rows: avx512Float64SquareSumRows, Columns: avx512Float64SquareSumColumns},
+	MulAdd:        Kernel[float64]{Rows: avx512Float64MulAddRows, Columns: avx512Float64MulAddColumns},
+	Combine:       Kernel[float64]{Rows: avx512Float64CombineRows, Columns: avx512Float64CombineColumns, Stream: avx512Float64CombineStream},
+	Gap:           Kernel[float64]{Rows: avx512Float64GapRows, Columns: avx512Float64GapColumns},
+	GapSum:        Kernel[float64]{Rows: avx512Float64GapSumRows, Columns: avx512Float64GapSumColumns},
+	MixtureLog:    Kernel[float64]{Rows: avx512Float64MixtureLogRows, Columns: avx512Float64MixtureLogColumns},
+	ShortSum:      Kernel[float64]{Rows: avx512Float64ShortSumRows, Columns: avx512Float64ShortSumColumns},
+	Normalize:     Kernel[float64]{Rows: avx512Float64NormalizeRows, Columns: avx512Float64NormalizeColumns},
+	NormalizedDot: Kernel[float64]{Rows: avx512Float64NormalizedDotRows, Columns: avx512Float64NormalizedDotColumns},
+	NormalizeGrad: Kernel[float64]{Rows: avx512Float64NormalizeGradRows, Columns: avx512Float64NormalizeGradColumns},
+	SumFrom:       Kernel[float64]{Rows: avx512Float64SumFromRows, Columns: avx512Float64SumFromColumns},
+	CountFrom:     Kernel[float64]{Rows: avx512Float64CountFromRows, Columns: avx512Float64CountFromColumns},
+	Excess:        Kernel[float64]{Rows: avx512Float64ExcessRows, Columns: avx512Float64ExcessColumns},
+	Kept:          Kernel[float64]{Rows: avx512Float64KeptRows, Columns: avx512Float64KeptColumns},
+	KeptSum:       Kernel[float64]{Rows: avx512Float64KeptSumRows, Columns: avx512Float64KeptSumColumns},
+	GELU:          Kernel[float64]{Rows: avx512Float64GELURows, Columns: avx512Float64GELUColumns},
+	GELUGrad:      Kernel[float64]{Rows: avx512Float64GELUGradRows, Columns: avx512Float64GELUGradColumns},
+	SwiGLU:        Kernel[float64]{Rows: avx512Float64SwiGLURows, Columns: avx512Float64SwiGLUColumns},
+	SwiGLUGrad:    Kernel[float64]{Rows: avx512Float64SwiGLUGradRows, Columns: avx512Float64SwiGLUGradColumns},
 	Functions: withGoLoops(Functions[float64]{
 		Abs:          Function[float64]{0: avx512Float64FunctionAbs},
 		Sign:         Function[float64]{0: avx512Float64FunctionSign},

@@ -251,16 +251,22 @@ func neonFloat32ShortSumRows(t *Tile[float32])
 func neonFloat32ShortSumColumns(t *Tile[float32])
 
 //go:noescape
-func neonFloat32ProductSumRows(t *Tile[float32])
-
-//go:noescape
-func neonFloat32ProductSumColumns(t *Tile[float32])
-
-//go:noescape
 func neonFloat32NormalizeRows(t *Tile[float32])
 
 //go:noescape
 func neonFloat32NormalizeColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32NormalizedDotRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32NormalizedDotColumns(t *Tile[float32])
+
+//go:noescape
+func neonFloat32NormalizeGradRows(t *Tile[float32])
+
+//go:noescape
+func neonFloat32NormalizeGradColumns(t *Tile[float32])
 
 //go:noescape
 func neonFloat32SumFromRows(t *Tile[float32])
@@ -774,17 +780,18 @@ var neonFloat32 = Set[float32]{
 	Combine: Kernel[float32]{Rows: neonFloat32CombineRows, Columns: neonFloat32CombineColumns,
 		Float16:  HalfKernels[float32]{HalfOut: neonFloat32CombineRowsFloat16Out},
 		BFloat16: HalfKernels[float32]{HalfOut: neonFloat32CombineRowsBFloat16Out}},
-	Gap:        Kernel[float32]{Rows: neonFloat32GapRows, Columns: neonFloat32GapColumns},
-	GapSum:     Kernel[float32]{Rows: neonFloat32GapSumRows, Columns: neonFloat32GapSumColumns},
-	MixtureLog: Kernel[float32]{Rows: neonFloat32MixtureLogRows, Columns: neonFloat32MixtureLogColumns},
-	ShortSum:   Kernel[float32]{Rows: neonFloat32ShortSumRows, Columns: neonFloat32ShortSumColumns},
-	ProductSum: Kernel[float32]{Rows: neonFloat32ProductSumRows, Columns: neonFloat32ProductSumColumns},
-	Normalize:  Kernel[float32]{Rows: neonFloat32NormalizeRows, Columns: neonFloat32NormalizeColumns},
-	SumFrom:    Kernel[float32]{Rows: neonFloat32SumFromRows, Columns: neonFloat32SumFromColumns},
-	CountFrom:  Kernel[float32]{Rows: neonFloat32CountFromRows, Columns: neonFloat32CountFromColumns},
-	Excess:     Kernel[float32]{Rows: neonFloat32ExcessRows, Columns: neonFloat32ExcessColumns},
-	Kept:       Kernel[float32]{Rows: neonFloat32KeptRows, Columns: neonFloat32KeptColumns},
-	KeptSum:    Kernel[float32]{Rows: neonFloat32KeptSumRows, Columns: neonFloat32KeptSumColumns},
+	Gap:           Kernel[float32]{Rows: neonFloat32GapRows, Columns: neonFloat32GapColumns},
+	GapSum:        Kernel[float32]{Rows: neonFloat32GapSumRows, Columns: neonFloat32GapSumColumns},
+	MixtureLog:    Kernel[float32]{Rows: neonFloat32MixtureLogRows, Columns: neonFloat32MixtureLogColumns},
+	ShortSum:      Kernel[float32]{Rows: neonFloat32ShortSumRows, Columns: neonFloat32ShortSumColumns},
+	Normalize:     Kernel[float32]{Rows: neonFloat32NormalizeRows, Columns: neonFloat32NormalizeColumns},
+	NormalizedDot: Kernel[float32]{Rows: neonFloat32NormalizedDotRows, Columns: neonFloat32NormalizedDotColumns},
+	NormalizeGrad: Kernel[float32]{Rows: neonFloat32NormalizeGradRows, Columns: neonFloat32NormalizeGradColumns},
+	SumFrom:       Kernel[float32]{Rows: neonFloat32SumFromRows, Columns: neonFloat32SumFromColumns},
+	CountFrom:     Kernel[float32]{Rows: neonFloat32CountFromRows, Columns: neonFloat32CountFromColumns},
+	Excess:        Kernel[float32]{Rows: neonFloat32ExcessRows, Columns: neonFloat32ExcessColumns},
+	Kept:          Kernel[float32]{Rows: neonFloat32KeptRows, Columns: neonFloat32KeptColumns},
+	KeptSum:       Kernel[float32]{Rows: neonFloat32KeptSumRows, Columns: neonFloat32KeptSumColumns},
 	GELU: Kernel[float32]{Rows: neonFloat32GELURows, Columns: neonFloat32GELUColumns,
 		Float16:  HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsFloat16XOut},
 		BFloat16: HalfKernels[float32]{HalfX | HalfOut: neonFloat32GELURowsBFloat16XOut}},
@@ -1116,16 +1123,22 @@ func neonFloat64ShortSumRows(t *Tile[float64])
 func neonFloat64ShortSumColumns(t *Tile[float64])
 
 //go:noescape
-func neonFloat64ProductSumRows(t *Tile[float64])
-
-//go:noescape
-func neonFloat64ProductSumColumns(t *Tile[float64])
-
-//go:noescape
 func neonFloat64NormalizeRows(t *Tile[float64])
 
 //go:noescape
 func neonFloat64NormalizeColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64NormalizedDotRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64NormalizedDotColumns(t *Tile[float64])
+
+//go:noescape
+func neonFloat64NormalizeGradRows(t *Tile[float64])
+
+//go:noescape
+func neonFloat64NormalizeGradColumns(t *Tile[float64])
 
 //go:noescape
 func neonFloat64SumFromRows(t *Tile[float64])
@@ -1461,44 +1474,45 @@ func neonFloat64Extend5Plain(t *Product[float64])
 func neonFloat64Extend6Plain(t *Product[float64])
 
 var neonFloat64 = Set[float64]{
-	Max:          Kernel[float64]{Rows: neonFloat64MaxRows, Columns: neonFloat64MaxColumns},
-	Min:          Kernel[float64]{Rows: neonFloat64MinRows, Columns: neonFloat64MinColumns},
-	Sum:          Kernel[float64]{Rows: neonFloat64SumRows, Columns: neonFloat64SumColumns},
-	Dot:          Kernel[float64]{Rows: neonFloat64DotRows, Columns: neonFloat64DotColumns},
-	WeightedSum:  Kernel[float64]{Rows: neonFloat64WeightedSumRows, Columns: neonFloat64WeightedSumColumns},
-	CountEqual:   Kernel[float64]{Rows: neonFloat64CountEqualRows, Columns: neonFloat64CountEqualColumns},
-	ExpSum:       Kernel[float64]{Rows: neonFloat64ExpSumRows, Columns: neonFloat64ExpSumColumns},
-	ExpStore:     Kernel[float64]{Rows: neonFloat64ExpStoreRows, Columns: neonFloat64ExpStoreColumns},
-	ExpAffine:    Kernel[float64]{Rows: neonFloat64ExpAffineRows, Columns: neonFloat64ExpAffineColumns},
-	ExpAndTies:   Kernel[float64]{Rows: neonFloat64ExpAndTiesRows, Columns: neonFloat64ExpAndTiesColumns},
-	Affine:       Kernel[float64]{Rows: neonFloat64AffineRows, Columns: neonFloat64AffineColumns},
-	Product:      Kernel[float64]{Rows: neonFloat64ProductRows, Columns: neonFloat64ProductColumns},
-	KeptProduct:  Kernel[float64]{Rows: neonFloat64KeptProductRows, Columns: neonFloat64KeptProductColumns},
-	Hide:         Kernel[float64]{Rows: neonFloat64HideRows, Columns: neonFloat64HideColumns},
-	MinusExp:     Kernel[float64]{Rows: neonFloat64MinusExpRows, Columns: neonFloat64MinusExpColumns},
-	Axpby:        Kernel[float64]{Rows: neonFloat64AxpbyRows, Columns: neonFloat64AxpbyColumns},
-	AxpbySquared: Kernel[float64]{Rows: neonFloat64AxpbySquaredRows, Columns: neonFloat64AxpbySquaredColumns},
-	AdamStep:     Kernel[float64]{Rows: neonFloat64AdamStepRows, Columns: neonFloat64AdamStepColumns},
-	Tanh:         Kernel[float64]{Rows: neonFloat64TanhRows, Columns: neonFloat64TanhColumns},
-	TanhGrad:     Kernel[float64]{Rows: neonFloat64TanhGradRows, Columns: neonFloat64TanhGradColumns},
-	SquareSum:    Kernel[float64]{Rows: neonFloat64SquareSumRows, Columns: neonFloat64SquareSumColumns},
-	MulAdd:       Kernel[float64]{Rows: neonFloat64MulAddRows, Columns: neonFloat64MulAddColumns},
-	Combine:      Kernel[float64]{Rows: neonFloat64CombineRows, Columns: neonFloat64CombineColumns},
-	Gap:          Kernel[float64]{Rows: neonFloat64GapRows, Columns: neonFloat64GapColumns},
-	GapSum:       Kernel[float64]{Rows: neonFloat64GapSumRows, Columns: neonFloat64GapSumColumns},
-	MixtureLog:   Kernel[float64]{Rows: neonFloat64MixtureLogRows, Columns: neonFloat64MixtureLogColumns},
-	ShortSum:     Kernel[float64]{Rows: neonFloat64ShortSumRows, Columns: neonFloat64ShortSumColumns},
-	ProductSum:   Kernel[float64]{Rows: neonFloat64ProductSumRows, Columns: neonFloat64ProductSumColumns},
-	Normalize:    Kernel[float64]{Rows: neonFloat64NormalizeRows, Columns: neonFloat64NormalizeColumns},
-	SumFrom:      Kernel[float64]{Rows: neonFloat64SumFromRows, Columns: neonFloat64SumFromColumns},
-	CountFrom:    Kernel[float64]{Rows: neonFloat64CountFromRows, Columns: neonFloat64CountFromColumns},
-	Excess:       Kernel[float64]{Rows: neonFloat64ExcessRows, Columns: neonFloat64ExcessColumns},
-	Kept:         Kernel[float64]{Rows: neonFloat64KeptRows, Columns: neonFloat64KeptColumns},
-	KeptSum:      Kernel[float64]{Rows: neonFloat64KeptSumRows, Columns: neonFloat64KeptSumColumns},
-	GELU:         Kernel[float64]{Rows: neonFloat64GELURows, Columns: neonFloat64GELUColumns},
-	GELUGrad:     Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
-	SwiGLU:       Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},
-	SwiGLUGrad:   Kernel[float64]{Rows: neonFloat64SwiGLUGradRows, Columns: neonFloat64SwiGLUGradColumns},
+	Max:           Kernel[float64]{Rows: neonFloat64MaxRows, Columns: neonFloat64MaxColumns},
+	Min:           Kernel[float64]{Rows: neonFloat64MinRows, Columns: neonFloat64MinColumns},
+	Sum:           Kernel[float64]{Rows: neonFloat64SumRows, Columns: neonFloat64SumColumns},
+	Dot:           Kernel[float64]{Rows: neonFloat64DotRows, Columns: neonFloat64DotColumns},
+	WeightedSum:   Kernel[float64]{Rows: neonFloat64WeightedSumRows, Columns: neonFloat64WeightedSumColumns},
+	CountEqual:    Kernel[float64]{Rows: neonFloat64CountEqualRows, Columns: neonFloat64CountEqualColumns},
+	ExpSum:        Kernel[float64]{Rows: neonFloat64ExpSumRows, Columns: neonFloat64ExpSumColumns},
+	ExpStore:      Kernel[float64]{Rows: neonFloat64ExpStoreRows, Columns: neonFloat64ExpStoreColumns},
+	ExpAffine:     Kernel[float64]{Rows: neonFloat64ExpAffineRows, Columns: neonFloat64ExpAffineColumns},
+	ExpAndTies:    Kernel[float64]{Rows: neonFloat64ExpAndTiesRows, Columns: neonFloat64ExpAndTiesColumns},
+	Affine:        Kernel[float64]{Rows: neonFloat64AffineRows, Columns: neonFloat64AffineColumns},
+	Product:       Kernel[float64]{Rows: neonFloat64ProductRows, Columns: neonFloat64ProductColumns},
+	KeptProduct:   Kernel[float64]{Rows: neonFloat64KeptProductRows, Columns: neonFloat64KeptProductColumns},
+	Hide:          Kernel[float64]{Rows: neonFloat64HideRows, Columns: neonFloat64HideColumns},
+	MinusExp:      Kernel[float64]{Rows: neonFloat64MinusExpRows, Columns: neonFloat64MinusExpColumns},
+	Axpby:         Kernel[float64]{Rows: neonFloat64AxpbyRows, Columns: neonFloat64AxpbyColumns},
+	AxpbySquared:  Kernel[float64]{Rows: neonFloat64AxpbySquaredRows, Columns: neonFloat64AxpbySquaredColumns},
+	AdamStep:      Kernel[float64]{Rows: neonFloat64AdamStepRows, Columns: neonFloat64AdamStepColumns},
+	Tanh:          Kernel[float64]{Rows: neonFloat64TanhRows, Columns: neonFloat64TanhColumns},
+	TanhGrad:      Kernel[float64]{Rows: neonFloat64TanhGradRows, Columns: neonFloat64TanhGradColumns},
+	SquareSum:     Kernel[float64]{Rows: neonFloat64SquareSumRows, Columns: neonFloat64SquareSumColumns},
+	MulAdd:        Kernel[float64]{Rows: neonFloat64MulAddRows, Columns: neonFloat64MulAddColumns},
+	Combine:       Kernel[float64]{Rows: neonFloat64CombineRows, Columns: neonFloat64CombineColumns},
+	Gap:           Kernel[float64]{Rows: neonFloat64GapRows, Columns: neonFloat64GapColumns},
+	GapSum:        Kernel[float64]{Rows: neonFloat64GapSumRows, Columns: neonFloat64GapSumColumns},
+	MixtureLog:    Kernel[float64]{Rows: neonFloat64MixtureLogRows, Columns: neonFloat64MixtureLogColumns},
+	ShortSum:      Kernel[float64]{Rows: neonFloat64ShortSumRows, Columns: neonFloat64ShortSumColumns},
+	Normalize:     Kernel[float64]{Rows: neonFloat64NormalizeRows, Columns: neonFloat64NormalizeColumns},
+	NormalizedDot: Kernel[float64]{Rows: neonFloat64NormalizedDotRows, Columns: neonFloat64NormalizedDotColumns},
+	NormalizeGrad: Kernel[float64]{Rows: neonFloat64NormalizeGradRows, Columns: neonFloat64NormalizeGradColumns},
+	SumFrom:       Kernel[float64]{Rows: neonFloat64SumFromRows, Columns: neonFloat64SumFromColumns},
+	CountFrom:     Kernel[float64]{Rows: neonFloat64CountFromRows, Columns: neonFloat64CountFromColumns},
+	Excess:        Kernel[float64]{Rows: neonFloat64ExcessRows, Columns: neonFloat64ExcessColumns},
+	Kept:          Kernel[float64]{Rows: neonFloat64KeptRows, Columns: neonFloat64KeptColumns},
+	KeptSum:       Kernel[float64]{Rows: neonFloat64KeptSumRows, Columns: neonFloat64KeptSumColumns},
+	GELU:          Kernel[float64]{Rows: neonFloat64GELURows, Columns: neonFloat64GELUColumns},
+	GELUGrad:      Kernel[float64]{Rows: neonFloat64GELUGradRows, Columns: neonFloat64GELUGradColumns},
+	SwiGLU:        Kernel[float64]{Rows: neonFloat64SwiGLURows, Columns: neonFloat64SwiGLUColumns},
+	SwiGLUGrad:    Kernel[float64]{Rows: neonFloat64SwiGLUGradRows, Columns: neonFloat64SwiGLUGradColumns},
 	Functions: withGoLoops(Functions[float64]{
 		Abs:          Function[float64]{0: neonFloat64FunctionAbs},
 		Sign:         Function[float64]{0: neonFloat64FunctionSign},

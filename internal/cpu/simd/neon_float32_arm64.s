@@ -10654,205 +10654,6 @@ l544:
 l538:
 	RET
 
-TEXT ·neonFloat32ProductSumRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 168(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
-	BLT l546
-l545:
-	MOVD 200(R0), R10
-	MOVD $0, R3
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	CMP $16, R10
-	BLT l548
-l547:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F5
-	FMOVQ 16(R1), F6
-	FMOVQ 32(R1), F7
-	FMOVQ 48(R1), F8
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
-	WORD $0x6e28dc84 // fmul v4.4s, v4.4s, v8.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F1, 0(R1)
-	FMOVQ F2, 16(R1)
-	FMOVQ F3, 32(R1)
-	FMOVQ F4, 48(R1)
-	WORD $0x4e23d421 // fadd v1.4s, v1.4s, v3.4s
-	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
-	WORD $0x4e22d421 // fadd v1.4s, v1.4s, v2.4s
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	ADD $16, R3
-	SUB $16, R10
-	CMP $16, R10
-	BGE l547
-l548:
-	CMP $4, R10
-	BLT l550
-l549:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F1, 0(R1)
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	ADD $4, R3
-	SUB $4, R10
-	CMP $4, R10
-	BGE l549
-l550:
-	CMP $1, R10
-	BLT l552
-l551:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V2.S4]
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	ADD R3<<2, R6, R1
-	FMOVS F1, 0(R1)
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
-	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
-	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
-	BGE l551
-l552:
-	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
-	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
-	FMOVS 0(R7), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	FMOVS F0, 0(R7)
-	ADD R8<<2, R4, R4
-	ADD R8<<2, R5, R5
-	ADD R8<<2, R6, R6
-	ADD $4, R7
-	SUB $1, R9
-	CMP $1, R9
-	BGE l545
-l546:
-	RET
-
-TEXT ·neonFloat32ProductSumColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 168(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
-	BLT l554
-l553:
-	MOVD 200(R0), R10
-	MOVD $0, R3
-	CMP $16, R10
-	BLT l556
-l555:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD R3<<2, R7, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
-	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
-	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
-	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
-	ADD R3<<2, R7, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R10
-	CMP $16, R10
-	BGE l555
-l556:
-	CMP $4, R10
-	BLT l558
-l557:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD R3<<2, R7, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R7, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R10
-	CMP $4, R10
-	BGE l557
-l558:
-	CMP $1, R10
-	BLT l560
-l559:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R6, R1
-	FMOVS F0, 0(R1)
-	ADD R3<<2, R7, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R7, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
-	BGE l559
-l560:
-	ADD R8<<2, R4, R4
-	ADD R8<<2, R5, R5
-	ADD R8<<2, R6, R6
-	SUB $1, R9
-	CMP $1, R9
-	BGE l553
-l554:
-	RET
-
 TEXT ·neonFloat32NormalizeRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -10866,13 +10667,13 @@ TEXT ·neonFloat32NormalizeRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R11
 	MOVD 192(R0), R12
 	CMP $1, R12
-	BLT l562
-l561:
+	BLT l546
+l545:
 	MOVD 200(R0), R13
 	MOVD $0, R3
 	CMP $16, R13
-	BLT l564
-l563:
+	BLT l548
+l547:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10914,11 +10715,11 @@ l563:
 	ADD $16, R3
 	SUB $16, R13
 	CMP $16, R13
-	BGE l563
-l564:
+	BGE l547
+l548:
 	CMP $4, R13
-	BLT l566
-l565:
+	BLT l550
+l549:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R8), [V1.S4]
@@ -10936,11 +10737,11 @@ l565:
 	ADD $4, R3
 	SUB $4, R13
 	CMP $4, R13
-	BGE l565
-l566:
+	BGE l549
+l550:
 	CMP $1, R13
-	BLT l568
-l567:
+	BLT l552
+l551:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R8), [V1.S4]
@@ -10958,8 +10759,8 @@ l567:
 	ADD $1, R3
 	SUB $1, R13
 	CMP $1, R13
-	BGE l567
-l568:
+	BGE l551
+l552:
 	ADD R11<<2, R4, R4
 	ADD R11<<2, R5, R5
 	ADD R11<<2, R6, R6
@@ -10969,8 +10770,8 @@ l568:
 	ADD $4, R10
 	SUB $1, R12
 	CMP $1, R12
-	BGE l561
-l562:
+	BGE l545
+l546:
 	RET
 
 TEXT ·neonFloat32NormalizeColumns(SB), NOSPLIT, $0-8
@@ -10986,13 +10787,13 @@ TEXT ·neonFloat32NormalizeColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R11
 	MOVD 192(R0), R12
 	CMP $1, R12
-	BLT l570
-l569:
+	BLT l554
+l553:
 	MOVD 200(R0), R13
 	MOVD $0, R3
 	CMP $16, R13
-	BLT l572
-l571:
+	BLT l556
+l555:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11043,11 +10844,11 @@ l571:
 	ADD $16, R3
 	SUB $16, R13
 	CMP $16, R13
-	BGE l571
-l572:
+	BGE l555
+l556:
 	CMP $4, R13
-	BLT l574
-l573:
+	BLT l558
+l557:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R8, R1
@@ -11068,11 +10869,11 @@ l573:
 	ADD $4, R3
 	SUB $4, R13
 	CMP $4, R13
-	BGE l573
-l574:
+	BGE l557
+l558:
 	CMP $1, R13
-	BLT l576
-l575:
+	BLT l560
+l559:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R8, R1
@@ -11093,16 +10894,587 @@ l575:
 	ADD $1, R3
 	SUB $1, R13
 	CMP $1, R13
-	BGE l575
-l576:
+	BGE l559
+l560:
 	ADD R11<<2, R4, R4
 	ADD R11<<2, R5, R5
 	ADD R11<<2, R6, R6
 	ADD R11<<2, R7, R7
 	SUB $1, R12
 	CMP $1, R12
+	BGE l553
+l554:
+	RET
+
+TEXT ·neonFloat32NormalizedDotRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 144(R0), R9
+	MOVD 168(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l562
+l561:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $16, R13
+	BLT l564
+l563:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R7), [V5.S4]
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea5d463 // fsub v3.4s, v3.4s, v5.4s
+	WORD $0x4ea5d484 // fsub v4.4s, v4.4s, v5.4s
+	VLD1R (R8), [V5.S4]
+	VLD1R (R9), [V6.S4]
+	VMOV V6.B16, V7.B16
+	WORD $0x4e25cc27 // fmla v7.4s, v1.4s, v5.4s
+	VMOV V6.B16, V1.B16
+	WORD $0x4e25cc41 // fmla v1.4s, v2.4s, v5.4s
+	VMOV V6.B16, V2.B16
+	WORD $0x4e25cc62 // fmla v2.4s, v3.4s, v5.4s
+	WORD $0x4e25cc86 // fmla v6.4s, v4.4s, v5.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F3
+	FMOVQ 16(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 48(R1), F8
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e29dc63 // fmul v3.4s, v3.4s, v9.4s
+	WORD $0x6e2adc84 // fmul v4.4s, v4.4s, v10.4s
+	WORD $0x6e2bdca5 // fmul v5.4s, v5.4s, v11.4s
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x6e25dc42 // fmul v2.4s, v2.4s, v5.4s
+	WORD $0x6e28dcc4 // fmul v4.4s, v6.4s, v8.4s
+	WORD $0x4e22d462 // fadd v2.4s, v3.4s, v2.4s
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	WORD $0x4e21d441 // fadd v1.4s, v2.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $16, R3
+	SUB $16, R13
+	CMP $16, R13
+	BGE l563
+l564:
+	CMP $4, R13
+	BLT l566
+l565:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R7), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R8), [V2.S4]
+	VLD1R (R9), [V3.S4]
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6e21dc61 // fmul v1.4s, v3.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD $4, R3
+	SUB $4, R13
+	CMP $4, R13
+	BGE l565
+l566:
+	CMP $1, R13
+	BLT l568
+l567:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R7), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R8), [V2.S4]
+	VLD1R (R9), [V3.S4]
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6e21dc61 // fmul v1.4s, v3.4s, v1.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e040422 // mov v2.s[0], v1.s[0]
+	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l567
+l568:
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
+	FMOVS 0(R10), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVS F0, 0(R10)
+	ADD R11<<2, R4, R4
+	ADD R11<<2, R5, R5
+	ADD R11<<2, R6, R6
+	ADD $4, R7
+	ADD $4, R8
+	ADD $4, R9
+	ADD $4, R10
+	SUB $1, R12
+	CMP $1, R12
+	BGE l561
+l562:
+	RET
+
+TEXT ·neonFloat32NormalizedDotColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 144(R0), R9
+	MOVD 168(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l570
+l569:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $16, R13
+	BLT l572
+l571:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ea4d400 // fsub v0.4s, v0.4s, v4.4s
+	WORD $0x4ea5d421 // fsub v1.4s, v1.4s, v5.4s
+	WORD $0x4ea6d442 // fsub v2.4s, v2.4s, v6.4s
+	WORD $0x4ea7d463 // fsub v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e24cc08 // fmla v8.4s, v0.4s, v4.4s
+	WORD $0x4e25cc29 // fmla v9.4s, v1.4s, v5.4s
+	WORD $0x4e26cc4a // fmla v10.4s, v2.4s, v6.4s
+	WORD $0x4e27cc6b // fmla v11.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x6e20dd00 // fmul v0.4s, v8.4s, v0.4s
+	WORD $0x6e21dd21 // fmul v1.4s, v9.4s, v1.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e23dd63 // fmul v3.4s, v11.4s, v3.4s
+	ADD R3<<2, R10, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R10, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R13
+	CMP $16, R13
+	BGE l571
+l572:
+	CMP $4, R13
+	BLT l574
+l573:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R10, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R10, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R13
+	CMP $4, R13
+	BGE l573
+l574:
+	CMP $1, R13
+	BLT l576
+l575:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R7, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4ea1d400 // fsub v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R8, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R9, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R10, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R10, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l575
+l576:
+	ADD R11<<2, R4, R4
+	ADD R11<<2, R5, R5
+	ADD R11<<2, R6, R6
+	SUB $1, R12
+	CMP $1, R12
 	BGE l569
 l570:
+	RET
+
+TEXT ·neonFloat32NormalizeGradRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l578
+l577:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $16, R13
+	BLT l580
+l579:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	VLD1R (R8), [V8.S4]
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4ea8d4a5 // fsub v5.4s, v5.4s, v8.4s
+	WORD $0x4ea8d4c6 // fsub v6.4s, v6.4s, v8.4s
+	WORD $0x4ea8d4e7 // fsub v7.4s, v7.4s, v8.4s
+	VLD1R (R9), [V8.S4]
+	VLD1R (R10), [V9.S4]
+	VMOV V9.B16, V10.B16
+	WORD $0x4e28cc8a // fmla v10.4s, v4.4s, v8.4s
+	VMOV V9.B16, V4.B16
+	WORD $0x4e28cca4 // fmla v4.4s, v5.4s, v8.4s
+	VMOV V9.B16, V5.B16
+	WORD $0x4e28ccc5 // fmla v5.4s, v6.4s, v8.4s
+	WORD $0x4e28cce9 // fmla v9.4s, v7.4s, v8.4s
+	WORD $0x4eaad400 // fsub v0.4s, v0.4s, v10.4s
+	WORD $0x4ea4d421 // fsub v1.4s, v1.4s, v4.4s
+	WORD $0x4ea5d442 // fsub v2.4s, v2.4s, v5.4s
+	WORD $0x4ea9d463 // fsub v3.4s, v3.4s, v9.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V4.S4]
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R13
+	CMP $16, R13
+	BGE l579
+l580:
+	CMP $4, R13
+	BLT l582
+l581:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R8), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R9), [V2.S4]
+	VLD1R (R10), [V3.S4]
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	WORD $0x4ea3d400 // fsub v0.4s, v0.4s, v3.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R13
+	CMP $4, R13
+	BGE l581
+l582:
+	CMP $1, R13
+	BLT l584
+l583:
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R8), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	VLD1R (R9), [V2.S4]
+	VLD1R (R10), [V3.S4]
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	WORD $0x4ea3d400 // fsub v0.4s, v0.4s, v3.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l583
+l584:
+	ADD R11<<2, R4, R4
+	ADD R11<<2, R5, R5
+	ADD R11<<2, R6, R6
+	ADD R11<<2, R7, R7
+	ADD $4, R8
+	ADD $4, R9
+	ADD $4, R10
+	SUB $1, R12
+	CMP $1, R12
+	BGE l577
+l578:
+	RET
+
+TEXT ·neonFloat32NormalizeGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l586
+l585:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $16, R13
+	BLT l588
+l587:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ea8d484 // fsub v4.4s, v4.4s, v8.4s
+	WORD $0x4ea9d4a5 // fsub v5.4s, v5.4s, v9.4s
+	WORD $0x4eaad4c6 // fsub v6.4s, v6.4s, v10.4s
+	WORD $0x4eabd4e7 // fsub v7.4s, v7.4s, v11.4s
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	ADD R3<<2, R10, R1
+	FMOVQ 0(R1), F12
+	FMOVQ 16(R1), F13
+	FMOVQ 32(R1), F14
+	FMOVQ 48(R1), F15
+	WORD $0x4e28cc8c // fmla v12.4s, v4.4s, v8.4s
+	WORD $0x4e29ccad // fmla v13.4s, v5.4s, v9.4s
+	WORD $0x4e2accce // fmla v14.4s, v6.4s, v10.4s
+	WORD $0x4e2bccef // fmla v15.4s, v7.4s, v11.4s
+	WORD $0x4eacd400 // fsub v0.4s, v0.4s, v12.4s
+	WORD $0x4eadd421 // fsub v1.4s, v1.4s, v13.4s
+	WORD $0x4eaed442 // fsub v2.4s, v2.4s, v14.4s
+	WORD $0x4eafd463 // fsub v3.4s, v3.4s, v15.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V4.S4]
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R13
+	CMP $16, R13
+	BGE l587
+l588:
+	CMP $4, R13
+	BLT l590
+l589:
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<2, R8, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R9, R1
+	FMOVQ 0(R1), F2
+	ADD R3<<2, R10, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	WORD $0x4ea3d400 // fsub v0.4s, v0.4s, v3.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R13
+	CMP $4, R13
+	BGE l589
+l590:
+	CMP $1, R13
+	BLT l592
+l591:
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R6, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	ADD R3<<2, R8, R1
+	VLD1R (R1), [V2.S4]
+	WORD $0x4ea2d421 // fsub v1.4s, v1.4s, v2.4s
+	ADD R3<<2, R9, R1
+	VLD1R (R1), [V2.S4]
+	ADD R3<<2, R10, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e22cc23 // fmla v3.4s, v1.4s, v2.4s
+	WORD $0x4ea3d400 // fsub v0.4s, v0.4s, v3.4s
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R7, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l591
+l592:
+	ADD R11<<2, R4, R4
+	ADD R11<<2, R5, R5
+	ADD R11<<2, R6, R6
+	ADD R11<<2, R7, R7
+	SUB $1, R12
+	CMP $1, R12
+	BGE l585
+l586:
 	RET
 
 TEXT ·neonFloat32SumFromRows(SB), NOSPLIT, $0-8
@@ -11115,14 +11487,14 @@ TEXT ·neonFloat32SumFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l578
-l577:
+	BLT l594
+l593:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $16, R10
-	BLT l580
-l579:
+	BLT l596
+l595:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -11150,11 +11522,11 @@ l579:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l579
-l580:
+	BGE l595
+l596:
 	CMP $4, R10
-	BLT l582
-l581:
+	BLT l598
+l597:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
 	VLD1R (R5), [V2.S4]
@@ -11167,11 +11539,11 @@ l581:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l581
-l582:
+	BGE l597
+l598:
 	CMP $1, R10
-	BLT l584
-l583:
+	BLT l600
+l599:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
 	VLD1R (R5), [V2.S4]
@@ -11186,8 +11558,8 @@ l583:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l583
-l584:
+	BGE l599
+l600:
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	FMOVS 0(R7), F1
@@ -11199,8 +11571,8 @@ l584:
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l577
-l578:
+	BGE l593
+l594:
 	RET
 
 TEXT ·neonFloat32SumFromColumns(SB), NOSPLIT, $0-8
@@ -11213,13 +11585,13 @@ TEXT ·neonFloat32SumFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l586
-l585:
+	BLT l602
+l601:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l588
-l587:
+	BLT l604
+l603:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11265,11 +11637,11 @@ l587:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l587
-l588:
+	BGE l603
+l604:
 	CMP $4, R10
-	BLT l590
-l589:
+	BLT l606
+l605:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -11288,11 +11660,11 @@ l589:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l589
-l590:
+	BGE l605
+l606:
 	CMP $1, R10
-	BLT l592
-l591:
+	BLT l608
+l607:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -11311,13 +11683,13 @@ l591:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l591
-l592:
+	BGE l607
+l608:
 	ADD R8<<2, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l585
-l586:
+	BGE l601
+l602:
 	RET
 
 TEXT ·neonFloat32CountFromRows(SB), NOSPLIT, $0-8
@@ -11330,14 +11702,14 @@ TEXT ·neonFloat32CountFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l594
-l593:
+	BLT l610
+l609:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $16, R10
-	BLT l596
-l595:
+	BLT l612
+l611:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.S4]
 	ADD R3<<2, R4, R1
@@ -11370,11 +11742,11 @@ l595:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l595
-l596:
+	BGE l611
+l612:
 	CMP $4, R10
-	BLT l598
-l597:
+	BLT l614
+l613:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.S4]
 	ADD R3<<2, R4, R1
@@ -11389,11 +11761,11 @@ l597:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l597
-l598:
+	BGE l613
+l614:
 	CMP $1, R10
-	BLT l600
-l599:
+	BLT l616
+l615:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.S4]
 	ADD R3<<2, R4, R1
@@ -11410,8 +11782,8 @@ l599:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l599
-l600:
+	BGE l615
+l616:
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	FMOVS 0(R7), F1
@@ -11423,8 +11795,8 @@ l600:
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l593
-l594:
+	BGE l609
+l610:
 	RET
 
 TEXT ·neonFloat32CountFromColumns(SB), NOSPLIT, $0-8
@@ -11437,13 +11809,13 @@ TEXT ·neonFloat32CountFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l602
-l601:
+	BLT l618
+l617:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l604
-l603:
+	BLT l620
+l619:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F1
@@ -11494,11 +11866,11 @@ l603:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l603
-l604:
+	BGE l619
+l620:
 	CMP $4, R10
-	BLT l606
-l605:
+	BLT l622
+l621:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R6, R1
 	FMOVQ 0(R1), F1
@@ -11519,11 +11891,11 @@ l605:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l605
-l606:
+	BGE l621
+l622:
 	CMP $1, R10
-	BLT l608
-l607:
+	BLT l624
+l623:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R6, R1
 	VLD1R (R1), [V1.S4]
@@ -11544,13 +11916,13 @@ l607:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l607
-l608:
+	BGE l623
+l624:
 	ADD R8<<2, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l601
-l602:
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat32ExcessRows(SB), NOSPLIT, $0-8
@@ -11563,13 +11935,13 @@ TEXT ·neonFloat32ExcessRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l610
-l609:
+	BLT l626
+l625:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l612
-l611:
+	BLT l628
+l627:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -11598,11 +11970,11 @@ l611:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l611
-l612:
+	BGE l627
+l628:
 	CMP $4, R10
-	BLT l614
-l613:
+	BLT l630
+l629:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -11616,11 +11988,11 @@ l613:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l613
-l614:
+	BGE l629
+l630:
 	CMP $1, R10
-	BLT l616
-l615:
+	BLT l632
+l631:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -11634,16 +12006,16 @@ l615:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l615
-l616:
+	BGE l631
+l632:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD $4, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l609
-l610:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat32ExcessColumns(SB), NOSPLIT, $0-8
@@ -11656,13 +12028,13 @@ TEXT ·neonFloat32ExcessColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l618
-l617:
+	BLT l634
+l633:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l620
-l619:
+	BLT l636
+l635:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -11699,11 +12071,11 @@ l619:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l619
-l620:
+	BGE l635
+l636:
 	CMP $4, R10
-	BLT l622
-l621:
+	BLT l638
+l637:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -11719,11 +12091,11 @@ l621:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l621
-l622:
+	BGE l637
+l638:
 	CMP $1, R10
-	BLT l624
-l623:
+	BLT l640
+l639:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -11739,14 +12111,14 @@ l623:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l623
-l624:
+	BGE l639
+l640:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l617
-l618:
+	BGE l633
+l634:
 	RET
 
 TEXT ·neonFloat32KeptRows(SB), NOSPLIT, $0-8
@@ -11759,13 +12131,13 @@ TEXT ·neonFloat32KeptRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l626
-l625:
+	BLT l642
+l641:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l628
-l627:
+	BLT l644
+l643:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11808,11 +12180,11 @@ l627:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l627
-l628:
+	BGE l643
+l644:
 	CMP $4, R10
-	BLT l630
-l629:
+	BLT l646
+l645:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11831,11 +12203,11 @@ l629:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l629
-l630:
+	BGE l645
+l646:
 	CMP $1, R10
-	BLT l632
-l631:
+	BLT l648
+l647:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11854,16 +12226,16 @@ l631:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l631
-l632:
+	BGE l647
+l648:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l625
-l626:
+	BGE l641
+l642:
 	RET
 
 TEXT ·neonFloat32KeptColumns(SB), NOSPLIT, $0-8
@@ -11876,13 +12248,13 @@ TEXT ·neonFloat32KeptColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l634
-l633:
+	BLT l650
+l649:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l636
-l635:
+	BLT l652
+l651:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -11929,11 +12301,11 @@ l635:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l635
-l636:
+	BGE l651
+l652:
 	CMP $4, R10
-	BLT l638
-l637:
+	BLT l654
+l653:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11953,11 +12325,11 @@ l637:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l637
-l638:
+	BGE l653
+l654:
 	CMP $1, R10
-	BLT l640
-l639:
+	BLT l656
+l655:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -11977,15 +12349,15 @@ l639:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l639
-l640:
+	BGE l655
+l656:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	SUB $1, R9
 	CMP $1, R9
-	BGE l633
-l634:
+	BGE l649
+l650:
 	RET
 
 TEXT ·neonFloat32KeptSumRows(SB), NOSPLIT, $0-8
@@ -11998,14 +12370,14 @@ TEXT ·neonFloat32KeptSumRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l642
-l641:
+	BLT l658
+l657:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $16, R10
-	BLT l644
-l643:
+	BLT l660
+l659:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -12047,11 +12419,11 @@ l643:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l643
-l644:
+	BGE l659
+l660:
 	CMP $4, R10
-	BLT l646
-l645:
+	BLT l662
+l661:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -12069,11 +12441,11 @@ l645:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l645
-l646:
+	BGE l661
+l662:
 	CMP $1, R10
-	BLT l648
-l647:
+	BLT l664
+l663:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V1.S4]
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -12093,8 +12465,8 @@ l647:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l647
-l648:
+	BGE l663
+l664:
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	WORD $0x6e20d400 // faddp v0.4s, v0.4s, v0.4s
 	FMOVS 0(R7), F1
@@ -12106,8 +12478,8 @@ l648:
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l641
-l642:
+	BGE l657
+l658:
 	RET
 
 TEXT ·neonFloat32KeptSumColumns(SB), NOSPLIT, $0-8
@@ -12120,13 +12492,13 @@ TEXT ·neonFloat32KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l650
-l649:
+	BLT l666
+l665:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l652
-l651:
+	BLT l668
+l667:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -12182,11 +12554,11 @@ l651:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l651
-l652:
+	BGE l667
+l668:
 	CMP $4, R10
-	BLT l654
-l653:
+	BLT l670
+l669:
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -12209,11 +12581,11 @@ l653:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l653
-l654:
+	BGE l669
+l670:
 	CMP $1, R10
-	BLT l656
-l655:
+	BLT l672
+l671:
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -12236,765 +12608,17 @@ l655:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l655
-l656:
+	BGE l671
+l672:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l649
-l650:
-	RET
-
-TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l658
-l657:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $16, R8
-	BLT l660
-l659:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 560(R2), F4
-	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
-	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 576(R2), F4
-	FMOVQ 576(R2), F5
-	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
-	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
-	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
-	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 464(R2), F5
-	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
-	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
-	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
-	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 592(R2), F12
-	FMOVQ 608(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 624(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 640(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 656(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V9.B16
-	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
-	VMOV V13.B16, V10.B16
-	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
-	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
-	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
-	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
-	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
-	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
-	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
-	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 752(R2), F12
-	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
-	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
-	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
-	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
-	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
-	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
-	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
-	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
-	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
-	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
-	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
-	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
-	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
-	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
-	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
-	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
-	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
-	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
-	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
-	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
-	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
-	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
-	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
-	VMOV V17.B16, V19.B16
-	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
-	VMOV V17.B16, V20.B16
-	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
-	VMOV V16.B16, V18.B16
-	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
-	VMOV V16.B16, V19.B16
-	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
-	VMOV V17.B16, V21.B16
-	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
-	VMOV V17.B16, V18.B16
-	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
-	VMOV V16.B16, V20.B16
-	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
-	VMOV V16.B16, V21.B16
-	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
-	VMOV V17.B16, V8.B16
-	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
-	VMOV V17.B16, V9.B16
-	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
-	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
-	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
-	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
-	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
-	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
-	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
-	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
-	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
-	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
-	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
-	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
-	ADD R3<<2, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $16, R3
-	SUB $16, R8
-	CMP $16, R8
-	BGE l659
-l660:
-	CMP $4, R8
-	BLT l662
-l661:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
-	ADD R3<<2, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $4, R3
-	SUB $4, R8
-	CMP $4, R8
-	BGE l661
-l662:
-	CMP $1, R8
-	BLT l664
-l663:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V3.S4]
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
-	ADD R3<<2, R5, R1
-	FMOVS F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l663
-l664:
-	ADD R6<<2, R4, R4
-	ADD R6<<2, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l657
-l658:
-	RET
-
-TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l666
-l665:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $16, R8
-	BLT l668
-l667:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 560(R2), F4
-	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
-	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 576(R2), F4
-	FMOVQ 576(R2), F5
-	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
-	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
-	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
-	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 464(R2), F5
-	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
-	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
-	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
-	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 592(R2), F12
-	FMOVQ 608(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 624(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 640(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 656(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V9.B16
-	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
-	VMOV V13.B16, V10.B16
-	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
-	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
-	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
-	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
-	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
-	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
-	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
-	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 752(R2), F12
-	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
-	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
-	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
-	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
-	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
-	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
-	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
-	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
-	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
-	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
-	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
-	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
-	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
-	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
-	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
-	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
-	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
-	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
-	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
-	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
-	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
-	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
-	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
-	VMOV V17.B16, V19.B16
-	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
-	VMOV V17.B16, V20.B16
-	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
-	VMOV V16.B16, V18.B16
-	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
-	VMOV V16.B16, V19.B16
-	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
-	VMOV V17.B16, V21.B16
-	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
-	VMOV V17.B16, V18.B16
-	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
-	VMOV V16.B16, V20.B16
-	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
-	VMOV V16.B16, V21.B16
-	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
-	VMOV V17.B16, V8.B16
-	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
-	VMOV V17.B16, V9.B16
-	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
-	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
-	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
-	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
-	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
-	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
-	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
-	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
-	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
-	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
-	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
-	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
-	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
-	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
-	ADD R3<<2, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $16, R3
-	SUB $16, R8
-	CMP $16, R8
-	BGE l667
-l668:
-	CMP $4, R8
-	BLT l670
-l669:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
-	ADD R3<<2, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $4, R3
-	SUB $4, R8
-	CMP $4, R8
-	BGE l669
-l670:
-	CMP $1, R8
-	BLT l672
-l671:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V3.S4]
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
-	ADD R3<<2, R5, R1
-	FMOVS F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l671
-l672:
-	ADD R6<<2, R4, R4
-	ADD R6<<2, R5, R5
-	SUB $1, R7
-	CMP $1, R7
 	BGE l665
 l666:
 	RET
 
-TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32GELURows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -13009,6 +12633,754 @@ l673:
 	CMP $16, R8
 	BLT l676
 l675:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 560(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 464(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 624(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 640(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 656(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 752(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
+	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l675
+l676:
+	CMP $4, R8
+	BLT l678
+l677:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F2, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l677
+l678:
+	CMP $1, R8
+	BLT l680
+l679:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVS F2, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l679
+l680:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l673
+l674:
+	RET
+
+TEXT ·neonFloat32GELUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l682
+l681:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l684
+l683:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 560(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 464(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 624(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 640(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 656(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 752(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	WORD $0x6e2adca5 // fmul v5.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc6 // fmul v6.4s, v6.4s, v8.4s
+	WORD $0x6e29dce7 // fmul v7.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc84 // fmul v4.4s, v4.4s, v11.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e20cca9 // fmla v9.4s, v5.4s, v0.4s
+	WORD $0x4e21ccca // fmla v10.4s, v6.4s, v1.4s
+	WORD $0x4e22cceb // fmla v11.4s, v7.4s, v2.4s
+	WORD $0x4e23cc88 // fmla v8.4s, v4.4s, v3.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l683
+l684:
+	CMP $4, R8
+	BLT l686
+l685:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F2, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l685
+l686:
+	CMP $1, R8
+	BLT l688
+l687:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	WORD $0x6e22dc21 // fmul v1.4s, v1.4s, v2.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e20cc22 // fmla v2.4s, v1.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVS F2, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l687
+l688:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l681
+l682:
+	RET
+
+TEXT ·neonFloat32GELURowsFloat16XOut(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l690
+l689:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l692
+l691:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -13230,14 +13602,14 @@ l675:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l675
-l676:
+	BGE l691
+l692:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l673
-l674:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
@@ -13248,13 +13620,13 @@ TEXT ·neonFloat32GELURowsBFloat16XOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l678
-l677:
+	BLT l694
+l693:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l680
-l679:
+	BLT l696
+l695:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -13516,835 +13888,17 @@ l679:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l679
-l680:
+	BGE l695
+l696:
 	ADD R6<<1, R4, R4
 	ADD R6<<1, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l677
-l678:
+	BGE l693
+l694:
 	RET
 
 TEXT ·neonFloat32GELUGradRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l682
-l681:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $16, R9
-	BLT l684
-l683:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 560(R2), F4
-	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
-	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 576(R2), F4
-	FMOVQ 576(R2), F5
-	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
-	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
-	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
-	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 464(R2), F5
-	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
-	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
-	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
-	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 592(R2), F12
-	FMOVQ 608(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 624(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 640(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 656(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V9.B16
-	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
-	VMOV V13.B16, V10.B16
-	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
-	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
-	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
-	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
-	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
-	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
-	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
-	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 752(R2), F12
-	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
-	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
-	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
-	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
-	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
-	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
-	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
-	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
-	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
-	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
-	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
-	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
-	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
-	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
-	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
-	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
-	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
-	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
-	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
-	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
-	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
-	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
-	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
-	VMOV V17.B16, V19.B16
-	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
-	VMOV V17.B16, V20.B16
-	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
-	VMOV V16.B16, V18.B16
-	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
-	VMOV V16.B16, V19.B16
-	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
-	VMOV V17.B16, V21.B16
-	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
-	VMOV V17.B16, V18.B16
-	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
-	VMOV V16.B16, V20.B16
-	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
-	VMOV V16.B16, V21.B16
-	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
-	VMOV V17.B16, V8.B16
-	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
-	VMOV V17.B16, V9.B16
-	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
-	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
-	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
-	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	FMOVQ 768(R2), F12
-	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
-	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
-	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
-	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
-	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
-	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
-	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
-	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
-	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
-	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
-	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
-	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
-	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
-	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
-	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R9
-	CMP $16, R9
-	BGE l683
-l684:
-	CMP $4, R9
-	BLT l686
-l685:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 768(R2), F3
-	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
-	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R9
-	CMP $4, R9
-	BGE l685
-l686:
-	CMP $1, R9
-	BLT l688
-l687:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 768(R2), F3
-	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
-	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l687
-l688:
-	ADD R7<<2, R4, R4
-	ADD R7<<2, R5, R5
-	ADD R7<<2, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l681
-l682:
-	RET
-
-TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l690
-l689:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $16, R9
-	BLT l692
-l691:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 560(R2), F4
-	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
-	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
-	FMOVQ 576(R2), F4
-	FMOVQ 576(R2), F5
-	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
-	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
-	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
-	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
-	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
-	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
-	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
-	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
-	FMOVQ 464(R2), F5
-	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
-	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
-	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
-	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
-	FMOVQ 592(R2), F12
-	FMOVQ 608(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 624(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 640(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 656(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
-	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
-	VMOV V13.B16, V9.B16
-	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
-	VMOV V13.B16, V10.B16
-	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
-	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
-	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
-	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
-	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
-	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
-	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
-	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
-	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
-	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
-	FMOVQ 752(R2), F12
-	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
-	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
-	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
-	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
-	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
-	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
-	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
-	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
-	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
-	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
-	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
-	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
-	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
-	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
-	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
-	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
-	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
-	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
-	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
-	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
-	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
-	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
-	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
-	VMOV V17.B16, V19.B16
-	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
-	VMOV V17.B16, V20.B16
-	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
-	VMOV V16.B16, V18.B16
-	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
-	VMOV V16.B16, V19.B16
-	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
-	VMOV V17.B16, V21.B16
-	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
-	VMOV V17.B16, V18.B16
-	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
-	VMOV V16.B16, V20.B16
-	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
-	VMOV V16.B16, V21.B16
-	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
-	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
-	VMOV V17.B16, V8.B16
-	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
-	VMOV V17.B16, V9.B16
-	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
-	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
-	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
-	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
-	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
-	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
-	FMOVQ 768(R2), F12
-	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
-	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
-	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
-	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
-	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
-	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
-	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
-	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
-	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
-	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
-	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
-	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
-	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
-	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
-	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
-	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
-	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
-	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R9
-	CMP $16, R9
-	BGE l691
-l692:
-	CMP $4, R9
-	BLT l694
-l693:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 768(R2), F3
-	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
-	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R9
-	CMP $4, R9
-	BGE l693
-l694:
-	CMP $1, R9
-	BLT l696
-l695:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
-	FMOVQ 576(R2), F1
-	FMOVQ 576(R2), F2
-	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
-	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
-	FMOVQ 464(R2), F2
-	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
-	FMOVQ 592(R2), F3
-	FMOVQ 608(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 624(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 640(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 656(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 672(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 688(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 704(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	FMOVQ 720(R2), F3
-	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
-	FMOVQ 736(R2), F4
-	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
-	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
-	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
-	FMOVQ 752(R2), F3
-	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
-	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
-	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 112(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 128(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	FMOVQ 144(R2), F4
-	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
-	FMOVQ 32(R2), F5
-	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
-	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
-	FMOVQ 768(R2), F3
-	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
-	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l695
-l696:
-	ADD R7<<2, R4, R4
-	ADD R7<<2, R5, R5
-	ADD R7<<2, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l689
-l690:
-	RET
-
-TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -14360,6 +13914,824 @@ l697:
 	CMP $16, R9
 	BLT l700
 l699:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 560(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 464(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 624(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 640(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 656(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 752(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	FMOVQ 768(R2), F12
+	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
+	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
+	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
+	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
+	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
+	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l699
+l700:
+	CMP $4, R9
+	BLT l702
+l701:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 768(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l701
+l702:
+	CMP $1, R9
+	BLT l704
+l703:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 768(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l703
+l704:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l697
+l698:
+	RET
+
+TEXT ·neonFloat32GELUGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l706
+l705:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l708
+l707:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 560(R2), F4
+	WORD $0x4e20f480 // fmax v0.4s, v4.4s, v0.4s
+	WORD $0x4e21f481 // fmax v1.4s, v4.4s, v1.4s
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23f483 // fmax v3.4s, v4.4s, v3.4s
+	FMOVQ 576(R2), F4
+	FMOVQ 576(R2), F5
+	WORD $0x4ea0d4a6 // fsub v6.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4a7 // fsub v7.4s, v5.4s, v1.4s
+	WORD $0x4ea2d4a8 // fsub v8.4s, v5.4s, v2.4s
+	WORD $0x4ea3d4a5 // fsub v5.4s, v5.4s, v3.4s
+	WORD $0x6e26fc86 // fdiv v6.4s, v4.4s, v6.4s
+	WORD $0x6e27fc87 // fdiv v7.4s, v4.4s, v7.4s
+	WORD $0x6e28fc88 // fdiv v8.4s, v4.4s, v8.4s
+	WORD $0x6e25fc84 // fdiv v4.4s, v4.4s, v5.4s
+	FMOVQ 464(R2), F5
+	WORD $0x4ea5d4c9 // fsub v9.4s, v6.4s, v5.4s
+	WORD $0x4ea5d4ea // fsub v10.4s, v7.4s, v5.4s
+	WORD $0x4ea5d50b // fsub v11.4s, v8.4s, v5.4s
+	WORD $0x4ea5d485 // fsub v5.4s, v4.4s, v5.4s
+	FMOVQ 592(R2), F12
+	FMOVQ 608(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cd8e // fmla v14.4s, v12.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2acd8f // fmla v15.4s, v12.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bcd90 // fmla v16.4s, v12.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 624(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 640(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 656(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e2ace0f // fmla v15.4s, v16.4s, v10.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e29cdd1 // fmla v17.4s, v14.4s, v9.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e2acdee // fmla v14.4s, v15.4s, v10.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e2bce0f // fmla v15.4s, v16.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e29ce30 // fmla v16.4s, v17.4s, v9.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e2acdd1 // fmla v17.4s, v14.4s, v10.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e2bcdee // fmla v14.4s, v15.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e29ce0f // fmla v15.4s, v16.4s, v9.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e2ace30 // fmla v16.4s, v17.4s, v10.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e2bcdd1 // fmla v17.4s, v14.4s, v11.4s
+	WORD $0x4e25cdac // fmla v12.4s, v13.4s, v5.4s
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e29cdee // fmla v14.4s, v15.4s, v9.4s
+	VMOV V13.B16, V9.B16
+	WORD $0x4e2ace09 // fmla v9.4s, v16.4s, v10.4s
+	VMOV V13.B16, V10.B16
+	WORD $0x4e2bce2a // fmla v10.4s, v17.4s, v11.4s
+	WORD $0x4e25cd8d // fmla v13.4s, v12.4s, v5.4s
+	WORD $0x6e26ddc5 // fmul v5.4s, v14.4s, v6.4s
+	WORD $0x6e27dd26 // fmul v6.4s, v9.4s, v7.4s
+	WORD $0x6e28dd47 // fmul v7.4s, v10.4s, v8.4s
+	WORD $0x6e24dda4 // fmul v4.4s, v13.4s, v4.4s
+	WORD $0x6e20dc08 // fmul v8.4s, v0.4s, v0.4s
+	WORD $0x6e21dc29 // fmul v9.4s, v1.4s, v1.4s
+	WORD $0x6e22dc4a // fmul v10.4s, v2.4s, v2.4s
+	WORD $0x6e23dc6b // fmul v11.4s, v3.4s, v3.4s
+	FMOVQ 752(R2), F12
+	WORD $0x6e2cdd08 // fmul v8.4s, v8.4s, v12.4s
+	WORD $0x6e2cdd29 // fmul v9.4s, v9.4s, v12.4s
+	WORD $0x6e2cdd4a // fmul v10.4s, v10.4s, v12.4s
+	WORD $0x6e2cdd6b // fmul v11.4s, v11.4s, v12.4s
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e28f5a8 // fmax v8.4s, v13.4s, v8.4s
+	WORD $0x4e29f5a9 // fmax v9.4s, v13.4s, v9.4s
+	WORD $0x4e2af5aa // fmax v10.4s, v13.4s, v10.4s
+	WORD $0x4e2bf5ab // fmax v11.4s, v13.4s, v11.4s
+	WORD $0x4e2cd50d // fadd v13.4s, v8.4s, v12.4s
+	WORD $0x4e2cd52e // fadd v14.4s, v9.4s, v12.4s
+	WORD $0x4e2cd54f // fadd v15.4s, v10.4s, v12.4s
+	WORD $0x4e2cd570 // fadd v16.4s, v11.4s, v12.4s
+	WORD $0x4eacd5b1 // fsub v17.4s, v13.4s, v12.4s
+	WORD $0x4eacd5d2 // fsub v18.4s, v14.4s, v12.4s
+	WORD $0x4eacd5f3 // fsub v19.4s, v15.4s, v12.4s
+	WORD $0x4eacd60c // fsub v12.4s, v16.4s, v12.4s
+	WORD $0x4eb1d508 // fsub v8.4s, v8.4s, v17.4s
+	WORD $0x4eb2d529 // fsub v9.4s, v9.4s, v18.4s
+	WORD $0x4eb3d54a // fsub v10.4s, v10.4s, v19.4s
+	WORD $0x4eacd56b // fsub v11.4s, v11.4s, v12.4s
+	WORD $0x4f3755ac // shl v12.4s, v13.4s, #23
+	WORD $0x4f3755cd // shl v13.4s, v14.4s, #23
+	WORD $0x4f3755ee // shl v14.4s, v15.4s, #23
+	WORD $0x4f37560f // shl v15.4s, v16.4s, #23
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce12 // fmla v18.4s, v16.4s, v8.4s
+	VMOV V17.B16, V19.B16
+	WORD $0x4e29ce13 // fmla v19.4s, v16.4s, v9.4s
+	VMOV V17.B16, V20.B16
+	WORD $0x4e2ace14 // fmla v20.4s, v16.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e28ce55 // fmla v21.4s, v18.4s, v8.4s
+	VMOV V16.B16, V18.B16
+	WORD $0x4e29ce72 // fmla v18.4s, v19.4s, v9.4s
+	VMOV V16.B16, V19.B16
+	WORD $0x4e2ace93 // fmla v19.4s, v20.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e28ceb4 // fmla v20.4s, v21.4s, v8.4s
+	VMOV V17.B16, V21.B16
+	WORD $0x4e29ce55 // fmla v21.4s, v18.4s, v9.4s
+	VMOV V17.B16, V18.B16
+	WORD $0x4e2ace72 // fmla v18.4s, v19.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e28ce93 // fmla v19.4s, v20.4s, v8.4s
+	VMOV V16.B16, V20.B16
+	WORD $0x4e29ceb4 // fmla v20.4s, v21.4s, v9.4s
+	VMOV V16.B16, V21.B16
+	WORD $0x4e2ace55 // fmla v21.4s, v18.4s, v10.4s
+	WORD $0x4e2bce30 // fmla v16.4s, v17.4s, v11.4s
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e28ce72 // fmla v18.4s, v19.4s, v8.4s
+	VMOV V17.B16, V8.B16
+	WORD $0x4e29ce88 // fmla v8.4s, v20.4s, v9.4s
+	VMOV V17.B16, V9.B16
+	WORD $0x4e2acea9 // fmla v9.4s, v21.4s, v10.4s
+	WORD $0x4e2bce11 // fmla v17.4s, v16.4s, v11.4s
+	WORD $0x6e2cde4a // fmul v10.4s, v18.4s, v12.4s
+	WORD $0x6e2ddd08 // fmul v8.4s, v8.4s, v13.4s
+	WORD $0x6e2edd29 // fmul v9.4s, v9.4s, v14.4s
+	WORD $0x6e2fde2b // fmul v11.4s, v17.4s, v15.4s
+	FMOVQ 768(R2), F12
+	WORD $0x4e2ccc05 // fmla v5.4s, v0.4s, v12.4s
+	WORD $0x4e2ccc26 // fmla v6.4s, v1.4s, v12.4s
+	WORD $0x4e2ccc47 // fmla v7.4s, v2.4s, v12.4s
+	WORD $0x4e2ccc64 // fmla v4.4s, v3.4s, v12.4s
+	WORD $0x6e2adca0 // fmul v0.4s, v5.4s, v10.4s
+	WORD $0x6e28dcc1 // fmul v1.4s, v6.4s, v8.4s
+	WORD $0x6e29dce2 // fmul v2.4s, v7.4s, v9.4s
+	WORD $0x6e2bdc83 // fmul v3.4s, v4.4s, v11.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ea0d52a // fsub v10.4s, v9.4s, v0.4s
+	WORD $0x4ea1d52b // fsub v11.4s, v9.4s, v1.4s
+	WORD $0x4ea2d52c // fsub v12.4s, v9.4s, v2.4s
+	WORD $0x4ea3d529 // fsub v9.4s, v9.4s, v3.4s
+	WORD $0x6ea8e484 // fcmgt v4.4s, v4.4s, v8.4s
+	WORD $0x6ea8e4a5 // fcmgt v5.4s, v5.4s, v8.4s
+	WORD $0x6ea8e4c6 // fcmgt v6.4s, v6.4s, v8.4s
+	WORD $0x6ea8e4e7 // fcmgt v7.4s, v7.4s, v8.4s
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e20dc80 // fmul v0.4s, v4.4s, v0.4s
+	WORD $0x6e21dca1 // fmul v1.4s, v5.4s, v1.4s
+	WORD $0x6e22dcc2 // fmul v2.4s, v6.4s, v2.4s
+	WORD $0x6e23dce3 // fmul v3.4s, v7.4s, v3.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l707
+l708:
+	CMP $4, R9
+	BLT l710
+l709:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 768(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l709
+l710:
+	CMP $1, R9
+	BLT l712
+l711:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f420 // fmax v0.4s, v1.4s, v0.4s
+	FMOVQ 576(R2), F1
+	FMOVQ 576(R2), F2
+	WORD $0x4ea0d442 // fsub v2.4s, v2.4s, v0.4s
+	WORD $0x6e22fc21 // fdiv v1.4s, v1.4s, v2.4s
+	FMOVQ 464(R2), F2
+	WORD $0x4ea2d422 // fsub v2.4s, v1.4s, v2.4s
+	FMOVQ 592(R2), F3
+	FMOVQ 608(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 624(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 640(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 656(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 672(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 688(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 704(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	FMOVQ 720(R2), F3
+	WORD $0x4e22cc83 // fmla v3.4s, v4.4s, v2.4s
+	FMOVQ 736(R2), F4
+	WORD $0x4e22cc64 // fmla v4.4s, v3.4s, v2.4s
+	WORD $0x6e21dc81 // fmul v1.4s, v4.4s, v1.4s
+	WORD $0x6e20dc02 // fmul v2.4s, v0.4s, v0.4s
+	FMOVQ 752(R2), F3
+	WORD $0x6e23dc42 // fmul v2.4s, v2.4s, v3.4s
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e22f482 // fmax v2.4s, v4.4s, v2.4s
+	WORD $0x4e23d444 // fadd v4.4s, v2.4s, v3.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	WORD $0x4ea3d442 // fsub v2.4s, v2.4s, v3.4s
+	WORD $0x4f375483 // shl v3.4s, v4.4s, #23
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 112(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 128(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	FMOVQ 144(R2), F4
+	WORD $0x4e22cca4 // fmla v4.4s, v5.4s, v2.4s
+	FMOVQ 32(R2), F5
+	WORD $0x4e22cc85 // fmla v5.4s, v4.4s, v2.4s
+	WORD $0x6e23dca2 // fmul v2.4s, v5.4s, v3.4s
+	FMOVQ 768(R2), F3
+	WORD $0x4e23cc01 // fmla v1.4s, v0.4s, v3.4s
+	WORD $0x6e22dc20 // fmul v0.4s, v1.4s, v2.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ea0d463 // fsub v3.4s, v3.4s, v0.4s
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6e20dc20 // fmul v0.4s, v1.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l711
+l712:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l705
+l706:
+	RET
+
+TEXT ·neonFloat32GELUGradRowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l714
+l713:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l716
+l715:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -14604,15 +14976,15 @@ l699:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l699
-l700:
+	BGE l715
+l716:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l697
-l698:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -14624,13 +14996,13 @@ TEXT ·neonFloat32GELUGradRowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l702
-l701:
+	BLT l718
+l717:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l704
-l703:
+	BLT l720
+l719:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -14915,536 +15287,18 @@ l703:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l703
-l704:
+	BGE l719
+l720:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l701
-l702:
+	BGE l717
+l718:
 	RET
 
 TEXT ·neonFloat32SwiGLURows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l706
-l705:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $16, R9
-	BLT l708
-l707:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 560(R2), F4
-	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
-	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
-	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
-	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
-	FMOVQ 208(R2), F8
-	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
-	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
-	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
-	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
-	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
-	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
-	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
-	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
-	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
-	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
-	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
-	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
-	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
-	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
-	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
-	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
-	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
-	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
-	VMOV V13.B16, V0.B16
-	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
-	VMOV V13.B16, V1.B16
-	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
-	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
-	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
-	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
-	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
-	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
-	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
-	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
-	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
-	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
-	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
-	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
-	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
-	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
-	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
-	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
-	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
-	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
-	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
-	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
-	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
-	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
-	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
-	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R9
-	CMP $16, R9
-	BGE l707
-l708:
-	CMP $4, R9
-	BLT l710
-l709:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
-	FMOVQ 208(R2), F2
-	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
-	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
-	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R9
-	CMP $4, R9
-	BGE l709
-l710:
-	CMP $1, R9
-	BLT l712
-l711:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
-	FMOVQ 208(R2), F2
-	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
-	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
-	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V3.S4]
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l711
-l712:
-	ADD R7<<2, R4, R4
-	ADD R7<<2, R5, R5
-	ADD R7<<2, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l705
-l706:
-	RET
-
-TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l714
-l713:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $16, R9
-	BLT l716
-l715:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 560(R2), F4
-	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
-	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
-	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
-	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
-	FMOVQ 208(R2), F8
-	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
-	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
-	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
-	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
-	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
-	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
-	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
-	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
-	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
-	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
-	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
-	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
-	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
-	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
-	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
-	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
-	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
-	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
-	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
-	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
-	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
-	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
-	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
-	VMOV V13.B16, V15.B16
-	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
-	VMOV V13.B16, V16.B16
-	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
-	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
-	VMOV V12.B16, V14.B16
-	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
-	VMOV V12.B16, V15.B16
-	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
-	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
-	VMOV V13.B16, V17.B16
-	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
-	VMOV V13.B16, V14.B16
-	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
-	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
-	VMOV V12.B16, V16.B16
-	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
-	VMOV V12.B16, V17.B16
-	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
-	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
-	VMOV V13.B16, V0.B16
-	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
-	VMOV V13.B16, V1.B16
-	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
-	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
-	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
-	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
-	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
-	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
-	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
-	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
-	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
-	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
-	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
-	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
-	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
-	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
-	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
-	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
-	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
-	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
-	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
-	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
-	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
-	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
-	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
-	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
-	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
-	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
-	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R9
-	CMP $16, R9
-	BGE l715
-l716:
-	CMP $4, R9
-	BLT l718
-l717:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
-	FMOVQ 208(R2), F2
-	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
-	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
-	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R9
-	CMP $4, R9
-	BGE l717
-l718:
-	CMP $1, R9
-	BLT l720
-l719:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 560(R2), F1
-	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
-	FMOVQ 208(R2), F2
-	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
-	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
-	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
-	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
-	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 112(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 128(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	FMOVQ 144(R2), F3
-	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
-	FMOVQ 32(R2), F4
-	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
-	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
-	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V3.S4]
-	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
-	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V0.S4]
-	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
-	ADD R3<<2, R6, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l719
-l720:
-	ADD R7<<2, R4, R4
-	ADD R7<<2, R5, R5
-	ADD R7<<2, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l713
-l714:
-	RET
-
-TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -15460,6 +15314,524 @@ l721:
 	CMP $16, R9
 	BLT l724
 l723:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 560(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
+	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
+	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
+	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l723
+l724:
+	CMP $4, R9
+	BLT l726
+l725:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l725
+l726:
+	CMP $1, R9
+	BLT l728
+l727:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l727
+l728:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l721
+l722:
+	RET
+
+TEXT ·neonFloat32SwiGLUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l730
+l729:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l732
+l731:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 320(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 560(R2), F4
+	WORD $0x4e20f485 // fmax v5.4s, v4.4s, v0.4s
+	WORD $0x4e21f486 // fmax v6.4s, v4.4s, v1.4s
+	WORD $0x4e22f487 // fmax v7.4s, v4.4s, v2.4s
+	WORD $0x4e23f484 // fmax v4.4s, v4.4s, v3.4s
+	FMOVQ 208(R2), F8
+	WORD $0x6e28dc00 // fmul v0.4s, v0.4s, v8.4s
+	WORD $0x6e28dc21 // fmul v1.4s, v1.4s, v8.4s
+	WORD $0x6e28dc42 // fmul v2.4s, v2.4s, v8.4s
+	WORD $0x6e28dc63 // fmul v3.4s, v3.4s, v8.4s
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e20f520 // fmax v0.4s, v9.4s, v0.4s
+	WORD $0x4e21f521 // fmax v1.4s, v9.4s, v1.4s
+	WORD $0x4e22f522 // fmax v2.4s, v9.4s, v2.4s
+	WORD $0x4e23f523 // fmax v3.4s, v9.4s, v3.4s
+	WORD $0x4e28d409 // fadd v9.4s, v0.4s, v8.4s
+	WORD $0x4e28d42a // fadd v10.4s, v1.4s, v8.4s
+	WORD $0x4e28d44b // fadd v11.4s, v2.4s, v8.4s
+	WORD $0x4e28d46c // fadd v12.4s, v3.4s, v8.4s
+	WORD $0x4ea8d52d // fsub v13.4s, v9.4s, v8.4s
+	WORD $0x4ea8d54e // fsub v14.4s, v10.4s, v8.4s
+	WORD $0x4ea8d56f // fsub v15.4s, v11.4s, v8.4s
+	WORD $0x4ea8d588 // fsub v8.4s, v12.4s, v8.4s
+	WORD $0x4eadd400 // fsub v0.4s, v0.4s, v13.4s
+	WORD $0x4eaed421 // fsub v1.4s, v1.4s, v14.4s
+	WORD $0x4eafd442 // fsub v2.4s, v2.4s, v15.4s
+	WORD $0x4ea8d463 // fsub v3.4s, v3.4s, v8.4s
+	WORD $0x4f375528 // shl v8.4s, v9.4s, #23
+	WORD $0x4f375549 // shl v9.4s, v10.4s, #23
+	WORD $0x4f37556a // shl v10.4s, v11.4s, #23
+	WORD $0x4f37558b // shl v11.4s, v12.4s, #23
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cd8e // fmla v14.4s, v12.4s, v0.4s
+	VMOV V13.B16, V15.B16
+	WORD $0x4e21cd8f // fmla v15.4s, v12.4s, v1.4s
+	VMOV V13.B16, V16.B16
+	WORD $0x4e22cd90 // fmla v16.4s, v12.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e20cdd1 // fmla v17.4s, v14.4s, v0.4s
+	VMOV V12.B16, V14.B16
+	WORD $0x4e21cdee // fmla v14.4s, v15.4s, v1.4s
+	VMOV V12.B16, V15.B16
+	WORD $0x4e22ce0f // fmla v15.4s, v16.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e20ce30 // fmla v16.4s, v17.4s, v0.4s
+	VMOV V13.B16, V17.B16
+	WORD $0x4e21cdd1 // fmla v17.4s, v14.4s, v1.4s
+	VMOV V13.B16, V14.B16
+	WORD $0x4e22cdee // fmla v14.4s, v15.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e20ce0f // fmla v15.4s, v16.4s, v0.4s
+	VMOV V12.B16, V16.B16
+	WORD $0x4e21ce30 // fmla v16.4s, v17.4s, v1.4s
+	VMOV V12.B16, V17.B16
+	WORD $0x4e22cdd1 // fmla v17.4s, v14.4s, v2.4s
+	WORD $0x4e23cdac // fmla v12.4s, v13.4s, v3.4s
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e20cdee // fmla v14.4s, v15.4s, v0.4s
+	VMOV V13.B16, V0.B16
+	WORD $0x4e21ce00 // fmla v0.4s, v16.4s, v1.4s
+	VMOV V13.B16, V1.B16
+	WORD $0x4e22ce21 // fmla v1.4s, v17.4s, v2.4s
+	WORD $0x4e23cd8d // fmla v13.4s, v12.4s, v3.4s
+	WORD $0x6e28ddc2 // fmul v2.4s, v14.4s, v8.4s
+	WORD $0x6e29dc00 // fmul v0.4s, v0.4s, v9.4s
+	WORD $0x6e2adc21 // fmul v1.4s, v1.4s, v10.4s
+	WORD $0x6e2bdda3 // fmul v3.4s, v13.4s, v11.4s
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e29d44a // fadd v10.4s, v2.4s, v9.4s
+	WORD $0x4e29d40b // fadd v11.4s, v0.4s, v9.4s
+	WORD $0x4e29d42c // fadd v12.4s, v1.4s, v9.4s
+	WORD $0x4e29d469 // fadd v9.4s, v3.4s, v9.4s
+	WORD $0x6e2afd0a // fdiv v10.4s, v8.4s, v10.4s
+	WORD $0x6e2bfd0b // fdiv v11.4s, v8.4s, v11.4s
+	WORD $0x6e2cfd0c // fdiv v12.4s, v8.4s, v12.4s
+	WORD $0x6e29fd08 // fdiv v8.4s, v8.4s, v9.4s
+	WORD $0x6e22dd42 // fmul v2.4s, v10.4s, v2.4s
+	WORD $0x6e20dd60 // fmul v0.4s, v11.4s, v0.4s
+	WORD $0x6e21dd81 // fmul v1.4s, v12.4s, v1.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e29f509 // fmax v9.4s, v8.4s, v9.4s
+	WORD $0x4e2af50a // fmax v10.4s, v8.4s, v10.4s
+	WORD $0x4e2bf50b // fmax v11.4s, v8.4s, v11.4s
+	WORD $0x4e2cf508 // fmax v8.4s, v8.4s, v12.4s
+	WORD $0x4e25cc49 // fmla v9.4s, v2.4s, v5.4s
+	WORD $0x4e26cc0a // fmla v10.4s, v0.4s, v6.4s
+	WORD $0x4e27cc2b // fmla v11.4s, v1.4s, v7.4s
+	WORD $0x4e24cc68 // fmla v8.4s, v3.4s, v4.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e20dd20 // fmul v0.4s, v9.4s, v0.4s
+	WORD $0x6e21dd41 // fmul v1.4s, v10.4s, v1.4s
+	WORD $0x6e22dd62 // fmul v2.4s, v11.4s, v2.4s
+	WORD $0x6e23dd03 // fmul v3.4s, v8.4s, v3.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l731
+l732:
+	CMP $4, R9
+	BLT l734
+l733:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l733
+l734:
+	CMP $1, R9
+	BLT l736
+l735:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 560(R2), F1
+	WORD $0x4e20f421 // fmax v1.4s, v1.4s, v0.4s
+	FMOVQ 208(R2), F2
+	WORD $0x6e22dc00 // fmul v0.4s, v0.4s, v2.4s
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e20f460 // fmax v0.4s, v3.4s, v0.4s
+	WORD $0x4e22d403 // fadd v3.4s, v0.4s, v2.4s
+	WORD $0x4ea2d462 // fsub v2.4s, v3.4s, v2.4s
+	WORD $0x4ea2d400 // fsub v0.4s, v0.4s, v2.4s
+	WORD $0x4f375462 // shl v2.4s, v3.4s, #23
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 112(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 128(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	FMOVQ 144(R2), F3
+	WORD $0x4e20cc83 // fmla v3.4s, v4.4s, v0.4s
+	FMOVQ 32(R2), F4
+	WORD $0x4e20cc64 // fmla v4.4s, v3.4s, v0.4s
+	WORD $0x6e22dc80 // fmul v0.4s, v4.4s, v2.4s
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e23d403 // fadd v3.4s, v0.4s, v3.4s
+	WORD $0x6e23fc42 // fdiv v2.4s, v2.4s, v3.4s
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V3.S4]
+	WORD $0x4e23f442 // fmax v2.4s, v2.4s, v3.4s
+	WORD $0x4e21cc02 // fmla v2.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6e20dc40 // fmul v0.4s, v2.4s, v0.4s
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l735
+l736:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l729
+l730:
+	RET
+
+TEXT ·neonFloat32SwiGLURowsFloat16XYOut(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l738
+l737:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l740
+l739:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
@@ -15608,15 +15980,15 @@ l723:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l723
-l724:
+	BGE l739
+l740:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l721
-l722:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
@@ -15628,13 +16000,13 @@ TEXT ·neonFloat32SwiGLURowsBFloat16XYOut(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l726
-l725:
+	BLT l742
+l741:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l728
-l727:
+	BLT l744
+l743:
 	ADD R3<<1, R4, R1
 	FMOVD 0(R1), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
@@ -15823,15 +16195,15 @@ l727:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l727
-l728:
+	BGE l743
+l744:
 	ADD R7<<1, R4, R4
 	ADD R7<<1, R5, R5
 	ADD R7<<1, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l725
-l726:
+	BGE l741
+l742:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
@@ -15844,13 +16216,13 @@ TEXT ·neonFloat32SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l730
-l729:
+	BLT l746
+l745:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l732
-l731:
+	BLT l748
+l747:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16009,11 +16381,11 @@ l731:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l731
-l732:
+	BGE l747
+l748:
 	CMP $4, R10
-	BLT l734
-l733:
+	BLT l750
+l749:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -16067,11 +16439,11 @@ l733:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l733
-l734:
+	BGE l749
+l750:
 	CMP $1, R10
-	BLT l736
-l735:
+	BLT l752
+l751:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -16125,16 +16497,16 @@ l735:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l735
-l736:
+	BGE l751
+l752:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l729
-l730:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
@@ -16147,13 +16519,13 @@ TEXT ·neonFloat32SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l738
-l737:
+	BLT l754
+l753:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l740
-l739:
+	BLT l756
+l755:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16312,11 +16684,11 @@ l739:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l739
-l740:
+	BGE l755
+l756:
 	CMP $4, R10
-	BLT l742
-l741:
+	BLT l758
+l757:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -16370,11 +16742,11 @@ l741:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l741
-l742:
+	BGE l757
+l758:
 	CMP $1, R10
-	BLT l744
-l743:
+	BLT l760
+l759:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -16428,16 +16800,16 @@ l743:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l743
-l744:
+	BGE l759
+l760:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l737
-l738:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
@@ -16448,13 +16820,13 @@ TEXT ·neonFloat32FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l746
-l745:
+	BLT l762
+l761:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l748
-l747:
+	BLT l764
+l763:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16478,11 +16850,11 @@ l747:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l747
-l748:
+	BGE l763
+l764:
 	CMP $4, R8
-	BLT l750
-l749:
+	BLT l766
+l765:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -16494,11 +16866,11 @@ l749:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l749
-l750:
+	BGE l765
+l766:
 	CMP $1, R8
-	BLT l752
-l751:
+	BLT l768
+l767:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -16510,14 +16882,14 @@ l751:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l751
-l752:
+	BGE l767
+l768:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l745
-l746:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
@@ -16528,13 +16900,13 @@ TEXT ·neonFloat32FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l754
-l753:
+	BLT l770
+l769:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l756
-l755:
+	BLT l772
+l771:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16558,318 +16930,6 @@ l755:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l755
-l756:
-	CMP $4, R8
-	BLT l758
-l757:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
-	FMOVQ 32(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R8
-	CMP $4, R8
-	BGE l757
-l758:
-	CMP $1, R8
-	BLT l760
-l759:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
-	FMOVQ 32(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<2, R5, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l759
-l760:
-	ADD R6<<2, R4, R4
-	ADD R6<<2, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l753
-l754:
-	RET
-
-TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l762
-l761:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $16, R8
-	BLT l764
-l763:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 320(R2), F4
-	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
-	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
-	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
-	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
-	FMOVQ 400(R2), F4
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
-	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
-	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
-	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
-	FMOVQ 320(R2), F9
-	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
-	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
-	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
-	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 400(R2), F9
-	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
-	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
-	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
-	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
-	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
-	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
-	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
-	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
-	FMOVQ 320(R2), F8
-	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
-	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
-	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
-	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
-	FMOVQ 320(R2), F12
-	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
-	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
-	WORD $0x4e25d529 // fadd v9.4s, v9.4s, v5.4s
-	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
-	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
-	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
-	WORD $0x4ea5d525 // fsub v5.4s, v9.4s, v5.4s
-	WORD $0x4ea6d546 // fsub v6.4s, v10.4s, v6.4s
-	WORD $0x4ea7d567 // fsub v7.4s, v11.4s, v7.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	FMOVQ 320(R2), F8
-	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
-	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
-	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
-	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
-	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
-	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
-	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
-	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
-	FMOVQ 32(R2), F8
-	WORD $0x6ea0e4a0 // fcmgt v0.4s, v5.4s, v0.4s
-	WORD $0x6ea1e4c1 // fcmgt v1.4s, v6.4s, v1.4s
-	WORD $0x6ea2e4e2 // fcmgt v2.4s, v7.4s, v2.4s
-	WORD $0x6ea3e483 // fcmgt v3.4s, v4.4s, v3.4s
-	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
-	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
-	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
-	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
-	WORD $0x4ea0d4a0 // fsub v0.4s, v5.4s, v0.4s
-	WORD $0x4ea1d4c1 // fsub v1.4s, v6.4s, v1.4s
-	WORD $0x4ea2d4e2 // fsub v2.4s, v7.4s, v2.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	FMOVQ 320(R2), F4
-	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
-	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
-	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
-	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
-	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R8
-	CMP $16, R8
-	BGE l763
-l764:
-	CMP $4, R8
-	BLT l766
-l765:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 320(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 400(R2), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 400(R2), F3
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 320(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
-	FMOVQ 320(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R8
-	CMP $4, R8
-	BGE l765
-l766:
-	CMP $1, R8
-	BLT l768
-l767:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	FMOVQ 320(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 400(R2), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 400(R2), F3
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 320(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
-	FMOVQ 320(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	ADD R3<<2, R5, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l767
-l768:
-	ADD R6<<2, R4, R4
-	ADD R6<<2, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l761
-l762:
-	RET
-
-TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l770
-l769:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $16, R8
-	BLT l772
-l771:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 400(R2), F4
-	FMOVQ 320(R2), F5
-	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
-	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
-	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
-	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
-	FMOVQ 320(R2), F9
-	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
-	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
-	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
-	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 400(R2), F9
-	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
-	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
-	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
-	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
-	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
-	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
-	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
-	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
-	FMOVQ 320(R2), F8
-	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
-	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
-	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
-	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
-	FMOVQ 320(R2), F12
-	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
-	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
-	WORD $0x4e25d529 // fadd v9.4s, v9.4s, v5.4s
-	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
-	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
-	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
-	WORD $0x4ea5d525 // fsub v5.4s, v9.4s, v5.4s
-	WORD $0x4ea6d546 // fsub v6.4s, v10.4s, v6.4s
-	WORD $0x4ea7d567 // fsub v7.4s, v11.4s, v7.4s
-	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
-	FMOVQ 320(R2), F8
-	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
-	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
-	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
-	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
-	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
-	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
-	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
-	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
-	FMOVQ 32(R2), F8
-	WORD $0x6ea0e4a0 // fcmgt v0.4s, v5.4s, v0.4s
-	WORD $0x6ea1e4c1 // fcmgt v1.4s, v6.4s, v1.4s
-	WORD $0x6ea2e4e2 // fcmgt v2.4s, v7.4s, v2.4s
-	WORD $0x6ea3e483 // fcmgt v3.4s, v4.4s, v3.4s
-	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
-	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
-	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
-	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
-	WORD $0x4ea0d4a0 // fsub v0.4s, v5.4s, v0.4s
-	WORD $0x4ea1d4c1 // fsub v1.4s, v6.4s, v1.4s
-	WORD $0x4ea2d4e2 // fsub v2.4s, v7.4s, v2.4s
-	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
-	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R8
-	CMP $16, R8
 	BGE l771
 l772:
 	CMP $4, R8
@@ -16877,27 +16937,10 @@ l772:
 l773:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 400(R2), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 400(R2), F3
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 320(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -16910,27 +16953,10 @@ l774:
 l775:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	FMOVQ 400(R2), F1
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 400(R2), F3
-	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 320(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 320(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
-	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
-	FMOVQ 320(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -16946,7 +16972,7 @@ l776:
 l770:
 	RET
 
-TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -16971,6 +16997,71 @@ l779:
 	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
 	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
 	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	FMOVQ 400(R2), F4
+	FMOVQ 320(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 320(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 400(R2), F9
+	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
+	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
+	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
+	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 320(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 320(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e25d529 // fadd v9.4s, v9.4s, v5.4s
+	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4ea5d525 // fsub v5.4s, v9.4s, v5.4s
+	WORD $0x4ea6d546 // fsub v6.4s, v10.4s, v6.4s
+	WORD $0x4ea7d567 // fsub v7.4s, v11.4s, v7.4s
+	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
+	FMOVQ 320(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ea0e4a0 // fcmgt v0.4s, v5.4s, v0.4s
+	WORD $0x6ea1e4c1 // fcmgt v1.4s, v6.4s, v1.4s
+	WORD $0x6ea2e4e2 // fcmgt v2.4s, v7.4s, v2.4s
+	WORD $0x6ea3e483 // fcmgt v3.4s, v4.4s, v3.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ea0d4a0 // fsub v0.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4c1 // fsub v1.4s, v6.4s, v1.4s
+	WORD $0x4ea2d4e2 // fsub v2.4s, v7.4s, v2.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -16988,6 +17079,29 @@ l781:
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 400(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 400(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -17000,6 +17114,29 @@ l782:
 l783:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 400(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 400(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	FMOVQ 320(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
@@ -17017,7 +17154,7 @@ l784:
 l778:
 	RET
 
-TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -17037,15 +17174,66 @@ l787:
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	FMOVQ 400(R2), F4
+	FMOVQ 320(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 320(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 400(R2), F9
+	WORD $0x6ea6e486 // fcmgt v6.4s, v4.4s, v6.4s
+	WORD $0x6ea7e487 // fcmgt v7.4s, v4.4s, v7.4s
+	WORD $0x6ea8e488 // fcmgt v8.4s, v4.4s, v8.4s
+	WORD $0x6ea5e484 // fcmgt v4.4s, v4.4s, v5.4s
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 320(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 320(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e25d529 // fadd v9.4s, v9.4s, v5.4s
+	WORD $0x4e26d54a // fadd v10.4s, v10.4s, v6.4s
+	WORD $0x4e27d56b // fadd v11.4s, v11.4s, v7.4s
+	WORD $0x4e24d508 // fadd v8.4s, v8.4s, v4.4s
+	WORD $0x4ea5d525 // fsub v5.4s, v9.4s, v5.4s
+	WORD $0x4ea6d546 // fsub v6.4s, v10.4s, v6.4s
+	WORD $0x4ea7d567 // fsub v7.4s, v11.4s, v7.4s
+	WORD $0x4ea4d504 // fsub v4.4s, v8.4s, v4.4s
+	FMOVQ 320(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ea0e4a0 // fcmgt v0.4s, v5.4s, v0.4s
+	WORD $0x6ea1e4c1 // fcmgt v1.4s, v6.4s, v1.4s
+	WORD $0x6ea2e4e2 // fcmgt v2.4s, v7.4s, v2.4s
+	WORD $0x6ea3e483 // fcmgt v3.4s, v4.4s, v3.4s
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ea0d4a0 // fsub v0.4s, v5.4s, v0.4s
+	WORD $0x4ea1d4c1 // fsub v1.4s, v6.4s, v1.4s
+	WORD $0x4ea2d4e2 // fsub v2.4s, v7.4s, v2.4s
+	WORD $0x4ea3d483 // fsub v3.4s, v4.4s, v3.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -17061,9 +17249,27 @@ l788:
 l789:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	FMOVQ 400(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 400(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -17076,9 +17282,27 @@ l790:
 l791:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	FMOVQ 400(R2), F1
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 400(R2), F3
+	WORD $0x6ea2e421 // fcmgt v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 320(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 320(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e21d442 // fadd v2.4s, v2.4s, v1.4s
+	WORD $0x4ea1d441 // fsub v1.4s, v2.4s, v1.4s
+	FMOVQ 320(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ea0e420 // fcmgt v0.4s, v1.4s, v0.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ea0d420 // fsub v0.4s, v1.4s, v0.4s
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -17094,7 +17318,7 @@ l792:
 l786:
 	RET
 
-TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -17114,24 +17338,11 @@ l795:
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	FMOVQ 320(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -17147,12 +17358,8 @@ l796:
 l797:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -17165,12 +17372,8 @@ l798:
 l799:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	FMOVQ 320(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -17186,7 +17389,7 @@ l800:
 l794:
 	RET
 
-TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -17206,10 +17409,15 @@ l803:
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
-	WORD $0x6ea1f821 // fsqrt v1.4s, v1.4s
-	WORD $0x6ea1f842 // fsqrt v2.4s, v2.4s
-	WORD $0x6ea1f863 // fsqrt v3.4s, v3.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -17225,7 +17433,9 @@ l804:
 l805:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -17238,7 +17448,9 @@ l806:
 l807:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
-	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -17254,7 +17466,7 @@ l808:
 l802:
 	RET
 
-TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionCube(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -17269,6 +17481,166 @@ l809:
 	CMP $16, R8
 	BLT l812
 l811:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l811
+l812:
+	CMP $4, R8
+	BLT l814
+l813:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l813
+l814:
+	CMP $1, R8
+	BLT l816
+l815:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l815
+l816:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l809
+l810:
+	RET
+
+TEXT ·neonFloat32FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l818
+l817:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l820
+l819:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	WORD $0x6ea1f821 // fsqrt v1.4s, v1.4s
+	WORD $0x6ea1f842 // fsqrt v2.4s, v2.4s
+	WORD $0x6ea1f863 // fsqrt v3.4s, v3.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R8
+	CMP $16, R8
+	BGE l819
+l820:
+	CMP $4, R8
+	BLT l822
+l821:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R8
+	CMP $4, R8
+	BGE l821
+l822:
+	CMP $1, R8
+	BLT l824
+l823:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	WORD $0x6ea1f800 // fsqrt v0.4s, v0.4s
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l823
+l824:
+	ADD R6<<2, R4, R4
+	ADD R6<<2, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l817
+l818:
+	RET
+
+TEXT ·neonFloat32FunctionInverse(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l826
+l825:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $16, R8
+	BLT l828
+l827:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17287,11 +17659,11 @@ l811:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l811
-l812:
+	BGE l827
+l828:
 	CMP $4, R8
-	BLT l814
-l813:
+	BLT l830
+l829:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17301,11 +17673,11 @@ l813:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l813
-l814:
+	BGE l829
+l830:
 	CMP $1, R8
-	BLT l816
-l815:
+	BLT l832
+l831:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -17315,14 +17687,14 @@ l815:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l815
-l816:
+	BGE l831
+l832:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l809
-l810:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -17333,13 +17705,13 @@ TEXT ·neonFloat32FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l818
-l817:
+	BLT l834
+l833:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l820
-l819:
+	BLT l836
+l835:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17362,11 +17734,11 @@ l819:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l819
-l820:
+	BGE l835
+l836:
 	CMP $4, R8
-	BLT l822
-l821:
+	BLT l838
+l837:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17377,11 +17749,11 @@ l821:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l821
-l822:
+	BGE l837
+l838:
 	CMP $1, R8
-	BLT l824
-l823:
+	BLT l840
+l839:
 	FMOVQ 32(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -17392,14 +17764,14 @@ l823:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l823
-l824:
+	BGE l839
+l840:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l817
-l818:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
@@ -17410,13 +17782,13 @@ TEXT ·neonFloat32FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l826
-l825:
+	BLT l842
+l841:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l828
-l827:
+	BLT l844
+l843:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17577,11 +17949,11 @@ l827:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l827
-l828:
+	BGE l843
+l844:
 	CMP $4, R8
-	BLT l830
-l829:
+	BLT l846
+l845:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 784(R2), F1
@@ -17634,11 +18006,11 @@ l829:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l829
-l830:
+	BGE l845
+l846:
 	CMP $1, R8
-	BLT l832
-l831:
+	BLT l848
+l847:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 784(R2), F1
@@ -17691,14 +18063,14 @@ l831:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l831
-l832:
+	BGE l847
+l848:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l825
-l826:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
@@ -17709,13 +18081,13 @@ TEXT ·neonFloat32FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l834
-l833:
+	BLT l850
+l849:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l836
-l835:
+	BLT l852
+l851:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17872,11 +18244,11 @@ l835:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l835
-l836:
+	BGE l851
+l852:
 	CMP $4, R8
-	BLT l838
-l837:
+	BLT l854
+l853:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -17931,11 +18303,11 @@ l837:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l837
-l838:
+	BGE l853
+l854:
 	CMP $1, R8
-	BLT l840
-l839:
+	BLT l856
+l855:
 	FMOVQ 848(R2), F0
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -17990,14 +18362,14 @@ l839:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l839
-l840:
+	BGE l855
+l856:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l833
-l834:
+	BGE l849
+l850:
 	RET
 
 TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
@@ -18008,13 +18380,13 @@ TEXT ·neonFloat32FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l842
-l841:
+	BLT l858
+l857:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l844
-l843:
+	BLT l860
+l859:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18207,11 +18579,11 @@ l843:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l843
-l844:
+	BGE l859
+l860:
 	CMP $4, R8
-	BLT l846
-l845:
+	BLT l862
+l861:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 368(R2), F1
@@ -18278,11 +18650,11 @@ l845:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l845
-l846:
+	BGE l861
+l862:
 	CMP $1, R8
-	BLT l848
-l847:
+	BLT l864
+l863:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 368(R2), F1
@@ -18349,14 +18721,14 @@ l847:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l847
-l848:
+	BGE l863
+l864:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l841
-l842:
+	BGE l857
+l858:
 	RET
 
 TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
@@ -18367,13 +18739,13 @@ TEXT ·neonFloat32FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l850
-l849:
+	BLT l866
+l865:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l852
-l851:
+	BLT l868
+l867:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18566,11 +18938,11 @@ l851:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l851
-l852:
+	BGE l867
+l868:
 	CMP $4, R8
-	BLT l854
-l853:
+	BLT l870
+l869:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 368(R2), F1
@@ -18637,11 +19009,11 @@ l853:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l853
-l854:
+	BGE l869
+l870:
 	CMP $1, R8
-	BLT l856
-l855:
+	BLT l872
+l871:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 368(R2), F1
@@ -18708,14 +19080,14 @@ l855:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l855
-l856:
+	BGE l871
+l872:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l849
-l850:
+	BGE l865
+l866:
 	RET
 
 TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
@@ -18726,13 +19098,13 @@ TEXT ·neonFloat32FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l858
-l857:
+	BLT l874
+l873:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l860
-l859:
+	BLT l876
+l875:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18971,11 +19343,11 @@ l859:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l859
-l860:
+	BGE l875
+l876:
 	CMP $4, R8
-	BLT l862
-l861:
+	BLT l878
+l877:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
@@ -19058,11 +19430,11 @@ l861:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l861
-l862:
+	BGE l877
+l878:
 	CMP $1, R8
-	BLT l864
-l863:
+	BLT l880
+l879:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 32(R2), F1
@@ -19145,14 +19517,14 @@ l863:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l863
-l864:
+	BGE l879
+l880:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l857
-l858:
+	BGE l873
+l874:
 	RET
 
 TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -19163,13 +19535,13 @@ TEXT ·neonFloat32FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l866
-l865:
+	BLT l882
+l881:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l868
-l867:
+	BLT l884
+l883:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19354,11 +19726,11 @@ l867:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l867
-l868:
+	BGE l883
+l884:
 	CMP $4, R8
-	BLT l870
-l869:
+	BLT l886
+l885:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -19420,11 +19792,11 @@ l869:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l869
-l870:
+	BGE l885
+l886:
 	CMP $1, R8
-	BLT l872
-l871:
+	BLT l888
+l887:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -19486,14 +19858,14 @@ l871:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l871
-l872:
+	BGE l887
+l888:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l865
-l866:
+	BGE l881
+l882:
 	RET
 
 TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -19504,13 +19876,13 @@ TEXT ·neonFloat32FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l874
-l873:
+	BLT l890
+l889:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l876
-l875:
+	BLT l892
+l891:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19751,11 +20123,11 @@ l875:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l875
-l876:
+	BGE l891
+l892:
 	CMP $4, R8
-	BLT l878
-l877:
+	BLT l894
+l893:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 320(R2), F1
@@ -19831,11 +20203,11 @@ l877:
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l877
-l878:
+	BGE l893
+l894:
 	CMP $1, R8
-	BLT l880
-l879:
+	BLT l896
+l895:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	FMOVQ 320(R2), F1
@@ -19911,14 +20283,14 @@ l879:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l879
-l880:
+	BGE l895
+l896:
 	ADD R6<<2, R4, R4
 	ADD R6<<2, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l873
-l874:
+	BGE l889
+l890:
 	RET
 
 TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
@@ -19930,13 +20302,13 @@ TEXT ·neonFloat32FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l882
-l881:
+	BLT l898
+l897:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l884
-l883:
+	BLT l900
+l899:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19959,11 +20331,11 @@ l883:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l883
-l884:
+	BGE l899
+l900:
 	CMP $4, R9
-	BLT l886
-l885:
+	BLT l902
+l901:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -19974,11 +20346,11 @@ l885:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l885
-l886:
+	BGE l901
+l902:
 	CMP $1, R9
-	BLT l888
-l887:
+	BLT l904
+l903:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -19989,15 +20361,15 @@ l887:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l887
-l888:
+	BGE l903
+l904:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l881
-l882:
+	BGE l897
+l898:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -20009,13 +20381,13 @@ TEXT ·neonFloat32FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l890
-l889:
+	BLT l906
+l905:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l892
-l891:
+	BLT l908
+l907:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20034,11 +20406,11 @@ l891:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l891
-l892:
+	BGE l907
+l908:
 	CMP $4, R9
-	BLT l894
-l893:
+	BLT l910
+l909:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20048,11 +20420,11 @@ l893:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l893
-l894:
+	BGE l909
+l910:
 	CMP $1, R9
-	BLT l896
-l895:
+	BLT l912
+l911:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -20062,15 +20434,15 @@ l895:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l895
-l896:
+	BGE l911
+l912:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l889
-l890:
+	BGE l905
+l906:
 	RET
 
 TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -20082,13 +20454,13 @@ TEXT ·neonFloat32FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l898
-l897:
+	BLT l914
+l913:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l900
-l899:
+	BLT l916
+l915:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20107,11 +20479,11 @@ l899:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l899
-l900:
+	BGE l915
+l916:
 	CMP $4, R9
-	BLT l902
-l901:
+	BLT l918
+l917:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20121,11 +20493,11 @@ l901:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l901
-l902:
+	BGE l917
+l918:
 	CMP $1, R9
-	BLT l904
-l903:
+	BLT l920
+l919:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20135,15 +20507,15 @@ l903:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l903
-l904:
+	BGE l919
+l920:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l897
-l898:
+	BGE l913
+l914:
 	RET
 
 TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
@@ -20155,13 +20527,13 @@ TEXT ·neonFloat32FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l906
-l905:
+	BLT l922
+l921:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l908
-l907:
+	BLT l924
+l923:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20184,11 +20556,11 @@ l907:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l907
-l908:
+	BGE l923
+l924:
 	CMP $4, R9
-	BLT l910
-l909:
+	BLT l926
+l925:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20199,11 +20571,11 @@ l909:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l909
-l910:
+	BGE l925
+l926:
 	CMP $1, R9
-	BLT l912
-l911:
+	BLT l928
+l927:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20214,15 +20586,15 @@ l911:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l911
-l912:
+	BGE l927
+l928:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l905
-l906:
+	BGE l921
+l922:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -20234,13 +20606,13 @@ TEXT ·neonFloat32FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l914
-l913:
+	BLT l930
+l929:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l916
-l915:
+	BLT l932
+l931:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20259,11 +20631,11 @@ l915:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l915
-l916:
+	BGE l931
+l932:
 	CMP $4, R9
-	BLT l918
-l917:
+	BLT l934
+l933:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20273,11 +20645,11 @@ l917:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l917
-l918:
+	BGE l933
+l934:
 	CMP $1, R9
-	BLT l920
-l919:
+	BLT l936
+l935:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -20287,15 +20659,15 @@ l919:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l919
-l920:
+	BGE l935
+l936:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l913
-l914:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -20307,13 +20679,13 @@ TEXT ·neonFloat32FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l922
-l921:
+	BLT l938
+l937:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l924
-l923:
+	BLT l940
+l939:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20332,11 +20704,11 @@ l923:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l923
-l924:
+	BGE l939
+l940:
 	CMP $4, R9
-	BLT l926
-l925:
+	BLT l942
+l941:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20346,11 +20718,11 @@ l925:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l925
-l926:
+	BGE l941
+l942:
 	CMP $1, R9
-	BLT l928
-l927:
+	BLT l944
+l943:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20360,15 +20732,15 @@ l927:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l927
-l928:
+	BGE l943
+l944:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l921
-l922:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
@@ -20380,13 +20752,13 @@ TEXT ·neonFloat32FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l930
-l929:
+	BLT l946
+l945:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l932
-l931:
+	BLT l948
+l947:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20414,11 +20786,11 @@ l931:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l931
-l932:
+	BGE l947
+l948:
 	CMP $4, R9
-	BLT l934
-l933:
+	BLT l950
+l949:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20431,11 +20803,11 @@ l933:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l933
-l934:
+	BGE l949
+l950:
 	CMP $1, R9
-	BLT l936
-l935:
+	BLT l952
+l951:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20448,15 +20820,15 @@ l935:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l935
-l936:
+	BGE l951
+l952:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l929
-l930:
+	BGE l945
+l946:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -20468,13 +20840,13 @@ TEXT ·neonFloat32FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l938
-l937:
+	BLT l954
+l953:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l940
-l939:
+	BLT l956
+l955:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20498,11 +20870,11 @@ l939:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l939
-l940:
+	BGE l955
+l956:
 	CMP $4, R9
-	BLT l942
-l941:
+	BLT l958
+l957:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20514,11 +20886,11 @@ l941:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l941
-l942:
+	BGE l957
+l958:
 	CMP $1, R9
-	BLT l944
-l943:
+	BLT l960
+l959:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -20530,15 +20902,15 @@ l943:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l943
-l944:
+	BGE l959
+l960:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l937
-l938:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -20550,13 +20922,13 @@ TEXT ·neonFloat32FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l946
-l945:
+	BLT l962
+l961:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l948
-l947:
+	BLT l964
+l963:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20580,11 +20952,11 @@ l947:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l947
-l948:
+	BGE l963
+l964:
 	CMP $4, R9
-	BLT l950
-l949:
+	BLT l966
+l965:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -20596,11 +20968,11 @@ l949:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l949
-l950:
+	BGE l965
+l966:
 	CMP $1, R9
-	BLT l952
-l951:
+	BLT l968
+l967:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -20612,15 +20984,15 @@ l951:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l951
-l952:
+	BGE l967
+l968:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l945
-l946:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -20632,13 +21004,13 @@ TEXT ·neonFloat32FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l954
-l953:
+	BLT l970
+l969:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l956
-l955:
+	BLT l972
+l971:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20689,11 +21061,11 @@ l955:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l955
-l956:
+	BGE l971
+l972:
 	CMP $4, R9
-	BLT l958
-l957:
+	BLT l974
+l973:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -20714,11 +21086,11 @@ l957:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l957
-l958:
+	BGE l973
+l974:
 	CMP $1, R9
-	BLT l960
-l959:
+	BLT l976
+l975:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -20739,15 +21111,15 @@ l959:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l959
-l960:
+	BGE l975
+l976:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l953
-l954:
+	BGE l969
+l970:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -20759,13 +21131,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l962
-l961:
+	BLT l978
+l977:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l964
-l963:
+	BLT l980
+l979:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20808,11 +21180,11 @@ l963:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l963
-l964:
+	BGE l979
+l980:
 	CMP $4, R9
-	BLT l966
-l965:
+	BLT l982
+l981:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F1
@@ -20831,11 +21203,11 @@ l965:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l965
-l966:
+	BGE l981
+l982:
 	CMP $1, R9
-	BLT l968
-l967:
+	BLT l984
+l983:
 	VLD1R (R6), [V0.S4]
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V1.S4]
@@ -20854,15 +21226,15 @@ l967:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l967
-l968:
+	BGE l983
+l984:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l961
-l962:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -20874,13 +21246,13 @@ TEXT ·neonFloat32FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l970
-l969:
+	BLT l986
+l985:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l972
-l971:
+	BLT l988
+l987:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20923,176 +21295,6 @@ l971:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l971
-l972:
-	CMP $4, R9
-	BLT l974
-l973:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	VLD1R (R6), [V1.S4]
-	FMOVQ 32(R2), F2
-	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F1
-	VLD1R (R6), [V2.S4]
-	FMOVQ 32(R2), F3
-	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R9
-	CMP $4, R9
-	BGE l973
-l974:
-	CMP $1, R9
-	BLT l976
-l975:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	VLD1R (R6), [V1.S4]
-	FMOVQ 32(R2), F2
-	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V1.S4]
-	VLD1R (R6), [V2.S4]
-	FMOVQ 32(R2), F3
-	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<2, R5, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l975
-l976:
-	ADD R7<<2, R4, R4
-	ADD R7<<2, R5, R5
-	ADD $4, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l969
-l970:
-	RET
-
-TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l978
-l977:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $16, R9
-	BLT l980
-l979:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
-	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
-	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
-	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R9
-	CMP $16, R9
-	BGE l979
-l980:
-	CMP $4, R9
-	BLT l982
-l981:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	ADD R3<<2, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $4, R3
-	SUB $4, R9
-	CMP $4, R9
-	BGE l981
-l982:
-	CMP $1, R9
-	BLT l984
-l983:
-	ADD R3<<2, R4, R1
-	VLD1R (R1), [V0.S4]
-	ADD R3<<2, R5, R1
-	VLD1R (R1), [V1.S4]
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
-	ADD R3<<2, R6, R1
-	FMOVS F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l983
-l984:
-	ADD R7<<2, R4, R4
-	ADD R7<<2, R5, R5
-	ADD R7<<2, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l977
-l978:
-	RET
-
-TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 120(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l986
-l985:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $16, R9
-	BLT l988
-l987:
-	ADD R3<<2, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	VLD1R (R6), [V4.S4]
-	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
-	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
-	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
-	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
-	ADD R3<<2, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $16, R3
-	SUB $16, R9
-	CMP $16, R9
 	BGE l987
 l988:
 	CMP $4, R9
@@ -21101,7 +21303,16 @@ l989:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R6), [V2.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21115,7 +21326,16 @@ l991:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
-	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
+	FMOVQ 32(R2), F2
+	WORD $0x6ea1e400 // fcmgt v0.4s, v0.4s, v1.4s
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V1.S4]
+	VLD1R (R6), [V2.S4]
+	FMOVQ 32(R2), F3
+	WORD $0x4e22e421 // fcmeq v1.4s, v1.4s, v2.4s
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21132,7 +21352,7 @@ l992:
 l986:
 	RET
 
-TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21158,10 +21378,10 @@ l995:
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
-	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
-	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e25d421 // fadd v1.4s, v1.4s, v5.4s
+	WORD $0x4e26d442 // fadd v2.4s, v2.4s, v6.4s
+	WORD $0x4e27d463 // fadd v3.4s, v3.4s, v7.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -21179,7 +21399,7 @@ l997:
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F1
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21194,7 +21414,7 @@ l999:
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21211,7 +21431,7 @@ l1000:
 l994:
 	RET
 
-TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21233,10 +21453,10 @@ l1003:
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
 	VLD1R (R6), [V4.S4]
-	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
-	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
-	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
-	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
+	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
+	WORD $0x4e24d421 // fadd v1.4s, v1.4s, v4.4s
+	WORD $0x4e24d442 // fadd v2.4s, v2.4s, v4.4s
+	WORD $0x4e24d463 // fadd v3.4s, v3.4s, v4.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -21253,7 +21473,7 @@ l1005:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21267,7 +21487,7 @@ l1007:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
-	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
+	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21284,7 +21504,7 @@ l1008:
 l1002:
 	RET
 
-TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionMul(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21310,15 +21530,10 @@ l1011:
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	FMOVQ 32(R2), F8
-	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
-	WORD $0x4e25e421 // fcmeq v1.4s, v1.4s, v5.4s
-	WORD $0x4e26e442 // fcmeq v2.4s, v2.4s, v6.4s
-	WORD $0x4e27e463 // fcmeq v3.4s, v3.4s, v7.4s
-	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
-	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
-	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
-	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e25dc21 // fmul v1.4s, v1.4s, v5.4s
+	WORD $0x6e26dc42 // fmul v2.4s, v2.4s, v6.4s
+	WORD $0x6e27dc63 // fmul v3.4s, v3.4s, v7.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -21336,9 +21551,7 @@ l1013:
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
 	FMOVQ 0(R1), F1
-	FMOVQ 32(R2), F2
-	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21353,9 +21566,7 @@ l1015:
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
 	VLD1R (R1), [V1.S4]
-	FMOVQ 32(R2), F2
-	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21372,7 +21583,7 @@ l1016:
 l1010:
 	RET
 
-TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21394,15 +21605,10 @@ l1019:
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
 	VLD1R (R6), [V4.S4]
-	FMOVQ 32(R2), F5
-	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
-	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
-	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
-	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
-	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
-	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
-	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
-	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	WORD $0x6e24dc00 // fmul v0.4s, v0.4s, v4.4s
+	WORD $0x6e24dc21 // fmul v1.4s, v1.4s, v4.4s
+	WORD $0x6e24dc42 // fmul v2.4s, v2.4s, v4.4s
+	WORD $0x6e24dc63 // fmul v3.4s, v3.4s, v4.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -21419,9 +21625,7 @@ l1021:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
-	FMOVQ 32(R2), F2
-	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21435,9 +21639,7 @@ l1023:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
-	FMOVQ 32(R2), F2
-	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e21dc00 // fmul v0.4s, v0.4s, v1.4s
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21454,7 +21656,7 @@ l1024:
 l1018:
 	RET
 
-TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21485,10 +21687,10 @@ l1027:
 	WORD $0x4e25e421 // fcmeq v1.4s, v1.4s, v5.4s
 	WORD $0x4e26e442 // fcmeq v2.4s, v2.4s, v6.4s
 	WORD $0x4e27e463 // fcmeq v3.4s, v3.4s, v7.4s
-	WORD $0x4e601d00 // bic v0.16b, v8.16b, v0.16b
-	WORD $0x4e611d01 // bic v1.16b, v8.16b, v1.16b
-	WORD $0x4e621d02 // bic v2.16b, v8.16b, v2.16b
-	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -21508,7 +21710,7 @@ l1029:
 	FMOVQ 0(R1), F1
 	FMOVQ 32(R2), F2
 	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<2, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21525,7 +21727,7 @@ l1031:
 	VLD1R (R1), [V1.S4]
 	FMOVQ 32(R2), F2
 	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<2, R6, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21542,7 +21744,7 @@ l1032:
 l1026:
 	RET
 
-TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21569,10 +21771,10 @@ l1035:
 	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
 	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
 	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
-	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
-	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
-	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
-	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -21591,7 +21793,7 @@ l1037:
 	VLD1R (R6), [V1.S4]
 	FMOVQ 32(R2), F2
 	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<2, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
@@ -21607,7 +21809,7 @@ l1039:
 	VLD1R (R6), [V1.S4]
 	FMOVQ 32(R2), F2
 	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<2, R5, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
@@ -21624,7 +21826,7 @@ l1040:
 l1034:
 	RET
 
-TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
+TEXT ·neonFloat32FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -21640,6 +21842,176 @@ l1041:
 	CMP $16, R9
 	BLT l1044
 l1043:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e25e421 // fcmeq v1.4s, v1.4s, v5.4s
+	WORD $0x4e26e442 // fcmeq v2.4s, v2.4s, v6.4s
+	WORD $0x4e27e463 // fcmeq v3.4s, v3.4s, v7.4s
+	WORD $0x4e601d00 // bic v0.16b, v8.16b, v0.16b
+	WORD $0x4e611d01 // bic v1.16b, v8.16b, v1.16b
+	WORD $0x4e621d02 // bic v2.16b, v8.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l1043
+l1044:
+	CMP $4, R9
+	BLT l1046
+l1045:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<2, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l1045
+l1046:
+	CMP $1, R9
+	BLT l1048
+l1047:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	ADD R3<<2, R5, R1
+	VLD1R (R1), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R6, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l1047
+l1048:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD R7<<2, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l1041
+l1042:
+	RET
+
+TEXT ·neonFloat32FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l1050
+l1049:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l1052
+l1051:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.S4]
+	FMOVQ 32(R2), F5
+	WORD $0x4e24e400 // fcmeq v0.4s, v0.4s, v4.4s
+	WORD $0x4e24e421 // fcmeq v1.4s, v1.4s, v4.4s
+	WORD $0x4e24e442 // fcmeq v2.4s, v2.4s, v4.4s
+	WORD $0x4e24e463 // fcmeq v3.4s, v3.4s, v4.4s
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $16, R3
+	SUB $16, R9
+	CMP $16, R9
+	BGE l1051
+l1052:
+	CMP $4, R9
+	BLT l1054
+l1053:
+	ADD R3<<2, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $4, R3
+	SUB $4, R9
+	CMP $4, R9
+	BGE l1053
+l1054:
+	CMP $1, R9
+	BLT l1056
+l1055:
+	ADD R3<<2, R4, R1
+	VLD1R (R1), [V0.S4]
+	VLD1R (R6), [V1.S4]
+	FMOVQ 32(R2), F2
+	WORD $0x4e21e400 // fcmeq v0.4s, v0.4s, v1.4s
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<2, R5, R1
+	FMOVS F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l1055
+l1056:
+	ADD R7<<2, R4, R4
+	ADD R7<<2, R5, R5
+	ADD $4, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l1049
+l1050:
+	RET
+
+TEXT ·neonFloat32FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l1058
+l1057:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $16, R9
+	BLT l1060
+l1059:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21693,11 +22065,11 @@ l1043:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1043
-l1044:
+	BGE l1059
+l1060:
 	CMP $4, R9
-	BLT l1046
-l1045:
+	BLT l1062
+l1061:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -21718,11 +22090,11 @@ l1045:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1045
-l1046:
+	BGE l1061
+l1062:
 	CMP $1, R9
-	BLT l1048
-l1047:
+	BLT l1064
+l1063:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -21743,15 +22115,15 @@ l1047:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1047
-l1048:
+	BGE l1063
+l1064:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1041
-l1042:
+	BGE l1057
+l1058:
 	RET
 
 TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -21763,13 +22135,13 @@ TEXT ·neonFloat32FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l1050
-l1049:
+	BLT l1066
+l1065:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l1052
-l1051:
+	BLT l1068
+l1067:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21815,11 +22187,11 @@ l1051:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1051
-l1052:
+	BGE l1067
+l1068:
 	CMP $4, R9
-	BLT l1054
-l1053:
+	BLT l1070
+l1069:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -21838,11 +22210,11 @@ l1053:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1053
-l1054:
+	BGE l1069
+l1070:
 	CMP $1, R9
-	BLT l1056
-l1055:
+	BLT l1072
+l1071:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -21861,15 +22233,15 @@ l1055:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1055
-l1056:
+	BGE l1071
+l1072:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1049
-l1050:
+	BGE l1065
+l1066:
 	RET
 
 TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
@@ -21881,13 +22253,13 @@ TEXT ·neonFloat32FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l1058
-l1057:
+	BLT l1074
+l1073:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l1060
-l1059:
+	BLT l1076
+l1075:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21928,11 +22300,11 @@ l1059:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1059
-l1060:
+	BGE l1075
+l1076:
 	CMP $4, R9
-	BLT l1062
-l1061:
+	BLT l1078
+l1077:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<2, R5, R1
@@ -21949,11 +22321,11 @@ l1061:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1061
-l1062:
+	BGE l1077
+l1078:
 	CMP $1, R9
-	BLT l1064
-l1063:
+	BLT l1080
+l1079:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	ADD R3<<2, R5, R1
@@ -21970,15 +22342,15 @@ l1063:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1063
-l1064:
+	BGE l1079
+l1080:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD R7<<2, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1057
-l1058:
+	BGE l1073
+l1074:
 	RET
 
 TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -21990,13 +22362,13 @@ TEXT ·neonFloat32FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l1066
-l1065:
+	BLT l1082
+l1081:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $16, R9
-	BLT l1068
-l1067:
+	BLT l1084
+l1083:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -22029,11 +22401,11 @@ l1067:
 	ADD $16, R3
 	SUB $16, R9
 	CMP $16, R9
-	BGE l1067
-l1068:
+	BGE l1083
+l1084:
 	CMP $4, R9
-	BLT l1070
-l1069:
+	BLT l1086
+l1085:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.S4]
@@ -22048,11 +22420,11 @@ l1069:
 	ADD $4, R3
 	SUB $4, R9
 	CMP $4, R9
-	BGE l1069
-l1070:
+	BGE l1085
+l1086:
 	CMP $1, R9
-	BLT l1072
-l1071:
+	BLT l1088
+l1087:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	VLD1R (R6), [V1.S4]
@@ -22067,15 +22439,15 @@ l1071:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1071
-l1072:
+	BGE l1087
+l1088:
 	ADD R7<<2, R4, R4
 	ADD R7<<2, R5, R5
 	ADD $4, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1065
-l1066:
+	BGE l1081
+l1082:
 	RET
 
 TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
@@ -22088,13 +22460,13 @@ TEXT ·neonFloat32FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1074
-l1073:
+	BLT l1090
+l1089:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1076
-l1075:
+	BLT l1092
+l1091:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -22145,11 +22517,11 @@ l1075:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1075
-l1076:
+	BGE l1091
+l1092:
 	CMP $4, R10
-	BLT l1078
-l1077:
+	BLT l1094
+l1093:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22170,11 +22542,11 @@ l1077:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1077
-l1078:
+	BGE l1093
+l1094:
 	CMP $1, R10
-	BLT l1080
-l1079:
+	BLT l1096
+l1095:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22195,16 +22567,16 @@ l1079:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1079
-l1080:
+	BGE l1095
+l1096:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD R8<<2, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1073
-l1074:
+	BGE l1089
+l1090:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -22217,13 +22589,13 @@ TEXT ·neonFloat32FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1082
-l1081:
+	BLT l1098
+l1097:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1084
-l1083:
+	BLT l1100
+l1099:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -22270,11 +22642,11 @@ l1083:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1083
-l1084:
+	BGE l1099
+l1100:
 	CMP $4, R10
-	BLT l1086
-l1085:
+	BLT l1102
+l1101:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22294,11 +22666,11 @@ l1085:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1085
-l1086:
+	BGE l1101
+l1102:
 	CMP $1, R10
-	BLT l1088
-l1087:
+	BLT l1104
+l1103:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22318,16 +22690,16 @@ l1087:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1087
-l1088:
+	BGE l1103
+l1104:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1081
-l1082:
+	BGE l1097
+l1098:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -22340,13 +22712,13 @@ TEXT ·neonFloat32FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1090
-l1089:
+	BLT l1106
+l1105:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1092
-l1091:
+	BLT l1108
+l1107:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -22393,11 +22765,11 @@ l1091:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1091
-l1092:
+	BGE l1107
+l1108:
 	CMP $4, R10
-	BLT l1094
-l1093:
+	BLT l1110
+l1109:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22417,11 +22789,11 @@ l1093:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1093
-l1094:
+	BGE l1109
+l1110:
 	CMP $1, R10
-	BLT l1096
-l1095:
+	BLT l1112
+l1111:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22441,16 +22813,16 @@ l1095:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1095
-l1096:
+	BGE l1111
+l1112:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD R8<<2, R6, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1089
-l1090:
+	BGE l1105
+l1106:
 	RET
 
 TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -22463,13 +22835,13 @@ TEXT ·neonFloat32FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l1098
-l1097:
+	BLT l1114
+l1113:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $16, R10
-	BLT l1100
-l1099:
+	BLT l1116
+l1115:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -22512,11 +22884,11 @@ l1099:
 	ADD $16, R3
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1099
-l1100:
+	BGE l1115
+l1116:
 	CMP $4, R10
-	BLT l1102
-l1101:
+	BLT l1118
+l1117:
 	ADD R3<<2, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22535,11 +22907,11 @@ l1101:
 	ADD $4, R3
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1101
-l1102:
+	BGE l1117
+l1118:
 	CMP $1, R10
-	BLT l1104
-l1103:
+	BLT l1120
+l1119:
 	ADD R3<<2, R4, R1
 	VLD1R (R1), [V0.S4]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -22558,16 +22930,16 @@ l1103:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1103
-l1104:
+	BGE l1119
+l1120:
 	ADD R8<<2, R4, R4
 	ADD R8<<2, R5, R5
 	ADD $4, R6
 	ADD $4, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l1097
-l1098:
+	BGE l1113
+l1114:
 	RET
 
 TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
@@ -22578,13 +22950,13 @@ TEXT ·neonFloat32FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l1106
-l1105:
+	BLT l1122
+l1121:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $16, R8
-	BLT l1108
-l1107:
+	BLT l1124
+l1123:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
@@ -22594,36 +22966,36 @@ l1107:
 	ADD $16, R3
 	SUB $16, R8
 	CMP $16, R8
-	BGE l1107
-l1108:
+	BGE l1123
+l1124:
 	CMP $4, R8
-	BLT l1110
-l1109:
+	BLT l1126
+l1125:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $4, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1109
-l1110:
+	BGE l1125
+l1126:
 	CMP $1, R8
-	BLT l1112
-l1111:
+	BLT l1128
+l1127:
 	VLD1R (R5), [V0.S4]
 	ADD R3<<2, R4, R1
 	FMOVS F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1111
-l1112:
+	BGE l1127
+l1128:
 	ADD R6<<2, R4, R4
 	ADD $4, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1105
-l1106:
+	BGE l1121
+l1122:
 	RET
 
 TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
@@ -22634,8 +23006,8 @@ TEXT ·neonFloat32Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l1114
-l1113:
+	BLT l1130
+l1129:
 	FMOVD 0(R4), F0
 	WORD $0x0e617800 // fcvtl v0.2d, v0.2s
 	FMOVQ 0(R3), F1
@@ -22654,8 +23026,8 @@ l1113:
 	ADD $16, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l1113
-l1114:
+	BGE l1129
+l1130:
 	RET
 
 TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
@@ -22669,14 +23041,14 @@ TEXT ·neonFloat32PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1116
-l1115:
+	BLT l1132
+l1131:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1118
-l1117:
+	BLT l1134
+l1133:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -22689,14 +23061,14 @@ l1117:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1117
-l1118:
+	BGE l1133
+l1134:
 	ADD R5<<2, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1115
-l1116:
+	BGE l1131
+l1132:
 	RET
 
 TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
@@ -22708,8 +23080,8 @@ TEXT ·neonFloat32PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1120
-l1119:
+	BLT l1136
+l1135:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -22815,8 +23187,8 @@ l1119:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1119
-l1120:
+	BGE l1135
+l1136:
 	RET
 
 TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
@@ -22831,14 +23203,14 @@ TEXT ·neonFloat32PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l1122
-l1121:
+	BLT l1138
+l1137:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l1124
-l1123:
+	BLT l1140
+l1139:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVD 16(R9), F0
@@ -22847,14 +23219,14 @@ l1123:
 	ADD R7<<2, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1123
-l1124:
+	BGE l1139
+l1140:
 	ADD R5<<2, R4, R4
 	ADD $24, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1121
-l1122:
+	BGE l1137
+l1138:
 	RET
 
 TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
@@ -22868,12 +23240,12 @@ TEXT ·neonFloat32PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l1126
-l1125:
+	BLT l1142
+l1141:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l1128
-l1127:
+	BLT l1144
+l1143:
 	MOVD R4, R9
 	ADD R5<<2, R9, R10
 	ADD R5<<2, R10, R11
@@ -22881,8 +23253,8 @@ l1127:
 	MOVD R3, R13
 	MOVD 48(R0), R14
 	CMP $4, R14
-	BLT l1130
-l1129:
+	BLT l1146
+l1145:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -22906,11 +23278,11 @@ l1129:
 	ADD $256, R13
 	SUB $4, R14
 	CMP $4, R14
-	BGE l1129
-l1130:
+	BGE l1145
+l1146:
 	CMP $1, R14
-	BLT l1132
-l1131:
+	BLT l1148
+l1147:
 	FMOVS 0(R9), F0
 	ADD $4, R9
 	FMOVS 0(R10), F1
@@ -22926,20 +23298,20 @@ l1131:
 	ADD $64, R13
 	SUB $1, R14
 	CMP $1, R14
-	BGE l1131
-l1132:
+	BGE l1147
+l1148:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1127
-l1128:
+	BGE l1143
+l1144:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l1125
-l1126:
+	BGE l1141
+l1142:
 	RET
 
 TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
@@ -22954,8 +23326,8 @@ TEXT ·neonFloat32Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1134
-l1133:
+	BLT l1150
+l1149:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22964,8 +23336,8 @@ l1133:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1136
-l1135:
+	BLT l1152
+l1151:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -23009,11 +23381,11 @@ l1135:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1135
-l1136:
+	BGE l1151
+l1152:
 	CMP $1, R11
-	BLT l1138
-l1137:
+	BLT l1154
+l1153:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -23027,8 +23399,8 @@ l1137:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1137
-l1138:
+	BGE l1153
+l1154:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -23049,8 +23421,8 @@ l1138:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1133
-l1134:
+	BGE l1149
+l1150:
 	RET
 
 TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
@@ -23065,8 +23437,8 @@ TEXT ·neonFloat32Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1140
-l1139:
+	BLT l1156
+l1155:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23080,8 +23452,8 @@ l1139:
 	MOVD R12, R13
 	ADD R6<<2, R13, R14
 	CMP $4, R11
-	BLT l1142
-l1141:
+	BLT l1158
+l1157:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -23146,11 +23518,11 @@ l1141:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1141
-l1142:
+	BGE l1157
+l1158:
 	CMP $1, R11
-	BLT l1144
-l1143:
+	BLT l1160
+l1159:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -23170,8 +23542,8 @@ l1143:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1143
-l1144:
+	BGE l1159
+l1160:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -23206,8 +23578,8 @@ l1144:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1139
-l1140:
+	BGE l1155
+l1156:
 	RET
 
 TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
@@ -23222,8 +23594,8 @@ TEXT ·neonFloat32Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1146
-l1145:
+	BLT l1162
+l1161:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23242,8 +23614,8 @@ l1145:
 	ADD R6<<2, R13, R14
 	ADD R6<<2, R14, R15
 	CMP $4, R11
-	BLT l1148
-l1147:
+	BLT l1164
+l1163:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -23329,11 +23701,11 @@ l1147:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1147
-l1148:
+	BGE l1163
+l1164:
 	CMP $1, R11
-	BLT l1150
-l1149:
+	BLT l1166
+l1165:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -23359,8 +23731,8 @@ l1149:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1149
-l1150:
+	BGE l1165
+l1166:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -23409,8 +23781,8 @@ l1150:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1145
-l1146:
+	BGE l1161
+l1162:
 	RET
 
 TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
@@ -23425,8 +23797,8 @@ TEXT ·neonFloat32Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1152
-l1151:
+	BLT l1168
+l1167:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23450,8 +23822,8 @@ l1151:
 	ADD R6<<2, R14, R15
 	ADD R6<<2, R15, R16
 	CMP $4, R11
-	BLT l1154
-l1153:
+	BLT l1170
+l1169:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23558,11 +23930,11 @@ l1153:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1153
-l1154:
+	BGE l1169
+l1170:
 	CMP $1, R11
-	BLT l1156
-l1155:
+	BLT l1172
+l1171:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23594,8 +23966,8 @@ l1155:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1155
-l1156:
+	BGE l1171
+l1172:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -23658,8 +24030,8 @@ l1156:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1151
-l1152:
+	BGE l1167
+l1168:
 	RET
 
 TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
@@ -23674,8 +24046,8 @@ TEXT ·neonFloat32Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1158
-l1157:
+	BLT l1174
+l1173:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23704,8 +24076,8 @@ l1157:
 	ADD R6<<2, R15, R16
 	ADD R6<<2, R16, R17
 	CMP $4, R11
-	BLT l1160
-l1159:
+	BLT l1176
+l1175:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23833,11 +24205,11 @@ l1159:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1159
-l1160:
+	BGE l1175
+l1176:
 	CMP $1, R11
-	BLT l1162
-l1161:
+	BLT l1178
+l1177:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -23875,8 +24247,8 @@ l1161:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1161
-l1162:
+	BGE l1177
+l1178:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -23953,8 +24325,8 @@ l1162:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1157
-l1158:
+	BGE l1173
+l1174:
 	RET
 
 TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
@@ -23969,8 +24341,8 @@ TEXT ·neonFloat32Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1164
-l1163:
+	BLT l1180
+l1179:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24004,8 +24376,8 @@ l1163:
 	ADD R6<<2, R16, R17
 	ADD R6<<2, R17, R19
 	CMP $4, R11
-	BLT l1166
-l1165:
+	BLT l1182
+l1181:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -24154,11 +24526,11 @@ l1165:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1165
-l1166:
+	BGE l1181
+l1182:
 	CMP $1, R11
-	BLT l1168
-l1167:
+	BLT l1184
+l1183:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -24202,8 +24574,8 @@ l1167:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1167
-l1168:
+	BGE l1183
+l1184:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -24294,8 +24666,8 @@ l1168:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1163
-l1164:
+	BGE l1179
+l1180:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -24310,8 +24682,8 @@ TEXT ·neonFloat32MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1170
-l1169:
+	BLT l1186
+l1185:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24320,8 +24692,8 @@ l1169:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1172
-l1171:
+	BLT l1188
+l1187:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -24365,11 +24737,11 @@ l1171:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1171
-l1172:
+	BGE l1187
+l1188:
 	CMP $1, R11
-	BLT l1174
-l1173:
+	BLT l1190
+l1189:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -24383,8 +24755,8 @@ l1173:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1173
-l1174:
+	BGE l1189
+l1190:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -24405,8 +24777,8 @@ l1174:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1169
-l1170:
+	BGE l1185
+l1186:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -24421,8 +24793,8 @@ TEXT ·neonFloat32MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1176
-l1175:
+	BLT l1192
+l1191:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24435,8 +24807,8 @@ l1175:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1178
-l1177:
+	BLT l1194
+l1193:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -24500,11 +24872,11 @@ l1177:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1177
-l1178:
+	BGE l1193
+l1194:
 	CMP $1, R11
-	BLT l1180
-l1179:
+	BLT l1196
+l1195:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -24523,8 +24895,8 @@ l1179:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1179
-l1180:
+	BGE l1195
+l1196:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -24559,8 +24931,8 @@ l1180:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1175
-l1176:
+	BGE l1191
+l1192:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -24575,8 +24947,8 @@ TEXT ·neonFloat32MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1182
-l1181:
+	BLT l1198
+l1197:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24593,8 +24965,8 @@ l1181:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1184
-l1183:
+	BLT l1200
+l1199:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -24678,11 +25050,11 @@ l1183:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1183
-l1184:
+	BGE l1199
+l1200:
 	CMP $1, R11
-	BLT l1186
-l1185:
+	BLT l1202
+l1201:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -24706,8 +25078,8 @@ l1185:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1185
-l1186:
+	BGE l1201
+l1202:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -24756,8 +25128,8 @@ l1186:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1181
-l1182:
+	BGE l1197
+l1198:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -24772,8 +25144,8 @@ TEXT ·neonFloat32MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1188
-l1187:
+	BLT l1204
+l1203:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24794,8 +25166,8 @@ l1187:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1190
-l1189:
+	BLT l1206
+l1205:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -24899,11 +25271,11 @@ l1189:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1189
-l1190:
+	BGE l1205
+l1206:
 	CMP $1, R11
-	BLT l1192
-l1191:
+	BLT l1208
+l1207:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -24932,8 +25304,8 @@ l1191:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1191
-l1192:
+	BGE l1207
+l1208:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -24996,8 +25368,8 @@ l1192:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1187
-l1188:
+	BGE l1203
+l1204:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -25012,8 +25384,8 @@ TEXT ·neonFloat32MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1194
-l1193:
+	BLT l1210
+l1209:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25038,8 +25410,8 @@ l1193:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1196
-l1195:
+	BLT l1212
+l1211:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -25163,11 +25535,11 @@ l1195:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1195
-l1196:
+	BGE l1211
+l1212:
 	CMP $1, R11
-	BLT l1198
-l1197:
+	BLT l1214
+l1213:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -25201,8 +25573,8 @@ l1197:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1197
-l1198:
+	BGE l1213
+l1214:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -25279,8 +25651,8 @@ l1198:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1193
-l1194:
+	BGE l1209
+l1210:
 	RET
 
 TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -25295,8 +25667,8 @@ TEXT ·neonFloat32MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1200
-l1199:
+	BLT l1216
+l1215:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25325,8 +25697,8 @@ l1199:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1202
-l1201:
+	BLT l1218
+l1217:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -25470,11 +25842,11 @@ l1201:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1201
-l1202:
+	BGE l1217
+l1218:
 	CMP $1, R11
-	BLT l1204
-l1203:
+	BLT l1220
+l1219:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -25513,8 +25885,8 @@ l1203:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1203
-l1204:
+	BGE l1219
+l1220:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -25605,8 +25977,8 @@ l1204:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1199
-l1200:
+	BGE l1215
+l1216:
 	RET
 
 TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
@@ -25621,8 +25993,8 @@ TEXT ·neonFloat32Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1206
-l1205:
+	BLT l1222
+l1221:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -25630,8 +26002,8 @@ l1205:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1208
-l1207:
+	BLT l1224
+l1223:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -25651,11 +26023,11 @@ l1207:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1207
-l1208:
+	BGE l1223
+l1224:
 	CMP $1, R11
-	BLT l1210
-l1209:
+	BLT l1226
+l1225:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -25663,8 +26035,8 @@ l1209:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1209
-l1210:
+	BGE l1225
+l1226:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -25676,8 +26048,8 @@ l1210:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1205
-l1206:
+	BGE l1221
+l1222:
 	RET
 
 TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
@@ -25692,8 +26064,8 @@ TEXT ·neonFloat32Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1212
-l1211:
+	BLT l1228
+l1227:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -25703,8 +26075,8 @@ l1211:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1214
-l1213:
+	BLT l1230
+l1229:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -25733,11 +26105,11 @@ l1213:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1213
-l1214:
+	BGE l1229
+l1230:
 	CMP $1, R11
-	BLT l1216
-l1215:
+	BLT l1232
+l1231:
 	FMOVQ 0(R15), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -25748,8 +26120,8 @@ l1215:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1215
-l1216:
+	BGE l1231
+l1232:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -25766,8 +26138,8 @@ l1216:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1211
-l1212:
+	BGE l1227
+l1228:
 	RET
 
 TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
@@ -25782,8 +26154,8 @@ TEXT ·neonFloat32Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1218
-l1217:
+	BLT l1234
+l1233:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25795,8 +26167,8 @@ l1217:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1220
-l1219:
+	BLT l1236
+l1235:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -25834,11 +26206,11 @@ l1219:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1219
-l1220:
+	BGE l1235
+l1236:
 	CMP $1, R11
-	BLT l1222
-l1221:
+	BLT l1238
+l1237:
 	FMOVQ 0(R16), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -25852,8 +26224,8 @@ l1221:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1221
-l1222:
+	BGE l1237
+l1238:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -25875,8 +26247,8 @@ l1222:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1217
-l1218:
+	BGE l1233
+l1234:
 	RET
 
 TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
@@ -25891,8 +26263,8 @@ TEXT ·neonFloat32Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1224
-l1223:
+	BLT l1240
+l1239:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25906,8 +26278,8 @@ l1223:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1226
-l1225:
+	BLT l1242
+l1241:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -25954,11 +26326,11 @@ l1225:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1225
-l1226:
+	BGE l1241
+l1242:
 	CMP $1, R11
-	BLT l1228
-l1227:
+	BLT l1244
+l1243:
 	FMOVQ 0(R17), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -25975,8 +26347,8 @@ l1227:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1227
-l1228:
+	BGE l1243
+l1244:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -26003,8 +26375,8 @@ l1228:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1223
-l1224:
+	BGE l1239
+l1240:
 	RET
 
 TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
@@ -26019,8 +26391,8 @@ TEXT ·neonFloat32Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1230
-l1229:
+	BLT l1246
+l1245:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26036,8 +26408,8 @@ l1229:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1232
-l1231:
+	BLT l1248
+l1247:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -26093,11 +26465,11 @@ l1231:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1231
-l1232:
+	BGE l1247
+l1248:
 	CMP $1, R11
-	BLT l1234
-l1233:
+	BLT l1250
+l1249:
 	FMOVQ 0(R19), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -26117,8 +26489,8 @@ l1233:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1233
-l1234:
+	BGE l1249
+l1250:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -26150,8 +26522,8 @@ l1234:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1229
-l1230:
+	BGE l1245
+l1246:
 	RET
 
 TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
@@ -26166,8 +26538,8 @@ TEXT ·neonFloat32Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1236
-l1235:
+	BLT l1252
+l1251:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26185,8 +26557,8 @@ l1235:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1238
-l1237:
+	BLT l1254
+l1253:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -26251,11 +26623,11 @@ l1237:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1237
-l1238:
+	BGE l1253
+l1254:
 	CMP $1, R11
-	BLT l1240
-l1239:
+	BLT l1256
+l1255:
 	FMOVQ 0(R20), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -26278,8 +26650,8 @@ l1239:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1239
-l1240:
+	BGE l1255
+l1256:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -26316,8 +26688,8 @@ l1240:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1235
-l1236:
+	BGE l1251
+l1252:
 	RET
 
 TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -26332,8 +26704,8 @@ TEXT ·neonFloat32NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1242
-l1241:
+	BLT l1258
+l1257:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -26341,8 +26713,8 @@ l1241:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1244
-l1243:
+	BLT l1260
+l1259:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -26362,11 +26734,11 @@ l1243:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1243
-l1244:
+	BGE l1259
+l1260:
 	CMP $1, R11
-	BLT l1246
-l1245:
+	BLT l1262
+l1261:
 	FMOVQ 0(R14), F1
 	FMOVS 0(R13), F2
 	WORD $0x4f821020 // fmla v0.4s, v1.4s, v2.s[0]
@@ -26374,8 +26746,8 @@ l1245:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1245
-l1246:
+	BGE l1261
+l1262:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e21d400 // fadd v0.4s, v0.4s, v1.4s
@@ -26387,8 +26759,8 @@ l1246:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1241
-l1242:
+	BGE l1257
+l1258:
 	RET
 
 TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -26403,8 +26775,8 @@ TEXT ·neonFloat32NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1248
-l1247:
+	BLT l1264
+l1263:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -26413,8 +26785,8 @@ l1247:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1250
-l1249:
+	BLT l1266
+l1265:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -26442,11 +26814,11 @@ l1249:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1249
-l1250:
+	BGE l1265
+l1266:
 	CMP $1, R11
-	BLT l1252
-l1251:
+	BLT l1268
+l1267:
 	FMOVQ 0(R14), F2
 	FMOVS 0(R13), F3
 	WORD $0x4f831040 // fmla v0.4s, v2.4s, v3.s[0]
@@ -26456,8 +26828,8 @@ l1251:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1251
-l1252:
+	BGE l1267
+l1268:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e22d400 // fadd v0.4s, v0.4s, v2.4s
@@ -26474,8 +26846,8 @@ l1252:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1247
-l1248:
+	BGE l1263
+l1264:
 	RET
 
 TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -26490,8 +26862,8 @@ TEXT ·neonFloat32NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1254
-l1253:
+	BLT l1270
+l1269:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26501,8 +26873,8 @@ l1253:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1256
-l1255:
+	BLT l1272
+l1271:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -26538,11 +26910,11 @@ l1255:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1255
-l1256:
+	BGE l1271
+l1272:
 	CMP $1, R11
-	BLT l1258
-l1257:
+	BLT l1274
+l1273:
 	FMOVQ 0(R14), F3
 	FMOVS 0(R13), F4
 	WORD $0x4f841060 // fmla v0.4s, v3.4s, v4.s[0]
@@ -26554,8 +26926,8 @@ l1257:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1257
-l1258:
+	BGE l1273
+l1274:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e23d400 // fadd v0.4s, v0.4s, v3.4s
@@ -26577,8 +26949,8 @@ l1258:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1253
-l1254:
+	BGE l1269
+l1270:
 	RET
 
 TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -26593,8 +26965,8 @@ TEXT ·neonFloat32NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1260
-l1259:
+	BLT l1276
+l1275:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26605,8 +26977,8 @@ l1259:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1262
-l1261:
+	BLT l1278
+l1277:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -26650,11 +27022,11 @@ l1261:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1261
-l1262:
+	BGE l1277
+l1278:
 	CMP $1, R11
-	BLT l1264
-l1263:
+	BLT l1280
+l1279:
 	FMOVQ 0(R14), F4
 	FMOVS 0(R13), F5
 	WORD $0x4f851080 // fmla v0.4s, v4.4s, v5.s[0]
@@ -26668,8 +27040,8 @@ l1263:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1263
-l1264:
+	BGE l1279
+l1280:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -26696,8 +27068,8 @@ l1264:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1259
-l1260:
+	BGE l1275
+l1276:
 	RET
 
 TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -26712,8 +27084,8 @@ TEXT ·neonFloat32NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1266
-l1265:
+	BLT l1282
+l1281:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26725,8 +27097,8 @@ l1265:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1268
-l1267:
+	BLT l1284
+l1283:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -26778,11 +27150,11 @@ l1267:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1267
-l1268:
+	BGE l1283
+l1284:
 	CMP $1, R11
-	BLT l1270
-l1269:
+	BLT l1286
+l1285:
 	FMOVQ 0(R14), F5
 	FMOVS 0(R13), F6
 	WORD $0x4f8610a0 // fmla v0.4s, v5.4s, v6.s[0]
@@ -26798,8 +27170,8 @@ l1269:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1269
-l1270:
+	BGE l1285
+l1286:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e25d400 // fadd v0.4s, v0.4s, v5.4s
@@ -26831,8 +27203,8 @@ l1270:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1265
-l1266:
+	BGE l1281
+l1282:
 	RET
 
 TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -26847,8 +27219,8 @@ TEXT ·neonFloat32NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1272
-l1271:
+	BLT l1288
+l1287:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26861,8 +27233,8 @@ l1271:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1274
-l1273:
+	BLT l1290
+l1289:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -26922,11 +27294,11 @@ l1273:
 	ADD $96, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1273
-l1274:
+	BGE l1289
+l1290:
 	CMP $1, R11
-	BLT l1276
-l1275:
+	BLT l1292
+l1291:
 	FMOVQ 0(R14), F6
 	FMOVS 0(R13), F7
 	WORD $0x4f8710c0 // fmla v0.4s, v6.4s, v7.s[0]
@@ -26944,8 +27316,8 @@ l1275:
 	ADD $24, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1275
-l1276:
+	BGE l1291
+l1292:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e26d400 // fadd v0.4s, v0.4s, v6.4s
@@ -26982,8 +27354,8 @@ l1276:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1271
-l1272:
+	BGE l1287
+l1288:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -26998,8 +27370,8 @@ TEXT ·neonFloat32MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1278
-l1277:
+	BLT l1294
+l1293:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27010,8 +27382,8 @@ l1277:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1280
-l1279:
+	BLT l1296
+l1295:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -27055,11 +27427,11 @@ l1279:
 	ADD $16, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1279
-l1280:
+	BGE l1295
+l1296:
 	CMP $1, R11
-	BLT l1282
-l1281:
+	BLT l1298
+l1297:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -27073,8 +27445,8 @@ l1281:
 	ADD $4, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1281
-l1282:
+	BGE l1297
+l1298:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e24d400 // fadd v0.4s, v0.4s, v4.4s
@@ -27095,8 +27467,8 @@ l1282:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1277
-l1278:
+	BGE l1293
+l1294:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -27111,8 +27483,8 @@ TEXT ·neonFloat32MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1284
-l1283:
+	BLT l1300
+l1299:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27128,8 +27500,8 @@ l1283:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1286
-l1285:
+	BLT l1302
+l1301:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -27194,11 +27566,11 @@ l1285:
 	ADD $16, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1285
-l1286:
+	BGE l1301
+l1302:
 	CMP $1, R11
-	BLT l1288
-l1287:
+	BLT l1304
+l1303:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -27218,8 +27590,8 @@ l1287:
 	ADD $4, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1287
-l1288:
+	BGE l1303
+l1304:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -27254,8 +27626,8 @@ l1288:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1283
-l1284:
+	BGE l1299
+l1300:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -27270,8 +27642,8 @@ TEXT ·neonFloat32MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1290
-l1289:
+	BLT l1306
+l1305:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27292,8 +27664,8 @@ l1289:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1292
-l1291:
+	BLT l1308
+l1307:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -27379,11 +27751,11 @@ l1291:
 	ADD $16, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1291
-l1292:
+	BGE l1307
+l1308:
 	CMP $1, R11
-	BLT l1294
-l1293:
+	BLT l1310
+l1309:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -27409,8 +27781,8 @@ l1293:
 	ADD $4, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1293
-l1294:
+	BGE l1309
+l1310:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -27459,8 +27831,8 @@ l1294:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1289
-l1290:
+	BGE l1305
+l1306:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -27475,8 +27847,8 @@ TEXT ·neonFloat32MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1296
-l1295:
+	BLT l1312
+l1311:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27502,8 +27874,8 @@ l1295:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1298
-l1297:
+	BLT l1314
+l1313:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -27610,11 +27982,11 @@ l1297:
 	ADD $16, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1297
-l1298:
+	BGE l1313
+l1314:
 	CMP $1, R11
-	BLT l1300
-l1299:
+	BLT l1316
+l1315:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -27646,8 +28018,8 @@ l1299:
 	ADD $4, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1299
-l1300:
+	BGE l1315
+l1316:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e30d400 // fadd v0.4s, v0.4s, v16.4s
@@ -27710,8 +28082,8 @@ l1300:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1295
-l1296:
+	BGE l1311
+l1312:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -27726,8 +28098,8 @@ TEXT ·neonFloat32MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1302
-l1301:
+	BLT l1318
+l1317:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27758,8 +28130,8 @@ l1301:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1304
-l1303:
+	BLT l1320
+l1319:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -27887,11 +28259,11 @@ l1303:
 	ADD $16, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1303
-l1304:
+	BGE l1319
+l1320:
 	CMP $1, R11
-	BLT l1306
-l1305:
+	BLT l1322
+l1321:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -27929,8 +28301,8 @@ l1305:
 	ADD $4, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1305
-l1306:
+	BGE l1321
+l1322:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e34d400 // fadd v0.4s, v0.4s, v20.4s
@@ -28007,8 +28379,8 @@ l1306:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1301
-l1302:
+	BGE l1317
+l1318:
 	RET
 
 TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -28023,8 +28395,8 @@ TEXT ·neonFloat32MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1308
-l1307:
+	BLT l1324
+l1323:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28060,8 +28432,8 @@ l1307:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1310
-l1309:
+	BLT l1326
+l1325:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -28210,11 +28582,11 @@ l1309:
 	ADD $16, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1309
-l1310:
+	BGE l1325
+l1326:
 	CMP $1, R11
-	BLT l1312
-l1311:
+	BLT l1328
+l1327:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -28258,8 +28630,8 @@ l1311:
 	ADD $4, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1311
-l1312:
+	BGE l1327
+l1328:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e38d400 // fadd v0.4s, v0.4s, v24.4s
@@ -28350,8 +28722,8 @@ l1312:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1307
-l1308:
+	BGE l1323
+l1324:
 	RET
 
 TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
@@ -28366,8 +28738,8 @@ TEXT ·neonFloat32Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1314
-l1313:
+	BLT l1330
+l1329:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28381,8 +28753,8 @@ l1313:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1316
-l1315:
+	BLT l1332
+l1331:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -28549,8 +28921,8 @@ l1315:
 	ADD $16, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1315
-l1316:
+	BGE l1331
+l1332:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -28591,8 +28963,8 @@ l1316:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1313
-l1314:
+	BGE l1329
+l1330:
 	RET
 
 TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
@@ -28607,8 +28979,8 @@ TEXT ·neonFloat32Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1318
-l1317:
+	BLT l1334
+l1333:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28623,8 +28995,8 @@ l1317:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1320
-l1319:
+	BLT l1336
+l1335:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -28729,8 +29101,8 @@ l1319:
 	ADD $16, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1319
-l1320:
+	BGE l1335
+l1336:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -28769,8 +29141,8 @@ l1320:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1317
-l1318:
+	BGE l1333
+l1334:
 	RET
 
 TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
@@ -28785,8 +29157,8 @@ TEXT ·neonFloat32Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1322
-l1321:
+	BLT l1338
+l1337:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28806,8 +29178,8 @@ l1321:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1324
-l1323:
+	BLT l1340
+l1339:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -28930,8 +29302,8 @@ l1323:
 	ADD $16, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1323
-l1324:
+	BGE l1339
+l1340:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -28984,8 +29356,8 @@ l1324:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1321
-l1322:
+	BGE l1337
+l1338:
 	RET
 
 TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
@@ -29000,8 +29372,8 @@ TEXT ·neonFloat32Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1326
-l1325:
+	BLT l1342
+l1341:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29018,8 +29390,8 @@ l1325:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1328
-l1327:
+	BLT l1344
+l1343:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -29096,8 +29468,8 @@ l1327:
 	ADD $16, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1327
-l1328:
+	BGE l1343
+l1344:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -29138,8 +29510,8 @@ l1328:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1325
-l1326:
+	BGE l1341
+l1342:
 	RET
 
 TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
@@ -29154,8 +29526,8 @@ TEXT ·neonFloat32Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1330
-l1329:
+	BLT l1346
+l1345:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29175,8 +29547,8 @@ l1329:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1332
-l1331:
+	BLT l1348
+l1347:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -29263,8 +29635,8 @@ l1331:
 	ADD $16, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1331
-l1332:
+	BGE l1347
+l1348:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -29313,8 +29685,8 @@ l1332:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1329
-l1330:
+	BGE l1345
+l1346:
 	RET
 
 TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
@@ -29329,8 +29701,8 @@ TEXT ·neonFloat32Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1334
-l1333:
+	BLT l1350
+l1349:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -29353,8 +29725,8 @@ l1333:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1336
-l1335:
+	BLT l1352
+l1351:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -29451,8 +29823,8 @@ l1335:
 	ADD $16, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1335
-l1336:
+	BGE l1351
+l1352:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -29509,8 +29881,8 @@ l1336:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1333
-l1334:
+	BGE l1349
+l1350:
 	RET
 
 TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
@@ -29525,8 +29897,8 @@ TEXT ·neonFloat32Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1338
-l1337:
+	BLT l1354
+l1353:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29540,8 +29912,8 @@ l1337:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1340
-l1339:
+	BLT l1356
+l1355:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -29588,11 +29960,11 @@ l1339:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1339
-l1340:
+	BGE l1355
+l1356:
 	CMP $1, R12
-	BLT l1342
-l1341:
+	BLT l1358
+l1357:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -29606,8 +29978,8 @@ l1341:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1341
-l1342:
+	BGE l1357
+l1358:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -29618,8 +29990,8 @@ l1342:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1337
-l1338:
+	BGE l1353
+l1354:
 	RET
 
 TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
@@ -29634,8 +30006,8 @@ TEXT ·neonFloat32Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1344
-l1343:
+	BLT l1360
+l1359:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29655,8 +30027,8 @@ l1343:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1346
-l1345:
+	BLT l1362
+l1361:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -29727,11 +30099,11 @@ l1345:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1345
-l1346:
+	BGE l1361
+l1362:
 	CMP $1, R12
-	BLT l1348
-l1347:
+	BLT l1364
+l1363:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -29751,8 +30123,8 @@ l1347:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1347
-l1348:
+	BGE l1363
+l1364:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -29768,8 +30140,8 @@ l1348:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1343
-l1344:
+	BGE l1359
+l1360:
 	RET
 
 TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
@@ -29784,8 +30156,8 @@ TEXT ·neonFloat32Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1350
-l1349:
+	BLT l1366
+l1365:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29811,8 +30183,8 @@ l1349:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1352
-l1351:
+	BLT l1368
+l1367:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -29907,11 +30279,11 @@ l1351:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1351
-l1352:
+	BGE l1367
+l1368:
 	CMP $1, R12
-	BLT l1354
-l1353:
+	BLT l1370
+l1369:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -29937,8 +30309,8 @@ l1353:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1353
-l1354:
+	BGE l1369
+l1370:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -29959,8 +30331,8 @@ l1354:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1349
-l1350:
+	BGE l1365
+l1366:
 	RET
 
 TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
@@ -29975,8 +30347,8 @@ TEXT ·neonFloat32Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1356
-l1355:
+	BLT l1372
+l1371:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -30008,8 +30380,8 @@ l1355:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1358
-l1357:
+	BLT l1374
+l1373:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -30128,11 +30500,11 @@ l1357:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1357
-l1358:
+	BGE l1373
+l1374:
 	CMP $1, R12
-	BLT l1360
-l1359:
+	BLT l1376
+l1375:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -30164,8 +30536,8 @@ l1359:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1359
-l1360:
+	BGE l1375
+l1376:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -30191,8 +30563,8 @@ l1360:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1355
-l1356:
+	BGE l1371
+l1372:
 	RET
 
 TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
@@ -30207,8 +30579,8 @@ TEXT ·neonFloat32Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1362
-l1361:
+	BLT l1378
+l1377:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -30246,8 +30618,8 @@ l1361:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1364
-l1363:
+	BLT l1380
+l1379:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -30390,11 +30762,11 @@ l1363:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1363
-l1364:
+	BGE l1379
+l1380:
 	CMP $1, R12
-	BLT l1366
-l1365:
+	BLT l1382
+l1381:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -30432,8 +30804,8 @@ l1365:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1365
-l1366:
+	BGE l1381
+l1382:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -30464,8 +30836,8 @@ l1366:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1361
-l1362:
+	BGE l1377
+l1378:
 	RET
 
 TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
@@ -30480,8 +30852,8 @@ TEXT ·neonFloat32Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1368
-l1367:
+	BLT l1384
+l1383:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -30525,8 +30897,8 @@ l1367:
 	MOVD R3, R22
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1370
-l1369:
+	BLT l1386
+l1385:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -30693,11 +31065,11 @@ l1369:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1369
-l1370:
+	BGE l1385
+l1386:
 	CMP $1, R12
-	BLT l1372
-l1371:
+	BLT l1388
+l1387:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -30741,8 +31113,8 @@ l1371:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1371
-l1372:
+	BGE l1387
+l1388:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -30778,8 +31150,8 @@ l1372:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1367
-l1368:
+	BGE l1383
+l1384:
 	RET
 
 TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
@@ -30793,14 +31165,14 @@ TEXT ·neonFloat32PackRowsFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1374
-l1373:
+	BLT l1390
+l1389:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1376
-l1375:
+	BLT l1392
+l1391:
 	FMOVD 0(R8), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R9)
@@ -30817,14 +31189,14 @@ l1375:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1375
-l1376:
+	BGE l1391
+l1392:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1373
-l1374:
+	BGE l1389
+l1390:
 	RET
 
 TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
@@ -30836,8 +31208,8 @@ TEXT ·neonFloat32PackStripFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1378
-l1377:
+	BLT l1394
+l1393:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -30959,8 +31331,8 @@ l1377:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1377
-l1378:
+	BGE l1393
+l1394:
 	RET
 
 TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
@@ -30975,8 +31347,8 @@ TEXT ·neonFloat32Dots1Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1380
-l1379:
+	BLT l1396
+l1395:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -30990,8 +31362,8 @@ l1379:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1382
-l1381:
+	BLT l1398
+l1397:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -31190,8 +31562,8 @@ l1381:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1381
-l1382:
+	BGE l1397
+l1398:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -31232,8 +31604,8 @@ l1382:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1379
-l1380:
+	BGE l1395
+l1396:
 	RET
 
 TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
@@ -31248,8 +31620,8 @@ TEXT ·neonFloat32Dots2Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1384
-l1383:
+	BLT l1400
+l1399:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31264,8 +31636,8 @@ l1383:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1386
-l1385:
+	BLT l1402
+l1401:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -31386,8 +31758,8 @@ l1385:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1385
-l1386:
+	BGE l1401
+l1402:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -31426,8 +31798,8 @@ l1386:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1383
-l1384:
+	BGE l1399
+l1400:
 	RET
 
 TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
@@ -31442,8 +31814,8 @@ TEXT ·neonFloat32Dots3Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1388
-l1387:
+	BLT l1404
+l1403:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31463,8 +31835,8 @@ l1387:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1390
-l1389:
+	BLT l1406
+l1405:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -31603,8 +31975,8 @@ l1389:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1389
-l1390:
+	BGE l1405
+l1406:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -31657,8 +32029,8 @@ l1390:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1387
-l1388:
+	BGE l1403
+l1404:
 	RET
 
 TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
@@ -31673,8 +32045,8 @@ TEXT ·neonFloat32Dots4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1392
-l1391:
+	BLT l1408
+l1407:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31691,8 +32063,8 @@ l1391:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1394
-l1393:
+	BLT l1410
+l1409:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -31777,8 +32149,8 @@ l1393:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1393
-l1394:
+	BGE l1409
+l1410:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -31819,8 +32191,8 @@ l1394:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1391
-l1392:
+	BGE l1407
+l1408:
 	RET
 
 TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
@@ -31835,8 +32207,8 @@ TEXT ·neonFloat32Dots5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1396
-l1395:
+	BLT l1412
+l1411:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -31856,8 +32228,8 @@ l1395:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1398
-l1397:
+	BLT l1414
+l1413:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -31952,8 +32324,8 @@ l1397:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1397
-l1398:
+	BGE l1413
+l1414:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -32002,8 +32374,8 @@ l1398:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1395
-l1396:
+	BGE l1411
+l1412:
 	RET
 
 TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
@@ -32018,8 +32390,8 @@ TEXT ·neonFloat32Dots6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1400
-l1399:
+	BLT l1416
+l1415:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -32042,8 +32414,8 @@ l1399:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1402
-l1401:
+	BLT l1418
+l1417:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -32148,8 +32520,8 @@ l1401:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1401
-l1402:
+	BGE l1417
+l1418:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -32206,8 +32578,8 @@ l1402:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1399
-l1400:
+	BGE l1415
+l1416:
 	RET
 
 TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
@@ -32222,8 +32594,8 @@ TEXT ·neonFloat32Extend1Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1404
-l1403:
+	BLT l1420
+l1419:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32237,8 +32609,8 @@ l1403:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1406
-l1405:
+	BLT l1422
+l1421:
 	FMOVD 0(R16), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
 	FMOVD 8(R16), F5
@@ -32301,11 +32673,11 @@ l1405:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1405
-l1406:
+	BGE l1421
+l1422:
 	CMP $1, R12
-	BLT l1408
-l1407:
+	BLT l1424
+l1423:
 	FMOVD 0(R16), F4
 	WORD $0x0e217884 // fcvtl v4.4s, v4.4h
 	FMOVD 8(R16), F5
@@ -32323,8 +32695,8 @@ l1407:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1407
-l1408:
+	BGE l1423
+l1424:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -32335,8 +32707,8 @@ l1408:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1403
-l1404:
+	BGE l1419
+l1420:
 	RET
 
 TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
@@ -32351,8 +32723,8 @@ TEXT ·neonFloat32Extend2Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1410
-l1409:
+	BLT l1426
+l1425:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32372,8 +32744,8 @@ l1409:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1412
-l1411:
+	BLT l1428
+l1427:
 	FMOVD 0(R17), F8
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	FMOVD 8(R17), F9
@@ -32460,11 +32832,11 @@ l1411:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1411
-l1412:
+	BGE l1427
+l1428:
 	CMP $1, R12
-	BLT l1414
-l1413:
+	BLT l1430
+l1429:
 	FMOVD 0(R17), F8
 	WORD $0x0e217908 // fcvtl v8.4s, v8.4h
 	FMOVD 8(R17), F9
@@ -32488,8 +32860,8 @@ l1413:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1413
-l1414:
+	BGE l1429
+l1430:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -32505,8 +32877,8 @@ l1414:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1409
-l1410:
+	BGE l1425
+l1426:
 	RET
 
 TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
@@ -32521,8 +32893,8 @@ TEXT ·neonFloat32Extend3Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1416
-l1415:
+	BLT l1432
+l1431:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32548,8 +32920,8 @@ l1415:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1418
-l1417:
+	BLT l1434
+l1433:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -32660,11 +33032,11 @@ l1417:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1417
-l1418:
+	BGE l1433
+l1434:
 	CMP $1, R12
-	BLT l1420
-l1419:
+	BLT l1436
+l1435:
 	FMOVD 0(R19), F12
 	WORD $0x0e21798c // fcvtl v12.4s, v12.4h
 	FMOVD 8(R19), F13
@@ -32694,8 +33066,8 @@ l1419:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1419
-l1420:
+	BGE l1435
+l1436:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -32716,8 +33088,8 @@ l1420:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1415
-l1416:
+	BGE l1431
+l1432:
 	RET
 
 TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
@@ -32732,8 +33104,8 @@ TEXT ·neonFloat32Extend4Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1422
-l1421:
+	BLT l1438
+l1437:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -32765,8 +33137,8 @@ l1421:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1424
-l1423:
+	BLT l1440
+l1439:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -32901,11 +33273,11 @@ l1423:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1423
-l1424:
+	BGE l1439
+l1440:
 	CMP $1, R12
-	BLT l1426
-l1425:
+	BLT l1442
+l1441:
 	FMOVD 0(R20), F16
 	WORD $0x0e217a10 // fcvtl v16.4s, v16.4h
 	FMOVD 8(R20), F17
@@ -32941,8 +33313,8 @@ l1425:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1425
-l1426:
+	BGE l1441
+l1442:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -32968,8 +33340,8 @@ l1426:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1421
-l1422:
+	BGE l1437
+l1438:
 	RET
 
 TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
@@ -32984,8 +33356,8 @@ TEXT ·neonFloat32Extend5Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1428
-l1427:
+	BLT l1444
+l1443:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -33023,8 +33395,8 @@ l1427:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1430
-l1429:
+	BLT l1446
+l1445:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -33183,11 +33555,11 @@ l1429:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1429
-l1430:
+	BGE l1445
+l1446:
 	CMP $1, R12
-	BLT l1432
-l1431:
+	BLT l1448
+l1447:
 	FMOVD 0(R21), F20
 	WORD $0x0e217a94 // fcvtl v20.4s, v20.4h
 	FMOVD 8(R21), F21
@@ -33229,8 +33601,8 @@ l1431:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1431
-l1432:
+	BGE l1447
+l1448:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -33261,8 +33633,8 @@ l1432:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1427
-l1428:
+	BGE l1443
+l1444:
 	RET
 
 TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
@@ -33277,8 +33649,8 @@ TEXT ·neonFloat32Extend6Float16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1434
-l1433:
+	BLT l1450
+l1449:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -33322,8 +33694,8 @@ l1433:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1436
-l1435:
+	BLT l1452
+l1451:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -33506,11 +33878,11 @@ l1435:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1435
-l1436:
+	BGE l1451
+l1452:
 	CMP $1, R12
-	BLT l1438
-l1437:
+	BLT l1454
+l1453:
 	FMOVD 0(R22), F24
 	WORD $0x0e217b18 // fcvtl v24.4s, v24.4h
 	FMOVD 8(R22), F25
@@ -33558,8 +33930,8 @@ l1437:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1437
-l1438:
+	BGE l1453
+l1454:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -33595,8 +33967,8 @@ l1438:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1433
-l1434:
+	BGE l1449
+l1450:
 	RET
 
 TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
@@ -33610,14 +33982,14 @@ TEXT ·neonFloat32PackRowsBFloat16(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1440
-l1439:
+	BLT l1456
+l1455:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l1442
-l1441:
+	BLT l1458
+l1457:
 	FMOVD 0(R8), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R9)
@@ -33634,14 +34006,14 @@ l1441:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1441
-l1442:
+	BGE l1457
+l1458:
 	ADD R5<<1, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1439
-l1440:
+	BGE l1455
+l1456:
 	RET
 
 TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
@@ -33653,8 +34025,8 @@ TEXT ·neonFloat32PackStripBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $4, R8
-	BLT l1444
-l1443:
+	BLT l1460
+l1459:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVD 0(R9), F0
@@ -33776,8 +34148,8 @@ l1443:
 	MOVD R7, R3
 	SUB $4, R8
 	CMP $4, R8
-	BGE l1443
-l1444:
+	BGE l1459
+l1460:
 	RET
 
 TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
@@ -33792,8 +34164,8 @@ TEXT ·neonFloat32Dots1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1446
-l1445:
+	BLT l1462
+l1461:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -33807,8 +34179,8 @@ l1445:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $4, R15
-	BLT l1448
-l1447:
+	BLT l1464
+l1463:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -34007,8 +34379,8 @@ l1447:
 	ADD $8, R11
 	SUB $4, R15
 	CMP $4, R15
-	BGE l1447
-l1448:
+	BGE l1463
+l1464:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -34049,8 +34421,8 @@ l1448:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1445
-l1446:
+	BGE l1461
+l1462:
 	RET
 
 TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
@@ -34065,8 +34437,8 @@ TEXT ·neonFloat32Dots2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1450
-l1449:
+	BLT l1466
+l1465:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34081,8 +34453,8 @@ l1449:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $4, R16
-	BLT l1452
-l1451:
+	BLT l1468
+l1467:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -34203,8 +34575,8 @@ l1451:
 	ADD $8, R11
 	SUB $4, R16
 	CMP $4, R16
-	BGE l1451
-l1452:
+	BGE l1467
+l1468:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -34243,8 +34615,8 @@ l1452:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1449
-l1450:
+	BGE l1465
+l1466:
 	RET
 
 TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
@@ -34259,8 +34631,8 @@ TEXT ·neonFloat32Dots3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1454
-l1453:
+	BLT l1470
+l1469:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34280,8 +34652,8 @@ l1453:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $4, R17
-	BLT l1456
-l1455:
+	BLT l1472
+l1471:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -34420,8 +34792,8 @@ l1455:
 	ADD $8, R11
 	SUB $4, R17
 	CMP $4, R17
-	BGE l1455
-l1456:
+	BGE l1471
+l1472:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -34474,8 +34846,8 @@ l1456:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1453
-l1454:
+	BGE l1469
+l1470:
 	RET
 
 TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
@@ -34490,8 +34862,8 @@ TEXT ·neonFloat32Dots4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1458
-l1457:
+	BLT l1474
+l1473:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34508,8 +34880,8 @@ l1457:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $4, R19
-	BLT l1460
-l1459:
+	BLT l1476
+l1475:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -34594,8 +34966,8 @@ l1459:
 	ADD $8, R11
 	SUB $4, R19
 	CMP $4, R19
-	BGE l1459
-l1460:
+	BGE l1475
+l1476:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e28d400 // fadd v0.4s, v0.4s, v8.4s
@@ -34636,8 +35008,8 @@ l1460:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1457
-l1458:
+	BGE l1473
+l1474:
 	RET
 
 TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
@@ -34652,8 +35024,8 @@ TEXT ·neonFloat32Dots5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1462
-l1461:
+	BLT l1478
+l1477:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34673,8 +35045,8 @@ l1461:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $4, R20
-	BLT l1464
-l1463:
+	BLT l1480
+l1479:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -34769,8 +35141,8 @@ l1463:
 	ADD $8, R11
 	SUB $4, R20
 	CMP $4, R20
-	BGE l1463
-l1464:
+	BGE l1479
+l1480:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e2ad400 // fadd v0.4s, v0.4s, v10.4s
@@ -34819,8 +35191,8 @@ l1464:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1461
-l1462:
+	BGE l1477
+l1478:
 	RET
 
 TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
@@ -34835,8 +35207,8 @@ TEXT ·neonFloat32Dots6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1466
-l1465:
+	BLT l1482
+l1481:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -34859,8 +35231,8 @@ l1465:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $4, R21
-	BLT l1468
-l1467:
+	BLT l1484
+l1483:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -34965,8 +35337,8 @@ l1467:
 	ADD $8, R11
 	SUB $4, R21
 	CMP $4, R21
-	BGE l1467
-l1468:
+	BGE l1483
+l1484:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e2cd400 // fadd v0.4s, v0.4s, v12.4s
@@ -35023,8 +35395,8 @@ l1468:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1465
-l1466:
+	BGE l1481
+l1482:
 	RET
 
 TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
@@ -35039,8 +35411,8 @@ TEXT ·neonFloat32Extend1BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1470
-l1469:
+	BLT l1486
+l1485:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35054,8 +35426,8 @@ l1469:
 	MOVD R3, R16
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1472
-l1471:
+	BLT l1488
+l1487:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -35118,11 +35490,11 @@ l1471:
 	ADD R13<<2, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1471
-l1472:
+	BGE l1487
+l1488:
 	CMP $1, R12
-	BLT l1474
-l1473:
+	BLT l1490
+l1489:
 	FMOVD 0(R16), F4
 	WORD $0x2e613884 // shll v4.4s, v4.4h, #16
 	FMOVD 8(R16), F5
@@ -35140,8 +35512,8 @@ l1473:
 	ADD R13<<2, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1473
-l1474:
+	BGE l1489
+l1490:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -35152,8 +35524,8 @@ l1474:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1469
-l1470:
+	BGE l1485
+l1486:
 	RET
 
 TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
@@ -35168,8 +35540,8 @@ TEXT ·neonFloat32Extend2BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1476
-l1475:
+	BLT l1492
+l1491:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35189,8 +35561,8 @@ l1475:
 	MOVD R3, R17
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1478
-l1477:
+	BLT l1494
+l1493:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -35277,11 +35649,11 @@ l1477:
 	ADD R13<<2, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1477
-l1478:
+	BGE l1493
+l1494:
 	CMP $1, R12
-	BLT l1480
-l1479:
+	BLT l1496
+l1495:
 	FMOVD 0(R17), F8
 	WORD $0x2e613908 // shll v8.4s, v8.4h, #16
 	FMOVD 8(R17), F9
@@ -35305,8 +35677,8 @@ l1479:
 	ADD R13<<2, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1479
-l1480:
+	BGE l1495
+l1496:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -35322,8 +35694,8 @@ l1480:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1475
-l1476:
+	BGE l1491
+l1492:
 	RET
 
 TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
@@ -35338,8 +35710,8 @@ TEXT ·neonFloat32Extend3BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1482
-l1481:
+	BLT l1498
+l1497:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35365,8 +35737,8 @@ l1481:
 	MOVD R3, R19
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1484
-l1483:
+	BLT l1500
+l1499:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -35477,11 +35849,11 @@ l1483:
 	ADD R13<<2, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1483
-l1484:
+	BGE l1499
+l1500:
 	CMP $1, R12
-	BLT l1486
-l1485:
+	BLT l1502
+l1501:
 	FMOVD 0(R19), F12
 	WORD $0x2e61398c // shll v12.4s, v12.4h, #16
 	FMOVD 8(R19), F13
@@ -35511,8 +35883,8 @@ l1485:
 	ADD R13<<2, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1485
-l1486:
+	BGE l1501
+l1502:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -35533,8 +35905,8 @@ l1486:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1481
-l1482:
+	BGE l1497
+l1498:
 	RET
 
 TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
@@ -35549,8 +35921,8 @@ TEXT ·neonFloat32Extend4BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1488
-l1487:
+	BLT l1504
+l1503:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35582,8 +35954,8 @@ l1487:
 	MOVD R3, R20
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1490
-l1489:
+	BLT l1506
+l1505:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -35718,11 +36090,11 @@ l1489:
 	ADD R13<<2, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1489
-l1490:
+	BGE l1505
+l1506:
 	CMP $1, R12
-	BLT l1492
-l1491:
+	BLT l1508
+l1507:
 	FMOVD 0(R20), F16
 	WORD $0x2e613a10 // shll v16.4s, v16.4h, #16
 	FMOVD 8(R20), F17
@@ -35758,8 +36130,8 @@ l1491:
 	ADD R13<<2, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1491
-l1492:
+	BGE l1507
+l1508:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -35785,8 +36157,8 @@ l1492:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1487
-l1488:
+	BGE l1503
+l1504:
 	RET
 
 TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
@@ -35801,8 +36173,8 @@ TEXT ·neonFloat32Extend5BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1494
-l1493:
+	BLT l1510
+l1509:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -35840,8 +36212,8 @@ l1493:
 	MOVD R3, R21
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1496
-l1495:
+	BLT l1512
+l1511:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -36000,11 +36372,11 @@ l1495:
 	ADD R13<<2, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1495
-l1496:
+	BGE l1511
+l1512:
 	CMP $1, R12
-	BLT l1498
-l1497:
+	BLT l1514
+l1513:
 	FMOVD 0(R21), F20
 	WORD $0x2e613a94 // shll v20.4s, v20.4h, #16
 	FMOVD 8(R21), F21
@@ -36046,8 +36418,8 @@ l1497:
 	ADD R13<<2, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1497
-l1498:
+	BGE l1513
+l1514:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -36078,8 +36450,8 @@ l1498:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1493
-l1494:
+	BGE l1509
+l1510:
 	RET
 
 TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
@@ -36094,8 +36466,8 @@ TEXT ·neonFloat32Extend6BFloat16(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1500
-l1499:
+	BLT l1516
+l1515:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -36139,8 +36511,8 @@ l1499:
 	MOVD R3, R22
 	ADD $32, R3
 	CMP $4, R12
-	BLT l1502
-l1501:
+	BLT l1518
+l1517:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -36323,11 +36695,11 @@ l1501:
 	ADD R13<<2, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1501
-l1502:
+	BGE l1517
+l1518:
 	CMP $1, R12
-	BLT l1504
-l1503:
+	BLT l1520
+l1519:
 	FMOVD 0(R22), F24
 	WORD $0x2e613b18 // shll v24.4s, v24.4h, #16
 	FMOVD 8(R22), F25
@@ -36375,8 +36747,8 @@ l1503:
 	ADD R13<<2, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1503
-l1504:
+	BGE l1519
+l1520:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -36412,8 +36784,8 @@ l1504:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1499
-l1500:
+	BGE l1515
+l1516:
 	RET
 
 TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
@@ -36425,14 +36797,14 @@ TEXT ·neonFloat32FromFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1506
-l1505:
+	BLT l1522
+l1521:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1508
-l1507:
+	BLT l1524
+l1523:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -36449,11 +36821,11 @@ l1507:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1507
-l1508:
+	BGE l1523
+l1524:
 	CMP $4, R10
-	BLT l1510
-l1509:
+	BLT l1526
+l1525:
 	FMOVD 0(R9), F0
 	WORD $0x0e217800 // fcvtl v0.4s, v0.4h
 	FMOVQ F0, 0(R8)
@@ -36461,9 +36833,9 @@ l1509:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1509
-l1510:
-	CBZ R10, l1511
+	BGE l1525
+l1526:
+	CBZ R10, l1527
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -36472,13 +36844,13 @@ l1510:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1511:
+l1527:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1505
-l1506:
+	BGE l1521
+l1522:
 	RET
 
 TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
@@ -36490,14 +36862,14 @@ TEXT ·neonFloat32ToFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1513
-l1512:
+	BLT l1529
+l1528:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1515
-l1514:
+	BLT l1531
+l1530:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -36514,11 +36886,11 @@ l1514:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1514
-l1515:
+	BGE l1530
+l1531:
 	CMP $4, R10
-	BLT l1517
-l1516:
+	BLT l1533
+l1532:
 	FMOVQ 0(R8), F0
 	WORD $0x0e216800 // fcvtn v0.4h, v0.4s
 	FMOVD F0, 0(R9)
@@ -36526,9 +36898,9 @@ l1516:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1516
-l1517:
-	CBZ R10, l1518
+	BGE l1532
+l1533:
+	CBZ R10, l1534
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -36537,13 +36909,13 @@ l1517:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1518:
+l1534:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1512
-l1513:
+	BGE l1528
+l1529:
 	RET
 
 TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
@@ -36555,14 +36927,14 @@ TEXT ·neonFloat32FromBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1520
-l1519:
+	BLT l1536
+l1535:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1522
-l1521:
+	BLT l1538
+l1537:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -36579,11 +36951,11 @@ l1521:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1521
-l1522:
+	BGE l1537
+l1538:
 	CMP $4, R10
-	BLT l1524
-l1523:
+	BLT l1540
+l1539:
 	FMOVD 0(R9), F0
 	WORD $0x2e613800 // shll v0.4s, v0.4h, #16
 	FMOVQ F0, 0(R8)
@@ -36591,9 +36963,9 @@ l1523:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1523
-l1524:
-	CBZ R10, l1525
+	BGE l1539
+l1540:
+	CBZ R10, l1541
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -36602,13 +36974,13 @@ l1524:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $8, R9
-l1525:
+l1541:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1519
-l1520:
+	BGE l1535
+l1536:
 	RET
 
 TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
@@ -36620,14 +36992,14 @@ TEXT ·neonFloat32ToBFloat16(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1527
-l1526:
+	BLT l1543
+l1542:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1529
-l1528:
+	BLT l1545
+l1544:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -36684,11 +37056,11 @@ l1528:
 	ADD $32, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1528
-l1529:
+	BGE l1544
+l1545:
 	CMP $4, R10
-	BLT l1531
-l1530:
+	BLT l1547
+l1546:
 	FMOVQ 0(R8), F0
 	WORD $0x6f300401 // ushr v1.4s, v0.4s, #16
 	FMOVQ 160(R2), F2
@@ -36706,9 +37078,9 @@ l1530:
 	ADD $8, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1530
-l1531:
-	CBZ R10, l1532
+	BGE l1546
+l1547:
+	CBZ R10, l1548
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<1, R9, R9
@@ -36727,13 +37099,13 @@ l1531:
 	FMOVD F0, 0(R9)
 	ADD $16, R8
 	ADD $8, R9
-l1532:
+l1548:
 	ADD R5<<2, R3, R3
 	ADD R6<<1, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1526
-l1527:
+	BGE l1542
+l1543:
 	RET
 
 TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
@@ -36745,14 +37117,14 @@ TEXT ·neonFloat32FromFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1534
-l1533:
+	BLT l1550
+l1549:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1536
-l1535:
+	BLT l1552
+l1551:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	FMOVQ 16(R9), F0
@@ -36765,20 +37137,20 @@ l1535:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1535
-l1536:
+	BGE l1551
+l1552:
 	CMP $4, R10
-	BLT l1538
-l1537:
+	BLT l1554
+l1553:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1537
-l1538:
-	CBZ R10, l1539
+	BGE l1553
+l1554:
+	CBZ R10, l1555
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -36786,13 +37158,13 @@ l1538:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $16, R9
-l1539:
+l1555:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1533
-l1534:
+	BGE l1549
+l1550:
 	RET
 
 TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
@@ -36804,14 +37176,14 @@ TEXT ·neonFloat32ToFloat32(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1541
-l1540:
+	BLT l1557
+l1556:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1543
-l1542:
+	BLT l1559
+l1558:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -36824,20 +37196,20 @@ l1542:
 	ADD $64, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1542
-l1543:
+	BGE l1558
+l1559:
 	CMP $4, R10
-	BLT l1545
-l1544:
+	BLT l1561
+l1560:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1544
-l1545:
-	CBZ R10, l1546
+	BGE l1560
+l1561:
+	CBZ R10, l1562
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<2, R9, R9
@@ -36845,13 +37217,13 @@ l1545:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $16, R9
-l1546:
+l1562:
 	ADD R5<<2, R3, R3
 	ADD R6<<2, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1540
-l1541:
+	BGE l1556
+l1557:
 	RET
 
 TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
@@ -36863,14 +37235,14 @@ TEXT ·neonFloat32FromFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1548
-l1547:
+	BLT l1564
+l1563:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1550
-l1549:
+	BLT l1566
+l1565:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -36895,11 +37267,11 @@ l1549:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1549
-l1550:
+	BGE l1565
+l1566:
 	CMP $4, R10
-	BLT l1552
-l1551:
+	BLT l1568
+l1567:
 	FMOVQ 0(R9), F0
 	WORD $0x0e616800 // fcvtn v0.2s, v0.2d
 	FMOVQ 16(R9), F1
@@ -36909,9 +37281,9 @@ l1551:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1551
-l1552:
-	CBZ R10, l1553
+	BGE l1567
+l1568:
+	CBZ R10, l1569
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -36922,13 +37294,13 @@ l1552:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $32, R9
-l1553:
+l1569:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1547
-l1548:
+	BGE l1563
+l1564:
 	RET
 
 TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
@@ -36940,14 +37312,14 @@ TEXT ·neonFloat32ToFloat64(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1555
-l1554:
+	BLT l1571
+l1570:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1557
-l1556:
+	BLT l1573
+l1572:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -36972,11 +37344,11 @@ l1556:
 	ADD $128, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1556
-l1557:
+	BGE l1572
+l1573:
 	CMP $4, R10
-	BLT l1559
-l1558:
+	BLT l1575
+l1574:
 	FMOVQ 0(R8), F0
 	WORD $0x4e617801 // fcvtl2 v1.2d, v0.4s
 	FMOVQ F1, 16(R9)
@@ -36986,9 +37358,9 @@ l1558:
 	ADD $32, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1558
-l1559:
-	CBZ R10, l1560
+	BGE l1574
+l1575:
+	CBZ R10, l1576
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<3, R9, R9
@@ -36999,13 +37371,13 @@ l1559:
 	FMOVQ F0, 0(R9)
 	ADD $16, R8
 	ADD $32, R9
-l1560:
+l1576:
 	ADD R5<<2, R3, R3
 	ADD R6<<3, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1554
-l1555:
+	BGE l1570
+l1571:
 	RET
 
 TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
@@ -37017,14 +37389,14 @@ TEXT ·neonFloat32FromUint8(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l1562
-l1561:
+	BLT l1578
+l1577:
 	MOVD R3, R8
 	MOVD R4, R9
 	MOVD 56(R0), R10
 	CMP $16, R10
-	BLT l1564
-l1563:
+	BLT l1580
+l1579:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -37049,11 +37421,11 @@ l1563:
 	ADD $16, R9
 	SUB $16, R10
 	CMP $16, R10
-	BGE l1563
-l1564:
+	BGE l1579
+l1580:
 	CMP $4, R10
-	BLT l1566
-l1565:
+	BLT l1582
+l1581:
 	FMOVS 0(R9), F0
 	WORD $0x2f08a400 // uxtl v0.8h, v0.8b
 	WORD $0x2f10a400 // uxtl v0.4s, v0.4h
@@ -37063,9 +37435,9 @@ l1565:
 	ADD $4, R9
 	SUB $4, R10
 	CMP $4, R10
-	BGE l1565
-l1566:
-	CBZ R10, l1567
+	BGE l1581
+l1582:
+	CBZ R10, l1583
 	ADD $-4, R10
 	ADD R10<<2, R8, R8
 	ADD R10<<0, R9, R9
@@ -37076,11 +37448,11 @@ l1566:
 	FMOVQ F0, 0(R8)
 	ADD $16, R8
 	ADD $4, R9
-l1567:
+l1583:
 	ADD R5<<2, R3, R3
 	ADD R6<<0, R4, R4
 	SUB $1, R7
 	CMP $1, R7
-	BGE l1561
-l1562:
+	BGE l1577
+l1578:
 	RET

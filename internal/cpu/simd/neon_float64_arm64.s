@@ -9166,204 +9166,6 @@ l432:
 l426:
 	RET
 
-TEXT ·neonFloat64ProductSumRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 168(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
-	BLT l434
-l433:
-	MOVD 200(R0), R10
-	MOVD $0, R3
-	WORD $0x6f00e400 // movi v0.2d, #0x0
-	CMP $8, R10
-	BLT l436
-l435:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	FMOVQ 16(R1), F2
-	FMOVQ 32(R1), F3
-	FMOVQ 48(R1), F4
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F5
-	FMOVQ 16(R1), F6
-	FMOVQ 32(R1), F7
-	FMOVQ 48(R1), F8
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
-	WORD $0x6e68dc84 // fmul v4.2d, v4.2d, v8.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F1, 0(R1)
-	FMOVQ F2, 16(R1)
-	FMOVQ F3, 32(R1)
-	FMOVQ F4, 48(R1)
-	WORD $0x4e63d421 // fadd v1.2d, v1.2d, v3.2d
-	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
-	WORD $0x4e62d421 // fadd v1.2d, v1.2d, v2.2d
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	ADD $8, R3
-	SUB $8, R10
-	CMP $8, R10
-	BGE l435
-l436:
-	CMP $2, R10
-	BLT l438
-l437:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F2
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F1, 0(R1)
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	ADD $2, R3
-	SUB $2, R10
-	CMP $2, R10
-	BGE l437
-l438:
-	CMP $1, R10
-	BLT l440
-l439:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V2.D2]
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	ADD R3<<3, R6, R1
-	FMOVD F1, 0(R1)
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	WORD $0x6e080422 // mov v2.d[0], v1.d[0]
-	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
-	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
-	BGE l439
-l440:
-	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
-	FMOVD 0(R7), F1
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	FMOVD F0, 0(R7)
-	ADD R8<<3, R4, R4
-	ADD R8<<3, R5, R5
-	ADD R8<<3, R6, R6
-	ADD $8, R7
-	SUB $1, R9
-	CMP $1, R9
-	BGE l433
-l434:
-	RET
-
-TEXT ·neonFloat64ProductSumColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 168(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
-	BLT l442
-l441:
-	MOVD 200(R0), R10
-	MOVD $0, R3
-	CMP $8, R10
-	BLT l444
-l443:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD R3<<3, R7, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
-	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
-	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
-	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R7, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R10
-	CMP $8, R10
-	BGE l443
-l444:
-	CMP $2, R10
-	BLT l446
-l445:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD R3<<3, R7, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R10
-	CMP $2, R10
-	BGE l445
-l446:
-	CMP $1, R10
-	BLT l448
-l447:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD R3<<3, R7, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
-	BGE l447
-l448:
-	ADD R8<<3, R4, R4
-	ADD R8<<3, R5, R5
-	ADD R8<<3, R6, R6
-	SUB $1, R9
-	CMP $1, R9
-	BGE l441
-l442:
-	RET
-
 TEXT ·neonFloat64NormalizeRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
@@ -9377,13 +9179,13 @@ TEXT ·neonFloat64NormalizeRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R11
 	MOVD 192(R0), R12
 	CMP $1, R12
-	BLT l450
-l449:
+	BLT l434
+l433:
 	MOVD 200(R0), R13
 	MOVD $0, R3
 	CMP $8, R13
-	BLT l452
-l451:
+	BLT l436
+l435:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9425,11 +9227,11 @@ l451:
 	ADD $8, R3
 	SUB $8, R13
 	CMP $8, R13
-	BGE l451
-l452:
+	BGE l435
+l436:
 	CMP $2, R13
-	BLT l454
-l453:
+	BLT l438
+l437:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R8), [V1.D2]
@@ -9447,11 +9249,11 @@ l453:
 	ADD $2, R3
 	SUB $2, R13
 	CMP $2, R13
-	BGE l453
-l454:
+	BGE l437
+l438:
 	CMP $1, R13
-	BLT l456
-l455:
+	BLT l440
+l439:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R8), [V1.D2]
@@ -9469,8 +9271,8 @@ l455:
 	ADD $1, R3
 	SUB $1, R13
 	CMP $1, R13
-	BGE l455
-l456:
+	BGE l439
+l440:
 	ADD R11<<3, R4, R4
 	ADD R11<<3, R5, R5
 	ADD R11<<3, R6, R6
@@ -9480,8 +9282,8 @@ l456:
 	ADD $8, R10
 	SUB $1, R12
 	CMP $1, R12
-	BGE l449
-l450:
+	BGE l433
+l434:
 	RET
 
 TEXT ·neonFloat64NormalizeColumns(SB), NOSPLIT, $0-8
@@ -9497,13 +9299,13 @@ TEXT ·neonFloat64NormalizeColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R11
 	MOVD 192(R0), R12
 	CMP $1, R12
-	BLT l458
-l457:
+	BLT l442
+l441:
 	MOVD 200(R0), R13
 	MOVD $0, R3
 	CMP $8, R13
-	BLT l460
-l459:
+	BLT l444
+l443:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9554,11 +9356,11 @@ l459:
 	ADD $8, R3
 	SUB $8, R13
 	CMP $8, R13
-	BGE l459
-l460:
+	BGE l443
+l444:
 	CMP $2, R13
-	BLT l462
-l461:
+	BLT l446
+l445:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R8, R1
@@ -9579,11 +9381,11 @@ l461:
 	ADD $2, R3
 	SUB $2, R13
 	CMP $2, R13
-	BGE l461
-l462:
+	BGE l445
+l446:
 	CMP $1, R13
-	BLT l464
-l463:
+	BLT l448
+l447:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R8, R1
@@ -9604,16 +9406,586 @@ l463:
 	ADD $1, R3
 	SUB $1, R13
 	CMP $1, R13
-	BGE l463
-l464:
+	BGE l447
+l448:
 	ADD R11<<3, R4, R4
 	ADD R11<<3, R5, R5
 	ADD R11<<3, R6, R6
 	ADD R11<<3, R7, R7
 	SUB $1, R12
 	CMP $1, R12
+	BGE l441
+l442:
+	RET
+
+TEXT ·neonFloat64NormalizedDotRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 144(R0), R9
+	MOVD 168(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l450
+l449:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	WORD $0x6f00e400 // movi v0.2d, #0x0
+	CMP $8, R13
+	BLT l452
+l451:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 16(R1), F2
+	FMOVQ 32(R1), F3
+	FMOVQ 48(R1), F4
+	VLD1R (R7), [V5.D2]
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee5d442 // fsub v2.2d, v2.2d, v5.2d
+	WORD $0x4ee5d463 // fsub v3.2d, v3.2d, v5.2d
+	WORD $0x4ee5d484 // fsub v4.2d, v4.2d, v5.2d
+	VLD1R (R8), [V5.D2]
+	VLD1R (R9), [V6.D2]
+	VMOV V6.B16, V7.B16
+	WORD $0x4e65cc27 // fmla v7.2d, v1.2d, v5.2d
+	VMOV V6.B16, V1.B16
+	WORD $0x4e65cc41 // fmla v1.2d, v2.2d, v5.2d
+	VMOV V6.B16, V2.B16
+	WORD $0x4e65cc62 // fmla v2.2d, v3.2d, v5.2d
+	WORD $0x4e65cc86 // fmla v6.2d, v4.2d, v5.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F3
+	FMOVQ 16(R1), F4
+	FMOVQ 32(R1), F5
+	FMOVQ 48(R1), F8
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x6e69dc63 // fmul v3.2d, v3.2d, v9.2d
+	WORD $0x6e6adc84 // fmul v4.2d, v4.2d, v10.2d
+	WORD $0x6e6bdca5 // fmul v5.2d, v5.2d, v11.2d
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x6e65dc42 // fmul v2.2d, v2.2d, v5.2d
+	WORD $0x6e68dcc4 // fmul v4.2d, v6.2d, v8.2d
+	WORD $0x4e62d462 // fadd v2.2d, v3.2d, v2.2d
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	WORD $0x4e61d441 // fadd v1.2d, v2.2d, v1.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $8, R3
+	SUB $8, R13
+	CMP $8, R13
+	BGE l451
+l452:
+	CMP $2, R13
+	BLT l454
+l453:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R7), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	VLD1R (R8), [V2.D2]
+	VLD1R (R9), [V3.D2]
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F2
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD $2, R3
+	SUB $2, R13
+	CMP $2, R13
+	BGE l453
+l454:
+	CMP $1, R13
+	BLT l456
+l455:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R7), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	VLD1R (R8), [V2.D2]
+	VLD1R (R9), [V3.D2]
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x6e080422 // mov v2.d[0], v1.d[0]
+	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l455
+l456:
+	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
+	FMOVD 0(R10), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVD F0, 0(R10)
+	ADD R11<<3, R4, R4
+	ADD R11<<3, R5, R5
+	ADD R11<<3, R6, R6
+	ADD $8, R7
+	ADD $8, R8
+	ADD $8, R9
+	ADD $8, R10
+	SUB $1, R12
+	CMP $1, R12
+	BGE l449
+l450:
+	RET
+
+TEXT ·neonFloat64NormalizedDotColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 96(R0), R7
+	MOVD 120(R0), R8
+	MOVD 144(R0), R9
+	MOVD 168(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l458
+l457:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $8, R13
+	BLT l460
+l459:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4ee4d400 // fsub v0.2d, v0.2d, v4.2d
+	WORD $0x4ee5d421 // fsub v1.2d, v1.2d, v5.2d
+	WORD $0x4ee6d442 // fsub v2.2d, v2.2d, v6.2d
+	WORD $0x4ee7d463 // fsub v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4e64cc08 // fmla v8.2d, v0.2d, v4.2d
+	WORD $0x4e65cc29 // fmla v9.2d, v1.2d, v5.2d
+	WORD $0x4e66cc4a // fmla v10.2d, v2.2d, v6.2d
+	WORD $0x4e67cc6b // fmla v11.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x6e60dd00 // fmul v0.2d, v8.2d, v0.2d
+	WORD $0x6e61dd21 // fmul v1.2d, v9.2d, v1.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e63dd63 // fmul v3.2d, v11.2d, v3.2d
+	ADD R3<<3, R10, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R10, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R13
+	CMP $8, R13
+	BGE l459
+l460:
+	CMP $2, R13
+	BLT l462
+l461:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R7, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R10, R1
+	FMOVQ 0(R1), F1
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R10, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R13
+	CMP $2, R13
+	BGE l461
+l462:
+	CMP $1, R13
+	BLT l464
+l463:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R7, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4ee1d400 // fsub v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R8, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R9, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R10, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R10, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l463
+l464:
+	ADD R11<<3, R4, R4
+	ADD R11<<3, R5, R5
+	ADD R11<<3, R6, R6
+	SUB $1, R12
+	CMP $1, R12
 	BGE l457
 l458:
+	RET
+
+TEXT ·neonFloat64NormalizeGradRows(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l466
+l465:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $8, R13
+	BLT l468
+l467:
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	VLD1R (R8), [V8.D2]
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	WORD $0x4ee8d4a5 // fsub v5.2d, v5.2d, v8.2d
+	WORD $0x4ee8d4c6 // fsub v6.2d, v6.2d, v8.2d
+	WORD $0x4ee8d4e7 // fsub v7.2d, v7.2d, v8.2d
+	VLD1R (R9), [V8.D2]
+	VLD1R (R10), [V9.D2]
+	VMOV V9.B16, V10.B16
+	WORD $0x4e68cc8a // fmla v10.2d, v4.2d, v8.2d
+	VMOV V9.B16, V4.B16
+	WORD $0x4e68cca4 // fmla v4.2d, v5.2d, v8.2d
+	VMOV V9.B16, V5.B16
+	WORD $0x4e68ccc5 // fmla v5.2d, v6.2d, v8.2d
+	WORD $0x4e68cce9 // fmla v9.2d, v7.2d, v8.2d
+	WORD $0x4eead400 // fsub v0.2d, v0.2d, v10.2d
+	WORD $0x4ee4d421 // fsub v1.2d, v1.2d, v4.2d
+	WORD $0x4ee5d442 // fsub v2.2d, v2.2d, v5.2d
+	WORD $0x4ee9d463 // fsub v3.2d, v3.2d, v9.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V4.D2]
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R13
+	CMP $8, R13
+	BGE l467
+l468:
+	CMP $2, R13
+	BLT l470
+l469:
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R8), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	VLD1R (R9), [V2.D2]
+	VLD1R (R10), [V3.D2]
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	WORD $0x4ee3d400 // fsub v0.2d, v0.2d, v3.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R13
+	CMP $2, R13
+	BGE l469
+l470:
+	CMP $1, R13
+	BLT l472
+l471:
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R8), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	VLD1R (R9), [V2.D2]
+	VLD1R (R10), [V3.D2]
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	WORD $0x4ee3d400 // fsub v0.2d, v0.2d, v3.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l471
+l472:
+	ADD R11<<3, R4, R4
+	ADD R11<<3, R5, R5
+	ADD R11<<3, R6, R6
+	ADD R11<<3, R7, R7
+	ADD $8, R8
+	ADD $8, R9
+	ADD $8, R10
+	SUB $1, R12
+	CMP $1, R12
+	BGE l465
+l466:
+	RET
+
+TEXT ·neonFloat64NormalizeGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 96(R0), R8
+	MOVD 120(R0), R9
+	MOVD 144(R0), R10
+	MOVD 208(R0), R11
+	MOVD 192(R0), R12
+	CMP $1, R12
+	BLT l474
+l473:
+	MOVD 200(R0), R13
+	MOVD $0, R3
+	CMP $8, R13
+	BLT l476
+l475:
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	WORD $0x4ee8d484 // fsub v4.2d, v4.2d, v8.2d
+	WORD $0x4ee9d4a5 // fsub v5.2d, v5.2d, v9.2d
+	WORD $0x4eead4c6 // fsub v6.2d, v6.2d, v10.2d
+	WORD $0x4eebd4e7 // fsub v7.2d, v7.2d, v11.2d
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F8
+	FMOVQ 16(R1), F9
+	FMOVQ 32(R1), F10
+	FMOVQ 48(R1), F11
+	ADD R3<<3, R10, R1
+	FMOVQ 0(R1), F12
+	FMOVQ 16(R1), F13
+	FMOVQ 32(R1), F14
+	FMOVQ 48(R1), F15
+	WORD $0x4e68cc8c // fmla v12.2d, v4.2d, v8.2d
+	WORD $0x4e69ccad // fmla v13.2d, v5.2d, v9.2d
+	WORD $0x4e6accce // fmla v14.2d, v6.2d, v10.2d
+	WORD $0x4e6bccef // fmla v15.2d, v7.2d, v11.2d
+	WORD $0x4eecd400 // fsub v0.2d, v0.2d, v12.2d
+	WORD $0x4eedd421 // fsub v1.2d, v1.2d, v13.2d
+	WORD $0x4eeed442 // fsub v2.2d, v2.2d, v14.2d
+	WORD $0x4eefd463 // fsub v3.2d, v3.2d, v15.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V4.D2]
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R13
+	CMP $8, R13
+	BGE l475
+l476:
+	CMP $2, R13
+	BLT l478
+l477:
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	ADD R3<<3, R8, R1
+	FMOVQ 0(R1), F2
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R9, R1
+	FMOVQ 0(R1), F2
+	ADD R3<<3, R10, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	WORD $0x4ee3d400 // fsub v0.2d, v0.2d, v3.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R13
+	CMP $2, R13
+	BGE l477
+l478:
+	CMP $1, R13
+	BLT l480
+l479:
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	ADD R3<<3, R8, R1
+	VLD1R (R1), [V2.D2]
+	WORD $0x4ee2d421 // fsub v1.2d, v1.2d, v2.2d
+	ADD R3<<3, R9, R1
+	VLD1R (R1), [V2.D2]
+	ADD R3<<3, R10, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e62cc23 // fmla v3.2d, v1.2d, v2.2d
+	WORD $0x4ee3d400 // fsub v0.2d, v0.2d, v3.2d
+	ADD $240, R0, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R13
+	CMP $1, R13
+	BGE l479
+l480:
+	ADD R11<<3, R4, R4
+	ADD R11<<3, R5, R5
+	ADD R11<<3, R6, R6
+	ADD R11<<3, R7, R7
+	SUB $1, R12
+	CMP $1, R12
+	BGE l473
+l474:
 	RET
 
 TEXT ·neonFloat64SumFromRows(SB), NOSPLIT, $0-8
@@ -9626,14 +9998,14 @@ TEXT ·neonFloat64SumFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l466
-l465:
+	BLT l482
+l481:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $8, R10
-	BLT l468
-l467:
+	BLT l484
+l483:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -9661,11 +10033,11 @@ l467:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l467
-l468:
+	BGE l483
+l484:
 	CMP $2, R10
-	BLT l470
-l469:
+	BLT l486
+l485:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
 	VLD1R (R5), [V2.D2]
@@ -9678,11 +10050,11 @@ l469:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l469
-l470:
+	BGE l485
+l486:
 	CMP $1, R10
-	BLT l472
-l471:
+	BLT l488
+l487:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
 	VLD1R (R5), [V2.D2]
@@ -9697,8 +10069,8 @@ l471:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l471
-l472:
+	BGE l487
+l488:
 	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
 	FMOVD 0(R7), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -9709,8 +10081,8 @@ l472:
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l465
-l466:
+	BGE l481
+l482:
 	RET
 
 TEXT ·neonFloat64SumFromColumns(SB), NOSPLIT, $0-8
@@ -9723,13 +10095,13 @@ TEXT ·neonFloat64SumFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l474
-l473:
+	BLT l490
+l489:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l476
-l475:
+	BLT l492
+l491:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -9775,11 +10147,11 @@ l475:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l475
-l476:
+	BGE l491
+l492:
 	CMP $2, R10
-	BLT l478
-l477:
+	BLT l494
+l493:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -9798,11 +10170,11 @@ l477:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l477
-l478:
+	BGE l493
+l494:
 	CMP $1, R10
-	BLT l480
-l479:
+	BLT l496
+l495:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -9821,13 +10193,13 @@ l479:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l479
-l480:
+	BGE l495
+l496:
 	ADD R8<<3, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l473
-l474:
+	BGE l489
+l490:
 	RET
 
 TEXT ·neonFloat64CountFromRows(SB), NOSPLIT, $0-8
@@ -9840,14 +10212,14 @@ TEXT ·neonFloat64CountFromRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l482
-l481:
+	BLT l498
+l497:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $8, R10
-	BLT l484
-l483:
+	BLT l500
+l499:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.D2]
 	ADD R3<<3, R4, R1
@@ -9880,11 +10252,11 @@ l483:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l483
-l484:
+	BGE l499
+l500:
 	CMP $2, R10
-	BLT l486
-l485:
+	BLT l502
+l501:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.D2]
 	ADD R3<<3, R4, R1
@@ -9899,11 +10271,11 @@ l485:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l485
-l486:
+	BGE l501
+l502:
 	CMP $1, R10
-	BLT l488
-l487:
+	BLT l504
+l503:
 	FMOVQ 32(R2), F1
 	VLD1R (R6), [V2.D2]
 	ADD R3<<3, R4, R1
@@ -9920,8 +10292,8 @@ l487:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l487
-l488:
+	BGE l503
+l504:
 	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
 	FMOVD 0(R7), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -9932,8 +10304,8 @@ l488:
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l481
-l482:
+	BGE l497
+l498:
 	RET
 
 TEXT ·neonFloat64CountFromColumns(SB), NOSPLIT, $0-8
@@ -9946,13 +10318,13 @@ TEXT ·neonFloat64CountFromColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l490
-l489:
+	BLT l506
+l505:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l492
-l491:
+	BLT l508
+l507:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F1
@@ -10003,11 +10375,11 @@ l491:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l491
-l492:
+	BGE l507
+l508:
 	CMP $2, R10
-	BLT l494
-l493:
+	BLT l510
+l509:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R6, R1
 	FMOVQ 0(R1), F1
@@ -10028,11 +10400,11 @@ l493:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l493
-l494:
+	BGE l509
+l510:
 	CMP $1, R10
-	BLT l496
-l495:
+	BLT l512
+l511:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R6, R1
 	VLD1R (R1), [V1.D2]
@@ -10053,13 +10425,13 @@ l495:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l495
-l496:
+	BGE l511
+l512:
 	ADD R8<<3, R4, R4
 	SUB $1, R9
 	CMP $1, R9
-	BGE l489
-l490:
+	BGE l505
+l506:
 	RET
 
 TEXT ·neonFloat64ExcessRows(SB), NOSPLIT, $0-8
@@ -10072,13 +10444,13 @@ TEXT ·neonFloat64ExcessRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l498
-l497:
+	BLT l514
+l513:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l500
-l499:
+	BLT l516
+l515:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -10107,11 +10479,11 @@ l499:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l499
-l500:
+	BGE l515
+l516:
 	CMP $2, R10
-	BLT l502
-l501:
+	BLT l518
+l517:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -10125,11 +10497,11 @@ l501:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l501
-l502:
+	BGE l517
+l518:
 	CMP $1, R10
-	BLT l504
-l503:
+	BLT l520
+l519:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -10143,16 +10515,16 @@ l503:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l503
-l504:
+	BGE l519
+l520:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD $8, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l497
-l498:
+	BGE l513
+l514:
 	RET
 
 TEXT ·neonFloat64ExcessColumns(SB), NOSPLIT, $0-8
@@ -10165,13 +10537,13 @@ TEXT ·neonFloat64ExcessColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l506
-l505:
+	BLT l522
+l521:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l508
-l507:
+	BLT l524
+l523:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -10208,11 +10580,11 @@ l507:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l507
-l508:
+	BGE l523
+l524:
 	CMP $2, R10
-	BLT l510
-l509:
+	BLT l526
+l525:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -10228,11 +10600,11 @@ l509:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l509
-l510:
+	BGE l525
+l526:
 	CMP $1, R10
-	BLT l512
-l511:
+	BLT l528
+l527:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -10248,14 +10620,14 @@ l511:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l511
-l512:
+	BGE l527
+l528:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l505
-l506:
+	BGE l521
+l522:
 	RET
 
 TEXT ·neonFloat64KeptRows(SB), NOSPLIT, $0-8
@@ -10268,13 +10640,13 @@ TEXT ·neonFloat64KeptRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l514
-l513:
+	BLT l530
+l529:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l516
-l515:
+	BLT l532
+l531:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10317,11 +10689,11 @@ l515:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l515
-l516:
+	BGE l531
+l532:
 	CMP $2, R10
-	BLT l518
-l517:
+	BLT l534
+l533:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10340,11 +10712,11 @@ l517:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l517
-l518:
+	BGE l533
+l534:
 	CMP $1, R10
-	BLT l520
-l519:
+	BLT l536
+l535:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10363,16 +10735,16 @@ l519:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l519
-l520:
+	BGE l535
+l536:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l513
-l514:
+	BGE l529
+l530:
 	RET
 
 TEXT ·neonFloat64KeptColumns(SB), NOSPLIT, $0-8
@@ -10385,13 +10757,13 @@ TEXT ·neonFloat64KeptColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l522
-l521:
+	BLT l538
+l537:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l524
-l523:
+	BLT l540
+l539:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10438,11 +10810,11 @@ l523:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l523
-l524:
+	BGE l539
+l540:
 	CMP $2, R10
-	BLT l526
-l525:
+	BLT l542
+l541:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10462,11 +10834,11 @@ l525:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l525
-l526:
+	BGE l541
+l542:
 	CMP $1, R10
-	BLT l528
-l527:
+	BLT l544
+l543:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10486,15 +10858,15 @@ l527:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l527
-l528:
+	BGE l543
+l544:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	SUB $1, R9
 	CMP $1, R9
-	BGE l521
-l522:
+	BGE l537
+l538:
 	RET
 
 TEXT ·neonFloat64KeptSumRows(SB), NOSPLIT, $0-8
@@ -10507,14 +10879,14 @@ TEXT ·neonFloat64KeptSumRows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l530
-l529:
+	BLT l546
+l545:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	CMP $8, R10
-	BLT l532
-l531:
+	BLT l548
+l547:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F1
 	FMOVQ 16(R1), F2
@@ -10556,11 +10928,11 @@ l531:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l531
-l532:
+	BGE l547
+l548:
 	CMP $2, R10
-	BLT l534
-l533:
+	BLT l550
+l549:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F1
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -10578,11 +10950,11 @@ l533:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l533
-l534:
+	BGE l549
+l550:
 	CMP $1, R10
-	BLT l536
-l535:
+	BLT l552
+l551:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V1.D2]
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -10602,8 +10974,8 @@ l535:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l535
-l536:
+	BGE l551
+l552:
 	WORD $0x6e60d400 // faddp v0.2d, v0.2d, v0.2d
 	FMOVD 0(R7), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -10614,8 +10986,8 @@ l536:
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l529
-l530:
+	BGE l545
+l546:
 	RET
 
 TEXT ·neonFloat64KeptSumColumns(SB), NOSPLIT, $0-8
@@ -10628,13 +11000,13 @@ TEXT ·neonFloat64KeptSumColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l538
-l537:
+	BLT l554
+l553:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l540
-l539:
+	BLT l556
+l555:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -10690,11 +11062,11 @@ l539:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l539
-l540:
+	BGE l555
+l556:
 	CMP $2, R10
-	BLT l542
-l541:
+	BLT l558
+l557:
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10717,11 +11089,11 @@ l541:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l541
-l542:
+	BGE l557
+l558:
 	CMP $1, R10
-	BLT l544
-l543:
+	BLT l560
+l559:
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -10744,14 +11116,14 @@ l543:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l543
-l544:
+	BGE l559
+l560:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	SUB $1, R9
 	CMP $1, R9
-	BGE l537
-l538:
+	BGE l553
+l554:
 	RET
 
 TEXT ·neonFloat64GELURows(SB), NOSPLIT, $0-8
@@ -10762,1264 +11134,11 @@ TEXT ·neonFloat64GELURows(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l546
-l545:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l548
-l547:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 640(R2), F4
-	FMOVQ 640(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 448(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 656(R2), F12
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 752(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 768(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 784(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 800(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 816(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 832(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 848(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 864(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 880(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 896(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 912(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 928(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 944(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 960(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 976(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 992(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 1008(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 1024(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
-	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
-	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
-	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l547
-l548:
-	CMP $2, R8
-	BLT l550
-l549:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l549
-l550:
-	CMP $1, R8
-	BLT l552
-l551:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVD F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l551
-l552:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l545
-l546:
-	RET
-
-TEXT ·neonFloat64GELUColumns(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l554
-l553:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l556
-l555:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
-	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
-	FMOVQ 640(R2), F4
-	FMOVQ 640(R2), F5
-	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
-	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
-	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
-	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
-	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
-	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
-	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
-	FMOVQ 448(R2), F5
-	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
-	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
-	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
-	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
-	FMOVQ 656(R2), F12
-	FMOVQ 672(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 688(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 704(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 720(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 736(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 752(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 768(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 784(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 800(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 816(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 832(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 848(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 864(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 880(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 896(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 912(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 928(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 944(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 960(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 976(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	FMOVQ 992(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
-	FMOVQ 1008(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
-	VMOV V12.B16, V9.B16
-	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
-	VMOV V12.B16, V10.B16
-	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
-	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
-	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
-	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
-	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
-	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
-	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
-	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
-	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
-	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
-	FMOVQ 1024(R2), F12
-	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
-	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
-	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
-	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
-	FMOVQ 48(R2), F12
-	FMOVQ 64(R2), F13
-	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
-	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
-	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
-	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
-	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
-	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
-	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
-	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
-	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
-	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
-	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
-	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
-	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
-	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
-	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
-	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
-	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
-	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
-	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
-	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
-	FMOVQ 80(R2), F16
-	FMOVQ 96(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 112(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 128(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 144(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 160(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 176(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 192(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 208(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 224(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V19.B16
-	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
-	VMOV V17.B16, V20.B16
-	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 240(R2), F16
-	VMOV V16.B16, V21.B16
-	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
-	VMOV V16.B16, V18.B16
-	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
-	VMOV V16.B16, V19.B16
-	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 256(R2), F17
-	VMOV V17.B16, V20.B16
-	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
-	VMOV V17.B16, V21.B16
-	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
-	VMOV V17.B16, V18.B16
-	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	FMOVQ 272(R2), F16
-	VMOV V16.B16, V19.B16
-	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
-	VMOV V16.B16, V20.B16
-	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
-	VMOV V16.B16, V21.B16
-	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
-	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
-	FMOVQ 32(R2), F17
-	VMOV V17.B16, V18.B16
-	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
-	VMOV V17.B16, V8.B16
-	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
-	VMOV V17.B16, V9.B16
-	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
-	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
-	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
-	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
-	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
-	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
-	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
-	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
-	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
-	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F9, 0(R1)
-	FMOVQ F10, 16(R1)
-	FMOVQ F11, 32(R1)
-	FMOVQ F8, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l555
-l556:
-	CMP $2, R8
-	BLT l558
-l557:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F2, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l557
-l558:
-	CMP $1, R8
-	BLT l560
-l559:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
-	FMOVQ 640(R2), F1
-	FMOVQ 640(R2), F2
-	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
-	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
-	FMOVQ 448(R2), F2
-	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
-	FMOVQ 656(R2), F3
-	FMOVQ 672(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 688(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 704(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 720(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 736(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 752(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 768(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 784(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 800(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 816(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 832(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 848(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 864(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 880(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 896(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 912(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 928(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 944(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 960(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 976(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	FMOVQ 992(R2), F4
-	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
-	FMOVQ 1008(R2), F3
-	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
-	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
-	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
-	FMOVQ 1024(R2), F3
-	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
-	FMOVQ 48(R2), F3
-	FMOVQ 64(R2), F4
-	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
-	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
-	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
-	FMOVQ 80(R2), F4
-	FMOVQ 96(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 112(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 128(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 144(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 160(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 176(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 192(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 208(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 224(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 240(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 256(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	FMOVQ 272(R2), F4
-	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
-	FMOVQ 32(R2), F5
-	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
-	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
-	ADD R3<<3, R5, R1
-	FMOVD F2, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l559
-l560:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l553
-l554:
-	RET
-
-TEXT ·neonFloat64GELUGradRows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
 	BLT l562
 l561:
-	MOVD 200(R0), R9
+	MOVD 200(R0), R8
 	MOVD $0, R3
-	CMP $8, R9
+	CMP $8, R8
 	BLT l564
 l563:
 	ADD R3<<3, R4, R1
@@ -12373,54 +11492,35 @@ l563:
 	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
 	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
 	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
-	FMOVQ 1040(R2), F12
-	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
-	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
-	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
-	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
-	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
-	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
-	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
-	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
 	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
-	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
-	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
-	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
 	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
 	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
+	SUB $8, R8
+	CMP $8, R8
 	BGE l563
 l564:
-	CMP $2, R9
+	CMP $2, R8
 	BLT l566
 l565:
 	ADD R3<<3, R4, R1
@@ -12519,27 +11619,20 @@ l565:
 	FMOVQ 32(R2), F5
 	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
 	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 1040(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
+	FMOVQ F2, 0(R1)
 	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
+	SUB $2, R8
+	CMP $2, R8
 	BGE l565
 l566:
-	CMP $1, R9
+	CMP $1, R8
 	BLT l568
 l567:
 	ADD R3<<3, R4, R1
@@ -12638,36 +11731,654 @@ l567:
 	FMOVQ 32(R2), F5
 	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
 	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
-	FMOVQ 1040(R2), F3
-	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
-	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
+	FMOVD F2, 0(R1)
 	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l567
-l568:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
+	BGE l567
+l568:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
 	BGE l561
 l562:
 	RET
 
-TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64GELUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l570
+l569:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l572
+l571:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	WORD $0x6e6adca5 // fmul v5.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc6 // fmul v6.2d, v6.2d, v8.2d
+	WORD $0x6e69dce7 // fmul v7.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc84 // fmul v4.2d, v4.2d, v11.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e60cca9 // fmla v9.2d, v5.2d, v0.2d
+	WORD $0x4e61ccca // fmla v10.2d, v6.2d, v1.2d
+	WORD $0x4e62cceb // fmla v11.2d, v7.2d, v2.2d
+	WORD $0x4e63cc88 // fmla v8.2d, v4.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F9, 0(R1)
+	FMOVQ F10, 16(R1)
+	FMOVQ F11, 32(R1)
+	FMOVQ F8, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l571
+l572:
+	CMP $2, R8
+	BLT l574
+l573:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F2, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l573
+l574:
+	CMP $1, R8
+	BLT l576
+l575:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	WORD $0x6e62dc21 // fmul v1.2d, v1.2d, v2.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e60cc22 // fmla v2.2d, v1.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F2, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l575
+l576:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l569
+l570:
+	RET
+
+TEXT ·neonFloat64GELUGradRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -12676,13 +12387,13 @@ TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l570
-l569:
+	BLT l578
+l577:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l572
-l571:
+	BLT l580
+l579:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -13079,11 +12790,11 @@ l571:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l571
-l572:
+	BGE l579
+l580:
 	CMP $2, R9
-	BLT l574
-l573:
+	BLT l582
+l581:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -13198,11 +12909,11 @@ l573:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l573
-l574:
+	BGE l581
+l582:
 	CMP $1, R9
-	BLT l576
-l575:
+	BLT l584
+l583:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -13317,361 +13028,6 @@ l575:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l575
-l576:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l569
-l570:
-	RET
-
-TEXT ·neonFloat64SwiGLURows(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l578
-l577:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l580
-l579:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
-	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
-	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
-	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
-	FMOVQ 624(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
-	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
-	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
-	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
-	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
-	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
-	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
-	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
-	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
-	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
-	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
-	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
-	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
-	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
-	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
-	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l579
-l580:
-	CMP $2, R9
-	BLT l582
-l581:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l581
-l582:
-	CMP $1, R9
-	BLT l584
-l583:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
 	BGE l583
 l584:
 	ADD R7<<3, R4, R4
@@ -13683,7 +13039,7 @@ l584:
 l578:
 	RET
 
-TEXT ·neonFloat64SwiGLUColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64GELUGradColumns(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -13710,183 +13066,383 @@ l587:
 	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
 	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
 	FMOVQ 624(R2), F4
-	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
-	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
-	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
-	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
-	FMOVQ 288(R2), F8
-	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
-	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
-	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
-	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
-	FMOVQ 48(R2), F8
-	FMOVQ 64(R2), F9
-	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
-	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
-	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
-	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
-	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
-	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
-	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
-	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
-	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
-	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
-	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
-	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
-	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
-	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
-	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
-	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
-	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
-	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
-	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
-	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
-	FMOVQ 80(R2), F12
-	FMOVQ 96(R2), F13
+	WORD $0x4e60f480 // fmax v0.2d, v4.2d, v0.2d
+	WORD $0x4e61f481 // fmax v1.2d, v4.2d, v1.2d
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63f483 // fmax v3.2d, v4.2d, v3.2d
+	FMOVQ 640(R2), F4
+	FMOVQ 640(R2), F5
+	WORD $0x4ee0d4a6 // fsub v6.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4a7 // fsub v7.2d, v5.2d, v1.2d
+	WORD $0x4ee2d4a8 // fsub v8.2d, v5.2d, v2.2d
+	WORD $0x4ee3d4a5 // fsub v5.2d, v5.2d, v3.2d
+	WORD $0x6e66fc86 // fdiv v6.2d, v4.2d, v6.2d
+	WORD $0x6e67fc87 // fdiv v7.2d, v4.2d, v7.2d
+	WORD $0x6e68fc88 // fdiv v8.2d, v4.2d, v8.2d
+	WORD $0x6e65fc84 // fdiv v4.2d, v4.2d, v5.2d
+	FMOVQ 448(R2), F5
+	WORD $0x4ee5d4c9 // fsub v9.2d, v6.2d, v5.2d
+	WORD $0x4ee5d4ea // fsub v10.2d, v7.2d, v5.2d
+	WORD $0x4ee5d50b // fsub v11.2d, v8.2d, v5.2d
+	WORD $0x4ee5d485 // fsub v5.2d, v4.2d, v5.2d
+	FMOVQ 656(R2), F12
+	FMOVQ 672(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	WORD $0x4e69cd8e // fmla v14.2d, v12.2d, v9.2d
 	VMOV V13.B16, V15.B16
-	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	WORD $0x4e6acd8f // fmla v15.2d, v12.2d, v10.2d
 	VMOV V13.B16, V16.B16
-	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 112(R2), F12
+	WORD $0x4e6bcd90 // fmla v16.2d, v12.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 688(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
 	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 128(R2), F13
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 704(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
 	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 144(R2), F12
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 720(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
 	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 160(R2), F13
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 736(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
 	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 176(R2), F12
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 752(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
 	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 192(R2), F13
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 768(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
 	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 208(R2), F12
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 784(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
 	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 224(R2), F13
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 800(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
 	VMOV V13.B16, V15.B16
-	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
 	VMOV V13.B16, V16.B16
-	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 240(R2), F12
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 816(R2), F12
 	VMOV V12.B16, V17.B16
-	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
 	VMOV V12.B16, V14.B16
-	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
 	VMOV V12.B16, V15.B16
-	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 256(R2), F13
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 832(R2), F13
 	VMOV V13.B16, V16.B16
-	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
 	VMOV V13.B16, V17.B16
-	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
 	VMOV V13.B16, V14.B16
-	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	FMOVQ 272(R2), F12
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 848(R2), F12
 	VMOV V12.B16, V15.B16
-	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
 	VMOV V12.B16, V16.B16
-	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
 	VMOV V12.B16, V17.B16
-	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
-	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
-	FMOVQ 32(R2), F13
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 864(R2), F13
 	VMOV V13.B16, V14.B16
-	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
-	VMOV V13.B16, V0.B16
-	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
-	VMOV V13.B16, V1.B16
-	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
-	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
-	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
-	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
-	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
-	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
-	FMOVQ 32(R2), F8
-	FMOVQ 32(R2), F9
-	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
-	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
-	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
-	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
-	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
-	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
-	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
-	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
-	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
-	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
-	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	WORD $0x6f00e408 // movi v8.2d, #0x0
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 880(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 896(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 912(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 928(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 944(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e6acdee // fmla v14.2d, v15.2d, v10.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e6bce0f // fmla v15.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 960(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e69ce30 // fmla v16.2d, v17.2d, v9.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e6acdd1 // fmla v17.2d, v14.2d, v10.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e6bcdee // fmla v14.2d, v15.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 976(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e69ce0f // fmla v15.2d, v16.2d, v9.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e6ace30 // fmla v16.2d, v17.2d, v10.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e6bcdd1 // fmla v17.2d, v14.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	FMOVQ 992(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e69cdee // fmla v14.2d, v15.2d, v9.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e6ace0f // fmla v15.2d, v16.2d, v10.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	WORD $0x4e65cd8d // fmla v13.2d, v12.2d, v5.2d
+	FMOVQ 1008(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e69cdd1 // fmla v17.2d, v14.2d, v9.2d
+	VMOV V12.B16, V9.B16
+	WORD $0x4e6acde9 // fmla v9.2d, v15.2d, v10.2d
+	VMOV V12.B16, V10.B16
+	WORD $0x4e6bce0a // fmla v10.2d, v16.2d, v11.2d
+	WORD $0x4e65cdac // fmla v12.2d, v13.2d, v5.2d
+	WORD $0x6e66de25 // fmul v5.2d, v17.2d, v6.2d
+	WORD $0x6e67dd26 // fmul v6.2d, v9.2d, v7.2d
+	WORD $0x6e68dd47 // fmul v7.2d, v10.2d, v8.2d
+	WORD $0x6e64dd84 // fmul v4.2d, v12.2d, v4.2d
+	WORD $0x6e60dc08 // fmul v8.2d, v0.2d, v0.2d
+	WORD $0x6e61dc29 // fmul v9.2d, v1.2d, v1.2d
+	WORD $0x6e62dc4a // fmul v10.2d, v2.2d, v2.2d
+	WORD $0x6e63dc6b // fmul v11.2d, v3.2d, v3.2d
+	FMOVQ 1024(R2), F12
+	WORD $0x6e6cdd08 // fmul v8.2d, v8.2d, v12.2d
+	WORD $0x6e6cdd29 // fmul v9.2d, v9.2d, v12.2d
+	WORD $0x6e6cdd4a // fmul v10.2d, v10.2d, v12.2d
+	WORD $0x6e6cdd6b // fmul v11.2d, v11.2d, v12.2d
+	FMOVQ 48(R2), F12
+	FMOVQ 64(R2), F13
+	WORD $0x4e68f5a8 // fmax v8.2d, v13.2d, v8.2d
+	WORD $0x4e69f5a9 // fmax v9.2d, v13.2d, v9.2d
+	WORD $0x4e6af5aa // fmax v10.2d, v13.2d, v10.2d
+	WORD $0x4e6bf5ab // fmax v11.2d, v13.2d, v11.2d
+	WORD $0x4e6cd50d // fadd v13.2d, v8.2d, v12.2d
+	WORD $0x4e6cd52e // fadd v14.2d, v9.2d, v12.2d
+	WORD $0x4e6cd54f // fadd v15.2d, v10.2d, v12.2d
+	WORD $0x4e6cd570 // fadd v16.2d, v11.2d, v12.2d
+	WORD $0x4eecd5b1 // fsub v17.2d, v13.2d, v12.2d
+	WORD $0x4eecd5d2 // fsub v18.2d, v14.2d, v12.2d
+	WORD $0x4eecd5f3 // fsub v19.2d, v15.2d, v12.2d
+	WORD $0x4eecd60c // fsub v12.2d, v16.2d, v12.2d
+	WORD $0x4ef1d508 // fsub v8.2d, v8.2d, v17.2d
+	WORD $0x4ef2d529 // fsub v9.2d, v9.2d, v18.2d
+	WORD $0x4ef3d54a // fsub v10.2d, v10.2d, v19.2d
+	WORD $0x4eecd56b // fsub v11.2d, v11.2d, v12.2d
+	WORD $0x4f7455ac // shl v12.2d, v13.2d, #52
+	WORD $0x4f7455cd // shl v13.2d, v14.2d, #52
+	WORD $0x4f7455ee // shl v14.2d, v15.2d, #52
+	WORD $0x4f74560f // shl v15.2d, v16.2d, #52
+	FMOVQ 80(R2), F16
+	FMOVQ 96(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce12 // fmla v18.2d, v16.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce13 // fmla v19.2d, v16.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6ace14 // fmla v20.2d, v16.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 112(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 128(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 144(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 160(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 176(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 192(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 208(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 224(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V19.B16
+	WORD $0x4e69ce93 // fmla v19.2d, v20.2d, v9.2d
+	VMOV V17.B16, V20.B16
+	WORD $0x4e6aceb4 // fmla v20.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 240(R2), F16
+	VMOV V16.B16, V21.B16
+	WORD $0x4e68ce55 // fmla v21.2d, v18.2d, v8.2d
+	VMOV V16.B16, V18.B16
+	WORD $0x4e69ce72 // fmla v18.2d, v19.2d, v9.2d
+	VMOV V16.B16, V19.B16
+	WORD $0x4e6ace93 // fmla v19.2d, v20.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 256(R2), F17
+	VMOV V17.B16, V20.B16
+	WORD $0x4e68ceb4 // fmla v20.2d, v21.2d, v8.2d
+	VMOV V17.B16, V21.B16
+	WORD $0x4e69ce55 // fmla v21.2d, v18.2d, v9.2d
+	VMOV V17.B16, V18.B16
+	WORD $0x4e6ace72 // fmla v18.2d, v19.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	FMOVQ 272(R2), F16
+	VMOV V16.B16, V19.B16
+	WORD $0x4e68ce93 // fmla v19.2d, v20.2d, v8.2d
+	VMOV V16.B16, V20.B16
+	WORD $0x4e69ceb4 // fmla v20.2d, v21.2d, v9.2d
+	VMOV V16.B16, V21.B16
+	WORD $0x4e6ace55 // fmla v21.2d, v18.2d, v10.2d
+	WORD $0x4e6bce30 // fmla v16.2d, v17.2d, v11.2d
+	FMOVQ 32(R2), F17
+	VMOV V17.B16, V18.B16
+	WORD $0x4e68ce72 // fmla v18.2d, v19.2d, v8.2d
+	VMOV V17.B16, V8.B16
+	WORD $0x4e69ce88 // fmla v8.2d, v20.2d, v9.2d
+	VMOV V17.B16, V9.B16
+	WORD $0x4e6acea9 // fmla v9.2d, v21.2d, v10.2d
+	WORD $0x4e6bce11 // fmla v17.2d, v16.2d, v11.2d
+	WORD $0x6e6cde4a // fmul v10.2d, v18.2d, v12.2d
+	WORD $0x6e6ddd08 // fmul v8.2d, v8.2d, v13.2d
+	WORD $0x6e6edd29 // fmul v9.2d, v9.2d, v14.2d
+	WORD $0x6e6fde2b // fmul v11.2d, v17.2d, v15.2d
+	FMOVQ 1040(R2), F12
+	WORD $0x4e6ccc05 // fmla v5.2d, v0.2d, v12.2d
+	WORD $0x4e6ccc26 // fmla v6.2d, v1.2d, v12.2d
+	WORD $0x4e6ccc47 // fmla v7.2d, v2.2d, v12.2d
+	WORD $0x4e6ccc64 // fmla v4.2d, v3.2d, v12.2d
+	WORD $0x6e6adca0 // fmul v0.2d, v5.2d, v10.2d
+	WORD $0x6e68dcc1 // fmul v1.2d, v6.2d, v8.2d
+	WORD $0x6e69dce2 // fmul v2.2d, v7.2d, v9.2d
+	WORD $0x6e6bdc83 // fmul v3.2d, v4.2d, v11.2d
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F9
-	FMOVQ 16(R1), F10
-	FMOVQ 32(R1), F11
-	FMOVQ 48(R1), F12
-	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
-	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
-	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
-	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
-	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
-	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
-	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
-	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee0d52a // fsub v10.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52b // fsub v11.2d, v9.2d, v1.2d
+	WORD $0x4ee2d52c // fsub v12.2d, v9.2d, v2.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e601d44 // bsl v4.16b, v10.16b, v0.16b
+	WORD $0x6e611d65 // bsl v5.16b, v11.16b, v1.16b
+	WORD $0x6e621d86 // bsl v6.16b, v12.16b, v2.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
-	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
-	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
-	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -13905,57 +13461,110 @@ l589:
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
 	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F3
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -13971,57 +13580,110 @@ l591:
 	FMOVQ 304(R2), F1
 	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	FMOVQ 624(R2), F1
-	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
-	FMOVQ 288(R2), F2
-	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
-	FMOVQ 48(R2), F2
-	FMOVQ 64(R2), F3
-	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
-	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
-	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
-	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
-	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
-	FMOVQ 80(R2), F3
-	FMOVQ 96(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 112(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 128(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 144(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 160(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 176(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 192(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 208(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 224(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 240(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 256(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	FMOVQ 272(R2), F3
-	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
-	FMOVQ 32(R2), F4
-	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
-	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
-	FMOVQ 32(R2), F2
-	FMOVQ 32(R2), F3
-	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
-	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	WORD $0x6f00e402 // movi v2.2d, #0x0
+	WORD $0x4e60f420 // fmax v0.2d, v1.2d, v0.2d
+	FMOVQ 640(R2), F1
+	FMOVQ 640(R2), F2
+	WORD $0x4ee0d442 // fsub v2.2d, v2.2d, v0.2d
+	WORD $0x6e62fc21 // fdiv v1.2d, v1.2d, v2.2d
+	FMOVQ 448(R2), F2
+	WORD $0x4ee2d422 // fsub v2.2d, v1.2d, v2.2d
+	FMOVQ 656(R2), F3
+	FMOVQ 672(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 688(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 704(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 720(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 736(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 752(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 768(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 784(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 800(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 816(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 832(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 848(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 864(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 880(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 896(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 912(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 928(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 944(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 960(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 976(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	FMOVQ 992(R2), F4
+	WORD $0x4e62cc64 // fmla v4.2d, v3.2d, v2.2d
+	FMOVQ 1008(R2), F3
+	WORD $0x4e62cc83 // fmla v3.2d, v4.2d, v2.2d
+	WORD $0x6e61dc61 // fmul v1.2d, v3.2d, v1.2d
+	WORD $0x6e60dc02 // fmul v2.2d, v0.2d, v0.2d
+	FMOVQ 1024(R2), F3
+	WORD $0x6e63dc42 // fmul v2.2d, v2.2d, v3.2d
+	FMOVQ 48(R2), F3
+	FMOVQ 64(R2), F4
+	WORD $0x4e62f482 // fmax v2.2d, v4.2d, v2.2d
+	WORD $0x4e63d444 // fadd v4.2d, v2.2d, v3.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	WORD $0x4ee3d442 // fsub v2.2d, v2.2d, v3.2d
+	WORD $0x4f745483 // shl v3.2d, v4.2d, #52
+	FMOVQ 80(R2), F4
+	FMOVQ 96(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 112(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 128(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 144(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 160(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 176(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 192(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 208(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 224(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 240(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 256(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	FMOVQ 272(R2), F4
+	WORD $0x4e62cca4 // fmla v4.2d, v5.2d, v2.2d
+	FMOVQ 32(R2), F5
+	WORD $0x4e62cc85 // fmla v5.2d, v4.2d, v2.2d
+	WORD $0x6e63dca2 // fmul v2.2d, v5.2d, v3.2d
+	FMOVQ 1040(R2), F3
+	WORD $0x4e63cc01 // fmla v1.2d, v0.2d, v3.2d
+	WORD $0x6e62dc20 // fmul v0.2d, v1.2d, v2.2d
 	ADD R3<<3, R4, R1
-	VLD1R (R1), [V3.D2]
-	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
-	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -14038,21 +13700,20 @@ l592:
 l586:
 	RET
 
-TEXT ·neonFloat64SwiGLUGradRows(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64SwiGLURows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
 	MOVD 24(R0), R5
-	MOVD 48(R0), R6
-	MOVD 72(R0), R7
-	MOVD 208(R0), R8
-	MOVD 192(R0), R9
-	CMP $1, R9
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
 	BLT l594
 l593:
-	MOVD 200(R0), R10
+	MOVD 200(R0), R9
 	MOVD $0, R3
-	CMP $8, R10
+	CMP $8, R9
 	BLT l596
 l595:
 	ADD R3<<3, R4, R1
@@ -14220,66 +13881,40 @@ l595:
 	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
 	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
 	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
-	FMOVQ 32(R2), F9
-	VMOV V9.B16, V13.B16
-	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
-	VMOV V9.B16, V5.B16
-	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
-	VMOV V9.B16, V6.B16
-	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
-	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
-	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
-	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
-	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
-	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
 	WORD $0x6f00e408 // movi v8.2d, #0x0
-	FMOVQ 32(R2), F9
-	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
-	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
-	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
-	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
-	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
-	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
-	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
-	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
-	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
-	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
-	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
-	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
-	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
-	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
-	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
 	ADD R3<<3, R6, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R7, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
 	FMOVQ F2, 32(R1)
 	FMOVQ F3, 48(R1)
 	ADD $8, R3
-	SUB $8, R10
-	CMP $8, R10
+	SUB $8, R9
+	CMP $8, R9
 	BGE l595
 l596:
-	CMP $2, R10
+	CMP $2, R9
 	BLT l598
 l597:
 	ADD R3<<3, R4, R1
@@ -14330,30 +13965,22 @@ l597:
 	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
 	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
 	ADD R3<<3, R6, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
-	SUB $2, R10
-	CMP $2, R10
+	SUB $2, R9
+	CMP $2, R9
 	BGE l597
 l598:
-	CMP $1, R10
+	CMP $1, R9
 	BLT l600
 l599:
 	ADD R3<<3, R4, R1
@@ -14404,40 +14031,386 @@ l599:
 	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
 	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
 	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
-	FMOVQ 32(R2), F3
-	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
-	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
 	WORD $0x6f00e402 // movi v2.2d, #0x0
-	FMOVQ 32(R2), F3
-	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
 	ADD R3<<3, R6, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R7, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
-	SUB $1, R10
-	CMP $1, R10
-	BGE l599
-l600:
-	ADD R8<<3, R4, R4
-	ADD R8<<3, R5, R5
-	ADD R8<<3, R6, R6
-	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
+	BGE l599
+l600:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
 	BGE l593
 l594:
 	RET
 
-TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64SwiGLUColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l602
+l601:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l604
+l603:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F9
+	FMOVQ 16(R1), F10
+	FMOVQ 32(R1), F11
+	FMOVQ 48(R1), F12
+	WORD $0x4e69f509 // fmax v9.2d, v8.2d, v9.2d
+	WORD $0x4e6af50a // fmax v10.2d, v8.2d, v10.2d
+	WORD $0x4e6bf50b // fmax v11.2d, v8.2d, v11.2d
+	WORD $0x4e6cf508 // fmax v8.2d, v8.2d, v12.2d
+	WORD $0x4e65cc49 // fmla v9.2d, v2.2d, v5.2d
+	WORD $0x4e66cc0a // fmla v10.2d, v0.2d, v6.2d
+	WORD $0x4e67cc2b // fmla v11.2d, v1.2d, v7.2d
+	WORD $0x4e64cc68 // fmla v8.2d, v3.2d, v4.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dd20 // fmul v0.2d, v9.2d, v0.2d
+	WORD $0x6e61dd41 // fmul v1.2d, v10.2d, v1.2d
+	WORD $0x6e62dd62 // fmul v2.2d, v11.2d, v2.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l603
+l604:
+	CMP $2, R9
+	BLT l606
+l605:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F3
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l605
+l606:
+	CMP $1, R9
+	BLT l608
+l607:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V3.D2]
+	WORD $0x4e63f442 // fmax v2.2d, v2.2d, v3.2d
+	WORD $0x4e61cc02 // fmla v2.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l607
+l608:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l601
+l602:
+	RET
+
+TEXT ·neonFloat64SwiGLUGradRows(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -14447,13 +14420,13 @@ TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l602
-l601:
+	BLT l610
+l609:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l604
-l603:
+	BLT l612
+l611:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14676,11 +14649,11 @@ l603:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l603
-l604:
+	BGE l611
+l612:
 	CMP $2, R10
-	BLT l606
-l605:
+	BLT l614
+l613:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14750,11 +14723,11 @@ l605:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l605
-l606:
+	BGE l613
+l614:
 	CMP $1, R10
-	BLT l608
-l607:
+	BLT l616
+l615:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14824,16 +14797,415 @@ l607:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l607
-l608:
+	BGE l615
+l616:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l601
-l602:
+	BGE l609
+l610:
+	RET
+
+TEXT ·neonFloat64SwiGLUGradColumns(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 48(R0), R6
+	MOVD 72(R0), R7
+	MOVD 208(R0), R8
+	MOVD 192(R0), R9
+	CMP $1, R9
+	BLT l618
+l617:
+	MOVD 200(R0), R10
+	MOVD $0, R3
+	CMP $8, R10
+	BLT l620
+l619:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	FMOVQ 304(R2), F4
+	WORD $0x4ea41c00 // orr v0.16b, v0.16b, v4.16b
+	WORD $0x4ea41c21 // orr v1.16b, v1.16b, v4.16b
+	WORD $0x4ea41c42 // orr v2.16b, v2.16b, v4.16b
+	WORD $0x4ea41c63 // orr v3.16b, v3.16b, v4.16b
+	FMOVQ 624(R2), F4
+	WORD $0x4e60f485 // fmax v5.2d, v4.2d, v0.2d
+	WORD $0x4e61f486 // fmax v6.2d, v4.2d, v1.2d
+	WORD $0x4e62f487 // fmax v7.2d, v4.2d, v2.2d
+	WORD $0x4e63f484 // fmax v4.2d, v4.2d, v3.2d
+	FMOVQ 288(R2), F8
+	WORD $0x6e68dc00 // fmul v0.2d, v0.2d, v8.2d
+	WORD $0x6e68dc21 // fmul v1.2d, v1.2d, v8.2d
+	WORD $0x6e68dc42 // fmul v2.2d, v2.2d, v8.2d
+	WORD $0x6e68dc63 // fmul v3.2d, v3.2d, v8.2d
+	FMOVQ 48(R2), F8
+	FMOVQ 64(R2), F9
+	WORD $0x4e60f520 // fmax v0.2d, v9.2d, v0.2d
+	WORD $0x4e61f521 // fmax v1.2d, v9.2d, v1.2d
+	WORD $0x4e62f522 // fmax v2.2d, v9.2d, v2.2d
+	WORD $0x4e63f523 // fmax v3.2d, v9.2d, v3.2d
+	WORD $0x4e68d409 // fadd v9.2d, v0.2d, v8.2d
+	WORD $0x4e68d42a // fadd v10.2d, v1.2d, v8.2d
+	WORD $0x4e68d44b // fadd v11.2d, v2.2d, v8.2d
+	WORD $0x4e68d46c // fadd v12.2d, v3.2d, v8.2d
+	WORD $0x4ee8d52d // fsub v13.2d, v9.2d, v8.2d
+	WORD $0x4ee8d54e // fsub v14.2d, v10.2d, v8.2d
+	WORD $0x4ee8d56f // fsub v15.2d, v11.2d, v8.2d
+	WORD $0x4ee8d588 // fsub v8.2d, v12.2d, v8.2d
+	WORD $0x4eedd400 // fsub v0.2d, v0.2d, v13.2d
+	WORD $0x4eeed421 // fsub v1.2d, v1.2d, v14.2d
+	WORD $0x4eefd442 // fsub v2.2d, v2.2d, v15.2d
+	WORD $0x4ee8d463 // fsub v3.2d, v3.2d, v8.2d
+	WORD $0x4f745528 // shl v8.2d, v9.2d, #52
+	WORD $0x4f745549 // shl v9.2d, v10.2d, #52
+	WORD $0x4f74556a // shl v10.2d, v11.2d, #52
+	WORD $0x4f74558b // shl v11.2d, v12.2d, #52
+	FMOVQ 80(R2), F12
+	FMOVQ 96(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cd8e // fmla v14.2d, v12.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61cd8f // fmla v15.2d, v12.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62cd90 // fmla v16.2d, v12.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 112(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 128(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 144(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 160(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 176(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 192(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 208(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 224(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V15.B16
+	WORD $0x4e61ce0f // fmla v15.2d, v16.2d, v1.2d
+	VMOV V13.B16, V16.B16
+	WORD $0x4e62ce30 // fmla v16.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 240(R2), F12
+	VMOV V12.B16, V17.B16
+	WORD $0x4e60cdd1 // fmla v17.2d, v14.2d, v0.2d
+	VMOV V12.B16, V14.B16
+	WORD $0x4e61cdee // fmla v14.2d, v15.2d, v1.2d
+	VMOV V12.B16, V15.B16
+	WORD $0x4e62ce0f // fmla v15.2d, v16.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 256(R2), F13
+	VMOV V13.B16, V16.B16
+	WORD $0x4e60ce30 // fmla v16.2d, v17.2d, v0.2d
+	VMOV V13.B16, V17.B16
+	WORD $0x4e61cdd1 // fmla v17.2d, v14.2d, v1.2d
+	VMOV V13.B16, V14.B16
+	WORD $0x4e62cdee // fmla v14.2d, v15.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	FMOVQ 272(R2), F12
+	VMOV V12.B16, V15.B16
+	WORD $0x4e60ce0f // fmla v15.2d, v16.2d, v0.2d
+	VMOV V12.B16, V16.B16
+	WORD $0x4e61ce30 // fmla v16.2d, v17.2d, v1.2d
+	VMOV V12.B16, V17.B16
+	WORD $0x4e62cdd1 // fmla v17.2d, v14.2d, v2.2d
+	WORD $0x4e63cdac // fmla v12.2d, v13.2d, v3.2d
+	FMOVQ 32(R2), F13
+	VMOV V13.B16, V14.B16
+	WORD $0x4e60cdee // fmla v14.2d, v15.2d, v0.2d
+	VMOV V13.B16, V0.B16
+	WORD $0x4e61ce00 // fmla v0.2d, v16.2d, v1.2d
+	VMOV V13.B16, V1.B16
+	WORD $0x4e62ce21 // fmla v1.2d, v17.2d, v2.2d
+	WORD $0x4e63cd8d // fmla v13.2d, v12.2d, v3.2d
+	WORD $0x6e68ddc2 // fmul v2.2d, v14.2d, v8.2d
+	WORD $0x6e69dc00 // fmul v0.2d, v0.2d, v9.2d
+	WORD $0x6e6adc21 // fmul v1.2d, v1.2d, v10.2d
+	WORD $0x6e6bdda3 // fmul v3.2d, v13.2d, v11.2d
+	FMOVQ 32(R2), F8
+	FMOVQ 32(R2), F9
+	WORD $0x4e69d44a // fadd v10.2d, v2.2d, v9.2d
+	WORD $0x4e69d40b // fadd v11.2d, v0.2d, v9.2d
+	WORD $0x4e69d42c // fadd v12.2d, v1.2d, v9.2d
+	WORD $0x4e69d469 // fadd v9.2d, v3.2d, v9.2d
+	WORD $0x6e6afd0a // fdiv v10.2d, v8.2d, v10.2d
+	WORD $0x6e6bfd0b // fdiv v11.2d, v8.2d, v11.2d
+	WORD $0x6e6cfd0c // fdiv v12.2d, v8.2d, v12.2d
+	WORD $0x6e69fd08 // fdiv v8.2d, v8.2d, v9.2d
+	WORD $0x6e62dd42 // fmul v2.2d, v10.2d, v2.2d
+	WORD $0x6e60dd60 // fmul v0.2d, v11.2d, v0.2d
+	WORD $0x6e61dd81 // fmul v1.2d, v12.2d, v1.2d
+	WORD $0x6e63dd03 // fmul v3.2d, v8.2d, v3.2d
+	FMOVQ 32(R2), F9
+	VMOV V9.B16, V13.B16
+	WORD $0x4e65cd4d // fmla v13.2d, v10.2d, v5.2d
+	VMOV V9.B16, V5.B16
+	WORD $0x4e66cd65 // fmla v5.2d, v11.2d, v6.2d
+	VMOV V9.B16, V6.B16
+	WORD $0x4e67cd86 // fmla v6.2d, v12.2d, v7.2d
+	WORD $0x4e64cd09 // fmla v9.2d, v8.2d, v4.2d
+	WORD $0x6e62dda2 // fmul v2.2d, v13.2d, v2.2d
+	WORD $0x6e60dca0 // fmul v0.2d, v5.2d, v0.2d
+	WORD $0x6e61dcc1 // fmul v1.2d, v6.2d, v1.2d
+	WORD $0x6e63dd23 // fmul v3.2d, v9.2d, v3.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6f00e408 // movi v8.2d, #0x0
+	FMOVQ 32(R2), F9
+	WORD $0x4ee2d52a // fsub v10.2d, v9.2d, v2.2d
+	WORD $0x4ee0d52b // fsub v11.2d, v9.2d, v0.2d
+	WORD $0x4ee1d52c // fsub v12.2d, v9.2d, v1.2d
+	WORD $0x4ee3d529 // fsub v9.2d, v9.2d, v3.2d
+	WORD $0x6ee8e484 // fcmgt v4.2d, v4.2d, v8.2d
+	WORD $0x6ee8e4a5 // fcmgt v5.2d, v5.2d, v8.2d
+	WORD $0x6ee8e4c6 // fcmgt v6.2d, v6.2d, v8.2d
+	WORD $0x6ee8e4e7 // fcmgt v7.2d, v7.2d, v8.2d
+	WORD $0x6e621d44 // bsl v4.16b, v10.16b, v2.16b
+	WORD $0x6e601d65 // bsl v5.16b, v11.16b, v0.16b
+	WORD $0x6e611d86 // bsl v6.16b, v12.16b, v1.16b
+	WORD $0x6e631d27 // bsl v7.16b, v9.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6e60dc80 // fmul v0.2d, v4.2d, v0.2d
+	WORD $0x6e61dca1 // fmul v1.2d, v5.2d, v1.2d
+	WORD $0x6e62dcc2 // fmul v2.2d, v6.2d, v2.2d
+	WORD $0x6e63dce3 // fmul v3.2d, v7.2d, v3.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R10
+	CMP $8, R10
+	BGE l619
+l620:
+	CMP $2, R10
+	BLT l622
+l621:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R10
+	CMP $2, R10
+	BGE l621
+l622:
+	CMP $1, R10
+	BLT l624
+l623:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
+	FMOVQ 624(R2), F1
+	WORD $0x4e60f421 // fmax v1.2d, v1.2d, v0.2d
+	FMOVQ 288(R2), F2
+	WORD $0x6e62dc00 // fmul v0.2d, v0.2d, v2.2d
+	FMOVQ 48(R2), F2
+	FMOVQ 64(R2), F3
+	WORD $0x4e60f460 // fmax v0.2d, v3.2d, v0.2d
+	WORD $0x4e62d403 // fadd v3.2d, v0.2d, v2.2d
+	WORD $0x4ee2d462 // fsub v2.2d, v3.2d, v2.2d
+	WORD $0x4ee2d400 // fsub v0.2d, v0.2d, v2.2d
+	WORD $0x4f745462 // shl v2.2d, v3.2d, #52
+	FMOVQ 80(R2), F3
+	FMOVQ 96(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 112(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 128(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 144(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 160(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 176(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 192(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 208(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 224(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 240(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 256(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	FMOVQ 272(R2), F3
+	WORD $0x4e60cc83 // fmla v3.2d, v4.2d, v0.2d
+	FMOVQ 32(R2), F4
+	WORD $0x4e60cc64 // fmla v4.2d, v3.2d, v0.2d
+	WORD $0x6e62dc80 // fmul v0.2d, v4.2d, v2.2d
+	FMOVQ 32(R2), F2
+	FMOVQ 32(R2), F3
+	WORD $0x4e63d403 // fadd v3.2d, v0.2d, v3.2d
+	WORD $0x6e63fc42 // fdiv v2.2d, v2.2d, v3.2d
+	WORD $0x6e60dc40 // fmul v0.2d, v2.2d, v0.2d
+	FMOVQ 32(R2), F3
+	WORD $0x4e61cc43 // fmla v3.2d, v2.2d, v1.2d
+	WORD $0x6e60dc60 // fmul v0.2d, v3.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6f00e402 // movi v2.2d, #0x0
+	FMOVQ 32(R2), F3
+	WORD $0x4ee0d463 // fsub v3.2d, v3.2d, v0.2d
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x6e601c61 // bsl v1.16b, v3.16b, v0.16b
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6e60dc20 // fmul v0.2d, v1.2d, v0.2d
+	ADD R3<<3, R6, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R7, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R10
+	CMP $1, R10
+	BGE l623
+l624:
+	ADD R8<<3, R4, R4
+	ADD R8<<3, R5, R5
+	ADD R8<<3, R6, R6
+	ADD R8<<3, R7, R7
+	SUB $1, R9
+	CMP $1, R9
+	BGE l617
+l618:
 	RET
 
 TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
@@ -14844,13 +15216,13 @@ TEXT ·neonFloat64FunctionAbs(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l610
-l609:
+	BLT l626
+l625:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l612
-l611:
+	BLT l628
+l627:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14874,11 +15246,11 @@ l611:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l611
-l612:
+	BGE l627
+l628:
 	CMP $2, R8
-	BLT l614
-l613:
+	BLT l630
+l629:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -14890,11 +15262,11 @@ l613:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l613
-l614:
+	BGE l629
+l630:
 	CMP $1, R8
-	BLT l616
-l615:
+	BLT l632
+l631:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -14906,14 +15278,14 @@ l615:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l615
-l616:
+	BGE l631
+l632:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l609
-l610:
+	BGE l625
+l626:
 	RET
 
 TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
@@ -14924,13 +15296,13 @@ TEXT ·neonFloat64FunctionSign(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l618
-l617:
+	BLT l634
+l633:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l620
-l619:
+	BLT l636
+l635:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -14954,318 +15326,6 @@ l619:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l619
-l620:
-	CMP $2, R8
-	BLT l622
-l621:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
-	FMOVQ 32(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l621
-l622:
-	CMP $1, R8
-	BLT l624
-l623:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
-	FMOVQ 32(R2), F1
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<3, R5, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l623
-l624:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l617
-l618:
-	RET
-
-TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l626
-l625:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l628
-l627:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 304(R2), F4
-	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
-	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
-	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
-	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
-	FMOVQ 384(R2), F4
-	FMOVQ 304(R2), F5
-	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
-	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
-	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
-	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
-	FMOVQ 304(R2), F9
-	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
-	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
-	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
-	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 384(R2), F9
-	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
-	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
-	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
-	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
-	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
-	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
-	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
-	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
-	FMOVQ 304(R2), F8
-	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
-	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
-	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
-	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
-	FMOVQ 304(R2), F12
-	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
-	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
-	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
-	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
-	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
-	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
-	WORD $0x4ee5d525 // fsub v5.2d, v9.2d, v5.2d
-	WORD $0x4ee6d546 // fsub v6.2d, v10.2d, v6.2d
-	WORD $0x4ee7d567 // fsub v7.2d, v11.2d, v7.2d
-	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
-	FMOVQ 304(R2), F8
-	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
-	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
-	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
-	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
-	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
-	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
-	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
-	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
-	FMOVQ 32(R2), F8
-	WORD $0x6ee0e4a0 // fcmgt v0.2d, v5.2d, v0.2d
-	WORD $0x6ee1e4c1 // fcmgt v1.2d, v6.2d, v1.2d
-	WORD $0x6ee2e4e2 // fcmgt v2.2d, v7.2d, v2.2d
-	WORD $0x6ee3e483 // fcmgt v3.2d, v4.2d, v3.2d
-	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
-	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
-	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
-	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
-	WORD $0x4ee0d4a0 // fsub v0.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4c1 // fsub v1.2d, v6.2d, v1.2d
-	WORD $0x4ee2d4e2 // fsub v2.2d, v7.2d, v2.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	FMOVQ 304(R2), F4
-	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
-	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
-	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
-	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
-	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
-	BGE l627
-l628:
-	CMP $2, R8
-	BLT l630
-l629:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 304(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 384(R2), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 384(R2), F3
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 304(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
-	FMOVQ 304(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R8
-	CMP $2, R8
-	BGE l629
-l630:
-	CMP $1, R8
-	BLT l632
-l631:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	FMOVQ 304(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	FMOVQ 384(R2), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 384(R2), F3
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 304(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
-	FMOVQ 304(R2), F1
-	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
-	ADD R3<<3, R5, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R8
-	CMP $1, R8
-	BGE l631
-l632:
-	ADD R6<<3, R4, R4
-	ADD R6<<3, R5, R5
-	SUB $1, R7
-	CMP $1, R7
-	BGE l625
-l626:
-	RET
-
-TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 208(R0), R6
-	MOVD 192(R0), R7
-	CMP $1, R7
-	BLT l634
-l633:
-	MOVD 200(R0), R8
-	MOVD $0, R3
-	CMP $8, R8
-	BLT l636
-l635:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	FMOVQ 384(R2), F4
-	FMOVQ 304(R2), F5
-	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
-	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
-	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
-	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
-	FMOVQ 304(R2), F9
-	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
-	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
-	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
-	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
-	FMOVQ 384(R2), F9
-	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
-	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
-	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
-	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
-	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
-	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
-	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
-	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
-	FMOVQ 304(R2), F8
-	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
-	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
-	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
-	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
-	FMOVQ 304(R2), F12
-	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
-	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
-	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
-	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
-	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
-	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
-	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
-	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
-	WORD $0x4ee5d525 // fsub v5.2d, v9.2d, v5.2d
-	WORD $0x4ee6d546 // fsub v6.2d, v10.2d, v6.2d
-	WORD $0x4ee7d567 // fsub v7.2d, v11.2d, v7.2d
-	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
-	FMOVQ 304(R2), F8
-	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
-	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
-	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
-	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
-	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
-	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
-	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
-	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
-	FMOVQ 32(R2), F8
-	WORD $0x6ee0e4a0 // fcmgt v0.2d, v5.2d, v0.2d
-	WORD $0x6ee1e4c1 // fcmgt v1.2d, v6.2d, v1.2d
-	WORD $0x6ee2e4e2 // fcmgt v2.2d, v7.2d, v2.2d
-	WORD $0x6ee3e483 // fcmgt v3.2d, v4.2d, v3.2d
-	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
-	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
-	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
-	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
-	WORD $0x4ee0d4a0 // fsub v0.2d, v5.2d, v0.2d
-	WORD $0x4ee1d4c1 // fsub v1.2d, v6.2d, v1.2d
-	WORD $0x4ee2d4e2 // fsub v2.2d, v7.2d, v2.2d
-	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R8
-	CMP $8, R8
 	BGE l635
 l636:
 	CMP $2, R8
@@ -15273,27 +15333,10 @@ l636:
 l637:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	FMOVQ 384(R2), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 384(R2), F3
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 304(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -15306,27 +15349,10 @@ l638:
 l639:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	FMOVQ 384(R2), F1
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	FMOVQ 384(R2), F3
-	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	FMOVQ 304(R2), F2
-	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
-	FMOVQ 304(R2), F3
-	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
-	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
-	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
-	FMOVQ 304(R2), F2
-	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
-	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
-	FMOVQ 32(R2), F2
-	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x4e211c00 // and v0.16b, v0.16b, v1.16b
+	FMOVQ 32(R2), F1
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -15342,7 +15368,7 @@ l640:
 l634:
 	RET
 
-TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionCeil(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -15367,6 +15393,71 @@ l643:
 	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
 	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
 	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
+	FMOVQ 384(R2), F4
+	FMOVQ 304(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 304(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 384(R2), F9
+	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
+	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
+	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
+	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 304(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 304(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
+	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4ee5d525 // fsub v5.2d, v9.2d, v5.2d
+	WORD $0x4ee6d546 // fsub v6.2d, v10.2d, v6.2d
+	WORD $0x4ee7d567 // fsub v7.2d, v11.2d, v7.2d
+	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
+	FMOVQ 304(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ee0e4a0 // fcmgt v0.2d, v5.2d, v0.2d
+	WORD $0x6ee1e4c1 // fcmgt v1.2d, v6.2d, v1.2d
+	WORD $0x6ee2e4e2 // fcmgt v2.2d, v7.2d, v2.2d
+	WORD $0x6ee3e483 // fcmgt v3.2d, v4.2d, v3.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ee0d4a0 // fsub v0.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4c1 // fsub v1.2d, v6.2d, v1.2d
+	WORD $0x4ee2d4e2 // fsub v2.2d, v7.2d, v2.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -15384,6 +15475,29 @@ l645:
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 384(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 384(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -15396,6 +15510,29 @@ l646:
 l647:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
+	FMOVQ 384(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 384(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
 	FMOVQ 304(R2), F1
 	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
@@ -15413,7 +15550,7 @@ l648:
 l642:
 	RET
 
-TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionFloor(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -15433,15 +15570,66 @@ l651:
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	FMOVQ 384(R2), F4
+	FMOVQ 304(R2), F5
+	WORD $0x4ea51c06 // orr v6.16b, v0.16b, v5.16b
+	WORD $0x4ea51c27 // orr v7.16b, v1.16b, v5.16b
+	WORD $0x4ea51c48 // orr v8.16b, v2.16b, v5.16b
+	WORD $0x4ea51c65 // orr v5.16b, v3.16b, v5.16b
+	FMOVQ 304(R2), F9
+	WORD $0x6e291cc6 // eor v6.16b, v6.16b, v9.16b
+	WORD $0x6e291ce7 // eor v7.16b, v7.16b, v9.16b
+	WORD $0x6e291d08 // eor v8.16b, v8.16b, v9.16b
+	WORD $0x6e291ca5 // eor v5.16b, v5.16b, v9.16b
+	FMOVQ 384(R2), F9
+	WORD $0x6ee6e486 // fcmgt v6.2d, v4.2d, v6.2d
+	WORD $0x6ee7e487 // fcmgt v7.2d, v4.2d, v7.2d
+	WORD $0x6ee8e488 // fcmgt v8.2d, v4.2d, v8.2d
+	WORD $0x6ee5e484 // fcmgt v4.2d, v4.2d, v5.2d
+	WORD $0x4e261d25 // and v5.16b, v9.16b, v6.16b
+	WORD $0x4e271d26 // and v6.16b, v9.16b, v7.16b
+	WORD $0x4e281d27 // and v7.16b, v9.16b, v8.16b
+	WORD $0x4e241d24 // and v4.16b, v9.16b, v4.16b
+	FMOVQ 304(R2), F8
+	WORD $0x4ea81c09 // orr v9.16b, v0.16b, v8.16b
+	WORD $0x4ea81c2a // orr v10.16b, v1.16b, v8.16b
+	WORD $0x4ea81c4b // orr v11.16b, v2.16b, v8.16b
+	WORD $0x4ea81c68 // orr v8.16b, v3.16b, v8.16b
+	FMOVQ 304(R2), F12
+	WORD $0x6e2c1d29 // eor v9.16b, v9.16b, v12.16b
+	WORD $0x6e2c1d4a // eor v10.16b, v10.16b, v12.16b
+	WORD $0x6e2c1d6b // eor v11.16b, v11.16b, v12.16b
+	WORD $0x6e2c1d08 // eor v8.16b, v8.16b, v12.16b
+	WORD $0x4e65d529 // fadd v9.2d, v9.2d, v5.2d
+	WORD $0x4e66d54a // fadd v10.2d, v10.2d, v6.2d
+	WORD $0x4e67d56b // fadd v11.2d, v11.2d, v7.2d
+	WORD $0x4e64d508 // fadd v8.2d, v8.2d, v4.2d
+	WORD $0x4ee5d525 // fsub v5.2d, v9.2d, v5.2d
+	WORD $0x4ee6d546 // fsub v6.2d, v10.2d, v6.2d
+	WORD $0x4ee7d567 // fsub v7.2d, v11.2d, v7.2d
+	WORD $0x4ee4d504 // fsub v4.2d, v8.2d, v4.2d
+	FMOVQ 304(R2), F8
+	WORD $0x4e281c09 // and v9.16b, v0.16b, v8.16b
+	WORD $0x4e281c2a // and v10.16b, v1.16b, v8.16b
+	WORD $0x4e281c4b // and v11.16b, v2.16b, v8.16b
+	WORD $0x4e281c68 // and v8.16b, v3.16b, v8.16b
+	WORD $0x4ea91ca5 // orr v5.16b, v5.16b, v9.16b
+	WORD $0x4eaa1cc6 // orr v6.16b, v6.16b, v10.16b
+	WORD $0x4eab1ce7 // orr v7.16b, v7.16b, v11.16b
+	WORD $0x4ea81c84 // orr v4.16b, v4.16b, v8.16b
+	FMOVQ 32(R2), F8
+	WORD $0x6ee0e4a0 // fcmgt v0.2d, v5.2d, v0.2d
+	WORD $0x6ee1e4c1 // fcmgt v1.2d, v6.2d, v1.2d
+	WORD $0x6ee2e4e2 // fcmgt v2.2d, v7.2d, v2.2d
+	WORD $0x6ee3e483 // fcmgt v3.2d, v4.2d, v3.2d
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x4ee0d4a0 // fsub v0.2d, v5.2d, v0.2d
+	WORD $0x4ee1d4c1 // fsub v1.2d, v6.2d, v1.2d
+	WORD $0x4ee2d4e2 // fsub v2.2d, v7.2d, v2.2d
+	WORD $0x4ee3d483 // fsub v3.2d, v4.2d, v3.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -15457,9 +15645,27 @@ l652:
 l653:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	FMOVQ 384(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 384(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -15472,9 +15678,27 @@ l654:
 l655:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	FMOVQ 384(R2), F1
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	FMOVQ 384(R2), F3
+	WORD $0x6ee2e421 // fcmgt v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	FMOVQ 304(R2), F2
+	WORD $0x4ea21c02 // orr v2.16b, v0.16b, v2.16b
+	FMOVQ 304(R2), F3
+	WORD $0x6e231c42 // eor v2.16b, v2.16b, v3.16b
+	WORD $0x4e61d442 // fadd v2.2d, v2.2d, v1.2d
+	WORD $0x4ee1d441 // fsub v1.2d, v2.2d, v1.2d
+	FMOVQ 304(R2), F2
+	WORD $0x4e221c02 // and v2.16b, v0.16b, v2.16b
+	WORD $0x4ea21c21 // orr v1.16b, v1.16b, v2.16b
+	FMOVQ 32(R2), F2
+	WORD $0x6ee0e420 // fcmgt v0.2d, v1.2d, v0.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x4ee0d420 // fsub v0.2d, v1.2d, v0.2d
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -15490,7 +15714,7 @@ l656:
 l650:
 	RET
 
-TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionNeg(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -15510,24 +15734,11 @@ l659:
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	FMOVQ 304(R2), F4
+	WORD $0x6e241c00 // eor v0.16b, v0.16b, v4.16b
+	WORD $0x6e241c21 // eor v1.16b, v1.16b, v4.16b
+	WORD $0x6e241c42 // eor v2.16b, v2.16b, v4.16b
+	WORD $0x6e241c63 // eor v3.16b, v3.16b, v4.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -15543,12 +15754,8 @@ l660:
 l661:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -15561,12 +15768,8 @@ l662:
 l663:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	FMOVQ 304(R2), F1
+	WORD $0x6e211c00 // eor v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -15582,7 +15785,7 @@ l664:
 l658:
 	RET
 
-TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionSquare(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -15602,10 +15805,15 @@ l667:
 	FMOVQ 16(R1), F1
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
-	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
-	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
-	WORD $0x6ee1f842 // fsqrt v2.2d, v2.2d
-	WORD $0x6ee1f863 // fsqrt v3.2d, v3.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -15621,7 +15829,9 @@ l668:
 l669:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
-	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -15634,7 +15844,9 @@ l670:
 l671:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
-	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -15650,7 +15862,7 @@ l672:
 l666:
 	RET
 
-TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionCube(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -15665,6 +15877,166 @@ l673:
 	CMP $8, R8
 	BLT l676
 l675:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l675
+l676:
+	CMP $2, R8
+	BLT l678
+l677:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l677
+l678:
+	CMP $1, R8
+	BLT l680
+l679:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l679
+l680:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l673
+l674:
+	RET
+
+TEXT ·neonFloat64FunctionSqrt(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l682
+l681:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l684
+l683:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	WORD $0x6ee1f821 // fsqrt v1.2d, v1.2d
+	WORD $0x6ee1f842 // fsqrt v2.2d, v2.2d
+	WORD $0x6ee1f863 // fsqrt v3.2d, v3.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R8
+	CMP $8, R8
+	BGE l683
+l684:
+	CMP $2, R8
+	BLT l686
+l685:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R8
+	CMP $2, R8
+	BGE l685
+l686:
+	CMP $1, R8
+	BLT l688
+l687:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	WORD $0x6ee1f800 // fsqrt v0.2d, v0.2d
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R8
+	CMP $1, R8
+	BGE l687
+l688:
+	ADD R6<<3, R4, R4
+	ADD R6<<3, R5, R5
+	SUB $1, R7
+	CMP $1, R7
+	BGE l681
+l682:
+	RET
+
+TEXT ·neonFloat64FunctionInverse(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 208(R0), R6
+	MOVD 192(R0), R7
+	CMP $1, R7
+	BLT l690
+l689:
+	MOVD 200(R0), R8
+	MOVD $0, R3
+	CMP $8, R8
+	BLT l692
+l691:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15683,11 +16055,11 @@ l675:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l675
-l676:
+	BGE l691
+l692:
 	CMP $2, R8
-	BLT l678
-l677:
+	BLT l694
+l693:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15697,11 +16069,11 @@ l677:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l677
-l678:
+	BGE l693
+l694:
 	CMP $1, R8
-	BLT l680
-l679:
+	BLT l696
+l695:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15711,14 +16083,14 @@ l679:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l679
-l680:
+	BGE l695
+l696:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l673
-l674:
+	BGE l689
+l690:
 	RET
 
 TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
@@ -15729,13 +16101,13 @@ TEXT ·neonFloat64FunctionInverseSqrt(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l682
-l681:
+	BLT l698
+l697:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l684
-l683:
+	BLT l700
+l699:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15758,11 +16130,11 @@ l683:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l683
-l684:
+	BGE l699
+l700:
 	CMP $2, R8
-	BLT l686
-l685:
+	BLT l702
+l701:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -15773,11 +16145,11 @@ l685:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l685
-l686:
+	BGE l701
+l702:
 	CMP $1, R8
-	BLT l688
-l687:
+	BLT l704
+l703:
 	FMOVQ 32(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -15788,14 +16160,14 @@ l687:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l687
-l688:
+	BGE l703
+l704:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l681
-l682:
+	BGE l697
+l698:
 	RET
 
 TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
@@ -15806,13 +16178,13 @@ TEXT ·neonFloat64FunctionExp(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l690
-l689:
+	BLT l706
+l705:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l692
-l691:
+	BLT l708
+l707:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16029,11 +16401,11 @@ l691:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l691
-l692:
+	BGE l707
+l708:
 	CMP $2, R8
-	BLT l694
-l693:
+	BLT l710
+l709:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 1056(R2), F1
@@ -16100,11 +16472,11 @@ l693:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l693
-l694:
+	BGE l709
+l710:
 	CMP $1, R8
-	BLT l696
-l695:
+	BLT l712
+l711:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 1056(R2), F1
@@ -16171,14 +16543,14 @@ l695:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l695
-l696:
+	BGE l711
+l712:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l689
-l690:
+	BGE l705
+l706:
 	RET
 
 TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
@@ -16189,13 +16561,13 @@ TEXT ·neonFloat64FunctionExpm1(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l698
-l697:
+	BLT l714
+l713:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l700
-l699:
+	BLT l716
+l715:
 	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -16408,11 +16780,11 @@ l699:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l699
-l700:
+	BGE l715
+l716:
 	CMP $2, R8
-	BLT l702
-l701:
+	BLT l718
+l717:
 	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -16481,11 +16853,11 @@ l701:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l701
-l702:
+	BGE l717
+l718:
 	CMP $1, R8
-	BLT l704
-l703:
+	BLT l720
+l719:
 	FMOVQ 1120(R2), F0
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -16554,14 +16926,14 @@ l703:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l703
-l704:
+	BGE l719
+l720:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l697
-l698:
+	BGE l713
+l714:
 	RET
 
 TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
@@ -16572,13 +16944,13 @@ TEXT ·neonFloat64FunctionLog(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l706
-l705:
+	BLT l722
+l721:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l708
-l707:
+	BLT l724
+l723:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -16811,11 +17183,11 @@ l707:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l707
-l708:
+	BGE l723
+l724:
 	CMP $2, R8
-	BLT l710
-l709:
+	BLT l726
+l725:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 352(R2), F1
@@ -16892,11 +17264,11 @@ l709:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l709
-l710:
+	BGE l725
+l726:
 	CMP $1, R8
-	BLT l712
-l711:
+	BLT l728
+l727:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 352(R2), F1
@@ -16973,14 +17345,14 @@ l711:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l711
-l712:
+	BGE l727
+l728:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l705
-l706:
+	BGE l721
+l722:
 	RET
 
 TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
@@ -16991,13 +17363,13 @@ TEXT ·neonFloat64FunctionLog2(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l714
-l713:
+	BLT l730
+l729:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l716
-l715:
+	BLT l732
+l731:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17230,11 +17602,11 @@ l715:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l715
-l716:
+	BGE l731
+l732:
 	CMP $2, R8
-	BLT l718
-l717:
+	BLT l734
+l733:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 352(R2), F1
@@ -17311,11 +17683,11 @@ l717:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l717
-l718:
+	BGE l733
+l734:
 	CMP $1, R8
-	BLT l720
-l719:
+	BLT l736
+l735:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 352(R2), F1
@@ -17392,14 +17764,14 @@ l719:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l719
-l720:
+	BGE l735
+l736:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l713
-l714:
+	BGE l729
+l730:
 	RET
 
 TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
@@ -17410,13 +17782,13 @@ TEXT ·neonFloat64FunctionLog1p(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l722
-l721:
+	BLT l738
+l737:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l724
-l723:
+	BLT l740
+l739:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -17695,11 +18067,11 @@ l723:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l723
-l724:
+	BGE l739
+l740:
 	CMP $2, R8
-	BLT l726
-l725:
+	BLT l742
+l741:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 32(R2), F1
@@ -17792,11 +18164,11 @@ l725:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l725
-l726:
+	BGE l741
+l742:
 	CMP $1, R8
-	BLT l728
-l727:
+	BLT l744
+l743:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 32(R2), F1
@@ -17889,14 +18261,14 @@ l727:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l727
-l728:
+	BGE l743
+l744:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l721
-l722:
+	BGE l737
+l738:
 	RET
 
 TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
@@ -17907,13 +18279,13 @@ TEXT ·neonFloat64FunctionSigmoid(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l730
-l729:
+	BLT l746
+l745:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l732
-l731:
+	BLT l748
+l747:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18154,11 +18526,11 @@ l731:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l731
-l732:
+	BGE l747
+l748:
 	CMP $2, R8
-	BLT l734
-l733:
+	BLT l750
+l749:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -18234,11 +18606,11 @@ l733:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l733
-l734:
+	BGE l749
+l750:
 	CMP $1, R8
-	BLT l736
-l735:
+	BLT l752
+l751:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -18314,14 +18686,14 @@ l735:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l735
-l736:
+	BGE l751
+l752:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l729
-l730:
+	BGE l745
+l746:
 	RET
 
 TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
@@ -18332,13 +18704,13 @@ TEXT ·neonFloat64FunctionSoftplus(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l738
-l737:
+	BLT l754
+l753:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l740
-l739:
+	BLT l756
+l755:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18707,11 +19079,11 @@ l739:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l739
-l740:
+	BGE l755
+l756:
 	CMP $2, R8
-	BLT l742
-l741:
+	BLT l758
+l757:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 304(R2), F1
@@ -18819,11 +19191,11 @@ l741:
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l741
-l742:
+	BGE l757
+l758:
 	CMP $1, R8
-	BLT l744
-l743:
+	BLT l760
+l759:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	FMOVQ 304(R2), F1
@@ -18931,14 +19303,14 @@ l743:
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l743
-l744:
+	BGE l759
+l760:
 	ADD R6<<3, R4, R4
 	ADD R6<<3, R5, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l737
-l738:
+	BGE l753
+l754:
 	RET
 
 TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
@@ -18950,13 +19322,13 @@ TEXT ·neonFloat64FunctionSub(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l746
-l745:
+	BLT l762
+l761:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l748
-l747:
+	BLT l764
+l763:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -18979,11 +19351,11 @@ l747:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l747
-l748:
+	BGE l763
+l764:
 	CMP $2, R9
-	BLT l750
-l749:
+	BLT l766
+l765:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -18994,11 +19366,11 @@ l749:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l749
-l750:
+	BGE l765
+l766:
 	CMP $1, R9
-	BLT l752
-l751:
+	BLT l768
+l767:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19009,15 +19381,15 @@ l751:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l751
-l752:
+	BGE l767
+l768:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l745
-l746:
+	BGE l761
+l762:
 	RET
 
 TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
@@ -19029,13 +19401,13 @@ TEXT ·neonFloat64FunctionSubScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l754
-l753:
+	BLT l770
+l769:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l756
-l755:
+	BLT l772
+l771:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19054,11 +19426,11 @@ l755:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l755
-l756:
+	BGE l771
+l772:
 	CMP $2, R9
-	BLT l758
-l757:
+	BLT l774
+l773:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19068,11 +19440,11 @@ l757:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l757
-l758:
+	BGE l773
+l774:
 	CMP $1, R9
-	BLT l760
-l759:
+	BLT l776
+l775:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -19082,15 +19454,15 @@ l759:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l759
-l760:
+	BGE l775
+l776:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l753
-l754:
+	BGE l769
+l770:
 	RET
 
 TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
@@ -19102,13 +19474,13 @@ TEXT ·neonFloat64FunctionSubScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l762
-l761:
+	BLT l778
+l777:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l764
-l763:
+	BLT l780
+l779:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19127,11 +19499,11 @@ l763:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l763
-l764:
+	BGE l779
+l780:
 	CMP $2, R9
-	BLT l766
-l765:
+	BLT l782
+l781:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19141,11 +19513,11 @@ l765:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l765
-l766:
+	BGE l781
+l782:
 	CMP $1, R9
-	BLT l768
-l767:
+	BLT l784
+l783:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19155,15 +19527,15 @@ l767:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l767
-l768:
+	BGE l783
+l784:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l761
-l762:
+	BGE l777
+l778:
 	RET
 
 TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
@@ -19175,13 +19547,13 @@ TEXT ·neonFloat64FunctionDiv(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l770
-l769:
+	BLT l786
+l785:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l772
-l771:
+	BLT l788
+l787:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19204,11 +19576,11 @@ l771:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l771
-l772:
+	BGE l787
+l788:
 	CMP $2, R9
-	BLT l774
-l773:
+	BLT l790
+l789:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19219,11 +19591,11 @@ l773:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l773
-l774:
+	BGE l789
+l790:
 	CMP $1, R9
-	BLT l776
-l775:
+	BLT l792
+l791:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19234,15 +19606,15 @@ l775:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l775
-l776:
+	BGE l791
+l792:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l769
-l770:
+	BGE l785
+l786:
 	RET
 
 TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
@@ -19254,13 +19626,13 @@ TEXT ·neonFloat64FunctionDivScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l778
-l777:
+	BLT l794
+l793:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l780
-l779:
+	BLT l796
+l795:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19279,11 +19651,11 @@ l779:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l779
-l780:
+	BGE l795
+l796:
 	CMP $2, R9
-	BLT l782
-l781:
+	BLT l798
+l797:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19293,11 +19665,11 @@ l781:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l781
-l782:
+	BGE l797
+l798:
 	CMP $1, R9
-	BLT l784
-l783:
+	BLT l800
+l799:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -19307,15 +19679,15 @@ l783:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l783
-l784:
+	BGE l799
+l800:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l777
-l778:
+	BGE l793
+l794:
 	RET
 
 TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
@@ -19327,13 +19699,13 @@ TEXT ·neonFloat64FunctionDivScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l786
-l785:
+	BLT l802
+l801:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l788
-l787:
+	BLT l804
+l803:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19352,11 +19724,11 @@ l787:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l787
-l788:
+	BGE l803
+l804:
 	CMP $2, R9
-	BLT l790
-l789:
+	BLT l806
+l805:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19366,11 +19738,11 @@ l789:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l789
-l790:
+	BGE l805
+l806:
 	CMP $1, R9
-	BLT l792
-l791:
+	BLT l808
+l807:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19380,15 +19752,15 @@ l791:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l791
-l792:
+	BGE l807
+l808:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l785
-l786:
+	BGE l801
+l802:
 	RET
 
 TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
@@ -19400,13 +19772,13 @@ TEXT ·neonFloat64FunctionGreater(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l794
-l793:
+	BLT l810
+l809:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l796
-l795:
+	BLT l812
+l811:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19434,11 +19806,11 @@ l795:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l795
-l796:
+	BGE l811
+l812:
 	CMP $2, R9
-	BLT l798
-l797:
+	BLT l814
+l813:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19451,11 +19823,11 @@ l797:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l797
-l798:
+	BGE l813
+l814:
 	CMP $1, R9
-	BLT l800
-l799:
+	BLT l816
+l815:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19468,15 +19840,15 @@ l799:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l799
-l800:
+	BGE l815
+l816:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l793
-l794:
+	BGE l809
+l810:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
@@ -19488,13 +19860,13 @@ TEXT ·neonFloat64FunctionGreaterScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l802
-l801:
+	BLT l818
+l817:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l804
-l803:
+	BLT l820
+l819:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19518,11 +19890,11 @@ l803:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l803
-l804:
+	BGE l819
+l820:
 	CMP $2, R9
-	BLT l806
-l805:
+	BLT l822
+l821:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19534,11 +19906,11 @@ l805:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l805
-l806:
+	BGE l821
+l822:
 	CMP $1, R9
-	BLT l808
-l807:
+	BLT l824
+l823:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -19550,15 +19922,15 @@ l807:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l807
-l808:
+	BGE l823
+l824:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l801
-l802:
+	BGE l817
+l818:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
@@ -19570,13 +19942,13 @@ TEXT ·neonFloat64FunctionGreaterScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l810
-l809:
+	BLT l826
+l825:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l812
-l811:
+	BLT l828
+l827:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19600,11 +19972,11 @@ l811:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l811
-l812:
+	BGE l827
+l828:
 	CMP $2, R9
-	BLT l814
-l813:
+	BLT l830
+l829:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -19616,11 +19988,11 @@ l813:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l813
-l814:
+	BGE l829
+l830:
 	CMP $1, R9
-	BLT l816
-l815:
+	BLT l832
+l831:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -19632,15 +20004,15 @@ l815:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l815
-l816:
+	BGE l831
+l832:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l809
-l810:
+	BGE l825
+l826:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
@@ -19652,13 +20024,13 @@ TEXT ·neonFloat64FunctionGreaterEqual(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l818
-l817:
+	BLT l834
+l833:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l820
-l819:
+	BLT l836
+l835:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19709,11 +20081,11 @@ l819:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l819
-l820:
+	BGE l835
+l836:
 	CMP $2, R9
-	BLT l822
-l821:
+	BLT l838
+l837:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -19734,11 +20106,11 @@ l821:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l821
-l822:
+	BGE l837
+l838:
 	CMP $1, R9
-	BLT l824
-l823:
+	BLT l840
+l839:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -19759,15 +20131,15 @@ l823:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l823
-l824:
+	BGE l839
+l840:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l817
-l818:
+	BGE l833
+l834:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
@@ -19779,13 +20151,13 @@ TEXT ·neonFloat64FunctionGreaterEqualScalarX(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l826
-l825:
+	BLT l842
+l841:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l828
-l827:
+	BLT l844
+l843:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19828,11 +20200,11 @@ l827:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l827
-l828:
+	BGE l843
+l844:
 	CMP $2, R9
-	BLT l830
-l829:
+	BLT l846
+l845:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F1
@@ -19851,11 +20223,11 @@ l829:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l829
-l830:
+	BGE l845
+l846:
 	CMP $1, R9
-	BLT l832
-l831:
+	BLT l848
+l847:
 	VLD1R (R6), [V0.D2]
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V1.D2]
@@ -19874,15 +20246,15 @@ l831:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l831
-l832:
+	BGE l847
+l848:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l825
-l826:
+	BGE l841
+l842:
 	RET
 
 TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
@@ -19894,13 +20266,13 @@ TEXT ·neonFloat64FunctionGreaterEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l834
-l833:
+	BLT l850
+l849:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l836
-l835:
+	BLT l852
+l851:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -19943,176 +20315,6 @@ l835:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l835
-l836:
-	CMP $2, R9
-	BLT l838
-l837:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	VLD1R (R6), [V1.D2]
-	FMOVQ 32(R2), F2
-	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F1
-	VLD1R (R6), [V2.D2]
-	FMOVQ 32(R2), F3
-	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l837
-l838:
-	CMP $1, R9
-	BLT l840
-l839:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	VLD1R (R6), [V1.D2]
-	FMOVQ 32(R2), F2
-	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V1.D2]
-	VLD1R (R6), [V2.D2]
-	FMOVQ 32(R2), F3
-	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
-	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
-	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
-	ADD R3<<3, R5, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l839
-l840:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD $8, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l833
-l834:
-	RET
-
-TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 24(R0), R5
-	MOVD 72(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l842
-l841:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l844
-l843:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F4
-	FMOVQ 16(R1), F5
-	FMOVQ 32(R1), F6
-	FMOVQ 48(R1), F7
-	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
-	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
-	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
-	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
-	BGE l843
-l844:
-	CMP $2, R9
-	BLT l846
-l845:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	ADD R3<<3, R5, R1
-	FMOVQ 0(R1), F1
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R6, R1
-	FMOVQ F0, 0(R1)
-	ADD $2, R3
-	SUB $2, R9
-	CMP $2, R9
-	BGE l845
-l846:
-	CMP $1, R9
-	BLT l848
-l847:
-	ADD R3<<3, R4, R1
-	VLD1R (R1), [V0.D2]
-	ADD R3<<3, R5, R1
-	VLD1R (R1), [V1.D2]
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
-	ADD R3<<3, R6, R1
-	FMOVD F0, 0(R1)
-	ADD $1, R3
-	SUB $1, R9
-	CMP $1, R9
-	BGE l847
-l848:
-	ADD R7<<3, R4, R4
-	ADD R7<<3, R5, R5
-	ADD R7<<3, R6, R6
-	SUB $1, R8
-	CMP $1, R8
-	BGE l841
-l842:
-	RET
-
-TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
-	MOVD t+0(FP), R0
-	MOVD $constants<>(SB), R2
-	MOVD 0(R0), R4
-	MOVD 72(R0), R5
-	MOVD 120(R0), R6
-	MOVD 208(R0), R7
-	MOVD 192(R0), R8
-	CMP $1, R8
-	BLT l850
-l849:
-	MOVD 200(R0), R9
-	MOVD $0, R3
-	CMP $8, R9
-	BLT l852
-l851:
-	ADD R3<<3, R4, R1
-	FMOVQ 0(R1), F0
-	FMOVQ 16(R1), F1
-	FMOVQ 32(R1), F2
-	FMOVQ 48(R1), F3
-	VLD1R (R6), [V4.D2]
-	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
-	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
-	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
-	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
-	ADD R3<<3, R5, R1
-	FMOVQ F0, 0(R1)
-	FMOVQ F1, 16(R1)
-	FMOVQ F2, 32(R1)
-	FMOVQ F3, 48(R1)
-	ADD $8, R3
-	SUB $8, R9
-	CMP $8, R9
 	BGE l851
 l852:
 	CMP $2, R9
@@ -20121,7 +20323,16 @@ l853:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F1
+	VLD1R (R6), [V2.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20135,7 +20346,16 @@ l855:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
-	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
+	FMOVQ 32(R2), F2
+	WORD $0x6ee1e400 // fcmgt v0.2d, v0.2d, v1.2d
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V1.D2]
+	VLD1R (R6), [V2.D2]
+	FMOVQ 32(R2), F3
+	WORD $0x4e62e421 // fcmeq v1.2d, v1.2d, v2.2d
+	WORD $0x4e211c61 // and v1.16b, v3.16b, v1.16b
+	WORD $0x4ea11c00 // orr v0.16b, v0.16b, v1.16b
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20152,7 +20372,7 @@ l856:
 l850:
 	RET
 
-TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionAdd(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20178,10 +20398,10 @@ l859:
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
-	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
-	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e65d421 // fadd v1.2d, v1.2d, v5.2d
+	WORD $0x4e66d442 // fadd v2.2d, v2.2d, v6.2d
+	WORD $0x4e67d463 // fadd v3.2d, v3.2d, v7.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -20199,7 +20419,7 @@ l861:
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F1
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20214,7 +20434,7 @@ l863:
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20231,7 +20451,7 @@ l864:
 l858:
 	RET
 
-TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionAddScalarY(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20253,10 +20473,10 @@ l867:
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
 	VLD1R (R6), [V4.D2]
-	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
-	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
-	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
-	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
+	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
+	WORD $0x4e64d421 // fadd v1.2d, v1.2d, v4.2d
+	WORD $0x4e64d442 // fadd v2.2d, v2.2d, v4.2d
+	WORD $0x4e64d463 // fadd v3.2d, v3.2d, v4.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -20273,7 +20493,7 @@ l869:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20287,7 +20507,7 @@ l871:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
-	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
+	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20304,7 +20524,7 @@ l872:
 l866:
 	RET
 
-TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionMul(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20330,15 +20550,10 @@ l875:
 	FMOVQ 16(R1), F5
 	FMOVQ 32(R1), F6
 	FMOVQ 48(R1), F7
-	FMOVQ 32(R2), F8
-	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
-	WORD $0x4e65e421 // fcmeq v1.2d, v1.2d, v5.2d
-	WORD $0x4e66e442 // fcmeq v2.2d, v2.2d, v6.2d
-	WORD $0x4e67e463 // fcmeq v3.2d, v3.2d, v7.2d
-	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
-	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
-	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
-	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e65dc21 // fmul v1.2d, v1.2d, v5.2d
+	WORD $0x6e66dc42 // fmul v2.2d, v2.2d, v6.2d
+	WORD $0x6e67dc63 // fmul v3.2d, v3.2d, v7.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -20356,9 +20571,7 @@ l877:
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
 	FMOVQ 0(R1), F1
-	FMOVQ 32(R2), F2
-	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20373,9 +20586,7 @@ l879:
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
 	VLD1R (R1), [V1.D2]
-	FMOVQ 32(R2), F2
-	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20392,7 +20603,7 @@ l880:
 l874:
 	RET
 
-TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionMulScalarY(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20414,15 +20625,10 @@ l883:
 	FMOVQ 32(R1), F2
 	FMOVQ 48(R1), F3
 	VLD1R (R6), [V4.D2]
-	FMOVQ 32(R2), F5
-	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
-	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
-	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
-	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
-	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
-	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
-	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
-	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
+	WORD $0x6e64dc00 // fmul v0.2d, v0.2d, v4.2d
+	WORD $0x6e64dc21 // fmul v1.2d, v1.2d, v4.2d
+	WORD $0x6e64dc42 // fmul v2.2d, v2.2d, v4.2d
+	WORD $0x6e64dc63 // fmul v3.2d, v3.2d, v4.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -20439,9 +20645,7 @@ l885:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
-	FMOVQ 32(R2), F2
-	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20455,9 +20659,7 @@ l887:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
-	FMOVQ 32(R2), F2
-	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
+	WORD $0x6e61dc00 // fmul v0.2d, v0.2d, v1.2d
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20474,7 +20676,7 @@ l888:
 l882:
 	RET
 
-TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionEqual(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20505,10 +20707,10 @@ l891:
 	WORD $0x4e65e421 // fcmeq v1.2d, v1.2d, v5.2d
 	WORD $0x4e66e442 // fcmeq v2.2d, v2.2d, v6.2d
 	WORD $0x4e67e463 // fcmeq v3.2d, v3.2d, v7.2d
-	WORD $0x4e601d00 // bic v0.16b, v8.16b, v0.16b
-	WORD $0x4e611d01 // bic v1.16b, v8.16b, v1.16b
-	WORD $0x4e621d02 // bic v2.16b, v8.16b, v2.16b
-	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	WORD $0x4e201d00 // and v0.16b, v8.16b, v0.16b
+	WORD $0x4e211d01 // and v1.16b, v8.16b, v1.16b
+	WORD $0x4e221d02 // and v2.16b, v8.16b, v2.16b
+	WORD $0x4e231d03 // and v3.16b, v8.16b, v3.16b
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -20528,7 +20730,7 @@ l893:
 	FMOVQ 0(R1), F1
 	FMOVQ 32(R2), F2
 	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<3, R6, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20545,7 +20747,7 @@ l895:
 	VLD1R (R1), [V1.D2]
 	FMOVQ 32(R2), F2
 	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<3, R6, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20562,7 +20764,7 @@ l896:
 l890:
 	RET
 
-TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionEqualScalarY(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20589,10 +20791,10 @@ l899:
 	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
 	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
 	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
-	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
-	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
-	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
-	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	WORD $0x4e201ca0 // and v0.16b, v5.16b, v0.16b
+	WORD $0x4e211ca1 // and v1.16b, v5.16b, v1.16b
+	WORD $0x4e221ca2 // and v2.16b, v5.16b, v2.16b
+	WORD $0x4e231ca3 // and v3.16b, v5.16b, v3.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	FMOVQ F1, 16(R1)
@@ -20611,7 +20813,7 @@ l901:
 	VLD1R (R6), [V1.D2]
 	FMOVQ 32(R2), F2
 	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
@@ -20627,7 +20829,7 @@ l903:
 	VLD1R (R6), [V1.D2]
 	FMOVQ 32(R2), F2
 	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
-	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	WORD $0x4e201c40 // and v0.16b, v2.16b, v0.16b
 	ADD R3<<3, R5, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
@@ -20644,7 +20846,7 @@ l904:
 l898:
 	RET
 
-TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
+TEXT ·neonFloat64FunctionNotEqual(SB), NOSPLIT, $0-8
 	MOVD t+0(FP), R0
 	MOVD $constants<>(SB), R2
 	MOVD 0(R0), R4
@@ -20660,6 +20862,176 @@ l905:
 	CMP $8, R9
 	BLT l908
 l907:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F4
+	FMOVQ 16(R1), F5
+	FMOVQ 32(R1), F6
+	FMOVQ 48(R1), F7
+	FMOVQ 32(R2), F8
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e65e421 // fcmeq v1.2d, v1.2d, v5.2d
+	WORD $0x4e66e442 // fcmeq v2.2d, v2.2d, v6.2d
+	WORD $0x4e67e463 // fcmeq v3.2d, v3.2d, v7.2d
+	WORD $0x4e601d00 // bic v0.16b, v8.16b, v0.16b
+	WORD $0x4e611d01 // bic v1.16b, v8.16b, v1.16b
+	WORD $0x4e621d02 // bic v2.16b, v8.16b, v2.16b
+	WORD $0x4e631d03 // bic v3.16b, v8.16b, v3.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l907
+l908:
+	CMP $2, R9
+	BLT l910
+l909:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	ADD R3<<3, R5, R1
+	FMOVQ 0(R1), F1
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l909
+l910:
+	CMP $1, R9
+	BLT l912
+l911:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	ADD R3<<3, R5, R1
+	VLD1R (R1), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R6, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l911
+l912:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD R7<<3, R6, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l905
+l906:
+	RET
+
+TEXT ·neonFloat64FunctionNotEqualScalarY(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 72(R0), R5
+	MOVD 120(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l914
+l913:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l916
+l915:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	FMOVQ 16(R1), F1
+	FMOVQ 32(R1), F2
+	FMOVQ 48(R1), F3
+	VLD1R (R6), [V4.D2]
+	FMOVQ 32(R2), F5
+	WORD $0x4e64e400 // fcmeq v0.2d, v0.2d, v4.2d
+	WORD $0x4e64e421 // fcmeq v1.2d, v1.2d, v4.2d
+	WORD $0x4e64e442 // fcmeq v2.2d, v2.2d, v4.2d
+	WORD $0x4e64e463 // fcmeq v3.2d, v3.2d, v4.2d
+	WORD $0x4e601ca0 // bic v0.16b, v5.16b, v0.16b
+	WORD $0x4e611ca1 // bic v1.16b, v5.16b, v1.16b
+	WORD $0x4e621ca2 // bic v2.16b, v5.16b, v2.16b
+	WORD $0x4e631ca3 // bic v3.16b, v5.16b, v3.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	FMOVQ F1, 16(R1)
+	FMOVQ F2, 32(R1)
+	FMOVQ F3, 48(R1)
+	ADD $8, R3
+	SUB $8, R9
+	CMP $8, R9
+	BGE l915
+l916:
+	CMP $2, R9
+	BLT l918
+l917:
+	ADD R3<<3, R4, R1
+	FMOVQ 0(R1), F0
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVQ F0, 0(R1)
+	ADD $2, R3
+	SUB $2, R9
+	CMP $2, R9
+	BGE l917
+l918:
+	CMP $1, R9
+	BLT l920
+l919:
+	ADD R3<<3, R4, R1
+	VLD1R (R1), [V0.D2]
+	VLD1R (R6), [V1.D2]
+	FMOVQ 32(R2), F2
+	WORD $0x4e61e400 // fcmeq v0.2d, v0.2d, v1.2d
+	WORD $0x4e601c40 // bic v0.16b, v2.16b, v0.16b
+	ADD R3<<3, R5, R1
+	FMOVD F0, 0(R1)
+	ADD $1, R3
+	SUB $1, R9
+	CMP $1, R9
+	BGE l919
+l920:
+	ADD R7<<3, R4, R4
+	ADD R7<<3, R5, R5
+	ADD $8, R6
+	SUB $1, R8
+	CMP $1, R8
+	BGE l913
+l914:
+	RET
+
+TEXT ·neonFloat64FunctionMaximum(SB), NOSPLIT, $0-8
+	MOVD t+0(FP), R0
+	MOVD $constants<>(SB), R2
+	MOVD 0(R0), R4
+	MOVD 24(R0), R5
+	MOVD 72(R0), R6
+	MOVD 208(R0), R7
+	MOVD 192(R0), R8
+	CMP $1, R8
+	BLT l922
+l921:
+	MOVD 200(R0), R9
+	MOVD $0, R3
+	CMP $8, R9
+	BLT l924
+l923:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20713,11 +21085,11 @@ l907:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l907
-l908:
+	BGE l923
+l924:
 	CMP $2, R9
-	BLT l910
-l909:
+	BLT l926
+l925:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -20738,11 +21110,11 @@ l909:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l909
-l910:
+	BGE l925
+l926:
 	CMP $1, R9
-	BLT l912
-l911:
+	BLT l928
+l927:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -20763,15 +21135,15 @@ l911:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l911
-l912:
+	BGE l927
+l928:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l905
-l906:
+	BGE l921
+l922:
 	RET
 
 TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
@@ -20783,13 +21155,13 @@ TEXT ·neonFloat64FunctionMaximumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l914
-l913:
+	BLT l930
+l929:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l916
-l915:
+	BLT l932
+l931:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20835,11 +21207,11 @@ l915:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l915
-l916:
+	BGE l931
+l932:
 	CMP $2, R9
-	BLT l918
-l917:
+	BLT l934
+l933:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -20858,11 +21230,11 @@ l917:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l917
-l918:
+	BGE l933
+l934:
 	CMP $1, R9
-	BLT l920
-l919:
+	BLT l936
+l935:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -20881,15 +21253,15 @@ l919:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l919
-l920:
+	BGE l935
+l936:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l913
-l914:
+	BGE l929
+l930:
 	RET
 
 TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
@@ -20901,13 +21273,13 @@ TEXT ·neonFloat64FunctionMinimum(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l922
-l921:
+	BLT l938
+l937:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l924
-l923:
+	BLT l940
+l939:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -20948,11 +21320,11 @@ l923:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l923
-l924:
+	BGE l939
+l940:
 	CMP $2, R9
-	BLT l926
-l925:
+	BLT l942
+l941:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	ADD R3<<3, R5, R1
@@ -20969,11 +21341,11 @@ l925:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l925
-l926:
+	BGE l941
+l942:
 	CMP $1, R9
-	BLT l928
-l927:
+	BLT l944
+l943:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	ADD R3<<3, R5, R1
@@ -20990,15 +21362,15 @@ l927:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l927
-l928:
+	BGE l943
+l944:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD R7<<3, R6, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l921
-l922:
+	BGE l937
+l938:
 	RET
 
 TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
@@ -21010,13 +21382,13 @@ TEXT ·neonFloat64FunctionMinimumScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R7
 	MOVD 192(R0), R8
 	CMP $1, R8
-	BLT l930
-l929:
+	BLT l946
+l945:
 	MOVD 200(R0), R9
 	MOVD $0, R3
 	CMP $8, R9
-	BLT l932
-l931:
+	BLT l948
+l947:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21049,11 +21421,11 @@ l931:
 	ADD $8, R3
 	SUB $8, R9
 	CMP $8, R9
-	BGE l931
-l932:
+	BGE l947
+l948:
 	CMP $2, R9
-	BLT l934
-l933:
+	BLT l950
+l949:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	VLD1R (R6), [V1.D2]
@@ -21068,11 +21440,11 @@ l933:
 	ADD $2, R3
 	SUB $2, R9
 	CMP $2, R9
-	BGE l933
-l934:
+	BGE l949
+l950:
 	CMP $1, R9
-	BLT l936
-l935:
+	BLT l952
+l951:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	VLD1R (R6), [V1.D2]
@@ -21087,15 +21459,15 @@ l935:
 	ADD $1, R3
 	SUB $1, R9
 	CMP $1, R9
-	BGE l935
-l936:
+	BGE l951
+l952:
 	ADD R7<<3, R4, R4
 	ADD R7<<3, R5, R5
 	ADD $8, R6
 	SUB $1, R8
 	CMP $1, R8
-	BGE l929
-l930:
+	BGE l945
+l946:
 	RET
 
 TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
@@ -21108,13 +21480,13 @@ TEXT ·neonFloat64FunctionSelect(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l938
-l937:
+	BLT l954
+l953:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l940
-l939:
+	BLT l956
+l955:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21165,11 +21537,11 @@ l939:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l939
-l940:
+	BGE l955
+l956:
 	CMP $2, R10
-	BLT l942
-l941:
+	BLT l958
+l957:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21190,11 +21562,11 @@ l941:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l941
-l942:
+	BGE l957
+l958:
 	CMP $1, R10
-	BLT l944
-l943:
+	BLT l960
+l959:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21215,16 +21587,16 @@ l943:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l943
-l944:
+	BGE l959
+l960:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD R8<<3, R7, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l937
-l938:
+	BGE l953
+l954:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
@@ -21237,13 +21609,13 @@ TEXT ·neonFloat64FunctionSelectScalarY(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l946
-l945:
+	BLT l962
+l961:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l948
-l947:
+	BLT l964
+l963:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21290,11 +21662,11 @@ l947:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l947
-l948:
+	BGE l963
+l964:
 	CMP $2, R10
-	BLT l950
-l949:
+	BLT l966
+l965:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21314,11 +21686,11 @@ l949:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l949
-l950:
+	BGE l965
+l966:
 	CMP $1, R10
-	BLT l952
-l951:
+	BLT l968
+l967:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21338,16 +21710,16 @@ l951:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l951
-l952:
+	BGE l967
+l968:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l945
-l946:
+	BGE l961
+l962:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
@@ -21360,13 +21732,13 @@ TEXT ·neonFloat64FunctionSelectScalarZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l954
-l953:
+	BLT l970
+l969:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l956
-l955:
+	BLT l972
+l971:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21413,11 +21785,11 @@ l955:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l955
-l956:
+	BGE l971
+l972:
 	CMP $2, R10
-	BLT l958
-l957:
+	BLT l974
+l973:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21437,11 +21809,11 @@ l957:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l957
-l958:
+	BGE l973
+l974:
 	CMP $1, R10
-	BLT l960
-l959:
+	BLT l976
+l975:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21461,16 +21833,16 @@ l959:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l959
-l960:
+	BGE l975
+l976:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD R8<<3, R6, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l953
-l954:
+	BGE l969
+l970:
 	RET
 
 TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
@@ -21483,13 +21855,13 @@ TEXT ·neonFloat64FunctionSelectScalarYZ(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R8
 	MOVD 192(R0), R9
 	CMP $1, R9
-	BLT l962
-l961:
+	BLT l978
+l977:
 	MOVD 200(R0), R10
 	MOVD $0, R3
 	CMP $8, R10
-	BLT l964
-l963:
+	BLT l980
+l979:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	FMOVQ 16(R1), F1
@@ -21532,11 +21904,11 @@ l963:
 	ADD $8, R3
 	SUB $8, R10
 	CMP $8, R10
-	BGE l963
-l964:
+	BGE l979
+l980:
 	CMP $2, R10
-	BLT l966
-l965:
+	BLT l982
+l981:
 	ADD R3<<3, R4, R1
 	FMOVQ 0(R1), F0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21555,11 +21927,11 @@ l965:
 	ADD $2, R3
 	SUB $2, R10
 	CMP $2, R10
-	BGE l965
-l966:
+	BGE l981
+l982:
 	CMP $1, R10
-	BLT l968
-l967:
+	BLT l984
+l983:
 	ADD R3<<3, R4, R1
 	VLD1R (R1), [V0.D2]
 	WORD $0x6f00e401 // movi v1.2d, #0x0
@@ -21578,16 +21950,16 @@ l967:
 	ADD $1, R3
 	SUB $1, R10
 	CMP $1, R10
-	BGE l967
-l968:
+	BGE l983
+l984:
 	ADD R8<<3, R4, R4
 	ADD R8<<3, R5, R5
 	ADD $8, R6
 	ADD $8, R7
 	SUB $1, R9
 	CMP $1, R9
-	BGE l961
-l962:
+	BGE l977
+l978:
 	RET
 
 TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
@@ -21598,13 +21970,13 @@ TEXT ·neonFloat64FunctionFill(SB), NOSPLIT, $0-8
 	MOVD 208(R0), R6
 	MOVD 192(R0), R7
 	CMP $1, R7
-	BLT l970
-l969:
+	BLT l986
+l985:
 	MOVD 200(R0), R8
 	MOVD $0, R3
 	CMP $8, R8
-	BLT l972
-l971:
+	BLT l988
+l987:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ F0, 0(R1)
@@ -21614,36 +21986,36 @@ l971:
 	ADD $8, R3
 	SUB $8, R8
 	CMP $8, R8
-	BGE l971
-l972:
+	BGE l987
+l988:
 	CMP $2, R8
-	BLT l974
-l973:
+	BLT l990
+l989:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVQ F0, 0(R1)
 	ADD $2, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l973
-l974:
+	BGE l989
+l990:
 	CMP $1, R8
-	BLT l976
-l975:
+	BLT l992
+l991:
 	VLD1R (R5), [V0.D2]
 	ADD R3<<3, R4, R1
 	FMOVD F0, 0(R1)
 	ADD $1, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l975
-l976:
+	BGE l991
+l992:
 	ADD R6<<3, R4, R4
 	ADD $8, R5
 	SUB $1, R7
 	CMP $1, R7
-	BGE l969
-l970:
+	BGE l985
+l986:
 	RET
 
 TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
@@ -21654,8 +22026,8 @@ TEXT ·neonFloat64Drain(SB), NOSPLIT, $0-8
 	MOVD 48(R0), R5
 	ADD $3, R5
 	CMP $4, R5
-	BLT l978
-l977:
+	BLT l994
+l993:
 	FMOVQ 0(R4), F0
 	FMOVQ 0(R3), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -21672,8 +22044,8 @@ l977:
 	ADD $32, R4
 	SUB $4, R5
 	CMP $4, R5
-	BGE l977
-l978:
+	BGE l993
+l994:
 	RET
 
 TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
@@ -21687,14 +22059,14 @@ TEXT ·neonFloat64PackRowsPlain(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 48(R0), R7
 	CMP $1, R7
-	BLT l980
-l979:
+	BLT l996
+l995:
 	MOVD R4, R8
 	MOVD R3, R9
 	MOVD 56(R0), R10
 	CMP $1, R10
-	BLT l982
-l981:
+	BLT l998
+l997:
 	FMOVQ 0(R8), F0
 	FMOVQ F0, 0(R9)
 	FMOVQ 16(R8), F0
@@ -21707,14 +22079,14 @@ l981:
 	ADD R6<<0, R9, R9
 	SUB $1, R10
 	CMP $1, R10
-	BGE l981
-l982:
+	BGE l997
+l998:
 	ADD R5<<3, R4, R4
 	ADD $64, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l979
-l980:
+	BGE l995
+l996:
 	RET
 
 TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
@@ -21726,8 +22098,8 @@ TEXT ·neonFloat64PackStripPlain(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R6
 	MOVD 48(R0), R8
 	CMP $2, R8
-	BLT l984
-l983:
+	BLT l1000
+l999:
 	MOVD R4, R9
 	MOVD R3, R7
 	FMOVQ 0(R9), F0
@@ -21777,8 +22149,8 @@ l983:
 	MOVD R7, R3
 	SUB $2, R8
 	CMP $2, R8
-	BGE l983
-l984:
+	BGE l999
+l1000:
 	RET
 
 TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
@@ -21793,14 +22165,14 @@ TEXT ·neonFloat64PackA(SB), NOSPLIT, $0-8
 	MOVD 72(R0), R7
 	MOVD 48(R0), R8
 	CMP $1, R8
-	BLT l986
-l985:
+	BLT l1002
+l1001:
 	MOVD R4, R9
 	MOVD R3, R10
 	MOVD 56(R0), R11
 	CMP $1, R11
-	BLT l988
-l987:
+	BLT l1004
+l1003:
 	FMOVQ 0(R9), F0
 	FMOVQ F0, 0(R10)
 	FMOVQ 16(R9), F0
@@ -21811,14 +22183,14 @@ l987:
 	ADD R7<<3, R10, R10
 	SUB $1, R11
 	CMP $1, R11
-	BGE l987
-l988:
+	BGE l1003
+l1004:
 	ADD R5<<3, R4, R4
 	ADD $48, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l985
-l986:
+	BGE l1001
+l1002:
 	RET
 
 TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
@@ -21832,19 +22204,19 @@ TEXT ·neonFloat64PackBT(SB), NOSPLIT, $0-8
 	MUL R1, R6
 	MOVD 56(R0), R8
 	CMP $1, R8
-	BLT l990
-l989:
+	BLT l1006
+l1005:
 	MOVD $4, R7
 	CMP $1, R7
-	BLT l992
-l991:
+	BLT l1008
+l1007:
 	MOVD R4, R9
 	ADD R5<<3, R9, R10
 	MOVD R3, R11
 	MOVD 48(R0), R12
 	CMP $2, R12
-	BLT l994
-l993:
+	BLT l1010
+l1009:
 	FMOVQ 0(R9), F0
 	ADD $16, R9
 	FMOVQ 0(R10), F1
@@ -21856,11 +22228,11 @@ l993:
 	ADD $128, R11
 	SUB $2, R12
 	CMP $2, R12
-	BGE l993
-l994:
+	BGE l1009
+l1010:
 	CMP $1, R12
-	BLT l996
-l995:
+	BLT l1012
+l1011:
 	FMOVD 0(R9), F0
 	ADD $8, R9
 	FMOVD 0(R10), F1
@@ -21870,20 +22242,20 @@ l995:
 	ADD $64, R11
 	SUB $1, R12
 	CMP $1, R12
-	BGE l995
-l996:
+	BGE l1011
+l1012:
 	ADD R5<<4, R4, R4
 	ADD $16, R3
 	SUB $1, R7
 	CMP $1, R7
-	BGE l991
-l992:
+	BGE l1007
+l1008:
 	ADD R6<<0, R3, R3
 	ADD $-64, R3
 	SUB $1, R8
 	CMP $1, R8
-	BGE l989
-l990:
+	BGE l1005
+l1006:
 	RET
 
 TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
@@ -21898,8 +22270,8 @@ TEXT ·neonFloat64Multiply1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l998
-l997:
+	BLT l1014
+l1013:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -21908,8 +22280,8 @@ l997:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1000
-l999:
+	BLT l1016
+l1015:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -21953,11 +22325,11 @@ l999:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l999
-l1000:
+	BGE l1015
+l1016:
 	CMP $1, R11
-	BLT l1002
-l1001:
+	BLT l1018
+l1017:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -21971,8 +22343,8 @@ l1001:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1001
-l1002:
+	BGE l1017
+l1018:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -21993,8 +22365,8 @@ l1002:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l997
-l998:
+	BGE l1013
+l1014:
 	RET
 
 TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
@@ -22009,8 +22381,8 @@ TEXT ·neonFloat64Multiply2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1004
-l1003:
+	BLT l1020
+l1019:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22024,8 +22396,8 @@ l1003:
 	MOVD R12, R13
 	ADD R6<<3, R13, R14
 	CMP $4, R11
-	BLT l1006
-l1005:
+	BLT l1022
+l1021:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22090,11 +22462,11 @@ l1005:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1005
-l1006:
+	BGE l1021
+l1022:
 	CMP $1, R11
-	BLT l1008
-l1007:
+	BLT l1024
+l1023:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -22114,8 +22486,8 @@ l1007:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1007
-l1008:
+	BGE l1023
+l1024:
 	MOVD R5, R15
 	FMOVQ 0(R15), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -22150,8 +22522,8 @@ l1008:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1003
-l1004:
+	BGE l1019
+l1020:
 	RET
 
 TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
@@ -22166,8 +22538,8 @@ TEXT ·neonFloat64Multiply3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1010
-l1009:
+	BLT l1026
+l1025:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22186,8 +22558,8 @@ l1009:
 	ADD R6<<3, R13, R14
 	ADD R6<<3, R14, R15
 	CMP $4, R11
-	BLT l1012
-l1011:
+	BLT l1028
+l1027:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -22273,11 +22645,11 @@ l1011:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1011
-l1012:
+	BGE l1027
+l1028:
 	CMP $1, R11
-	BLT l1014
-l1013:
+	BLT l1030
+l1029:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -22303,8 +22675,8 @@ l1013:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1013
-l1014:
+	BGE l1029
+l1030:
 	MOVD R5, R16
 	FMOVQ 0(R16), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -22353,8 +22725,8 @@ l1014:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1009
-l1010:
+	BGE l1025
+l1026:
 	RET
 
 TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
@@ -22369,8 +22741,8 @@ TEXT ·neonFloat64Multiply4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1016
-l1015:
+	BLT l1032
+l1031:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22394,8 +22766,8 @@ l1015:
 	ADD R6<<3, R14, R15
 	ADD R6<<3, R15, R16
 	CMP $4, R11
-	BLT l1018
-l1017:
+	BLT l1034
+l1033:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -22502,11 +22874,11 @@ l1017:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1017
-l1018:
+	BGE l1033
+l1034:
 	CMP $1, R11
-	BLT l1020
-l1019:
+	BLT l1036
+l1035:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -22538,8 +22910,8 @@ l1019:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1019
-l1020:
+	BGE l1035
+l1036:
 	MOVD R5, R17
 	FMOVQ 0(R17), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -22602,8 +22974,8 @@ l1020:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1015
-l1016:
+	BGE l1031
+l1032:
 	RET
 
 TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
@@ -22618,8 +22990,8 @@ TEXT ·neonFloat64Multiply5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1022
-l1021:
+	BLT l1038
+l1037:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22648,8 +23020,8 @@ l1021:
 	ADD R6<<3, R15, R16
 	ADD R6<<3, R16, R17
 	CMP $4, R11
-	BLT l1024
-l1023:
+	BLT l1040
+l1039:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -22777,11 +23149,11 @@ l1023:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1023
-l1024:
+	BGE l1039
+l1040:
 	CMP $1, R11
-	BLT l1026
-l1025:
+	BLT l1042
+l1041:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -22819,8 +23191,8 @@ l1025:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1025
-l1026:
+	BGE l1041
+l1042:
 	MOVD R5, R19
 	FMOVQ 0(R19), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -22897,8 +23269,8 @@ l1026:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1021
-l1022:
+	BGE l1037
+l1038:
 	RET
 
 TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
@@ -22913,8 +23285,8 @@ TEXT ·neonFloat64Multiply6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1028
-l1027:
+	BLT l1044
+l1043:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -22948,8 +23320,8 @@ l1027:
 	ADD R6<<3, R16, R17
 	ADD R6<<3, R17, R19
 	CMP $4, R11
-	BLT l1030
-l1029:
+	BLT l1046
+l1045:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23098,11 +23470,11 @@ l1029:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1029
-l1030:
+	BGE l1045
+l1046:
 	CMP $1, R11
-	BLT l1032
-l1031:
+	BLT l1048
+l1047:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -23146,8 +23518,8 @@ l1031:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1031
-l1032:
+	BGE l1047
+l1048:
 	MOVD R5, R20
 	FMOVQ 0(R20), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -23238,8 +23610,8 @@ l1032:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1027
-l1028:
+	BGE l1043
+l1044:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
@@ -23254,8 +23626,8 @@ TEXT ·neonFloat64MultiplyPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1034
-l1033:
+	BLT l1050
+l1049:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23264,8 +23636,8 @@ l1033:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1036
-l1035:
+	BLT l1052
+l1051:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -23309,11 +23681,11 @@ l1035:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1035
-l1036:
+	BGE l1051
+l1052:
 	CMP $1, R11
-	BLT l1038
-l1037:
+	BLT l1054
+l1053:
 	FMOVQ 0(R3), F4
 	FMOVQ 16(R3), F5
 	FMOVQ 32(R3), F6
@@ -23327,8 +23699,8 @@ l1037:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1037
-l1038:
+	BGE l1053
+l1054:
 	MOVD R5, R14
 	FMOVQ 0(R14), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -23349,8 +23721,8 @@ l1038:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1033
-l1034:
+	BGE l1049
+l1050:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
@@ -23365,8 +23737,8 @@ TEXT ·neonFloat64MultiplyPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1040
-l1039:
+	BLT l1056
+l1055:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23379,8 +23751,8 @@ l1039:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1042
-l1041:
+	BLT l1058
+l1057:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -23444,11 +23816,11 @@ l1041:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1041
-l1042:
+	BGE l1057
+l1058:
 	CMP $1, R11
-	BLT l1044
-l1043:
+	BLT l1060
+l1059:
 	FMOVQ 0(R3), F8
 	FMOVQ 16(R3), F9
 	FMOVQ 32(R3), F10
@@ -23467,8 +23839,8 @@ l1043:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1043
-l1044:
+	BGE l1059
+l1060:
 	MOVD R5, R14
 	FMOVQ 0(R14), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -23503,8 +23875,8 @@ l1044:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1039
-l1040:
+	BGE l1055
+l1056:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
@@ -23519,8 +23891,8 @@ TEXT ·neonFloat64MultiplyPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1046
-l1045:
+	BLT l1062
+l1061:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23537,8 +23909,8 @@ l1045:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1048
-l1047:
+	BLT l1064
+l1063:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -23622,11 +23994,11 @@ l1047:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1047
-l1048:
+	BGE l1063
+l1064:
 	CMP $1, R11
-	BLT l1050
-l1049:
+	BLT l1066
+l1065:
 	FMOVQ 0(R3), F12
 	FMOVQ 16(R3), F13
 	FMOVQ 32(R3), F14
@@ -23650,8 +24022,8 @@ l1049:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1049
-l1050:
+	BGE l1065
+l1066:
 	MOVD R5, R14
 	FMOVQ 0(R14), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -23700,8 +24072,8 @@ l1050:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1045
-l1046:
+	BGE l1061
+l1062:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
@@ -23716,8 +24088,8 @@ TEXT ·neonFloat64MultiplyPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1052
-l1051:
+	BLT l1068
+l1067:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23738,8 +24110,8 @@ l1051:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1054
-l1053:
+	BLT l1070
+l1069:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23843,11 +24215,11 @@ l1053:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1053
-l1054:
+	BGE l1069
+l1070:
 	CMP $1, R11
-	BLT l1056
-l1055:
+	BLT l1072
+l1071:
 	FMOVQ 0(R3), F16
 	FMOVQ 16(R3), F17
 	FMOVQ 32(R3), F18
@@ -23876,8 +24248,8 @@ l1055:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1055
-l1056:
+	BGE l1071
+l1072:
 	MOVD R5, R14
 	FMOVQ 0(R14), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -23940,8 +24312,8 @@ l1056:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1051
-l1052:
+	BGE l1067
+l1068:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
@@ -23956,8 +24328,8 @@ TEXT ·neonFloat64MultiplyPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1058
-l1057:
+	BLT l1074
+l1073:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -23982,8 +24354,8 @@ l1057:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1060
-l1059:
+	BLT l1076
+l1075:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -24107,11 +24479,11 @@ l1059:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1059
-l1060:
+	BGE l1075
+l1076:
 	CMP $1, R11
-	BLT l1062
-l1061:
+	BLT l1078
+l1077:
 	FMOVQ 0(R3), F20
 	FMOVQ 16(R3), F21
 	FMOVQ 32(R3), F22
@@ -24145,8 +24517,8 @@ l1061:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1061
-l1062:
+	BGE l1077
+l1078:
 	MOVD R5, R14
 	FMOVQ 0(R14), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -24223,8 +24595,8 @@ l1062:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1057
-l1058:
+	BGE l1073
+l1074:
 	RET
 
 TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
@@ -24239,8 +24611,8 @@ TEXT ·neonFloat64MultiplyPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1064
-l1063:
+	BLT l1080
+l1079:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24269,8 +24641,8 @@ l1063:
 	MOVD 0(R0), R12
 	MOVD R12, R13
 	CMP $4, R11
-	BLT l1066
-l1065:
+	BLT l1082
+l1081:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -24414,11 +24786,11 @@ l1065:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1065
-l1066:
+	BGE l1081
+l1082:
 	CMP $1, R11
-	BLT l1068
-l1067:
+	BLT l1084
+l1083:
 	FMOVQ 0(R3), F24
 	FMOVQ 16(R3), F25
 	FMOVQ 32(R3), F26
@@ -24457,8 +24829,8 @@ l1067:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1067
-l1068:
+	BGE l1083
+l1084:
 	MOVD R5, R14
 	FMOVQ 0(R14), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -24549,8 +24921,8 @@ l1068:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1063
-l1064:
+	BGE l1079
+l1080:
 	RET
 
 TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
@@ -24565,8 +24937,8 @@ TEXT ·neonFloat64Narrow1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1070
-l1069:
+	BLT l1086
+l1085:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -24574,8 +24946,8 @@ l1069:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1072
-l1071:
+	BLT l1088
+l1087:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -24595,11 +24967,11 @@ l1071:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1071
-l1072:
+	BGE l1087
+l1088:
 	CMP $1, R11
-	BLT l1074
-l1073:
+	BLT l1090
+l1089:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -24607,8 +24979,8 @@ l1073:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1073
-l1074:
+	BGE l1089
+l1090:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -24620,8 +24992,8 @@ l1074:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1069
-l1070:
+	BGE l1085
+l1086:
 	RET
 
 TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
@@ -24636,8 +25008,8 @@ TEXT ·neonFloat64Narrow2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1076
-l1075:
+	BLT l1092
+l1091:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -24647,8 +25019,8 @@ l1075:
 	MOVD R3, R15
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1078
-l1077:
+	BLT l1094
+l1093:
 	FMOVQ 0(R15), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -24677,11 +25049,11 @@ l1077:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1077
-l1078:
+	BGE l1093
+l1094:
 	CMP $1, R11
-	BLT l1080
-l1079:
+	BLT l1096
+l1095:
 	FMOVQ 0(R15), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -24692,8 +25064,8 @@ l1079:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1079
-l1080:
+	BGE l1095
+l1096:
 	MOVD R5, R16
 	FMOVQ 0(R16), F2
 	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
@@ -24710,8 +25082,8 @@ l1080:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1075
-l1076:
+	BGE l1091
+l1092:
 	RET
 
 TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
@@ -24726,8 +25098,8 @@ TEXT ·neonFloat64Narrow3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1082
-l1081:
+	BLT l1098
+l1097:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24739,8 +25111,8 @@ l1081:
 	MOVD R3, R16
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1084
-l1083:
+	BLT l1100
+l1099:
 	FMOVQ 0(R16), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -24778,11 +25150,11 @@ l1083:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1083
-l1084:
+	BGE l1099
+l1100:
 	CMP $1, R11
-	BLT l1086
-l1085:
+	BLT l1102
+l1101:
 	FMOVQ 0(R16), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -24796,8 +25168,8 @@ l1085:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1085
-l1086:
+	BGE l1101
+l1102:
 	MOVD R5, R17
 	FMOVQ 0(R17), F3
 	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
@@ -24819,8 +25191,8 @@ l1086:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1081
-l1082:
+	BGE l1097
+l1098:
 	RET
 
 TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
@@ -24835,8 +25207,8 @@ TEXT ·neonFloat64Narrow4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1088
-l1087:
+	BLT l1104
+l1103:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24850,8 +25222,8 @@ l1087:
 	MOVD R3, R17
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1090
-l1089:
+	BLT l1106
+l1105:
 	FMOVQ 0(R17), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -24898,11 +25270,11 @@ l1089:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1089
-l1090:
+	BGE l1105
+l1106:
 	CMP $1, R11
-	BLT l1092
-l1091:
+	BLT l1108
+l1107:
 	FMOVQ 0(R17), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -24919,8 +25291,8 @@ l1091:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1091
-l1092:
+	BGE l1107
+l1108:
 	MOVD R5, R19
 	FMOVQ 0(R19), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -24947,8 +25319,8 @@ l1092:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1087
-l1088:
+	BGE l1103
+l1104:
 	RET
 
 TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
@@ -24963,8 +25335,8 @@ TEXT ·neonFloat64Narrow5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1094
-l1093:
+	BLT l1110
+l1109:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -24980,8 +25352,8 @@ l1093:
 	MOVD R3, R19
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1096
-l1095:
+	BLT l1112
+l1111:
 	FMOVQ 0(R19), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -25037,11 +25409,11 @@ l1095:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1095
-l1096:
+	BGE l1111
+l1112:
 	CMP $1, R11
-	BLT l1098
-l1097:
+	BLT l1114
+l1113:
 	FMOVQ 0(R19), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -25061,8 +25433,8 @@ l1097:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1097
-l1098:
+	BGE l1113
+l1114:
 	MOVD R5, R20
 	FMOVQ 0(R20), F5
 	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
@@ -25094,8 +25466,8 @@ l1098:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1093
-l1094:
+	BGE l1109
+l1110:
 	RET
 
 TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
@@ -25110,8 +25482,8 @@ TEXT ·neonFloat64Narrow6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1100
-l1099:
+	BLT l1116
+l1115:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25129,8 +25501,8 @@ l1099:
 	MOVD R3, R20
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1102
-l1101:
+	BLT l1118
+l1117:
 	FMOVQ 0(R20), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -25195,11 +25567,11 @@ l1101:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1101
-l1102:
+	BGE l1117
+l1118:
 	CMP $1, R11
-	BLT l1104
-l1103:
+	BLT l1120
+l1119:
 	FMOVQ 0(R20), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -25222,8 +25594,8 @@ l1103:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1103
-l1104:
+	BGE l1119
+l1120:
 	MOVD R5, R21
 	FMOVQ 0(R21), F6
 	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
@@ -25260,8 +25632,8 @@ l1104:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1099
-l1100:
+	BGE l1115
+l1116:
 	RET
 
 TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
@@ -25276,8 +25648,8 @@ TEXT ·neonFloat64NarrowPacked1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1106
-l1105:
+	BLT l1122
+l1121:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	MOVD 96(R0), R11
 	MOVD 0(R0), R12
@@ -25285,8 +25657,8 @@ l1105:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1108
-l1107:
+	BLT l1124
+l1123:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -25306,11 +25678,11 @@ l1107:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1107
-l1108:
+	BGE l1123
+l1124:
 	CMP $1, R11
-	BLT l1110
-l1109:
+	BLT l1126
+l1125:
 	FMOVQ 0(R14), F1
 	FMOVD 0(R13), F2
 	WORD $0x4fc21020 // fmla v0.2d, v1.2d, v2.d[0]
@@ -25318,8 +25690,8 @@ l1109:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1109
-l1110:
+	BGE l1125
+l1126:
 	MOVD R5, R15
 	FMOVQ 0(R15), F1
 	WORD $0x4e61d400 // fadd v0.2d, v0.2d, v1.2d
@@ -25331,8 +25703,8 @@ l1110:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1105
-l1106:
+	BGE l1121
+l1122:
 	RET
 
 TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
@@ -25347,8 +25719,8 @@ TEXT ·neonFloat64NarrowPacked2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1112
-l1111:
+	BLT l1128
+l1127:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	MOVD 96(R0), R11
@@ -25357,8 +25729,8 @@ l1111:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1114
-l1113:
+	BLT l1130
+l1129:
 	FMOVQ 0(R14), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -25386,11 +25758,11 @@ l1113:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1113
-l1114:
+	BGE l1129
+l1130:
 	CMP $1, R11
-	BLT l1116
-l1115:
+	BLT l1132
+l1131:
 	FMOVQ 0(R14), F2
 	FMOVD 0(R13), F3
 	WORD $0x4fc31040 // fmla v0.2d, v2.2d, v3.d[0]
@@ -25400,8 +25772,8 @@ l1115:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1115
-l1116:
+	BGE l1131
+l1132:
 	MOVD R5, R15
 	FMOVQ 0(R15), F2
 	WORD $0x4e62d400 // fadd v0.2d, v0.2d, v2.2d
@@ -25418,8 +25790,8 @@ l1116:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1111
-l1112:
+	BGE l1127
+l1128:
 	RET
 
 TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
@@ -25434,8 +25806,8 @@ TEXT ·neonFloat64NarrowPacked3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1118
-l1117:
+	BLT l1134
+l1133:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25445,8 +25817,8 @@ l1117:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1120
-l1119:
+	BLT l1136
+l1135:
 	FMOVQ 0(R14), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -25482,11 +25854,11 @@ l1119:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1119
-l1120:
+	BGE l1135
+l1136:
 	CMP $1, R11
-	BLT l1122
-l1121:
+	BLT l1138
+l1137:
 	FMOVQ 0(R14), F3
 	FMOVD 0(R13), F4
 	WORD $0x4fc41060 // fmla v0.2d, v3.2d, v4.d[0]
@@ -25498,8 +25870,8 @@ l1121:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1121
-l1122:
+	BGE l1137
+l1138:
 	MOVD R5, R15
 	FMOVQ 0(R15), F3
 	WORD $0x4e63d400 // fadd v0.2d, v0.2d, v3.2d
@@ -25521,8 +25893,8 @@ l1122:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1117
-l1118:
+	BGE l1133
+l1134:
 	RET
 
 TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
@@ -25537,8 +25909,8 @@ TEXT ·neonFloat64NarrowPacked4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1124
-l1123:
+	BLT l1140
+l1139:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25549,8 +25921,8 @@ l1123:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1126
-l1125:
+	BLT l1142
+l1141:
 	FMOVQ 0(R14), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -25594,11 +25966,11 @@ l1125:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1125
-l1126:
+	BGE l1141
+l1142:
 	CMP $1, R11
-	BLT l1128
-l1127:
+	BLT l1144
+l1143:
 	FMOVQ 0(R14), F4
 	FMOVD 0(R13), F5
 	WORD $0x4fc51080 // fmla v0.2d, v4.2d, v5.d[0]
@@ -25612,8 +25984,8 @@ l1127:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1127
-l1128:
+	BGE l1143
+l1144:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -25640,8 +26012,8 @@ l1128:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1123
-l1124:
+	BGE l1139
+l1140:
 	RET
 
 TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
@@ -25656,8 +26028,8 @@ TEXT ·neonFloat64NarrowPacked5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1130
-l1129:
+	BLT l1146
+l1145:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25669,8 +26041,8 @@ l1129:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1132
-l1131:
+	BLT l1148
+l1147:
 	FMOVQ 0(R14), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -25722,11 +26094,11 @@ l1131:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1131
-l1132:
+	BGE l1147
+l1148:
 	CMP $1, R11
-	BLT l1134
-l1133:
+	BLT l1150
+l1149:
 	FMOVQ 0(R14), F5
 	FMOVD 0(R13), F6
 	WORD $0x4fc610a0 // fmla v0.2d, v5.2d, v6.d[0]
@@ -25742,8 +26114,8 @@ l1133:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1133
-l1134:
+	BGE l1149
+l1150:
 	MOVD R5, R15
 	FMOVQ 0(R15), F5
 	WORD $0x4e65d400 // fadd v0.2d, v0.2d, v5.2d
@@ -25775,8 +26147,8 @@ l1134:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1129
-l1130:
+	BGE l1145
+l1146:
 	RET
 
 TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
@@ -25791,8 +26163,8 @@ TEXT ·neonFloat64NarrowPacked6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1136
-l1135:
+	BLT l1152
+l1151:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25805,8 +26177,8 @@ l1135:
 	MOVD R3, R14
 	ADD $16, R3
 	CMP $4, R11
-	BLT l1138
-l1137:
+	BLT l1154
+l1153:
 	FMOVQ 0(R14), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -25866,11 +26238,11 @@ l1137:
 	ADD $192, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1137
-l1138:
+	BGE l1153
+l1154:
 	CMP $1, R11
-	BLT l1140
-l1139:
+	BLT l1156
+l1155:
 	FMOVQ 0(R14), F6
 	FMOVD 0(R13), F7
 	WORD $0x4fc710c0 // fmla v0.2d, v6.2d, v7.d[0]
@@ -25888,8 +26260,8 @@ l1139:
 	ADD $48, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1139
-l1140:
+	BGE l1155
+l1156:
 	MOVD R5, R15
 	FMOVQ 0(R15), F6
 	WORD $0x4e66d400 // fadd v0.2d, v0.2d, v6.2d
@@ -25926,8 +26298,8 @@ l1140:
 	ADD $16, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1135
-l1136:
+	BGE l1151
+l1152:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
@@ -25942,8 +26314,8 @@ TEXT ·neonFloat64MultiplyInPlace1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1142
-l1141:
+	BLT l1158
+l1157:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -25954,8 +26326,8 @@ l1141:
 	MOVD R3, R14
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1144
-l1143:
+	BLT l1160
+l1159:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -25999,11 +26371,11 @@ l1143:
 	ADD $32, R13
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1143
-l1144:
+	BGE l1159
+l1160:
 	CMP $1, R11
-	BLT l1146
-l1145:
+	BLT l1162
+l1161:
 	FMOVQ 0(R14), F4
 	FMOVQ 16(R14), F5
 	FMOVQ 32(R14), F6
@@ -26017,8 +26389,8 @@ l1145:
 	ADD $8, R13
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1145
-l1146:
+	BGE l1161
+l1162:
 	MOVD R5, R15
 	FMOVQ 0(R15), F4
 	WORD $0x4e64d400 // fadd v0.2d, v0.2d, v4.2d
@@ -26039,8 +26411,8 @@ l1146:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1141
-l1142:
+	BGE l1157
+l1158:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
@@ -26055,8 +26427,8 @@ TEXT ·neonFloat64MultiplyInPlace2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1148
-l1147:
+	BLT l1164
+l1163:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26072,8 +26444,8 @@ l1147:
 	MOVD R3, R15
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1150
-l1149:
+	BLT l1166
+l1165:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -26138,11 +26510,11 @@ l1149:
 	ADD $32, R14
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1149
-l1150:
+	BGE l1165
+l1166:
 	CMP $1, R11
-	BLT l1152
-l1151:
+	BLT l1168
+l1167:
 	FMOVQ 0(R15), F8
 	FMOVQ 16(R15), F9
 	FMOVQ 32(R15), F10
@@ -26162,8 +26534,8 @@ l1151:
 	ADD $8, R14
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1151
-l1152:
+	BGE l1167
+l1168:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -26198,8 +26570,8 @@ l1152:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1147
-l1148:
+	BGE l1163
+l1164:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
@@ -26214,8 +26586,8 @@ TEXT ·neonFloat64MultiplyInPlace3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1154
-l1153:
+	BLT l1170
+l1169:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26236,8 +26608,8 @@ l1153:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1156
-l1155:
+	BLT l1172
+l1171:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -26323,11 +26695,11 @@ l1155:
 	ADD $32, R15
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1155
-l1156:
+	BGE l1171
+l1172:
 	CMP $1, R11
-	BLT l1158
-l1157:
+	BLT l1174
+l1173:
 	FMOVQ 0(R16), F12
 	FMOVQ 16(R16), F13
 	FMOVQ 32(R16), F14
@@ -26353,8 +26725,8 @@ l1157:
 	ADD $8, R15
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1157
-l1158:
+	BGE l1173
+l1174:
 	MOVD R5, R17
 	FMOVQ 0(R17), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -26403,8 +26775,8 @@ l1158:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1153
-l1154:
+	BGE l1169
+l1170:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
@@ -26419,8 +26791,8 @@ TEXT ·neonFloat64MultiplyInPlace4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1160
-l1159:
+	BLT l1176
+l1175:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26446,8 +26818,8 @@ l1159:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1162
-l1161:
+	BLT l1178
+l1177:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -26554,11 +26926,11 @@ l1161:
 	ADD $32, R16
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1161
-l1162:
+	BGE l1177
+l1178:
 	CMP $1, R11
-	BLT l1164
-l1163:
+	BLT l1180
+l1179:
 	FMOVQ 0(R17), F16
 	FMOVQ 16(R17), F17
 	FMOVQ 32(R17), F18
@@ -26590,8 +26962,8 @@ l1163:
 	ADD $8, R16
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1163
-l1164:
+	BGE l1179
+l1180:
 	MOVD R5, R19
 	FMOVQ 0(R19), F16
 	WORD $0x4e70d400 // fadd v0.2d, v0.2d, v16.2d
@@ -26654,8 +27026,8 @@ l1164:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1159
-l1160:
+	BGE l1175
+l1176:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
@@ -26670,8 +27042,8 @@ TEXT ·neonFloat64MultiplyInPlace5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1166
-l1165:
+	BLT l1182
+l1181:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -26702,8 +27074,8 @@ l1165:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1168
-l1167:
+	BLT l1184
+l1183:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -26831,11 +27203,11 @@ l1167:
 	ADD $32, R17
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1167
-l1168:
+	BGE l1183
+l1184:
 	CMP $1, R11
-	BLT l1170
-l1169:
+	BLT l1186
+l1185:
 	FMOVQ 0(R19), F20
 	FMOVQ 16(R19), F21
 	FMOVQ 32(R19), F22
@@ -26873,8 +27245,8 @@ l1169:
 	ADD $8, R17
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1169
-l1170:
+	BGE l1185
+l1186:
 	MOVD R5, R20
 	FMOVQ 0(R20), F20
 	WORD $0x4e74d400 // fadd v0.2d, v0.2d, v20.2d
@@ -26951,8 +27323,8 @@ l1170:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1165
-l1166:
+	BGE l1181
+l1182:
 	RET
 
 TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
@@ -26967,8 +27339,8 @@ TEXT ·neonFloat64MultiplyInPlace6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1172
-l1171:
+	BLT l1188
+l1187:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27004,8 +27376,8 @@ l1171:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R11
-	BLT l1174
-l1173:
+	BLT l1190
+l1189:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -27154,11 +27526,11 @@ l1173:
 	ADD $32, R19
 	SUB $4, R11
 	CMP $4, R11
-	BGE l1173
-l1174:
+	BGE l1189
+l1190:
 	CMP $1, R11
-	BLT l1176
-l1175:
+	BLT l1192
+l1191:
 	FMOVQ 0(R20), F24
 	FMOVQ 16(R20), F25
 	FMOVQ 32(R20), F26
@@ -27202,8 +27574,8 @@ l1175:
 	ADD $8, R19
 	SUB $1, R11
 	CMP $1, R11
-	BGE l1175
-l1176:
+	BGE l1191
+l1192:
 	MOVD R5, R21
 	FMOVQ 0(R21), F24
 	WORD $0x4e78d400 // fadd v0.2d, v0.2d, v24.2d
@@ -27294,8 +27666,8 @@ l1176:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1171
-l1172:
+	BGE l1187
+l1188:
 	RET
 
 TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
@@ -27310,8 +27682,8 @@ TEXT ·neonFloat64Dots1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $1, R10
 	CMP $1, R10
-	BLT l1178
-l1177:
+	BLT l1194
+l1193:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27325,8 +27697,8 @@ l1177:
 	MOVD R3, R11
 	MOVD 96(R0), R15
 	CMP $2, R15
-	BLT l1180
-l1179:
+	BLT l1196
+l1195:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	MOVD R11, R12
@@ -27397,8 +27769,8 @@ l1179:
 	ADD $16, R11
 	SUB $2, R15
 	CMP $2, R15
-	BGE l1179
-l1180:
+	BGE l1195
+l1196:
 	MOVD R5, R16
 	FMOVQ 0(R16), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -27439,8 +27811,8 @@ l1180:
 	ADD $128, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1177
-l1178:
+	BGE l1193
+l1194:
 	RET
 
 TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
@@ -27455,8 +27827,8 @@ TEXT ·neonFloat64Dots2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1182
-l1181:
+	BLT l1198
+l1197:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27471,8 +27843,8 @@ l1181:
 	MOVD R3, R11
 	MOVD 96(R0), R16
 	CMP $2, R16
-	BLT l1184
-l1183:
+	BLT l1200
+l1199:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -27521,8 +27893,8 @@ l1183:
 	ADD $16, R11
 	SUB $2, R16
 	CMP $2, R16
-	BGE l1183
-l1184:
+	BGE l1199
+l1200:
 	MOVD R5, R17
 	FMOVQ 0(R17), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -27561,8 +27933,8 @@ l1184:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1181
-l1182:
+	BGE l1197
+l1198:
 	RET
 
 TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
@@ -27577,8 +27949,8 @@ TEXT ·neonFloat64Dots3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $2, R10
 	CMP $1, R10
-	BLT l1186
-l1185:
+	BLT l1202
+l1201:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27598,8 +27970,8 @@ l1185:
 	MOVD R3, R11
 	MOVD 96(R0), R17
 	CMP $2, R17
-	BLT l1188
-l1187:
+	BLT l1204
+l1203:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -27658,8 +28030,8 @@ l1187:
 	ADD $16, R11
 	SUB $2, R17
 	CMP $2, R17
-	BGE l1187
-l1188:
+	BGE l1203
+l1204:
 	MOVD R5, R19
 	FMOVQ 0(R19), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -27712,8 +28084,8 @@ l1188:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1185
-l1186:
+	BGE l1201
+l1202:
 	RET
 
 TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
@@ -27728,8 +28100,8 @@ TEXT ·neonFloat64Dots4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1190
-l1189:
+	BLT l1206
+l1205:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27746,8 +28118,8 @@ l1189:
 	MOVD R3, R11
 	MOVD 96(R0), R19
 	CMP $2, R19
-	BLT l1192
-l1191:
+	BLT l1208
+l1207:
 	FMOVQ 0(R14), F8
 	ADD $16, R14
 	FMOVQ 0(R15), F9
@@ -27788,8 +28160,8 @@ l1191:
 	ADD $16, R11
 	SUB $2, R19
 	CMP $2, R19
-	BGE l1191
-l1192:
+	BGE l1207
+l1208:
 	MOVD R5, R20
 	FMOVQ 0(R20), F8
 	WORD $0x4e68d400 // fadd v0.2d, v0.2d, v8.2d
@@ -27830,8 +28202,8 @@ l1192:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1189
-l1190:
+	BGE l1205
+l1206:
 	RET
 
 TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
@@ -27846,8 +28218,8 @@ TEXT ·neonFloat64Dots5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1194
-l1193:
+	BLT l1210
+l1209:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -27867,8 +28239,8 @@ l1193:
 	MOVD R3, R11
 	MOVD 96(R0), R20
 	CMP $2, R20
-	BLT l1196
-l1195:
+	BLT l1212
+l1211:
 	FMOVQ 0(R14), F10
 	ADD $16, R14
 	FMOVQ 0(R15), F11
@@ -27915,8 +28287,8 @@ l1195:
 	ADD $16, R11
 	SUB $2, R20
 	CMP $2, R20
-	BGE l1195
-l1196:
+	BGE l1211
+l1212:
 	MOVD R5, R21
 	FMOVQ 0(R21), F10
 	WORD $0x4e6ad400 // fadd v0.2d, v0.2d, v10.2d
@@ -27965,8 +28337,8 @@ l1196:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1193
-l1194:
+	BGE l1209
+l1210:
 	RET
 
 TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
@@ -27981,8 +28353,8 @@ TEXT ·neonFloat64Dots6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD $4, R10
 	CMP $1, R10
-	BLT l1198
-l1197:
+	BLT l1214
+l1213:
 	WORD $0x6f00e400 // movi v0.2d, #0x0
 	WORD $0x6f00e401 // movi v1.2d, #0x0
 	WORD $0x6f00e402 // movi v2.2d, #0x0
@@ -28005,8 +28377,8 @@ l1197:
 	MOVD R3, R11
 	MOVD 96(R0), R21
 	CMP $2, R21
-	BLT l1200
-l1199:
+	BLT l1216
+l1215:
 	FMOVQ 0(R14), F12
 	ADD $16, R14
 	FMOVQ 0(R15), F13
@@ -28059,8 +28431,8 @@ l1199:
 	ADD $16, R11
 	SUB $2, R21
 	CMP $2, R21
-	BGE l1199
-l1200:
+	BGE l1215
+l1216:
 	MOVD R5, R22
 	FMOVQ 0(R22), F12
 	WORD $0x4e6cd400 // fadd v0.2d, v0.2d, v12.2d
@@ -28117,8 +28489,8 @@ l1200:
 	ADD $32, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1197
-l1198:
+	BGE l1213
+l1214:
 	RET
 
 TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
@@ -28133,8 +28505,8 @@ TEXT ·neonFloat64Extend1Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1202
-l1201:
+	BLT l1218
+l1217:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28148,8 +28520,8 @@ l1201:
 	MOVD R3, R16
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1204
-l1203:
+	BLT l1220
+l1219:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -28196,11 +28568,11 @@ l1203:
 	ADD R13<<3, R15, R15
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1203
-l1204:
+	BGE l1219
+l1220:
 	CMP $1, R12
-	BLT l1206
-l1205:
+	BLT l1222
+l1221:
 	FMOVQ 0(R16), F4
 	FMOVQ 16(R16), F5
 	FMOVQ 32(R16), F6
@@ -28214,8 +28586,8 @@ l1205:
 	ADD R13<<3, R15, R15
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1205
-l1206:
+	BGE l1221
+l1222:
 	MOVD R4, R17
 	FMOVQ F0, 0(R17)
 	FMOVQ F1, 16(R17)
@@ -28226,8 +28598,8 @@ l1206:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1201
-l1202:
+	BGE l1217
+l1218:
 	RET
 
 TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
@@ -28242,8 +28614,8 @@ TEXT ·neonFloat64Extend2Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1208
-l1207:
+	BLT l1224
+l1223:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28263,8 +28635,8 @@ l1207:
 	MOVD R3, R17
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1210
-l1209:
+	BLT l1226
+l1225:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -28335,11 +28707,11 @@ l1209:
 	ADD R13<<3, R16, R16
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1209
-l1210:
+	BGE l1225
+l1226:
 	CMP $1, R12
-	BLT l1212
-l1211:
+	BLT l1228
+l1227:
 	FMOVQ 0(R17), F8
 	FMOVQ 16(R17), F9
 	FMOVQ 32(R17), F10
@@ -28359,8 +28731,8 @@ l1211:
 	ADD R13<<3, R16, R16
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1211
-l1212:
+	BGE l1227
+l1228:
 	MOVD R4, R19
 	FMOVQ F0, 0(R19)
 	FMOVQ F1, 16(R19)
@@ -28376,8 +28748,8 @@ l1212:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1207
-l1208:
+	BGE l1223
+l1224:
 	RET
 
 TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
@@ -28392,8 +28764,8 @@ TEXT ·neonFloat64Extend3Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1214
-l1213:
+	BLT l1230
+l1229:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28419,8 +28791,8 @@ l1213:
 	MOVD R3, R19
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1216
-l1215:
+	BLT l1232
+l1231:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -28515,11 +28887,11 @@ l1215:
 	ADD R13<<3, R17, R17
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1215
-l1216:
+	BGE l1231
+l1232:
 	CMP $1, R12
-	BLT l1218
-l1217:
+	BLT l1234
+l1233:
 	FMOVQ 0(R19), F12
 	FMOVQ 16(R19), F13
 	FMOVQ 32(R19), F14
@@ -28545,8 +28917,8 @@ l1217:
 	ADD R13<<3, R17, R17
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1217
-l1218:
+	BGE l1233
+l1234:
 	MOVD R4, R20
 	FMOVQ F0, 0(R20)
 	FMOVQ F1, 16(R20)
@@ -28567,8 +28939,8 @@ l1218:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1213
-l1214:
+	BGE l1229
+l1230:
 	RET
 
 TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
@@ -28583,8 +28955,8 @@ TEXT ·neonFloat64Extend4Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1220
-l1219:
+	BLT l1236
+l1235:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28616,8 +28988,8 @@ l1219:
 	MOVD R3, R20
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1222
-l1221:
+	BLT l1238
+l1237:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -28736,11 +29108,11 @@ l1221:
 	ADD R13<<3, R19, R19
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1221
-l1222:
+	BGE l1237
+l1238:
 	CMP $1, R12
-	BLT l1224
-l1223:
+	BLT l1240
+l1239:
 	FMOVQ 0(R20), F16
 	FMOVQ 16(R20), F17
 	FMOVQ 32(R20), F18
@@ -28772,8 +29144,8 @@ l1223:
 	ADD R13<<3, R19, R19
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1223
-l1224:
+	BGE l1239
+l1240:
 	MOVD R4, R21
 	FMOVQ F0, 0(R21)
 	FMOVQ F1, 16(R21)
@@ -28799,8 +29171,8 @@ l1224:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1219
-l1220:
+	BGE l1235
+l1236:
 	RET
 
 TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
@@ -28815,8 +29187,8 @@ TEXT ·neonFloat64Extend5Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1226
-l1225:
+	BLT l1242
+l1241:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -28854,8 +29226,8 @@ l1225:
 	MOVD R3, R21
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1228
-l1227:
+	BLT l1244
+l1243:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -28998,11 +29370,11 @@ l1227:
 	ADD R13<<3, R20, R20
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1227
-l1228:
+	BGE l1243
+l1244:
 	CMP $1, R12
-	BLT l1230
-l1229:
+	BLT l1246
+l1245:
 	FMOVQ 0(R21), F20
 	FMOVQ 16(R21), F21
 	FMOVQ 32(R21), F22
@@ -29040,8 +29412,8 @@ l1229:
 	ADD R13<<3, R20, R20
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1229
-l1230:
+	BGE l1245
+l1246:
 	MOVD R4, R22
 	FMOVQ F0, 0(R22)
 	FMOVQ F1, 16(R22)
@@ -29072,8 +29444,8 @@ l1230:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1225
-l1226:
+	BGE l1241
+l1242:
 	RET
 
 TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
@@ -29088,8 +29460,8 @@ TEXT ·neonFloat64Extend6Plain(SB), NOSPLIT, $0-8
 	MOVD 136(R0), R9
 	MOVD 104(R0), R10
 	CMP $1, R10
-	BLT l1232
-l1231:
+	BLT l1248
+l1247:
 	MOVD R5, R11
 	FMOVQ 0(R11), F0
 	FMOVQ 16(R11), F1
@@ -29133,8 +29505,8 @@ l1231:
 	MOVD R3, R22
 	ADD $64, R3
 	CMP $4, R12
-	BLT l1234
-l1233:
+	BLT l1250
+l1249:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -29301,11 +29673,11 @@ l1233:
 	ADD R13<<3, R21, R21
 	SUB $4, R12
 	CMP $4, R12
-	BGE l1233
-l1234:
+	BGE l1249
+l1250:
 	CMP $1, R12
-	BLT l1236
-l1235:
+	BLT l1252
+l1251:
 	FMOVQ 0(R22), F24
 	FMOVQ 16(R22), F25
 	FMOVQ 32(R22), F26
@@ -29349,8 +29721,8 @@ l1235:
 	ADD R13<<3, R21, R21
 	SUB $1, R12
 	CMP $1, R12
-	BGE l1235
-l1236:
+	BGE l1251
+l1252:
 	MOVD R4, R23
 	FMOVQ F0, 0(R23)
 	FMOVQ F1, 16(R23)
@@ -29386,6 +29758,6 @@ l1236:
 	ADD $64, R5
 	SUB $1, R10
 	CMP $1, R10
-	BGE l1231
-l1232:
+	BGE l1247
+l1248:
 	RET

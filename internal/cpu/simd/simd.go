@@ -17,7 +17,7 @@ type Tile[T Float] struct {
 	Rows, Cols   int
 	Stride       int
 	// Kernels that have time to spare prefetch a tile like this one at Next, and
-	// those with two inputs another at NextToo. Its elements have NextSize bytes.
+	// those with two inputs another at NextToo. Its elements have NextSize bytes, which is 0 for no prefetching.
 	Next, NextToo uintptr
 	NextSize      int
 	K             T
@@ -78,15 +78,16 @@ type Set[T Float] struct {
 	Gap          Kernel[T] // out = ((x − a) − (y − b))·z, but 0 where z = 0
 	GapSum       Kernel[T] // acc += the same
 	// MixtureLog is out = p·log(p/m), and acc += out, for p = x·a and m = p·K + y·b in [0, 1]. It is 0 where p is.
-	MixtureLog Kernel[T]
-	ShortSum   Kernel[T] // acc += x − a, in T throughout
-	ProductSum Kernel[T] // out = x·y; acc += out
-	Normalize  Kernel[T] // out = ((x − a)·b + c)·y + z
-	SumFrom    Kernel[T] // acc += x − a, unless that is below b
-	CountFrom  Kernel[T] // acc += 1, unless x − a is below b
-	Excess     Kernel[T] // out = max((x − a) − b, 0)
-	Kept       Kernel[T] // out = x − a, but 0 where y = 0, and NaN where y is not finite
-	KeptSum    Kernel[T] // acc += the same
+	MixtureLog    Kernel[T]
+	ShortSum      Kernel[T] // acc += x − a, in T throughout
+	Normalize     Kernel[T] // out = n·y + z, for n = (x − a)·b + c
+	NormalizedDot Kernel[T] // acc += n·(y·z)
+	NormalizeGrad Kernel[T] // out = (y·z − n)·K
+	SumFrom       Kernel[T] // acc += x − a, unless that is below b
+	CountFrom     Kernel[T] // acc += 1, unless x − a is below b
+	Excess        Kernel[T] // out = max((x − a) − b, 0)
+	Kept          Kernel[T] // out = x − a, but 0 where y = 0, and NaN where y is not finite
+	KeptSum       Kernel[T] // acc += the same
 	// These are as in kernel.Activation.
 	GELU, GELUGrad, SwiGLU, SwiGLUGrad Kernel[T]
 

@@ -20,11 +20,11 @@ const (
 // generated for every layout, type and instruction set.
 type lineKernel[V any] struct {
 	name       string
-	fields     string // the slices of the tile that it uses, besides Acc
+	fields     string // the slices of the tile that it uses, besides Acc; and K, to hold that in a register
 	reduce     reduction
 	prefetches int // how many of Next and NextToo
 	streams    bool
-	fits       int      // the vectors at a time that AVX2 has the registers for, if not a whole bundle; for a reduction, a power of two
+	fits       int      // the vectors at a time that fill AVX2's registers, or 0 if a bundle leaves room for the parameters; for a reduction, a power of two
 	halves     []string // each is the fields that one variant takes in a half type
 	formula    func(b algebra[V]) V
 }
@@ -44,6 +44,7 @@ func (r reduction) neutral() float64 {
 
 func plain[V any](b algebra[V]) V   { return b.in("X") }
 func shifted[V any](b algebra[V]) V { return b.sub(b.in("X"), b.param("A")) }
+func affine[V any](b algebra[V]) V  { return b.mulAdd(shifted(b), b.param("B"), b.param("C")) }
 func exp[V any](b algebra[V]) V     { return b.exp2(shifted(b), b.k(), b.precision().exp2) }
 
 func lineKernels[V any]() []lineKernel[V] {
@@ -60,28 +61,26 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "CountEqual", fields: "X A", reduce: sum, formula: func(b algebra[V]) V {
 			return b.where(equal, b.in("X"), b.param("A"), b.number(1))
 		}},
-		{name: "ExpSum", fields: "X A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp[V]},
-		{name: "ExpStore", fields: "X Out A", reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp[V]},
-		{name: "ExpAffine", fields: "X Out A B C", prefetches: 2, streams: true, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
+		{name: "ExpSum", fields: "X A", fits: 4, reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp[V]},
+		{name: "ExpStore", fields: "X Out A", fits: 4, reduce: sum, prefetches: 1, halves: []string{"X"}, formula: exp[V]},
+		{name: "ExpAffine", fields: "X Out A B C", fits: 4, prefetches: 2, streams: true, halves: []string{"X Out"}, formula: func(b algebra[V]) V {
 			return b.mulAdd(exp(b), b.param("B"), b.param("C"))
 		}},
-		{name: "ExpAndTies", fields: "X Out A B C", formula: func(b algebra[V]) V {
+		{name: "ExpAndTies", fields: "X Out A B C", fits: 4, formula: func(b algebra[V]) V {
 			e := exp(b)
 			return b.mulAdd(e, b.param("B"), b.where(equal, b.in("X"), b.param("A"), b.param("C")))
 		}},
-		{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, halves: []string{"Out", "X Out"}, formula: func(b algebra[V]) V {
-			return b.mulAdd(shifted(b), b.param("B"), b.param("C"))
-		}},
-		{name: "Product", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+		{name: "Affine", fields: "X Out A B C", prefetches: 1, streams: true, halves: []string{"Out", "X Out"}, formula: affine[V]},
+		{name: "Product", fields: "X Y Out A K", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
 			return b.mul(b.mul(shifted(b), b.in("Y")), b.k())
 		}},
-		{name: "KeptProduct", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+		{name: "KeptProduct", fields: "X Y Out A K", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
 			return b.where(notEqual, b.in("Y"), b.number(0), b.mul(b.mul(shifted(b), b.in("Y")), b.k()))
 		}},
 		{name: "Hide", fields: "X Y Out A C", formula: func(b algebra[V]) V {
 			return b.choose(above, b.in("Y"), b.param("A"), b.param("C"), b.in("X"))
 		}},
-		{name: "MinusExp", fields: "X Y Out A", prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
+		{name: "MinusExp", fields: "X Y Out A", fits: 4, prefetches: 2, streams: true, halves: []string{"X Y Out"}, formula: func(b algebra[V]) V {
 			// The difference may cancel, so this takes the longer polynomial.
 			p := b.exp2(b.in("Y"), b.number(math.Log2E), b.precision().exp2m1)
 			return b.mul(b.mulFrom(p, b.param("A"), b.in("X")), b.k())
@@ -92,11 +91,11 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "AxpbySquared", fields: "X Y Out A B", formula: func(b algebra[V]) V {
 			return b.mulAdd(b.in("X"), b.param("A"), b.mul(b.mul(b.in("Y"), b.param("B")), b.in("Y")))
 		}},
-		{name: "AdamStep", fields: "X Y Z Out A B C", prefetches: 2, formula: func(b algebra[V]) V {
+		{name: "AdamStep", fields: "X Y Z Out A B C K", prefetches: 2, formula: func(b algebra[V]) V {
 			direction := b.div(b.in("Y"), b.mulAdd(b.sqrt(b.in("Z")), b.param("C"), b.k()))
 			return b.mulFrom(direction, b.param("B"), b.mul(b.in("X"), b.param("A")))
 		}},
-		{name: "Tanh", fields: "X Out", formula: func(b algebra[V]) V {
+		{name: "Tanh", fields: "X Out", fits: 4, formula: func(b algebra[V]) V {
 			// With e = exp(−2|v|) − 1, tanh|v| is −e/(2 + e), which cancels nowhere.
 			sign := func() V { return b.number(math.Copysign(0, -1)) }
 			e := exp2m1(b, b.or(b.mul(b.in("X"), b.k()), sign()))
@@ -118,9 +117,14 @@ func lineKernels[V any]() []lineKernel[V] {
 		{name: "GapSum", fields: "X Y Z A B", reduce: sum, fits: 2, formula: gap[V]},
 		{name: "MixtureLog", fields: "X Y Out A B", reduce: sum, fits: 2, formula: mixtureLog[V]},
 		{name: "ShortSum", fields: "X A", reduce: sum, prefetches: 1, formula: shifted[V]},
-		{name: "ProductSum", fields: "X Y Out", reduce: sum, prefetches: 1, formula: func(b algebra[V]) V { return b.mul(b.in("X"), b.in("Y")) }},
 		{name: "Normalize", fields: "X Y Z Out A B C", prefetches: 1, formula: func(b algebra[V]) V {
-			return b.mulAdd(b.mulAdd(shifted(b), b.param("B"), b.param("C")), b.in("Y"), b.in("Z"))
+			return b.mulAdd(affine(b), b.in("Y"), b.in("Z"))
+		}},
+		{name: "NormalizedDot", fields: "X Y Z A B C", reduce: sum, prefetches: 1, formula: func(b algebra[V]) V {
+			return b.mul(affine(b), b.mul(b.in("Y"), b.in("Z")))
+		}},
+		{name: "NormalizeGrad", fields: "X Y Z Out A B C K", prefetches: 1, formula: func(b algebra[V]) V {
+			return b.mul(b.sub(b.mul(b.in("Y"), b.in("Z")), affine(b)), b.k())
 		}},
 		{name: "SumFrom", fields: "X A B", reduce: sum, prefetches: 1, fits: 2, formula: func(b algebra[V]) V {
 			z := shifted(b)

@@ -17,6 +17,7 @@ type bundle struct {
 	bases  map[string]reg.Register
 	column reg.Register
 	half   halfFields
+	held   map[string]value // the parameters that stay in registers for a whole row
 }
 
 func (b *bundle) elementBytes(field string) int {
@@ -76,15 +77,33 @@ func (b *bundle) param(field string) value {
 	if b.layout == downColumns {
 		return b.in(field)
 	}
-	return b.shared(operand.Mem{Base: b.bases[field]})
+	return b.scalar(field)
 }
 
-func (b *bundle) k() value {
+func (b *bundle) k() value { return b.scalar("K") }
+
+// scalar is K, or the row's element of a parameter.
+func (b *bundle) scalar(field string) value {
+	if v, ok := b.held[field]; ok {
+		return v
+	}
+	if field != "K" {
+		return b.shared(operand.Mem{Base: b.bases[field]})
+	}
 	k, err := b.field("K").Resolve()
 	if err != nil {
 		panic(err)
 	}
 	return b.shared(k.Addr)
+}
+
+func (b *bundle) hold(fields []string) {
+	b.held = map[string]value{}
+	for _, field := range fields {
+		v := b.scalar(field)
+		v(0) // loads it here, outside the loops
+		b.held[field] = v
+	}
 }
 
 func (b *bundle) store(field string, v value) {

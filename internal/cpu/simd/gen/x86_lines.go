@@ -15,7 +15,9 @@ type lineLoop struct {
 	kernel lineKernel[value]
 	cols   reg.Register
 	next   []reg.Register
-	acc    reg.VecVirtual // the current row's running result
+	// nextSize is that of an element of what is prefetched, or 0.
+	nextSize reg.Register
+	acc      reg.VecVirtual // the current row's running result
 }
 
 func (a *assembler) line(k lineKernel[value], l layout, half halfFields) {
@@ -26,6 +28,9 @@ func (a *assembler) line(k lineKernel[value], l layout, half halfFields) {
 	}
 	for _, field := range []string{"Next", "NextToo"}[:k.prefetches] {
 		loop.next = append(loop.next, a.integer(field))
+	}
+	if k.prefetches > 0 {
+		loop.nextSize = a.integer("NextSize")
 	}
 	loop.cols = a.integer("Cols")
 
@@ -55,6 +60,9 @@ func (l *lineLoop) row() {
 	perRow := l.kernel.reduce != noReduction && l.layout != downColumns
 	if perRow {
 		l.acc = l.broadcast(l.constant(l.kernel.reduce.neutral()))
+	}
+	if l.kernel.fits == 0 && l.layout != downColumns {
+		l.hold(l.kernel.used("A", "B", "C", "K"))
 	}
 	if l.layout == streamRows {
 		l.partial(l.untilAligned())
@@ -145,21 +153,31 @@ func (l *lineLoop) step(width int, mask reg.Register) {
 
 // nextBytes is the size of n elements of what is prefetched.
 func (l *lineLoop) nextBytes(n reg.Register) reg.Register {
-	bytes := l.integer("NextSize")
+	bytes := l.GP64()
+	l.MOVQ(l.nextSize, bytes)
 	l.IMULQ(n, bytes)
 	return bytes
 }
 
+// prefetch skips what is not asked for, since a prefetch takes the place of a load.
 func (l *lineLoop) prefetch() {
 	if len(l.next) == 0 {
 		return
 	}
+	done := l.label()
+	l.TESTQ(l.nextSize, l.nextSize)
+	l.JZ(done)
 	offset, bytes := l.nextBytes(l.column), min(l.elementBytes("X"), l.elementBytes("Out"))
-	for _, next := range l.next {
+	for i, next := range l.next {
+		if i > 0 {
+			l.CMPQ(next, l.next[0])
+			l.JE(done)
+		}
 		for at := 0; at < l.width*l.lanes()*bytes; at += cacheLine {
 			l.PREFETCHT1(operand.Mem{Base: next, Index: offset, Scale: 1, Disp: at})
 		}
 	}
+	l.Label(string(done))
 }
 
 func (l *lineLoop) widens() bool { return l.kernel.reduce == wideSum && l.elem.bytes == 4 }
