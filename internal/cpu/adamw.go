@@ -25,16 +25,16 @@ type adamWBody[T simd.Float] struct {
 
 func (c *adamWBody[T]) RunGroup(g *group[T]) {
 	w, grad, m, v := g.of(c.W), g.of(c.G), g.of(c.M), g.of(c.V)
-	squares := g.sum(pass[T]{kernel: &g.SquareSum, x: grad, a: g.zeros[:], next: g.prefetchAhead(c.G)})[0]
+	squares := g.sum(&pass[T]{kernel: &g.SquareSum, x: grad, a: g.zeros[:], next: g.prefetchAhead(c.G)})[0]
 	smallest := float64(g.shift(v, -1, g.prefetchAhead(c.V))[0])
 	inRange := c.gainsFit && squares*c.GradScale*c.GradScale <= c.most && smallest*c.Beta2 >= c.least
 	if !inRange {
 		adamWByRoots(c.AdamW, g.offset, g.offset+g.length)
 		return
 	}
-	g.apply(pass[T]{kernel: &g.Axpby, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, c.first)})
-	g.apply(pass[T]{kernel: &g.AxpbySquared, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, c.second)})
-	g.apply(pass[T]{
+	g.apply(&pass[T]{kernel: &g.Axpby, x: m, y: grad, out: m, a: g.constant(&g.a, c.Beta1), b: g.constant(&g.b, c.first)})
+	g.apply(&pass[T]{kernel: &g.AxpbySquared, x: v, y: grad, out: v, a: g.constant(&g.a, c.Beta2), b: g.constant(&g.b, c.second)})
+	g.apply(&pass[T]{
 		kernel: &g.AdamStep, x: w, y: m, z: v, out: w, k: c.Epsilon, next: g.prefetchAt(chunk, []kernel.Buffer{c.G, c.V}),
 		a: g.constant(&g.a, c.Decay), b: g.constant(&g.b, c.StepSize), c: g.constant(&g.c, c.RootScale),
 	})
@@ -94,7 +94,7 @@ type sumSquaresBody[T simd.Float] struct {
 func (c *sumSquaresBody[T]) RunGroup(g *group[T]) {
 	var sum float64
 	if c.scale == 0 {
-		sum = g.sum(pass[T]{kernel: &g.SquareSum, x: g.of(c.x), a: g.zeros[:], next: g.prefetchAhead(c.x)})[0]
+		sum = g.sum(&pass[T]{kernel: &g.SquareSum, x: g.of(c.x), a: g.zeros[:], next: g.prefetchAhead(c.x)})[0]
 	}
 	if c.scale != 0 || math.IsInf(sum, 0) { // perhaps only the squares are too large for T
 		sum = wideSquares(c.x.Slice(g.offset, g.length), cmp.Or(c.scale, 1))

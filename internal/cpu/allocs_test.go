@@ -37,10 +37,11 @@ func onEachCall(t *testing.T, test func(t *testing.T, build func(seed uint64) (k
 
 // steadyAllocs is the fewest allocations in one of many runs. Unlike testing.AllocsPerRun
 // it leaves GOMAXPROCS alone, so any run may be the first in which some worker takes part.
+// A goroutine is also allocated anew until each of the other threads has its fill of 64 spare ones.
 func steadyAllocs(t *testing.T, run func() error) uint64 {
 	fewest := uint64(math.MaxUint64)
 	var before, after runtime.MemStats
-	for tries := 0; tries < 50 && fewest > 0; tries++ {
+	for tries := 0; tries < 400 && fewest > 0; tries++ {
 		runtime.ReadMemStats(&before)
 		err := run()
 		runtime.ReadMemStats(&after)

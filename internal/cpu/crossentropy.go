@@ -227,14 +227,14 @@ func halfGap(a, b float64) float64 { return a/2 - b/2 }
 
 // sumBelowPeaks is the sum under p, a pass that is linear in x − a, in some unit. That is 1 unless a line's sum
 // overflows, as it does beside the lowest finite number, which is a common mask.
-func (g *group[T]) sumBelowPeaks(p pass[T]) (sums []float64, unit float64) {
+func (g *group[T]) sumBelowPeaks(p *pass[T]) (sums []float64, unit float64) {
 	const largeUnit = 0x1p40 // more than a row has classes
 	sums = g.sum(p)
 	if !slices.ContainsFunc(sums, func(sum float64) bool { return math.IsInf(sum, 0) }) {
 		return sums, 1
 	}
 	shrunk := g.scratchOperand(shrunkArea)
-	g.apply(pass[T]{kernel: &g.Affine, x: p.x, out: shrunk, a: g.zeros[:], b: g.constant(&g.b, 1/largeUnit), c: g.zeros[:]})
+	g.apply(&pass[T]{kernel: &g.Affine, x: p.x, out: shrunk, a: g.zeros[:], b: g.constant(&g.b, 1/largeUnit), c: g.zeros[:]})
 	for i, peak := range p.a[:g.count] {
 		g.c[i] = peak / largeUnit
 	}

@@ -42,13 +42,13 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 	}
 	if l.ignores(r.row) {
 		if dx.Present() {
-			clear(kernel.Elements[byte](r.dx.Slice(0, g.length)))
+			clear(kernel.Elements[byte](r.dx.buffer().Slice(0, g.length)))
 		}
 		return r, false
 	}
 	if l.Cap != 0 {
 		capped := g.scratchOperand(cappedArea)
-		g.apply(pass[T]{kernel: &g.Tanh, x: r.t, out: capped, k: tanhGain * l.Scale / l.Cap})
+		g.apply(&pass[T]{kernel: &g.Tanh, x: r.t, out: capped, k: tanhGain * l.Scale / l.Cap})
 		r.t = capped
 	} else if !l.LSE.Present() {
 		r.t = g.loadResident(0, r.t)
@@ -63,7 +63,7 @@ func (l *loss[T]) openRow(g *group[T], dx kernel.Buffer) (r lossRow[T], kept boo
 		r.label = label - l.Tile.FirstClass
 	}
 	if l.Smoothing != 0 && l.Weights.Present() {
-		r.targets = operand{Buffer: l.Weights.Slice(l.Tile.FirstClass, g.length)}
+		r.targets = operandOf(kernel.Elements[T](l.Weights.Slice(l.Tile.FirstClass, g.length)))
 	}
 	return r, true
 }
@@ -73,7 +73,7 @@ func (l *loss[T]) probabilities(g *group[T]) operand {
 	q := g.of(l.Labels)
 	if l.Smoothing != 0 {
 		smoothed := g.scratchOperand(targetsArea)
-		g.apply(pass[T]{
+		g.apply(&pass[T]{
 			kernel: &g.Affine, x: q, out: smoothed, a: g.zeros[:],
 			b: g.constant(&g.b, 1-l.Smoothing), c: g.constant(&g.c, l.Smoothing/float64(l.Classes)),
 		})
@@ -81,14 +81,14 @@ func (l *loss[T]) probabilities(g *group[T]) operand {
 	}
 	if l.Weights.Present() {
 		scaled := g.scratchOperand(targetsArea)
-		g.apply(pass[T]{kernel: &g.Product, x: q, y: operand{Buffer: l.Weights.Slice(l.Tile.FirstClass, g.length)}, out: scaled, a: g.zeros[:], k: 1})
+		g.apply(&pass[T]{kernel: &g.Product, x: q, y: operandOf(kernel.Elements[T](l.Weights.Slice(l.Tile.FirstClass, g.length))), out: scaled, a: g.zeros[:], k: 1})
 		q = scaled
 	}
 	return q
 }
 
 // plain reports whether the gradient takes one pass.
-func (r *lossRow[T]) plain() bool { return !r.targets.Present() && r.Cap == 0 }
+func (r *lossRow[T]) plain() bool { return !r.targets.present() && r.Cap == 0 }
 
 func (r *lossRow[T]) saved(p kernel.Plane) *T { return r.at(p, r.row) }
 
@@ -117,15 +117,15 @@ func (r *lossRow[T]) forward() {
 
 	// All that reads t comes before the exponentials, which may overwrite it.
 	if r.label >= 0 {
-		s.own = r.t.Float(r.label)
+		s.own = r.t.buffer().Float(r.label)
 	}
-	if r.targets.Present() {
-		s.mass = r.spread * g.sum(pass[T]{kernel: &g.Sum, x: r.targets, a: g.zeros[:]})[0]
-		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})
+	if r.targets.present() {
+		s.mass = r.spread * g.sum(&pass[T]{kernel: &g.Sum, x: r.targets, a: g.zeros[:]})[0]
+		sums, unit := g.sumBelowPeaks(&pass[T]{kernel: &g.WeightedSum, x: r.t, y: r.targets, a: m})
 		s.targetZ = r.spread * gain * sums[0] * unit
 	} else if r.spread != 0 {
 		s.mass = r.Smoothing * (float64(g.length) / float64(r.Classes))
-		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.Sum, x: r.t, a: m})
+		sums, unit := g.sumBelowPeaks(&pass[T]{kernel: &g.Sum, x: r.t, a: m})
 		s.targetZ = r.spread * gain * sums[0] * unit
 	}
 	if !r.LSE.Present() && !g.online {
@@ -152,9 +152,9 @@ func (r *lossRow[T]) save(shift T, s rowSums) {
 func (r *lossRow[T]) sumOthers(m []T) float64 {
 	g := r.g
 	p := pass[T]{kernel: &g.ExpSum, x: r.t, a: m, k: r.gain * math.Log2E, next: g.prefetchNext(r.Logits)}
-	if r.dx.Present() && (r.plain() || r.Cap == 0 && !r.indexed()) {
+	if r.dx.present() && (r.plain() || r.Cap == 0 && !r.indexed()) {
 		r.exps = g.intermediate(r.t, r.dx)
-		if r.exps.Present() {
+		if r.exps.present() {
 			p.kernel, p.out = &g.ExpStore, r.exps
 		}
 	}
@@ -169,7 +169,7 @@ func (r *lossRow[T]) sumOthersOnline() (m []T, others float64) {
 	g.onlineRow(&s, r.t, 0, r.label, g.prefetchAhead(r.Logits))
 	g.onlineRow(&s, r.t, r.label+1, g.length, g.prefetchAhead(r.Logits))
 	if r.label >= 0 {
-		s.merge(r.t.Float(r.label), 0)
+		s.merge(r.t.buffer().Float(r.label), 0)
 	}
 	if math.IsInf(s.shift, 0) && !r.SharesClasses {
 		s.sum = math.NaN()
@@ -184,11 +184,11 @@ func (r *lossRow[T]) backward(upstream float64) {
 
 	var atLabel float64
 	if r.label >= 0 {
-		p := math.Exp(gain*(r.t.Float(r.label)-float64(m[0]))) / sum
+		p := math.Exp(gain*(r.t.buffer().Float(r.label)-float64(m[0]))) / sum
 		atLabel = perP*p - perLoss*r.h*float64(*r.saved(kernel.RowMiss))
 	}
 	uniform := -perLoss * r.spread
-	if r.targets.Present() {
+	if r.targets.present() {
 		uniform = 0
 	}
 
@@ -196,33 +196,33 @@ func (r *lossRow[T]) backward(upstream float64) {
 		kernel: &g.ExpAffine, x: r.t, out: r.dx, a: m, k: gain * math.Log2E, next: g.prefetchNext(r.Logits),
 		b: g.constant(&g.b, (perP+perLoss*r.h)/sum), c: g.constant(&g.c, uniform),
 	}
-	if r.exps.Present() && !r.indexed() {
-		g.applyLast(pass[T]{kernel: &g.Combine, x: r.exps, y: r.targets, out: r.dx, a: p.b, b: g.constant(&g.a, -perLoss), c: p.c, next: g.prefetchNext(r.Labels)})
+	if r.exps.present() && !r.indexed() {
+		g.applyLast(&pass[T]{kernel: &g.Combine, x: r.exps, y: r.targets, out: r.dx, a: p.b, b: g.constant(&g.a, -perLoss), c: p.c, next: g.prefetchNext(r.Labels)})
 		return
 	}
-	if r.exps.Present() {
+	if r.exps.present() {
 		p.kernel, p.x, p.a, p.next = &g.Affine, r.exps, g.zeros[:], r.nextDX
 	}
 	if r.plain() {
-		g.applyLast(p)
+		g.applyLast(&p)
 	} else {
-		if r.dx.staged { // so that the gradient is rounded once
+		if r.dx.isStaged() { // so that the gradient is rounded once
 			p.out = g.scratchOperand(gradientArea)
 		}
-		g.apply(p)
+		g.apply(&p)
 	}
 	dz := p.out
 	if r.label >= 0 {
-		dz.SetFloat(r.label, atLabel+uniform)
+		dz.buffer().SetFloat(r.label, atLabel+uniform)
 	}
-	if r.targets.Present() {
+	if r.targets.present() {
 		axpby := pass[T]{kernel: &g.Axpby, x: dz, y: r.targets, out: r.dx, a: g.constant(&g.a, 1), b: g.constant(&g.b, -perLoss*r.spread)}
 		if r.Cap != 0 {
 			axpby.out = dz
 		}
-		g.apply(axpby)
+		g.apply(&axpby)
 	}
 	if r.Cap != 0 {
-		g.apply(pass[T]{kernel: &g.TanhGrad, x: dz, y: r.t, out: r.dx})
+		g.apply(&pass[T]{kernel: &g.TanhGrad, x: dz, y: r.t, out: r.dx})
 	}
 }

@@ -57,19 +57,19 @@ func (s shortRows[T]) forward() operand {
 	shifts, targetZ := g.shift(x, s.gain, prefetch{}), g.keptTotals[0][:g.count]
 	clear(targetZ)
 	if s.Smoothing != 0 {
-		sums, unit := g.sumBelowPeaks(pass[T]{kernel: &g.Sum, x: x, a: shifts})
+		sums, unit := g.sumBelowPeaks(&pass[T]{kernel: &g.Sum, x: x, a: shifts})
 		factor := s.Smoothing / float64(s.Classes) * s.gain * unit
 		for i, sum := range sums {
 			targetZ[i] = factor * sum
 		}
 	}
 	exps := s.exponentiate(x, shifts)
-	logits, terms, owns := kernel.Elements[T](x.Buffer), kernel.Elements[T](exps.Buffer), g.b[:g.count]
+	logits, terms, owns := elementsOf[T](x), elementsOf[T](exps), g.b[:g.count]
 	for i, label := range s.labels { // the others are summed apart, so that 1 − p does not cancel
 		at := i*g.length + int(max(label, 0))
 		owns[i], terms[at] = terms[at], 0
 	}
-	for i, others := range g.sum(pass[T]{kernel: &g.Sum, x: exps, a: g.zeros[:]}) {
+	for i, others := range g.sum(&pass[T]{kernel: &g.Sum, x: exps, a: g.zeros[:]}) {
 		label := int(s.labels[i])
 		if label >= 0 {
 			at := i*g.length + label
@@ -82,7 +82,7 @@ func (s shortRows[T]) forward() operand {
 }
 
 func (s shortRows[T]) backward(exps operand, dx kernel.Buffer, upstream func(row int) float64) {
-	g, terms := s.g, kernel.Elements[T](exps.Buffer)
+	g, terms := s.g, elementsOf[T](exps)
 	spread, atLabels := s.Smoothing/float64(s.Classes), g.a[:g.count]
 	for i, label := range s.labels {
 		if label < 0 {
@@ -98,17 +98,17 @@ func (s shortRows[T]) backward(exps operand, dx kernel.Buffer, upstream func(row
 	}
 	out := g.of(dx)
 	dz := out
-	if out.staged {
+	if out.isStaged() {
 		dz = exps
 	}
-	g.apply(pass[T]{kernel: &g.Affine, x: exps, out: dz, a: g.zeros[:], b: g.b[:], c: g.c[:], next: g.prefetchNext(dx)})
-	values := kernel.Elements[T](dz.Buffer)
+	g.apply(&pass[T]{kernel: &g.Affine, x: exps, out: dz, a: g.zeros[:], b: g.b[:], c: g.c[:], next: g.prefetchNext(dx)})
+	values := elementsOf[T](dz)
 	for i, label := range s.labels {
 		if label >= 0 {
 			values[i*g.length+int(label)] = atLabels[i]
 		}
 	}
-	if out.staged {
+	if out.isStaged() {
 		g.store(out, values, 0, g.length)
 	}
 }

@@ -96,7 +96,7 @@ func (c *divergenceBody[T]) open(g *group[T]) divergenceGroup[T] {
 		if grads[i].Present() {
 			s.grad = g.of(grads[i])
 		}
-		if d.mixes() || s.share != 0 && s.grad.Present() {
+		if d.mixes() || s.share != 0 && s.grad.present() {
 			s.logs = g.scratchOperand(logsArea + i)
 		}
 		// The float64s come first, for their alignment.
@@ -206,7 +206,7 @@ func spreadNaN(q, p float64) (float64, float64) {
 // needsGap reports whether a KL divergence's mean is to be found. The gradient of the side that is m does without it.
 func (d *divergenceGroup[T]) needsGap() bool {
 	own, _ := d.roles()
-	return !d.mixes() && d.Stage != kernel.DivergenceGradients && (d.Loss.Present() || own.grad.Present())
+	return !d.mixes() && d.Stage != kernel.DivergenceGradients && (d.Loss.Present() || own.grad.present())
 }
 
 // klSides gives the sides of KL(own ‖ other), for a beta of 0 or 1.

@@ -18,17 +18,17 @@ func (b *divergenceBlock[T]) of(summaries []T) []T {
 	return summaries[b.index*b.g.count:][:b.g.count]
 }
 
-func (b *divergenceBlock[T]) sum(p pass[T], into []T) {
-	for line, sum := range b.g.sumOver(&p, b.lo, b.hi) {
+func (b *divergenceBlock[T]) sum(p *pass[T], into []T) {
+	for line, sum := range b.g.sumOver(p, b.lo, b.hi) {
 		into[line] = T(sum)
 	}
 }
 
-func (b *divergenceBlock[T]) apply(p pass[T]) { b.g.run(&p, b.lo, b.hi, nil) }
+func (b *divergenceBlock[T]) apply(p *pass[T]) { b.g.run(p, b.lo, b.hi, nil) }
 
 // applyLast is group.applyLast for the block.
-func (b *divergenceBlock[T]) applyLast(p pass[T], logits operand) {
-	if p.out.Host == logits.Host || !b.g.tryStreaming(&p, b.lo, b.hi) {
+func (b *divergenceBlock[T]) applyLast(p *pass[T], logits operand) {
+	if p.out.host == logits.host || !b.g.tryStreaming(p, b.lo, b.hi) {
 		b.apply(p)
 	}
 }
@@ -49,7 +49,7 @@ func (b *divergenceBlock[T]) findTerms() {
 		for line, peak := range peaks {
 			shifts[i][line] = T(shiftOf(float64(peak)))
 		}
-		b.sum(pass[T]{kernel: &g.ExpStore, x: s.logits, out: s.terms, a: shifts[i], k: b.Scale * math.Log2E, next: b.ahead(tensors[i])}, b.of(s.blockSums))
+		b.sum(&pass[T]{kernel: &g.ExpStore, x: s.logits, out: s.terms, a: shifts[i], k: b.Scale * math.Log2E, next: b.ahead(tensors[i])}, b.of(s.blockSums))
 	}
 	if !b.needsGap() {
 		return
@@ -58,7 +58,7 @@ func (b *divergenceBlock[T]) findTerms() {
 	if own == &b.side[teacher] {
 		shifts[0], shifts[1] = shifts[1], shifts[0]
 	}
-	b.sum(pass[T]{kernel: &g.GapSum, x: own.logits, y: other.logits, z: own.terms, a: shifts[0], b: shifts[1]}, b.of(own.blockMeans))
+	b.sum(&pass[T]{kernel: &g.GapSum, x: own.logits, y: other.logits, z: own.terms, a: shifts[0], b: shifts[1]}, b.of(own.blockMeans))
 }
 
 // findLogs leaves p·log(p/m) of each side, and its sum.
@@ -66,13 +66,13 @@ func (b *divergenceBlock[T]) findLogs() {
 	g := b.g
 	for i := range b.side {
 		own, other := &b.side[i], &b.side[sides-1-i]
-		if !own.grad.Present() && b.Stage == kernel.DivergenceGradients {
+		if !own.grad.present() && b.Stage == kernel.DivergenceGradients {
 			continue
 		}
 		for line := range g.count {
 			g.a[line], g.b[line] = T(b.factor(own, b.index, line)), T(other.share*b.factor(other, b.index, line))
 		}
-		b.sum(pass[T]{kernel: &g.MixtureLog, x: own.terms, y: other.terms, out: own.logs, a: g.a[:], b: g.b[:], k: own.share}, b.of(own.blockMeans))
+		b.sum(&pass[T]{kernel: &g.MixtureLog, x: own.terms, y: other.terms, out: own.logs, a: g.a[:], b: g.b[:], k: own.share}, b.of(own.blockMeans))
 	}
 }
 
@@ -95,11 +95,11 @@ func (b *divergenceBlock[T]) writeGradients() {
 		return
 	}
 	own, other := b.roles()
-	if own.grad.Present() { // before either gradient overwrites its logits
+	if own.grad.present() { // before either gradient overwrites its logits
 		b.findGaps(own, other)
 	}
 	b.writeCentred(own, b.Scale)
-	if !other.grad.Present() {
+	if !other.grad.present() {
 		return
 	}
 	g := b.g
@@ -116,13 +116,13 @@ func (b *divergenceBlock[T]) findGaps(own, other *divergenceSide[T]) {
 	for line := range g.count {
 		g.a[line], g.b[line], g.c[line] = T(own.peaks[line]), T(other.peaks[line]), T(b.factor(own, b.index, line))
 	}
-	b.apply(pass[T]{kernel: &g.Affine, x: own.terms, out: own.logs, a: g.zeros[:], b: g.c[:], c: g.zeros[:]})
-	b.apply(pass[T]{kernel: &g.Gap, x: own.logits, y: other.logits, z: own.logs, out: own.logs, a: g.a[:], b: g.b[:]})
+	b.apply(&pass[T]{kernel: &g.Affine, x: own.terms, out: own.logs, a: g.zeros[:], b: g.c[:], c: g.zeros[:]})
+	b.apply(&pass[T]{kernel: &g.Gap, x: own.logits, y: other.logits, z: own.logs, out: own.logs, a: g.a[:], b: g.b[:]})
 }
 
 // writeCentred gives a side the gradient share·(gain·logs − mean·p), if it is wanted.
 func (b *divergenceBlock[T]) writeCentred(s *divergenceSide[T], gain float64) {
-	if !s.grad.Present() {
+	if !s.grad.present() {
 		return
 	}
 	g := b.g
@@ -139,5 +139,5 @@ func (b *divergenceBlock[T]) combine(s *divergenceSide[T], x, y operand) {
 	if s == &b.side[teacher] {
 		tensor = b.TeacherGrad
 	}
-	b.applyLast(pass[T]{kernel: &g.Combine, x: x, y: y, out: s.grad, a: g.a[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(b.ahead(tensor))}, s.logits)
+	b.applyLast(&pass[T]{kernel: &g.Combine, x: x, y: y, out: s.grad, a: g.a[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(b.ahead(tensor))}, s.logits)
 }

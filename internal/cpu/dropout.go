@@ -24,5 +24,5 @@ func (c *dropoutBody[T]) RunGroup(g *group[T]) {
 		draws := kernel.SplitMix64(next)
 		kept[i], kept[i+1] = factors[(least-1-draws&low)>>63], factors[(least-1-draws>>32&low)>>63]
 	}
-	g.apply(pass[T]{kernel: &g.KeptProduct, x: g.of(c.x), y: operand{Buffer: bufferOf(kept)}, out: g.of(c.y), a: g.zeros[:], k: 1, next: g.prefetchAhead(c.x, c.y)})
+	g.apply(&pass[T]{kernel: &g.KeptProduct, x: g.of(c.x), y: operandOf(kept), out: g.of(c.y), a: g.zeros[:], k: 1, next: g.prefetchAhead(c.x, c.y)})
 }

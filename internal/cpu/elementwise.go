@@ -23,7 +23,7 @@ type affineBody[T simd.Float] struct {
 }
 
 func (c *affineBody[T]) RunGroup(g *group[T]) {
-	g.apply(pass[T]{kernel: &g.Affine, x: g.of(c.x), out: g.of(c.out), a: g.zeros[:], b: g.constant(&g.b, c.factor), c: g.constant(&g.c, c.term)})
+	g.apply(&pass[T]{kernel: &g.Affine, x: g.of(c.x), out: g.of(c.out), a: g.zeros[:], b: g.constant(&g.b, c.factor), c: g.constant(&g.c, c.term)})
 }
 
 func (e engine[T]) axpby(c kernel.Axpby) {
@@ -37,7 +37,7 @@ func (e engine[T]) axpby(c kernel.Axpby) {
 type axpbyBody[T simd.Float] kernel.Axpby
 
 func (c *axpbyBody[T]) RunGroup(g *group[T]) {
-	g.apply(pass[T]{
+	g.apply(&pass[T]{
 		kernel: &g.Combine, x: g.of(c.X), y: g.of(c.Y), out: g.of(c.Out), next: g.prefetchAhead(c.X, c.Y),
 		a: g.constant(&g.a, c.A), b: g.constant(&g.b, c.B), c: g.constant(&g.c, math.Copysign(0, -1)),
 	})
@@ -72,8 +72,8 @@ type rescaleBody[T simd.Float] kernel.Rescale
 
 func (c *rescaleBody[T]) RunGroup(g *group[T]) {
 	x := g.of(c.X)
-	g.apply(pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.prefetchAhead(c.X)})
-	sum := g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]
+	g.apply(&pass[T]{kernel: &g.Affine, x: x, out: x, a: g.zeros[:], b: g.constant(&g.b, c.Factor), c: g.zeros[:], next: g.prefetchAhead(c.X)})
+	sum := g.sum(&pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:]})[0]
 	if math.IsNaN(sum) || math.IsInf(sum, 0) {
 		atomic.StoreInt32(&kernel.Elements[int32](c.NonFinite)[0], 1)
 	}

@@ -47,10 +47,10 @@ func (g *group[T]) tileOf(p *pass[T], lo, hi int) *simd.Tile[T] {
 	start, end := g.extent(lo, hi)
 	cut := func(i int, o *operand) []T {
 		switch {
-		case !o.Present():
+		case !o.present():
 			return nil
-		case !o.staged:
-			return kernel.Elements[T](o.Buffer)[start:end]
+		case !o.isStaged():
+			return elementsOf[T](*o)[start:end]
 		case o != &p.out:
 			g.load(g.chunks[i][:], *o, lo, hi)
 		}
@@ -85,7 +85,7 @@ func (g *group[T]) lineParameter(s []T) []T {
 // run makes pass p over [lo, hi), reducing into acc if the kernel reduces.
 func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 	step, microkernel := hi-lo, p.kernel.Rows
-	if p.x.staged || p.y.staged || p.z.staged || p.out.staged {
+	if p.x.isStaged() || p.y.isStaged() || p.z.isStaged() || p.out.isStaged() {
 		lo = g.runOnHalves(p, lo, hi, acc)
 		if lo < hi {
 			step = g.chunkLength()
@@ -99,7 +99,7 @@ func (g *group[T]) run(p *pass[T], lo, hi int, acc []T) {
 		t := g.tileOf(p, lo, end)
 		t.Acc = acc
 		microkernel(t)
-		if p.out.staged {
+		if p.out.isStaged() {
 			g.store(p.out, t.Out, lo, end)
 		}
 	}
@@ -114,15 +114,15 @@ func (g *group[T]) runOnHalves(p *pass[T], lo, hi int, acc []T) int {
 	if rest > 0 { // the conversions need a whole vector too
 		hi -= rest + simd.HalfStep
 	}
-	if g.columns || p.x.masked || p.z.Present() || hi <= lo || shortAndRagged {
+	if g.columns || p.x.access == masked || p.z.present() || hi <= lo || shortAndRagged {
 		return lo
 	}
 	variants, index := &p.kernel.Float16, 0
 	for bit, o := range [...]*operand{&p.x, &p.y, &p.out} {
-		if o.staged {
+		if o.isStaged() {
 			index |= 1 << bit
 		}
-		if o.Type == kernel.BFloat16 {
+		if o.stored == kernel.BFloat16 {
 			variants = &p.kernel.BFloat16
 		}
 	}
@@ -138,20 +138,20 @@ func (g *group[T]) runOnHalves(p *pass[T], lo, hi int, acc []T) int {
 
 // inPlace is the memory of elements [start, end) of o, whatever their type.
 func inPlace[T simd.Float](o *operand, start, end int) []T {
-	if !o.Present() {
+	if !o.present() {
 		return nil
 	}
-	return kernel.Elements[T](o.Slice(start, end-start))
+	return kernel.Elements[T](o.buffer().Slice(start, end-start))
 }
 
 // sum returns each line's total under a summing pass. The next sum overwrites it.
-func (g *group[T]) sum(p pass[T]) []float64 { return g.sumOver(&p, 0, g.length) }
+func (g *group[T]) sum(p *pass[T]) []float64 { return g.sumOver(p, 0, g.length) }
 
 func (g *group[T]) sumOver(p *pass[T], lo, hi int) []float64 {
 	totals, acc := g.totals[:g.count], g.acc[:g.count]
 	clear(totals)
 	if g.split {
-		for _, v := range g.reduceSplit(*p, lo, hi, 0) {
+		for _, v := range g.reduceSplit(p, lo, hi, 0) {
 			totals[0] += float64(v)
 		}
 		return totals
@@ -179,29 +179,31 @@ func (g *group[T]) drainSums() {
 }
 
 // apply makes a pass that writes p.out, to be read again soon.
-func (g *group[T]) apply(p pass[T]) {
+func (g *group[T]) apply(p *pass[T]) {
 	if g.split {
 		g.applySplit(p)
 		return
 	}
-	g.run(&p, 0, g.length, nil)
+	g.run(p, 0, g.length, nil)
 }
 
 // applyLast makes the pass that writes the op's result.
-func (g *group[T]) applyLast(p pass[T]) {
-	if p.out.Host == p.x.Host || p.x.staged || !g.tryStreaming(&p, 0, g.length) {
+func (g *group[T]) applyLast(p *pass[T]) {
+	if p.out.host == p.x.host || p.x.isStaged() || !g.tryStreaming(p, 0, g.length) {
 		g.apply(p)
 	}
 }
 
 // tryStreaming makes a pass over [lo, hi) with stores that bypass the cache, and reports whether the group and the kernel allowed that.
 func (g *group[T]) tryStreaming(p *pass[T], lo, hi int) bool {
-	if !g.canStream() || p.kernel.Stream == nil {
+	if !g.streamsWith(p.kernel) {
 		return false
 	}
 	p.kernel.Stream(g.tileOf(p, lo, hi))
 	return true
 }
+
+func (g *group[T]) streamsWith(k *simd.Kernel[T]) bool { return g.canStream() && k.Stream != nil }
 
 // canStream excludes rows whose ragged ends would be a large part of their cache lines.
 func (g *group[T]) canStream() bool {
@@ -218,9 +220,9 @@ func (g *group[T]) intermediate(x, out operand) operand {
 		return x
 	case g.online:
 		return operand{}
-	case (out.staged || g.canStream() && x.Host != out.Host) && !g.columns && !g.split && g.count*g.length*sizeOf[T]() <= onlineBytes:
+	case (out.isStaged() || g.canStream() && x.host != out.host) && !g.columns && !g.split && g.count*g.length*sizeOf[T]() <= onlineBytes:
 		return g.scratchOperand(0)
-	case out.staged:
+	case out.isStaged():
 		return operand{}
 	default:
 		return out

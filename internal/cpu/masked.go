@@ -34,19 +34,29 @@ const leastGain = 1e-30
 
 func (e engine[T]) maskedSoftMax(c kernel.MaskedSoftMax) {
 	problem := kernel.Problem{Lines: c.Lines, Type: c.X.Type, Writes: true, Masked: true}
-	forLines(e, problem, maskedSoftMaxBody[T]{c, maskingOf(c)})
+	forLines(e, problem, maskedSoftMaxBody[T]{c, maskingOf(c), isCausalAtMost(&c)})
 }
 
 type maskedSoftMaxBody[T simd.Float] struct {
 	kernel.MaskedSoftMax
 	masking masking
+	plain   bool
+}
+
+// isCausalAtMost reports whether c has no more to do than a plain group can.
+func isCausalAtMost(c *kernel.MaskedSoftMax) bool {
+	changesScores := c.Adds() || c.Cap != 0 || c.Hide.Present() || c.HidesLeft()
+	return c.Y.Present() && !changesScores && !c.Sinks.Present() && !c.Sum.Present()
 }
 
 func (c *maskedSoftMaxBody[T]) RunGroup(g *group[T]) {
 	g.masking = &c.masking
 	visible := g.trim(&c.Bounds, c.Y)
+	if visible && c.plain && g.resident && g.isPlain(c.X.Type) && g.normalizePlain(&c.X, &c.Y, c.masking.gain) {
+		return
+	}
 	x := g.of(c.X)
-	x.staged, x.masked = true, true
+	x.access = masked
 	var sums []float64
 	switch {
 	case !c.Y.Present():
@@ -75,7 +85,7 @@ func (g *group[T]) normalizeWithSinks(c *kernel.MaskedSoftMax, x operand) []floa
 		norm, share := withSink(sum, gain*float64(shifts[i]), sinkOf(&c.Masks, g.first+i))
 		g.b[i], shares[i], sums[i] = T(norm), T(share), norm
 	}
-	g.applyLast(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
+	g.applyLast(&pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
 	return sums
 }
 
@@ -112,7 +122,7 @@ func (c *maskedSoftMaxGradBody[T]) RunGroup(g *group[T]) {
 	if c.Dot.Present() {
 		g.shardGradient(kernel.MaskedSoftMaxGrad(*c), visible)
 	} else if visible {
-		g.gradient(&g.WeightedSum, &g.KeptProduct, kernel.SoftMaxGrad{Scale: c.Scale, Y: c.Y, DY: c.DY, DX: c.DX})
+		g.gradient(&g.WeightedSum, &g.KeptProduct, &kernel.SoftMaxGrad{Scale: c.Scale, Y: c.Y, DY: c.DY, DX: c.DX})
 	}
 }
 
@@ -156,21 +166,16 @@ func (g *group[T]) trimStart(lo int, out kernel.Buffer) {
 
 func (g *group[T]) trimEnd(hi int, out kernel.Buffer) {
 	g.length = min(kernel.RoundUp(hi, simd.HalfStep), g.stride)
-	if !out.Present() {
+	if !out.Present() || g.length == g.stride {
 		return
 	}
-	y := g.of(out)
-	if g.count > 1 && !y.staged { // one call that prefetches is quicker than one for each row
-		zeros := g.zeros[:]
-		p := pass[T]{kernel: &g.Affine, x: operand{Buffer: bufferOf(zeros)}, out: y, a: zeros, b: zeros, c: zeros, next: g.unlessStreaming(g.prefetchNext(out))}
-		if g.length < g.stride && !g.tryStreaming(&p, g.length, g.stride) {
-			g.run(&p, g.length, g.stride, nil)
-		}
-	} else {
-		bytes, size := kernel.Elements[byte](y.Buffer), out.Type.Size()
-		for i := range g.count {
-			clear(bytes[(i*g.stride+g.length)*size : (i+1)*g.stride*size])
-		}
+	if g.count > 1 && g.isPlain(out.Type) { // one call that prefetches is quicker than one for each row
+		g.clearPlain(&out)
+		return
+	}
+	bytes, size := kernel.Elements[byte](out.From(g.offset)), out.Type.Size()
+	for i := range g.count {
+		clear(bytes[(i*g.stride+g.length)*size : (i+1)*g.stride*size])
 	}
 }
 
@@ -178,11 +183,11 @@ func (g *group[T]) trimEnd(hi int, out kernel.Buffer) {
 func (g *group[T]) clearHidden(x, y operand) {
 	for lo, step := 0, g.chunkLength(); lo < g.length; lo += step {
 		hi, tile := min(lo+step, g.length), g.chunks[0][:]
-		g.loadMasked(tile, x.Buffer, lo, hi)
+		g.loadMasked(tile, x.buffer(), lo, hi)
 		for i := range g.count {
 			for j, v := range tile[i*g.stride:][:hi-lo] {
 				if v == T(lowest(g.masking.gain)) {
-					y.SetFloat(i*g.stride+lo+j, 0)
+					y.buffer().SetFloat(i*g.stride+lo+j, 0)
 				}
 			}
 		}

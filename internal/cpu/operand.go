@@ -1,18 +1,57 @@
 package cpu
 
-import "github.com/fusegrad/fusegrad/internal/kernel"
+import (
+	"unsafe"
+
+	"github.com/fusegrad/fusegrad/internal/cpu/simd"
+	"github.com/fusegrad/fusegrad/internal/kernel"
+)
 
 // operand is what a pass reads or writes, from the group's first element on.
 // Microkernels take only T, in the group's layout. Any other operand is staged:
 // converted, masked or rearranged a chunk at a time, within the first-level cache.
+//
+// It holds no kernel.Buffer, since Go keeps only structs of up to four words and four fields in registers,
+// and a copy of a larger one waits for the stores that made it.
 type operand struct {
-	kernel.Buffer
-	staged, masked bool
+	host   unsafe.Pointer
+	length int
+	stored kernel.Type
+	access access
 }
+
+// access is how a pass gets at an operand's elements.
+type access uint8
+
+const (
+	direct access = iota
+	staged
+	masked // staged under the group's masks
+)
+
+func operandOf[T simd.Float](s []T) operand {
+	return operand{host: unsafe.Pointer(unsafe.SliceData(s)), length: len(s), stored: typeOf[T]()}
+}
+
+func (o operand) buffer() kernel.Buffer {
+	return kernel.Buffer{Type: o.stored, Len: o.length, Host: o.host}
+}
+
+func (o operand) present() bool { return o.stored != 0 }
+
+func (o operand) isStaged() bool { return o.access != direct }
+
+// elementsOf is for an operand that is not staged.
+func elementsOf[T simd.Float](o operand) []T { return unsafe.Slice((*T)(o.host), o.length) }
 
 // of returns the group's part of a tensor.
 func (g *group[T]) of(b kernel.Buffer) operand {
-	return operand{Buffer: b.From(g.offset), staged: g.packs || b.Type != typeOf[T]()}
+	b = b.From(g.offset)
+	o := operand{host: b.Host, length: b.Len, stored: b.Type}
+	if g.packs || b.Type != typeOf[T]() {
+		o.access = staged
+	}
+	return o
 }
 
 // perLine returns the group's part of a buffer with one T per line.
@@ -23,7 +62,7 @@ func (g *group[T]) perLine(b kernel.Buffer) []T {
 // scratchOperand returns an operand in the i-th area of scratch memory.
 func (g *group[T]) scratchOperand(i int) operand {
 	_, end := g.extent(0, g.length)
-	return operand{Buffer: bufferOf(g.area(i, end))}
+	return operandOf(g.area(i, end))
 }
 
 // extent is where [lo, hi) along the lines begins and ends in an operand that is not staged.
@@ -45,7 +84,7 @@ func (g *group[T]) loadResident(i int, o operand) operand {
 	held := g.scratchOperand(i)
 	for lo, step := 0, g.chunkLength(); lo < g.length; lo += step {
 		start, _ := g.extent(lo, lo)
-		g.load(kernel.Elements[T](held.Buffer)[start:], o, lo, min(lo+step, g.length))
+		g.load(elementsOf[T](held)[start:], o, lo, min(lo+step, g.length))
 	}
 	return held
 }
@@ -65,13 +104,13 @@ func (g *group[T]) inTensor(lo, hi int) rectangle {
 func (g *group[T]) load(dst []T, o operand, lo, hi int) {
 	r := g.inTensor(lo, hi)
 	switch {
-	case o.masked:
-		g.loadMasked(dst, o.Buffer, lo, hi)
+	case o.access == masked:
+		g.loadMasked(dst, o.buffer(), lo, hi)
 	case g.transposed:
-		g.widen(g.temporary[:], o.Buffer, r)
+		g.widen(g.temporary[:], o.buffer(), r)
 		g.transposeByStrips(g.Set, dst, r.rows, g.temporary[:], r.cols, r.rows, r.cols)
 	default:
-		g.widen(dst, o.Buffer, r)
+		g.widen(dst, o.buffer(), r)
 	}
 }
 
@@ -81,7 +120,7 @@ func (g *group[T]) store(o operand, src []T, lo, hi int) {
 		g.transposeByStrips(g.Set, g.temporary[:], r.cols, src, r.rows, r.cols, r.rows)
 		src = g.temporary[:]
 	}
-	g.narrow(o.Buffer, src, r)
+	g.narrow(o.buffer(), src, r)
 }
 
 // lineHas reports whether line i of the group holds, in tensor b, a value that matches.

@@ -24,12 +24,12 @@ func (c *predictionsBody[T]) RunGroup(g *group[T]) {
 	t := logits
 	if c.Cap != 0 {
 		t = g.scratchOperand(cappedArea)
-		g.apply(pass[T]{kernel: &g.Tanh, x: logits, out: t, k: tanhGain * c.Scale / c.Cap})
+		g.apply(&pass[T]{kernel: &g.Tanh, x: logits, out: t, k: tanhGain * c.Scale / c.Cap})
 	}
 	shifts, sums := g.exponentials(c.Logits, t, terms, gain, g.prefetchNext(c.Logits))
 	sum := sums[0]
 	if c.Entropy.Present() {
-		meanShifted := g.sum(pass[T]{kernel: &g.WeightedSum, x: t, y: terms, a: shifts})[0] / sum
+		meanShifted := g.sum(&pass[T]{kernel: &g.WeightedSum, x: t, y: terms, a: shifts})[0] / sum
 		c.Entropy.SetFloat(row, math.Log(sum)-gain*meanShifted)
 	}
 	if !c.Class.Present() || math.IsNaN(sum) {
@@ -55,7 +55,7 @@ func (g *group[T]) firstEqual(x operand, value []T) int {
 			break
 		}
 	}
-	for lo < g.length-1 && x.Float(lo) != float64(value[0]) {
+	for lo < g.length-1 && x.buffer().Float(lo) != float64(value[0]) {
 		lo++
 	}
 	return lo

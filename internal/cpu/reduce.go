@@ -19,7 +19,7 @@ func (c *reduceBody[T]) RunGroup(g *group[T]) {
 		c.maxima(g)
 		return
 	}
-	for i, sum := range g.sum(pass[T]{kernel: &g.Sum, x: g.of(c.X), a: g.zeros[:], next: g.prefetchAhead(c.X)}) {
+	for i, sum := range g.sum(&pass[T]{kernel: &g.Sum, x: g.of(c.X), a: g.zeros[:], next: g.prefetchAhead(c.X)}) {
 		c.Y.SetFloat(g.first+i, sum)
 	}
 }
@@ -29,7 +29,7 @@ func (c *reduceBody[T]) RunGroup(g *group[T]) {
 func (c *reduceBody[T]) maxima(g *group[T]) {
 	x := g.loadResident(0, g.of(c.X))
 	maxima := g.shift(x, 1, g.prefetchFirstRead(c.X))
-	for i, sum := range g.sum(pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:], next: g.prefetchNext(c.X)}) {
+	for i, sum := range g.sum(&pass[T]{kernel: &g.Sum, x: x, a: g.zeros[:], next: g.prefetchNext(c.X)}) {
 		largest := float64(maxima[i])
 		switch {
 		case math.IsNaN(sum) && g.lineHas(c.X, i, math.IsNaN):

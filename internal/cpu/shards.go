@@ -34,7 +34,7 @@ func (g *group[T]) normalizeShard(c *kernel.MaskedSoftMax, x operand) (sums []fl
 			g.a[i], g.b[i] = signOf[T](gain)*peaks[i], 1/sum
 		}
 	}
-	g.applyLast(pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: g.a[:], b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
+	g.applyLast(&pass[T]{kernel: &g.ExpAffine, x: x, out: g.of(c.Y), a: g.a[:], b: g.b[:], c: g.zeros[:], k: gain * math.Log2E, next: g.prefetchAhead(c.X, c.Y)})
 	return g.totals[:g.count]
 }
 
@@ -47,10 +47,10 @@ func (g *group[T]) shardGradient(c kernel.MaskedSoftMaxGrad, visible bool) {
 	case !visible:
 	case c.DX.Present():
 		p.kernel, p.a, p.out = &g.KeptProduct, dots, g.of(c.DX)
-		g.applyLast(p)
+		g.applyLast(&p)
 	default:
 		p.kernel, p.a = &g.WeightedSum, g.zeros[:]
-		for i, dot := range g.sum(p) {
+		for i, dot := range g.sum(&p) {
 			dots[i] = T(dot)
 		}
 	}

@@ -18,6 +18,10 @@ func (e engine[T]) softMax(c kernel.SoftMax) {
 type softMaxBody[T simd.Float] kernel.SoftMax
 
 func (c *softMaxBody[T]) RunGroup(g *group[T]) {
+	if !c.Log && !g.resident && g.isPlain(c.X.Type) {
+		g.normalizePlain(&c.X, &c.Y, c.Scale)
+		return
+	}
 	x := g.loadResident(0, g.of(c.X))
 	if !c.Log {
 		g.normalize(c.X, x, c.Y, c.Scale)
@@ -27,15 +31,15 @@ func (c *softMaxBody[T]) RunGroup(g *group[T]) {
 	for i, sum := range sums {
 		g.b[i], g.c[i] = T(c.Scale), T(-math.Log(sum))
 	}
-	g.applyLast(pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.unlessStreaming(g.prefetchAhead(c.Y))})
+	g.applyLast(&pass[T]{kernel: &g.Affine, x: x, out: g.of(c.Y), a: shifts, b: g.b[:], c: g.c[:], next: g.unlessStreaming(g.prefetchAhead(c.Y))})
 }
 
 // normalize writes the softmax of scale·x, the group's part of tensor, and returns the lines' sums.
 func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, scale float64) []float64 {
-	last := pass[T]{kernel: &g.Affine, out: g.of(y), a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(g.prefetchNext(y))}
+	last := &pass[T]{kernel: &g.Affine, out: g.of(y), a: g.zeros[:], b: g.b[:], c: g.zeros[:], next: g.unlessStreaming(g.prefetchNext(y))}
 	last.x = g.intermediate(x, last.out)
 	next := g.prefetchNext(tensor)
-	if g.ahead == 0 && last.x.Present() { // the first pass has read x, so memory is free for y
+	if g.ahead == 0 && last.x.present() { // the first pass has read x, so memory is free for y
 		next, last.next = g.unlessStreaming(g.prefetchAhead(y)), prefetch{}
 		if !g.columns && !g.split {
 			// The last pass is short, so it takes on only the first half of the next row.
@@ -50,7 +54,7 @@ func (g *group[T]) normalize(tensor kernel.Buffer, x operand, y kernel.Buffer, s
 			g.b[i] = T(1 / sum)
 		}
 	}
-	if !last.x.Present() {
+	if !last.x.present() {
 		last.kernel, last.x, last.a, last.k = &g.ExpAffine, x, shifts, scale*math.Log2E
 		if !g.canStream() {
 			last.next = g.prefetchAhead(tensor, y)
@@ -68,20 +72,24 @@ type softMaxGradBody[T simd.Float] kernel.SoftMaxGrad
 
 func (c *softMaxGradBody[T]) RunGroup(g *group[T]) {
 	if c.Log {
-		g.gradient(&g.Sum, &g.MinusExp, kernel.SoftMaxGrad(*c))
+		g.gradient(&g.Sum, &g.MinusExp, (*kernel.SoftMaxGrad)(c))
 	} else {
-		g.gradient(&g.Dot, &g.Product, kernel.SoftMaxGrad(*c))
+		g.gradient(&g.Dot, &g.Product, (*kernel.SoftMaxGrad)(c))
 	}
 }
 
 // gradient takes a total of each line, and then combines it with dy and y.
-func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad) {
+func (g *group[T]) gradient(total, combine *simd.Kernel[T], c *kernel.SoftMaxGrad) {
+	if g.isPlain(c.DY.Type) {
+		g.gradientPlain(total, combine, c)
+		return
+	}
 	dy, y := g.of(c.DY), g.of(c.Y)
 	if g.columns {
 		dy, y = g.loadResident(0, dy), g.loadResident(1, y)
 	}
-	p, last := pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale}, g.prefetchNext(c.DY, c.Y)
-	p.next = g.unlessStreaming(g.prefetchAhead(c.DX))
+	p := &pass[T]{kernel: total, x: dy, y: y, a: g.zeros[:], k: c.Scale, next: g.unlessStreaming(g.prefetchAhead(c.DX))}
+	last := g.prefetchNext(c.DY, c.Y)
 	if g.ahead == 0 {
 		p.next, last = g.prefetchAhead(c.DY, c.Y), p.next
 	}
@@ -94,7 +102,7 @@ func (g *group[T]) gradient(total, combine *simd.Kernel[T], c kernel.SoftMaxGrad
 	for i, sum := range g.sum(p) {
 		g.a[i] = T(sum)
 	}
-	g.applyLast(pass[T]{kernel: combine, x: dy, y: y, out: g.of(c.DX), a: g.a[:], k: c.Scale, next: last})
+	g.applyLast(&pass[T]{kernel: combine, x: dy, y: y, out: g.of(c.DX), a: g.a[:], k: c.Scale, next: last})
 }
 
 // statistics stores each line's maximum and sum, and returns the sums unrounded.
@@ -127,10 +135,10 @@ type statsGradBody[T simd.Float] kernel.StatsGrad
 func (c *statsGradBody[T]) RunGroup(g *group[T]) {
 	x, m, sum := g.loadResident(0, g.of(c.X)), g.perLine(c.Max), g.perLine(c.Sum)
 	dMax, dSum := g.perLine(c.DMax), g.perLine(c.DSum)
-	for i, ties := range g.sum(pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
+	for i, ties := range g.sum(&pass[T]{kernel: &g.CountEqual, x: x, a: m}) {
 		g.c[i] = T((float64(dMax[i]) - float64(dSum[i])*float64(sum[i])) / ties)
 	}
-	g.applyLast(pass[T]{kernel: &g.ExpAndTies, x: x, out: g.of(c.DX), a: m, b: dSum, c: g.c[:], k: math.Log2E})
+	g.applyLast(&pass[T]{kernel: &g.ExpAndTies, x: x, out: g.of(c.DX), a: m, b: dSum, c: g.c[:], k: math.Log2E})
 }
 
 func (e engine[T]) logSumExp(c kernel.LogSumExp) {
@@ -163,7 +171,7 @@ func (c *logSumExpGradBody[T]) RunGroup(g *group[T]) {
 			g.a[i], g.b[i] = 0, 0
 		}
 	}
-	g.applyLast(pass[T]{
+	g.applyLast(&pass[T]{
 		kernel: &g.ExpAffine, x: g.of(c.X), out: g.of(c.DX),
 		a: g.a[:], b: g.b[:], c: g.zeros[:], k: math.Log2E, next: g.unlessStreaming(g.prefetchAhead(c.DX)),
 	})

@@ -37,10 +37,10 @@ func (b *rowBlocks[T]) at(i int) (lo, hi int, results []T) {
 }
 
 // reduceSplit runs a reducing pass over each block of a split row.
-func (g *group[T]) reduceSplit(p pass[T], lo, hi int, neutral T) []T {
+func (g *group[T]) reduceSplit(p *pass[T], lo, hi int, neutral T) []T {
 	blocks := g.blocks(lo, hi, 1)
 	fill(blocks.results, neutral)
-	parallel.Loop(blocks.count, grain/rowBlock, splitReduction[T]{g, p, blocks})
+	parallel.Loop(blocks.count, grain/rowBlock, splitReduction[T]{g, *p, blocks})
 	return blocks.results
 }
 
@@ -59,8 +59,8 @@ func (s *splitReduction[T]) Run(first, last int) {
 	}
 }
 
-func (g *group[T]) applySplit(p pass[T]) {
-	parallel.Loop(kernel.CeilDiv(g.length, chunk), grain/chunk, splitPass[T]{g, p})
+func (g *group[T]) applySplit(p *pass[T]) {
+	parallel.Loop(kernel.CeilDiv(g.length, chunk), grain/chunk, splitPass[T]{g, *p})
 }
 
 type splitPass[T simd.Float] struct {

@@ -17,21 +17,21 @@ func lowest(scale float64) float64 {
 	return math.Inf(-1)
 }
 
-// maxPass finds the x at which scale·x is largest.
-func (g *group[T]) maxPass(x operand, scale float64) pass[T] {
+// peakKernel finds the x at which scale·x is largest.
+func (g *group[T]) peakKernel(scale float64) *simd.Kernel[T] {
 	if scale < 0 {
-		return pass[T]{kernel: &g.Min, x: x}
+		return &g.Min
 	}
-	return pass[T]{kernel: &g.Max, x: x}
+	return &g.Max
 }
 
 // shift returns, in g.a, the x of each line at which scale·x is largest.
 func (g *group[T]) shift(x operand, scale float64, next prefetch) []T {
-	p, m := g.maxPass(x, scale), g.constant(&g.a, lowest(scale))
-	p.next = next
+	m := g.constant(&g.a, lowest(scale))
+	p := &pass[T]{kernel: g.peakKernel(scale), x: x, next: next}
 	switch {
 	case !g.split:
-		g.run(&p, 0, g.length, m)
+		g.run(p, 0, g.length, m)
 	case scale < 0:
 		m[0] = slices.Min(g.reduceSplit(p, 0, g.length, m[0]))
 	default:
@@ -88,7 +88,7 @@ func (o *onlineBlocks[T]) Run(first, last int) {
 
 func (o *onlineBlocks[T]) reduce(g *group[T], first, last int) {
 	empty := T(lowest(o.scale))
-	peak, exp := g.maxPass(o.x, o.scale), pass[T]{kernel: &g.ExpSum, x: o.x, k: o.scale * math.Log2E, next: o.next}
+	peak, exp := pass[T]{kernel: g.peakKernel(o.scale), x: o.x}, pass[T]{kernel: &g.ExpSum, x: o.x, k: o.scale * math.Log2E, next: o.next}
 	for i := first; i < last; i++ {
 		lo, hi, results := o.blocks.at(i)
 		shift, sum := results[:1], results[1:]
@@ -105,7 +105,7 @@ func (o *onlineBlocks[T]) reduce(g *group[T], first, last int) {
 // onlineColumns is onlineRow for a strip of columns.
 func (g *group[T]) onlineColumns(x operand, scale float64, next prefetch) (shifts []T, sums []float64) {
 	empty := T(lowest(scale))
-	peak, exp := g.maxPass(x, scale), pass[T]{kernel: &g.ExpSum, x: x, a: g.constant(&g.c, 0), k: scale * math.Log2E, next: next}
+	peak, exp := pass[T]{kernel: g.peakKernel(scale), x: x}, pass[T]{kernel: &g.ExpSum, x: x, a: g.constant(&g.c, 0), k: scale * math.Log2E, next: next}
 	peaks, shifts, sums := g.constant(&g.b, lowest(scale)), g.constant(&g.a, lowest(scale)), g.totals[:g.count]
 	clear(sums)
 	clear(g.acc[:g.count])
@@ -149,12 +149,13 @@ func (g *group[T]) exponentials(tensor kernel.Buffer, x, kept operand, scale flo
 		g.zeroEmptyShifts(scale)
 		return g.a[:1], g.totals[:1]
 	}
-	p := pass[T]{kernel: &g.ExpSum, x: x, a: g.shift(x, scale, g.prefetchFirstRead(tensor)), k: scale * math.Log2E, next: next}
+	shifts = g.shift(x, scale, g.prefetchFirstRead(tensor))
+	p := &pass[T]{kernel: &g.ExpSum, x: x, a: shifts, k: scale * math.Log2E, next: next}
 	g.zeroEmptyShifts(scale)
-	if kept.Present() {
+	if kept.present() {
 		p.kernel, p.out = &g.ExpStore, kept
 	}
-	return p.a, g.sumOver(&p, 0, g.length)
+	return shifts, g.sum(p)
 }
 
 func (g *group[T]) zeroEmptyShifts(scale float64) {
