@@ -14,7 +14,8 @@ func (e engine[T]) rotate(c kernel.Rotate) {
 	if body.acrossHeads() {
 		body.run = body.heads
 	}
-	body.perTile = min(max(chunk/c.Width, 1), maxLines, body.run)
+	const tileElements = chunk / 2 // so that x, y, both tables and the next x and y fit the first-level cache
+	body.perTile = min(max(tileElements/c.Width, 1), maxLines, body.run)
 	body.tiles = kernel.CeilDiv(body.run, body.perTile)
 	parallel.Loop(c.X.Len/c.Width/body.run*body.tiles, grain/(body.perTile*c.Width), body)
 }
@@ -56,13 +57,15 @@ func (c *rotateBody[T]) Run(lo, hi int) {
 		x, y := r.read(rotatedArea, c.X, row*c.Width, n), r.target(turnedArea, c.Y, row*c.Width, n)
 		cosines, sines := c.angles(r, cosinesArea, c.Cosines, row, n), c.angles(r, sinesArea, c.Sines, row, n)
 		// Each pass prefetches a tensor's next tile.
-		next, size := row+n/c.Width, c.X.Type.Size()
-		nextX, nextY := rowAddress(&c.X, next, c.Width), rowAddress(&c.Y, next, c.Width)
-		r.run(&r.Product, simd.Tile[T]{X: x, Y: cosines, Out: y, A: r.zeros[:], K: 1, Rows: 1, Cols: n, Next: nextX, NextToo: nextX, NextSize: size})
+		t, next := &r.tile, row+n/c.Width
+		t.X, t.Y, t.Z, t.Out, t.A, t.K, t.Rows, t.Cols = x, cosines, nil, y, r.zeros[:], 1, 1, n
+		t.Next, t.NextSize = rowAddress(&c.X, next, c.Width), c.X.Type.Size()
+		t.NextToo = t.Next
+		r.Product.Rows(t)
 		if c.Interleaved {
 			c.addNeighbours(r, x, sines, parity, y)
 		} else {
-			c.addHalves(r, x, sines, y, nextY)
+			c.addHalves(r, x, sines, y, rowAddress(&c.Y, next, c.Width))
 		}
 		r.write(c.Y, row*c.Width, y)
 	}
@@ -90,15 +93,15 @@ func repeatRow[T any](s []T, width int) {
 
 // addHalves adds to each element of y its partner in x, which is in the other half, times its sine.
 func (c *rotateBody[T]) addHalves(r rows[T], x, sines, y []T, next uintptr) {
-	half, size := c.Pairs(), c.Y.Type.Size()
+	t, half := &r.tile, c.Pairs()
+	t.Rows, t.Cols, t.Stride = len(y)/c.Width, half, c.Width
 	for _, to := range [...]int{0, half} {
 		sine := to
 		if c.Back {
 			sine = half - to
 		}
-		r.run(&r.MulAdd, simd.Tile[T]{
-			X: x[half-to:], Y: sines[sine:], Z: y[to:], Out: y[to:], Rows: len(y) / c.Width, Cols: half, Stride: c.Width, Next: next + uintptr(to*size), NextSize: size,
-		})
+		t.X, t.Y, t.Z, t.Out, t.Next = x[half-to:], sines[sine:], y[to:], y[to:], next+uintptr(to*t.NextSize)
+		r.MulAdd.Rows(t)
 	}
 }
 
