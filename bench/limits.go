@@ -42,7 +42,9 @@ func (s *suite) copyRate() (float64, error) {
 	if s.dev.gpu != nil {
 		w.Shape[0] = 1 << 17
 	}
-	r, err := s.alone(w, recipes[w.Op].fused)
+	patient := *s // a card that was idle copies slowly at first, and a low limit would flatter every row
+	patient.budget = max(s.budget, 300*time.Millisecond)
+	r, err := patient.alone(w, recipes[w.Op].fused)
 	return w.traffic() / r.seconds, err
 }
 
