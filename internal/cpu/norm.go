@@ -1,137 +1,10 @@
 package cpu
 
 import (
-	"math"
-
 	"github.com/fusegrad/fusegrad/internal/cpu/simd"
 	"github.com/fusegrad/fusegrad/internal/kernel"
 	"github.com/fusegrad/fusegrad/internal/parallel"
 )
-
-// The areas of scratch memory that a norm uses.
-const (
-	normInput = iota
-	normalised
-	normUpstream
-	normUnrounded
-	normResult
-	normAddend
-	normSums // and the areas after it, one for each sum of columns
-)
-
-// normRows makes a norm's many short passes. It changes one tile in place, since a copy would cost as much as some of them.
-type normRows[T simd.Float] struct {
-	rows[T]
-	*kernel.Norm
-	fetching int     // the passes that are yet to prefetch
-	rescue   float64 // since Rescue would copy the call for each row
-}
-
-func (e engine[T]) newNormRows(c *kernel.Norm) normRows[T] {
-	r := normRows[T]{rows: e.newRows(), Norm: c, rescue: c.Rescue()}
-	r.tile = simd.Tile[T]{A: r.a[:], B: r.b[:], C: r.c[:], Acc: r.acc[:], Rows: 1, K: 1}
-	return r
-}
-
-// fetch prefetches a row of b. A centred norm has twice the passes, so two of them share the row.
-func (r *normRows[T]) fetch(b *kernel.Buffer, row int) {
-	t := &r.tile
-	t.NextSize, r.fetching = b.Type.Size(), 1
-	if r.Centred {
-		t.NextSize, r.fetching = t.NextSize/2, 2
-	}
-	t.Next = rowAddress(b, row, r.Width)
-	t.NextToo = t.Next
-}
-
-// fetchAtOnce has the next pass prefetch a row of two tensors of one type.
-func (r *normRows[T]) fetchAtOnce(first, second *kernel.Buffer, row int) {
-	t := &r.tile
-	t.NextSize, r.fetching = first.Type.Size(), 1
-	t.Next, t.NextToo = rowAddress(first, row, r.Width), rowAddress(second, row, r.Width)
-}
-
-// fetched moves the prefetching on, after a pass.
-func (r *normRows[T]) fetched() {
-	t := &r.tile
-	r.fetching--
-	if r.fetching <= 0 {
-		t.NextSize = 0
-	}
-	t.Next += uintptr(t.NextSize * r.Width)
-	t.NextToo += uintptr(t.NextSize * r.Width)
-}
-
-func rowAddress(b *kernel.Buffer, row, width int) uintptr {
-	return uintptr(b.Host) + uintptr(row*width*b.Type.Size())
-}
-
-func (r *normRows[T]) pass(k *simd.Kernel[T], out, x, y, z []T, a, b, c float64) {
-	t := &r.tile
-	t.Out, t.X, t.Y, t.Z, t.Cols = out, x, y, z, len(out)
-	r.a[0], r.b[0], r.c[0] = T(a), T(b), T(c)
-	k.Rows(t)
-	r.fetched()
-}
-
-// mean goes in blocks. y and z may be nil.
-func (r *normRows[T]) mean(k *simd.Kernel[T], x, y, z []T, a, b, c float64) (total float64) {
-	t := &r.tile
-	r.a[0], r.b[0], r.c[0] = T(a), T(b), T(c)
-	for lo := 0; lo < len(x); lo += rowBlock {
-		t.X, t.Y, t.Z, t.Cols, r.acc[0] = x[lo:], tail(y, lo), tail(z, lo), min(rowBlock, len(x)-lo), 0
-		k.Rows(t)
-		total += float64(r.acc[0])
-	}
-	r.fetched()
-	return total / float64(len(x))
-}
-
-// moments returns a row's mean, or 0 if the norm is not centred, and its mean square about that.
-func (r *normRows[T]) moments(x []T) (mean, square float64) {
-	if r.Centred { // about the first element, so that a large mean costs no digits
-		mean = float64(x[0]) + r.mean(&r.ShortSum, x, nil, nil, float64(x[0]), 0, 0)
-	}
-	rest := mean - float64(T(mean))
-	return mean, max(r.mean(&r.SquareSum, x, nil, nil, mean, 0, 0)-rest*rest, 0)
-}
-
-// measuredRow has a mean square of 1 as (x − mean)·rate + offset. x is the input's row times scale.
-type measuredRow[T simd.Float] struct {
-	x                         []T
-	mean, rate, offset, scale float64
-}
-
-func (r *normRows[T]) measure(row int) measuredRow[T] {
-	x := r.read(normInput, r.X, row*r.Width, r.Width)
-	r.fetch(&r.X, row+1)
-	mean, square := r.moments(x)
-	square += r.Epsilon
-	scale := 1.0
-	inRange := square*r.rescue >= 1 && square <= math.MaxFloat64
-	if !inRange {
-		other, scaled := 1/r.rescue, r.area(normalised, r.Width)
-		if square < 1 {
-			other = r.rescue
-		}
-		r.pass(&r.Affine, scaled, x, nil, nil, 0, other, 0)
-		// No scale helps a row that holds NaN or an infinity, and a large constant one must not grow.
-		if m, s := r.moments(scaled); s <= math.MaxFloat64 {
-			x, mean, square, scale = scaled, m, s+r.Epsilon*other*other, other
-		}
-	}
-	rest, rate := mean-float64(T(mean)), 1/math.Sqrt(square)
-	return measuredRow[T]{x, mean, rate, -rest * rate, scale}
-}
-
-func (r *normRows[T]) normalise(m *measuredRow[T]) []T {
-	n := r.area(normalised, r.Width)
-	r.pass(&r.Affine, n, m.x, nil, nil, m.mean, m.rate, m.offset)
-	return n
-}
-
-// add sets out to x + y. It may be either.
-func (r *normRows[T]) add(out, x, y []T) { r.pass(&r.Axpby, out, x, y, nil, 1, 1, 0) }
 
 func (e engine[T]) norm(c kernel.Norm) { parallel.Loop(c.Rows(), grain/c.Width, normBody[T]{c, e}) }
 
@@ -143,32 +16,34 @@ type normBody[T simd.Float] struct {
 func (c *normBody[T]) Run(lo, hi int) {
 	r := c.engine.newNormRows(&c.Norm)
 	defer r.release()
-	gain, bias := kernel.Elements[T](c.Gain), kernel.Elements[T](c.Bias)
+	t, gain, bias := &r.tile, kernel.Elements[T](c.Gain), kernel.Elements[T](c.Bias)
 	for row := lo; row < hi; row++ {
 		if c.Addends[0].Present() {
 			r.addAddends(row)
 		}
-		m, y := r.measure(row), r.target(normResult, c.Y, row*c.Width, c.Width)
+		r.measure(row)
+		y := r.targetRow(normResult, &c.Y, row)
+		k, x := &r.Normalize, r.x
 		if bias != nil {
-			r.fetchAtOnce(&c.Y, &c.Y, row+1)
-			r.pass(&r.Normalize, y, m.x, gain, bias, m.mean, m.rate, m.offset)
+			r.setParameters(r.mean, r.rate, r.offset)
 		} else {
-			n := r.normalise(&m)
-			r.fetchAtOnce(&c.Y, &c.Y, row+1)
-			r.pass(&r.Product, y, n, gain, nil, 0, 0, 0)
+			k, x = &r.Product, r.normalise()
+			r.setParameters(0, 0, 0)
 		}
-		r.write(c.Y, row*c.Width, y)
+		t.Out, t.X, t.Y, t.Z = y, x, gain, bias
+		r.fetchAtOnce(&c.Y, &c.Y, row+1)
+		r.pass(k)
+		r.writeRow(&c.Y, row, y)
 	}
 }
 
 // addAddends stores a row of X. Reading that back finds it in the cache, and rounded to its type.
 func (r *normRows[T]) addAddends(row int) {
-	at := row * r.Width
-	first, second := r.read(normInput, r.Addends[0], at, r.Width), r.read(normAddend, r.Addends[1], at, r.Width)
-	sum := r.target(normInput, r.X, at, r.Width)
+	first, second := r.readRow(normInput, &r.Addends[0], row), r.readRow(normAddend, &r.Addends[1], row)
+	sum := r.targetRow(normInput, &r.X, row)
 	r.fetchAtOnce(&r.Addends[0], &r.Addends[1], row+1)
 	r.add(sum, first, second)
-	r.write(r.X, at, sum)
+	r.writeRow(&r.X, row, sum)
 }
 
 // The sums of columns that the backward pass makes.
@@ -213,10 +88,11 @@ func (c *normGradBody[T]) Run(lo, hi int) {
 		sums[i] = r.area(normSums+i, c.Width)
 		clear(sums[i])
 	}
+	gain := kernel.Elements[T](c.Gain)
 	for row := lo; row < hi; row++ {
-		r.normGradRow(&c.NormGrad, row, sums[gainSum], sums[biasSum])
+		r.normGradRow(&c.NormGrad, row, gain, &sums)
 		if c.DXSum.Present() {
-			r.add(sums[dxSum], sums[dxSum], r.read(normResult, c.DX, row*c.Width, c.Width))
+			r.add(sums[dxSum], sums[dxSum], r.readRow(normResult, &c.DX, row))
 		}
 	}
 	for i, sum := range sums {
@@ -225,45 +101,56 @@ func (c *normGradBody[T]) Run(lo, hi int) {
 }
 
 // With g = dy·gain and n the normalised x, dx = (g − mean g − n·mean(g·n))·rate.
-func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, dGain, dBias []T) {
-	at, gain := row*c.Width, kernel.Elements[T](c.Gain)
-	m := r.measure(row)
-	rate := m.rate * m.scale
-	if m.scale != 1 { // the scaled row's own rate, times the slope, could leave the range where dx does not
-		m = measuredRow[T]{x: r.normalise(&m), rate: 1}
+func (r *normRows[T]) normGradRow(c *kernel.NormGrad, row int, gain []T, sums *[columnSums][]T) {
+	r.measure(row)
+	t := &r.tile
+	t.K = T(r.rate * r.scale)
+	if r.scale != 1 { // the scaled row's own rate, times the slope, could leave the range where dx does not
+		r.x = r.normalise()
+		r.mean, r.rate, r.offset = 0, 1, 0
 	}
-	dy := r.read(normUpstream, c.DY, at, c.Width)
+	dy := r.readRow(normUpstream, &c.DY, row)
 	r.fetch(&c.DY, row+1)
+	r.setParameters(r.mean, r.rate, r.offset)
 	var mean, slope float64
 	if c.DX.Present() {
+		t.X, t.Y, t.Z = gain, dy, gain
 		if c.Centred {
-			mean = r.mean(&r.Dot, dy, gain, nil, 0, 0, 0)
+			mean = r.average(&r.Dot)
 		}
-		slope = r.mean(&r.NormalizedDot, m.x, dy, gain, m.mean, m.rate, m.offset)
+		t.X = r.x
+		slope = r.average(&r.NormalizedDot)
 		r.fetch(&c.DX, row+1)
 	}
-	r.pass(&r.Normalize, dGain, m.x, dy, dGain, m.mean, m.rate, m.offset)
+	t.Out, t.X, t.Y, t.Z = sums[gainSum], r.x, dy, sums[gainSum]
+	r.pass(&r.Normalize)
 	if c.DBias.Present() {
-		r.add(dBias, dy, dBias)
+		r.add(sums[biasSum], sums[biasSum], dy)
 	}
 	if !c.DX.Present() {
 		return
 	}
-	dx := r.target(normResult, c.DX, at, c.Width)
-	r.tile.K = T(rate)
-	if !c.Residual.Present() {
-		r.pass(&r.NormalizeGrad, dx, m.x, dy, gain, m.mean, m.rate*slope, m.offset*slope+mean)
-		r.write(c.DX, at, dx)
-		return
+	r.setParameters(r.mean, r.rate*slope, r.offset*slope+mean)
+	dx := r.targetRow(normResult, &c.DX, row)
+	t.Out, t.X, t.Z = dx, r.x, gain
+	if c.Residual.Present() {
+		r.passWithResidual(c, row, dx)
+	} else {
+		r.pass(&r.NormalizeGrad)
 	}
-	// DX may be Residual. In a half type that is safe in its area by now, and a trip through DX rounds the row.
-	own, residual := r.area(normUnrounded, c.Width), r.read(normAddend, c.Residual, at, c.Width)
+	r.writeRow(&c.DX, row, dx)
+}
+
+// passWithResidual makes the last pass, and sets dx to its result plus the residual.
+// DX may be Residual. In a half type that is safe in its area, and a trip through DX rounds the row.
+func (r *normRows[T]) passWithResidual(c *kernel.NormGrad, row int, dx []T) {
+	own, residual := r.area(normUnrounded, c.Width), r.readRow(normAddend, &c.Residual, row)
+	r.tile.Out = own
 	r.fetchAtOnce(&c.Residual, &c.Residual, row+1)
-	r.pass(&r.NormalizeGrad, own, m.x, dy, gain, m.mean, m.rate*slope, m.offset*slope+mean)
+	r.pass(&r.NormalizeGrad)
 	if c.DX.Type.IsHalf() {
-		r.write(c.DX, at, own)
-		own = r.read(normUnrounded, c.DX, at, c.Width)
+		r.writeRow(&c.DX, row, own)
+		own = r.readRow(normUnrounded, &c.DX, row)
 	}
 	r.add(dx, own, residual)
-	r.write(c.DX, at, dx)
 }

@@ -71,6 +71,10 @@ func (c *rotateBody[T]) Run(lo, hi int) {
 	}
 }
 
+func rowAddress(b *kernel.Buffer, row, width int) uintptr {
+	return uintptr(b.Host) + uintptr(row*width*b.Type.Size())
+}
+
 // angles returns n elements of a table, for a tile that begins at some row of X.
 func (c *rotateBody[T]) angles(r rows[T], area int, table kernel.Buffer, row, n int) []T {
 	sequence := row / (c.heads * c.positions)
