@@ -13,8 +13,11 @@ import (
 //go:embed peer/*.py
 var scripts embed.FS
 
+// hugePages has glibc's malloc ask for transparent huge pages, as our buffers do. It needs glibc 2.35.
+const hugePages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"
+
 // warmMemory is as ours is: by default glibc returns each large tensor to the system.
-var warmMemory = []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=100000000000"}
+var warmMemory = []string{"MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=100000000000", hugePages}
 
 // withFolder runs f with a temporary folder that holds the peer's scripts.
 func (s *suite) withFolder(f func() error) (err error) {
