@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
@@ -79,7 +80,10 @@ func (l *llama) rate(c generation, way llamaWay) (float64, error) {
 	case c.tokens == 0:
 		args = []string{"-o", "jsonl", "-r", "1", "-p", prompt, "-n", "0"}
 	}
-	command := exec.Command(filepath.Join(l.programs, program), append(args, "-m", l.model(way.weights), "-fa", flash, "-t", strconv.Itoa(threads()))...)
+	// It is faster with a copy of the weights in huge pages than with their file mapped.
+	args = append(args, "-m", l.model(way.weights), "--load-mode", "none", "-fa", flash, "-t", strconv.Itoa(threads()))
+	command := exec.Command(filepath.Join(l.programs, program), args...)
+	command.Env = append(os.Environ(), hugePages)
 	var log bytes.Buffer
 	command.Stderr = &log
 	output, err := command.Output()

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"time"
 	"unsafe"
 
@@ -42,10 +44,18 @@ func (s *suite) copyRate() (float64, error) {
 	if s.dev.gpu != nil {
 		w.Shape[0] = 1 << 17
 	}
-	patient := *s // a card that was idle copies slowly at first, and a low limit would flatter every row
-	patient.budget = max(s.budget, 300*time.Millisecond)
-	r, err := patient.alone(w, recipes[w.Op].fused)
-	return w.traffic() / r.seconds, err
+	c, err := s.prepare(w, recipes[w.Op].fused)
+	if err != nil {
+		return 0, err
+	}
+	// A low limit would flatter every row. A card that was idle copies slowly at first, and a shared CPU is seldom at its best.
+	if err := errors.Join(c.sample(max(s.budget, 300*time.Millisecond)), c.vm.Close()); err != nil {
+		return 0, err
+	}
+	if s.dev.gpu == nil {
+		return w.traffic() / slices.Min(c.samples), nil
+	}
+	return w.traffic() / median(c.samples), nil
 }
 
 func (s *suite) measureLimits() (l limits, err error) {
