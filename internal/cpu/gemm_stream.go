@@ -47,6 +47,11 @@ func (g *gemm[T]) stream(t target[T], first []T) {
 			g.streamRows(whole, first, a, stride)
 		case t.height <= g.LongStreams && g.readsInPlace():
 			g.streamColumnsInRuns(whole, first, a, stride)
+		case g.takesCrowded(t.height):
+			usual := g.GEMM
+			g.GEMM = usual.Crowded
+			g.streamColumnsInRuns(whole, first, a, stride)
+			g.GEMM = usual
 		default:
 			g.streamColumns(whole, first, a, stride)
 		}
@@ -64,6 +69,11 @@ func (g *gemm[T]) stream(t target[T], first []T) {
 // readsInPlace reports whether the microkernels read B as it lies.
 func (g *gemm[T]) readsInPlace() bool {
 	return !g.paired() && g.b.rows == nil && (g.b.Type == typeOf[T]() || g.halfReader() != nil)
+}
+
+// takesCrowded reports whether so many rows by a transposed B are better left to the kernels for rows that are whole pages long.
+func (g *gemm[T]) takesCrowded(rows int) bool {
+	return g.Crowded != nil && rows <= g.Crowded.LongStreams && g.depth*g.b.Type.Size()%memoryPage == 0 && g.readsInPlace()
 }
 
 // tail is s[i:], or nil if s is.

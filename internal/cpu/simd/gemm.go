@@ -29,6 +29,9 @@ type GEMM[T Float] struct {
 	// Plain reads a B of T. The others are empty for float64, and in the portable set: there, widen B first.
 	Plain, Float16, BFloat16 Reader[T]
 
+	// Crowded, if set, has the same Depth and shorter vectors, so it reads fewer rows of a transposed B at once.
+	// Its SlabDots are faster than Dots on rows that all fall into one set of the cache.
+	Crowded *GEMM[T]
 	// Pairs, if the CPU has dot products of bfloat16, is this GEMM with two of those in place of each element of A
 	// and of B. It takes subnormal numbers for 0. It has no MultiplyInPlace, and no Reader but Plain.
 	Pairs *GEMM[T]

@@ -11,6 +11,9 @@ func accelerated() []ISA {
 	}
 	sets := []ISA{{"avx2", &avx2Float32, &avx2Float64, &avx2Codecs}}
 	if x.HasAVX512F && x.HasAVX512DQ && x.HasAVX512VL && x.HasAVX512BW && x.HasBMI2 {
+		crowded := avx2Float32.GEMM
+		crowded.Depth = avx512Float32.GEMM.Depth // the slabs decide a product's bits
+		avx512Float32.GEMM.Crowded = &crowded
 		if x.HasAVX512BF16 && !x.HasAMXBF16 { // the cores that have AMX do no more with these than with float32
 			avx512Float32.GEMM.Pairs = &avx512Pairs
 		}
