@@ -14,13 +14,13 @@ const linger = 200 * time.Microsecond
 // job is one call of For. Jobs are used again, and a late helper may still hold one from an
 // earlier call. So a helper reads the plain fields only once it has claimed a task.
 type job struct {
-	run                   func(task int)
-	tasks                 int64
-	unclaimed, unfinished atomic.Int64
-	seats                 atomic.Int64
-	panicked              atomic.Pointer[any]
-	finished              chan struct{} // gets one token for each call
-	helper                func()        // made once, since a go statement with arguments allocates
+	run        func(task int)
+	shares     shares
+	unfinished atomic.Int64
+	seats      atomic.Int64
+	panicked   atomic.Pointer[any]
+	finished   chan struct{} // gets one token for each call
+	helper     func()        // made once, since a go statement with arguments allocates
 }
 
 var (
@@ -46,9 +46,9 @@ func For(tasks int, run func(task int)) {
 	if j.finished == nil {
 		j.setUp()
 	}
-	j.run, j.tasks = run, int64(tasks)
-	j.unfinished.Store(j.tasks)
-	j.unclaimed.Store(j.tasks)
+	j.run = run
+	j.unfinished.Store(int64(tasks))
+	j.shares.deal(tasks, int(helpers)+1)
 	j.seats.Store(helpers)
 	latest.Store(j)
 	// A miscount here costs only parallelism: the caller takes whatever is left.
@@ -56,7 +56,7 @@ func For(tasks int, run func(task int)) {
 		lingering.Add(1) // until it starts, or on a busy machine every call would add more
 		go j.helper()
 	}
-	j.work()
+	j.work(callersShare)
 	latest.CompareAndSwap(j, nil)
 	spinUntil(func() bool { return len(j.finished) > 0 })
 	<-j.finished
@@ -87,9 +87,11 @@ func (j *job) setUp() {
 }
 
 func help(j *job) {
+	own := callersShare + 1
 	for found := true; found; {
 		if j.seats.Add(-1) >= 0 {
-			j.work()
+			own = j.shares.adopt(own)
+			j.work(own)
 		}
 		lingering.Add(1)
 		found = spinUntil(func() bool {
@@ -100,9 +102,14 @@ func help(j *job) {
 	}
 }
 
-func (j *job) work() {
-	for left := j.unclaimed.Add(-1); left >= 0; left = j.unclaimed.Add(-1) {
-		j.runOne(int(j.tasks - 1 - left))
+// work runs the tasks of one share, and then whatever is left of the others.
+func (j *job) work(own int) {
+	dealt := j.shares.dealt()
+	for i := range dealt {
+		s := &dealt[(own+i)%len(dealt)]
+		for task, ok := s.claim(); ok; task, ok = s.claim() {
+			j.runOne(task)
+		}
 	}
 }
 
