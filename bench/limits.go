@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -44,12 +43,9 @@ func (s *suite) copyRate() (float64, error) {
 	if s.dev.gpu != nil {
 		w.Shape[0] = 1 << 17
 	}
-	c, err := s.prepare(w, recipes[w.Op].fused)
-	if err != nil {
-		return 0, err
-	}
 	// A low limit would flatter every row. A card that was idle copies slowly at first, and a shared CPU is seldom at its best.
-	if err := errors.Join(c.sample(max(s.budget, 300*time.Millisecond)), c.vm.Close()); err != nil {
+	c, err := s.sampleAlone(w, recipes[w.Op].fused, max(s.budget, 300*time.Millisecond))
+	if err != nil {
 		return 0, err
 	}
 	if s.dev.gpu == nil {

@@ -116,12 +116,20 @@ func (c *contender) result() result { return result{median(c.samples), c.bytes} 
 
 // alone times a graph with no turns to take.
 func (s *suite) alone(w workload, build func(*graph) (*node, error)) (result, error) {
-	c, err := s.prepare(w, build)
+	c, err := s.sampleAlone(w, build, s.budget)
 	if err != nil {
 		return result{}, err
 	}
-	err = errors.Join(c.sample(s.budget), c.vm.Close())
-	return c.result(), err
+	return c.result(), nil
+}
+
+// sampleAlone returns a contender that has its samples, and whose machine is closed.
+func (s *suite) sampleAlone(w workload, build func(*graph) (*node, error), budget time.Duration) (*contender, error) {
+	c, err := s.prepare(w, build)
+	if err != nil {
+		return nil, err
+	}
+	return c, errors.Join(c.sample(budget), c.vm.Close())
 }
 
 func (s *suite) compare(w workload) (r comparison, err error) {

@@ -25,12 +25,15 @@ func streams[T simd.Float](g *simd.GEMM[T], a, b matrix, rows, depth int) bool {
 		return rows <= g.ExtendRows
 	case a.transposed || depth%simd.HalfStep != 0:
 		return false
-	case depth*b.Type.Size()%memoryPage == 0: // its rows share a set of the cache, and would not stay there for a second tile
+	case rowsAreWholePages(b, depth): // its rows share a set of the cache, and would not stay there for a second tile
 		return rows <= simd.PanelRows
 	default:
 		return rows <= dotRows
 	}
 }
+
+// rowsAreWholePages reports whether the stored rows of a transposed B are a multiple of memoryPage long.
+func rowsAreWholePages(b matrix, depth int) bool { return depth*b.Type.Size()%memoryPage == 0 }
 
 // stream is sumRun over the whole depth, for a few rows.
 func (g *gemm[T]) stream(t target[T], first []T) {
@@ -73,7 +76,7 @@ func (g *gemm[T]) readsInPlace() bool {
 
 // takesCrowded reports whether so many rows by a transposed B are better left to the kernels for rows that are whole pages long.
 func (g *gemm[T]) takesCrowded(rows int) bool {
-	return g.Crowded != nil && rows <= g.Crowded.LongStreams && g.depth*g.b.Type.Size()%memoryPage == 0 && g.readsInPlace()
+	return g.Crowded != nil && rows <= g.Crowded.LongStreams && rowsAreWholePages(g.b, g.depth) && g.readsInPlace()
 }
 
 // tail is s[i:], or nil if s is.
